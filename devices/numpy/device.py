@@ -1,0 +1,121 @@
+"""Runs a Program one numpy call at a time."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfl.devices.numpy.host_kernels import HOST_KERNELS
+from tfl.engine.graph.nodes import error_at
+from tfl.engine.program import cost
+from tfl.engine.program.convolution import CONVOLUTIONS, expand_convolution
+from tfl.engine.program.dtypes import Array
+from tfl.engine.program.ir import Instr, Program, Tensor, bodies, rewritten
+from tfl.engine.program.reference import Kernel, kernel_for
+from tfl.engine.runtime.device import Device, Executable, Stored, Timing, to_host
+
+
+class NumpyDevice(Device):
+    def __init__(self, name: str = "numpy") -> None:
+        self.name = name
+        self.memory_bytes = self.largest_tensor_bytes = _host_memory()
+
+    def supports(self, instr: Instr) -> bool:
+        return True
+
+    def compile(self, program: Program, resident: Collection[int] = ()) -> Executable:
+        return Interpreter(program, self.name)
+
+
+@functools.cache
+def _host_memory() -> int:
+    try:
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (ImportError, ValueError):
+        return 2**46
+    return min(installed, limit) if limit > 0 else installed
+
+
+class Interpreter(Executable):
+    """Resolves each instruction to a function and to slots once; a run is then a plain loop."""
+
+    def __init__(self, program: Program, device: str) -> None:
+        if any(instr.prim in CONVOLUTIONS for instr in program.instrs):
+            program = rewritten(program, expand_convolution)
+        self.device = device
+        self.peak_bytes = cost.peak_bytes(program)[0]
+        slots: dict[Tensor, int] = {tensor: i for i, tensor in enumerate(program.inputs)}
+        self.blank: list[Any] = []
+        last_use = {tensor: instr for instr in program.instrs for tensor in instr.inputs}
+        kept = set(program.outputs)
+        self.steps: list[tuple[Instr, Kernel, list[int], int | slice, list[int]]] = []
+        for instr in program.instrs:
+            first = len(program.inputs) + len(self.blank)
+            slots.update(zip(instr.outputs, range(first, first + len(instr.outputs)), strict=True))
+            self.blank += [output.value for output in instr.outputs]
+            if instr.prim != "constant":
+                is_list = len(instr.outputs) > 1 or instr.prim in ("split", "scan", "while", "cond")
+                target = slice(first, first + len(instr.outputs)) if is_list else first
+                dead = [slots[tensor] for tensor in instr.inputs if last_use[tensor] is instr and tensor not in kept]
+                self.steps.append((instr, self._kernel(instr), [slots[tensor] for tensor in instr.inputs], target, dead))
+        self.outputs = [slots[tensor] for tensor in program.outputs]
+        self.kernels = len(self.steps)
+
+    def _kernel(self, instr: Instr) -> Kernel:
+        if instr.prim in _CONTROL:
+            return functools.partial(_CONTROL[instr.prim], instr, *(Interpreter(body, self.device) for body in bodies(instr)))
+        return functools.partial(HOST_KERNELS[instr.prim], instr) if instr.prim in HOST_KERNELS else kernel_for(instr)
+
+    def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
+        with np.errstate(all="ignore"):
+            return [np.asarray(value) for value in self.call([to_host(value) for value in inputs], timings)]
+
+    def call(self, inputs: Sequence[Array], timings: list[Timing] | None = None) -> list[Array]:
+        values = [*inputs, *self.blank]
+        for instr, kernel, arguments, target, dead in self.steps:
+            start = 0.0 if timings is None else time.perf_counter()
+            try:
+                values[target] = kernel(*[values[slot] for slot in arguments])
+            except MemoryError:
+                message = f"there is not enough memory for {instr.origin.name if instr.origin else 'the step'}"
+                raise error_at(instr.origin, message, "use a smaller shape or batch", "memory") from None
+            for slot in dead:
+                values[slot] = None
+            if timings is not None:
+                nodes = (instr.origin.name,) if instr.origin else ()
+                timings.append(Timing(instr.prim, self.device, nodes, start, time.perf_counter(), cost.instr_flops(instr)))
+        return [values[slot] for slot in self.outputs]
+
+
+def _scan(instr: Instr, body: Interpreter, *operands: Array) -> list[Array]:
+    carried, varying = instr.attrs["carried"], instr.attrs["carried"] + instr.attrs["sliced"]
+    state = list(operands[:carried])
+    stacks = [np.empty(output.shape, output.dtype) for output in instr.outputs[carried:]]
+    for i in range(instr.attrs["length"])[:: -1 if instr.attrs["reverse"] else 1]:
+        results = body.call([*state, *(whole[i, ...] for whole in operands[carried:varying]), *operands[varying:]])
+        state = results[:carried]
+        for stack, result in zip(stacks, results[carried:], strict=True):
+            stack[i] = result
+    return state + stacks
+
+
+def _while(instr: Instr, body: Interpreter, *operands: Array) -> list[Array]:
+    state, count = list(operands[: instr.attrs["carried"]]), 0
+    while state[0] and count != instr.attrs["limit"]:
+        state, count = body.call([*state, *operands[len(state) :]]), count + 1
+    return state
+
+
+def _cond(instr: Instr, if_true: Interpreter, if_false: Interpreter, predicate: Array, *operands: Array) -> list[Array]:
+    return (if_true if predicate else if_false).call(operands)
+
+
+_CONTROL: dict[str, Kernel] = {"scan": _scan, "while": _while, "cond": _cond}

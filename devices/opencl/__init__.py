@@ -1,0 +1,1 @@
+"""The OpenCL device: a compiler from Programs to fused kernels."""

@@ -1,0 +1,1 @@
+"""From a document to results: graphs, ops, programs, sessions and training."""

@@ -1,0 +1,1 @@
+"""The Graph: named user ops, with blocks expanded and dimensions symbolic."""

@@ -1,0 +1,108 @@
+"""Where an expression stands while it is expanded: its block call, its node, and what the calls around it carry."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+from tfl.engine.graph.nodes import Body, CallSite, Ref, Value
+from tfl.engine.graph.scheduler import Task
+from tfl.graphio.definitions import Block
+from tfl.graphio.diagnostics import SourceFile
+from tfl.graphio.document import Document, parse_document
+from tfl.graphio.expressions import Name
+
+
+class Failure(Enum):
+    FAILED = "failed"  # The value of whatever had an error, so that one mistake is reported once.
+
+
+FAILED = Failure.FAILED
+
+
+class Naming(NamedTuple):
+    """A node's or scope's full name, and the name that its variables go under, which `scope=` can change."""
+
+    name: str
+    shared: str
+
+    def child(self, part: str, separator: str = ".") -> Naming:
+        return Naming(*(f"{whole}{separator}{part}" if whole else part for whole in self))
+
+
+class Binding(NamedTuple):
+    task: Task
+    item: int | None = None  # Which of the names in `q, r: ...` it is.
+
+
+@dataclass(eq=False)
+class Frame:
+    """One call of a block, or the top level of a file."""
+
+    document: Document
+    scope: Naming
+    parameters: Mapping[str, Value] = field(default_factory=dict)
+    calls: CallSite | None = None
+    blocks: tuple[Block, ...] = ()  # Those being called, outermost first.
+    bindings: dict[str, Binding] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Owner:
+    """The named node whose expression is being expanded. It hands out the names inside it."""
+
+    path: Naming
+    order: tuple[int, ...]
+    scope_taken: bool = False
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def next(self, what: str) -> str:
+        self.counts[what] += 1
+        return f"{what}_{self.counts[what]}"
+
+    def next_order(self) -> tuple[int, ...]:
+        self.counts[""] += 1
+        return (*self.order, self.counts[""])
+
+
+class Place(NamedTuple):
+    frame: Frame
+    owner: Owner
+    after: tuple[Ref, ...] = ()
+    device: str | None = None
+    body: Body | None = None
+    locals: Mapping[str, Value] = {}  # A comprehension's variables.
+
+
+@dataclass(frozen=True)
+class Word:
+    """A bare word passed to a block. It is read where the block uses it: as a node, a type, a padding, ...."""
+
+    name: Name
+    place: Place
+
+
+def has_failed(value: Value) -> bool:
+    if isinstance(value, slice):
+        return has_failed([value.start, value.stop, value.step])
+    if isinstance(value, Body):
+        return has_failed(value.result)
+    return value is FAILED or (isinstance(value, list) and any(map(has_failed, value)))
+
+
+@functools.cache
+def shipped_blocks() -> Document:
+    return parse_document(SourceFile("<built-in>", Path(__file__).with_name("blocks.yaml").read_text("utf-8"), True))
+
+
+def visible_documents(document: Document) -> Iterator[Document]:
+    """A file and all that it includes, nearest first."""
+    queue = [document]
+    for current in queue:
+        yield current
+        queue += [included for included in current.includes if included not in queue]

@@ -1,0 +1,209 @@
+"""Runs nodes' ops on tensors, which builds the Program. Checking does it with symbolic sizes, lowering with real ones."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from tfl.engine.graph.nodes import UNKNOWN, Body, Dimension, Graph, Node, Ref, Value, error_at, in_order, refs_in
+from tfl.engine.ops.arguments import CONVERTERS, Tensors, to_tensor
+from tfl.engine.ops.checks import fail_unless_finite
+from tfl.engine.ops.step import Step, Variable, Writes, active_step, merge_writes
+from tfl.engine.program.dims import NotKnownYet, format_shape, is_symbolic, multiple_of
+from tfl.engine.program.elementwise import identity, settle
+from tfl.engine.program.errors import OpError, require
+from tfl.engine.program.ir import Tensor, current_origin, next_serial, on_behalf_of
+from tfl.graphio.diagnostics import TflError
+from tfl.graphio.limits import MAX_RANK
+
+_SUBJECTS = {"index": "indexing", "literal": "this constant", "body_input": "scan"}
+_MOST_ELEMENTS = 2**56
+
+
+class Tracer:
+    def __init__(self, graph: Graph, **step: Any) -> None:
+        self.step = Step(lambda file, key: graph.load(self._node(), file, key), **step)
+        self.values: MutableMapping[Node, Any] = {}
+        self.seen: MutableMapping[Node, Writes] = {}
+        self.fed: Mapping[Ref, Tensor | Variable] = {}
+        self.running: Container[Node] = ()
+        self.split_dimension: str | None = None  # The batch, if this step computes only a share of it.
+        self.check_numerics = False
+
+    def _node(self) -> Node:
+        node = self.step.node
+        assert isinstance(node, Node)
+        return node
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        token = active_step.set(self.step)
+        try:
+            with on_behalf_of(None):
+                yield
+        finally:
+            active_step.reset(token)
+
+    def trace(self, node: Node, seen: Writes | None = None) -> Any:
+        """Traces a node whose inputs have been traced."""
+        step = self.step
+        step.seen = seen or {}
+        if self.seen:
+            for other in self._predecessors(node):
+                step.seen = merge_writes(step.seen, self.seen.get(other, {}))
+        step.batch_axes = self._batch_axes(node) if self.split_dimension else {}
+        current_origin.set(node)
+        try:
+            result = self._apply(node)
+        except NotKnownYet:
+            result = UNKNOWN
+        except OpError as error:
+            raise self._explain(node, error) from None
+        except TflError as error:
+            if error.first.location is None:
+                raise error_at(node, error.first.message, error.first.help, error.first.code) from None
+            raise
+        self.values[node] = result
+        if step.seen:
+            self.seen[node] = step.seen
+        return result
+
+    def _predecessors(self, node: Node) -> Iterable[Node]:
+        """The nodes whose writes `node` sees. For a loop or cond, those that its bodies use from outside."""
+
+        def edges(current: Node) -> list[Node]:
+            return [*(ref.node for ref in current.needs() if ref not in self.fed), *current.follows]
+
+        if not any(isinstance(value, Body) for value in node.args.values()):
+            return edges(node)
+        reached = in_order(edges(node), lambda other: edges(other) if _is_inside(other, node) else ())
+        return [other for other in reached if not _is_inside(other, node)]
+
+    def _batch_axes(self, node: Node) -> dict[int, int]:
+        shape = node.result.shape if isinstance(node.result, Tensor) else ()
+        return {axis: k for axis, size in enumerate(shape) if (k := multiple_of(size, self.split_dimension or ""))}
+
+    def _apply(self, node: Node) -> Any:
+        op, since = node.op, next_serial()
+        arguments = {}
+        for name, value in node.args.items():
+            parameter, value = op.parameter(name), self.resolve(value)
+            convert = CONVERTERS[parameter.kind]
+            if parameter is op.rest:
+                arguments[name] = [convert(item, name) for item in value]
+            else:
+                arguments[name] = None if value is None and parameter.nullable else convert(value, name)
+        if op.rest:
+            leading = [arguments.pop(p.name, p.default) for p in op.positional]
+            result = op.function(*leading, *arguments.pop(op.rest.name, ()), **arguments)
+        else:
+            result = op.function(**arguments)
+        if isinstance(result, Tensor):
+            return self._finish(node, result, since)
+        if isinstance(result, list) and op.name != "list":
+            return [self._finish(node, to_tensor(item), since) for item in result]
+        return result
+
+    def _finish(self, node: Node, result: Tensor, since: int) -> Tensor:
+        require(result.rank <= MAX_RANK, f"makes a tensor past the limit of rank {MAX_RANK}")
+        size = result.size
+        require(is_symbolic(size) or size < _MOST_ELEMENTS, f"makes a tensor too large to allocate, {format_shape(result.shape)}")
+        if result.weak and not node.op.adapts:
+            result = settle(result)
+        # Each node needs a tensor of its own, so that a gradient with respect to it counts only its own uses.
+        if result.origin is not None or (result.producer.serial < since if result.producer else result not in self.step.unfed):
+            result = identity(result)
+        result.origin = node
+        if self.check_numerics and result.dtype.kind == "f" and node.op.name not in ("literal", "constant"):
+            fail_unless_finite(settle(result), f"{node.op.name} makes")
+        return result
+
+    def resolve(self, value: Value) -> Any:
+        """An argument with tensors in place of references."""
+        if isinstance(value, Ref):
+            result = self.fed.get(value) or self.values[value.node]
+            if result is UNKNOWN:
+                raise NotKnownYet
+            if value.item is None or value in self.fed:
+                return result
+            require(value.item < len(result), f"needs {value.name}, and there are only {len(result)} results")
+            return result[value.item]
+        if isinstance(value, list):
+            return [item if type(item) is float else self.resolve(item) for item in value]
+        if isinstance(value, Dimension):
+            return self.step.size_of(value.name)
+        if isinstance(value, slice):
+            return slice(*self.resolve([value.start, value.stop, value.step]))
+        return _BodyCall(self, value) if isinstance(value, Body) else value
+
+    def _explain(self, node: Node, error: OpError) -> TflError:
+        elsewhere = [
+            origin
+            for tensor in error.tensors
+            if (origin := tensor.origin) and origin.location and not origin.location.source.shipped
+            if node.location and origin.location[:2] != node.location[:2]
+        ]
+        help = error.help or (f"{elsewhere[-1].label} is defined at {elsewhere[-1].location}" if elsewhere else None)
+        if help is None and not node.op.internal:
+            help = f"it is called as {node.op.usage}"
+        return error_at(node, error.sentence(_SUBJECTS.get(node.op.name, node.op.name)), help, error.code)
+
+
+def _is_inside(node: Node, control: Node) -> bool:
+    return node.body is not None and node.body is not control.body and node.body.is_within(control.body)
+
+
+class _BodyCall:
+    """Traces a body's nodes again, on the tensors that a control op gives it."""
+
+    def __init__(self, tracer: Tracer, body: Body) -> None:
+        self.tracer = tracer
+        self.body = body
+
+    def returns_list(self) -> bool:
+        return isinstance(self.body.result, list)
+
+    def __call__(self, *arguments: Tensors) -> Tensors:
+        tracer, step, body = self.tracer, self.tracer.step, self.body
+        outer = (tracer.values, tracer.seen, step.node)
+        before = step.seen
+        tracer.values, tracer.seen = ChainMap({}, tracer.values), ChainMap({}, tracer.seen)
+        try:
+            given = {}
+            for parameter, argument in zip(body.parameters, arguments, strict=True):
+                tensors = argument if isinstance(argument, list) else [argument]
+                given |= {ref.node: tensor for ref, tensor in zip(refs_in(parameter), tensors, strict=True)}
+            roots = [ref.node for ref in refs_in(body.result)] + [node for node in body.updates if node in tracer.running]
+            self._trace(roots, given, before)
+            step.seen = before
+            for root in roots:
+                step.seen = merge_writes(step.seen, tracer.seen.get(root, {}))
+            current_origin.set(outer[2])
+            result = tracer.resolve(body.result)
+            what = "what its block returns"
+            return [to_tensor(item, what) for item in result] if isinstance(result, list) else to_tensor(result, what)
+        finally:
+            tracer.values, tracer.seen = outer[:2]
+            current_origin.set(outer[2])
+
+    def _trace(self, roots: list[Node], given: dict[Node, Tensor], seen: Writes) -> None:
+        def inside(nodes: Iterable[Node]) -> list[Node]:
+            return [node for node in nodes if node.body and node.body.is_within(self.body) and node not in given]
+
+        tracer, step = self.tracer, self.tracer.step
+        tracer.values.update(given)
+        acting, types_only = step.acting, step.types_only
+        runs = set(in_order(inside(roots), lambda node: inside(ref.node for ref in node.needs())))
+        for node in in_order(inside(roots), lambda node: inside(dependencies(node))):
+            if node.body is self.body:  # Those of inner bodies are traced by their own control nodes.
+                step.acting, step.types_only = acting and node in runs, types_only or node not in runs
+                tracer.trace(node, seen)
+        step.acting, step.types_only = acting, types_only
+
+
+def dependencies(node: Node, fed: Container[Ref] = ()) -> list[Node]:
+    """What must be traced before `node`, whether or not it runs."""
+    updates = [update for value in node.args.values() if isinstance(value, Body) for update in value.updates]
+    return [ref.node for ref in (*node.inputs, *node.after) if ref not in fed] + updates

@@ -1,0 +1,68 @@
+"""What is legal in a graph but probably not meant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tfl.engine.graph.nodes import Graph, Node, Ref, diagnostic_at, needed_by, refs_in
+from tfl.engine.program.dims import dimension_name, format_shape
+from tfl.engine.program.ir import Tensor
+from tfl.graphio.diagnostics import Diagnostic, warning
+
+
+def find_warnings(graph: Graph) -> list[Diagnostic]:
+    found = [*_unused_nodes(graph), *_idle_assertions(graph), *_shadowed_dimensions(graph)]
+    found += [diagnostic for node in graph.nodes for diagnostic in _repeated_dimensions(node)]
+    unique = {(diagnostic.location, diagnostic.code): diagnostic for diagnostic in reversed(found)}
+    return sorted(unique.values(), key=lambda diagnostic: diagnostic.location.line if diagnostic.location else 0)
+
+
+def warning_at(node: Node, message: str, help: str, code: str) -> Diagnostic:
+    return diagnostic_at(warning(message, node.location, help, code, node.owner), node.calls)
+
+
+def roots(graph: Graph) -> list[Ref]:
+    """All that the file asks for: its outputs, and whatever `train` names."""
+    names = list(graph.outputs)
+    if train := graph.document.train:
+        references = (*(phase.loss for phase in train.phases), *train.metrics, *train.summaries)
+        names += [*(reference.name for reference in references), *train.data, *train.validation]
+    found = [ref for name in names if (ref := graph.find(name))]
+    return found + [Ref(node) for node in graph.collection("updates")] + list(refs_in([list(s.values()) for s in graph.settings]))
+
+
+def _unused_nodes(graph: Graph) -> Iterator[Diagnostic]:
+    wanted = {ref.node for ref in roots(graph)}
+    scopes = {node.name.partition(".")[0] for node in wanted}
+    for name in graph.unused:
+        node = graph.names[name].node
+        if node not in wanted and name not in scopes and node.op.name != "assert_that" and not name.startswith("_"):
+            help = "add it to outputs or remove it; a name that begins with _ is left alone"
+            yield warning(f"{name} is never used", graph.top_level[name], help, "unused-node", name)
+
+
+def _idle_assertions(graph: Graph) -> Iterator[Diagnostic]:
+    assertions = [node for node in graph.nodes if node.op.name == "assert_that"]
+    running = set(needed_by(roots(graph))) if assertions else set()
+    for node in assertions:
+        if node not in running:
+            help = f"add it to outputs, or give the node that it guards after=[{node.owner.rpartition('.')[2]}]"
+            yield warning_at(node, f"the assertion {node.owner} never runs", help, "idle-assertion")
+
+
+def _shadowed_dimensions(graph: Graph) -> Iterator[Diagnostic]:
+    for name, placeholder in graph.dimensions.items():
+        if name in graph.top_level and name in graph.names and graph.names[name].node.op.name == "literal":
+            message = f"in this shape {name} names a dimension, and not the node {name}"
+            yield warning_at(placeholder, message, f"for the node's value, write {name} * 1", "shadowed-dimension")
+
+
+def _repeated_dimensions(node: Node) -> Iterator[Diagnostic]:
+    if node.op.family not in ("Arithmetic", "Logic") or not isinstance(node.result, Tensor) or node.result.rank < 2:
+        return
+    shapes = [ref.checked.shape for ref in node.inputs if isinstance(ref.checked, Tensor)]
+    for size in set(node.result.shape):
+        if dimension_name(size) and node.result.shape.count(size) > max([1, *(shape.count(size) for shape in shapes)]):
+            given = " with ".join(format_shape(shape) for shape in shapes if shape)
+            message = f"broadcasting {given} repeats {size}, and gives {format_shape(node.result.shape)}"
+            yield warning_at(node, message, "give both one shape, with reshape or squeeze", "repeated-dimension")

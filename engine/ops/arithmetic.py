@@ -1,0 +1,163 @@
+"""Elementwise arithmetic."""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from tfl.engine.ops.registry import op
+from tfl.engine.program import elementwise as e
+from tfl.engine.program.checks import fail_if
+from tfl.engine.program.dims import shapes_differ
+from tfl.engine.program.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, STRING, DType
+from tfl.engine.program.errors import OpError, require
+from tfl.engine.program.folding import constant_value
+from tfl.engine.program.ir import Tensor
+
+FAMILY = "Arithmetic"
+
+
+def _binary(name: str, doc: str, also: str | None = None) -> None:
+    def function(x: Tensor, y: Tensor) -> Tensor:
+        return e.elementwise(name, x, y)
+
+    function.__doc__ = doc
+    op(name=name, also=also, adapts=True)(function)
+
+
+def _unary(name: str, doc: str, keeps_integers: bool = False) -> None:
+    def function(x: Tensor) -> Tensor:
+        return x if keeps_integers and x.dtype.kind in "iu" else e.elementwise(name, x)
+
+    function.__doc__ = doc
+    op(name=name, adapts=True)(function)
+
+
+_binary("add", "`x + y`. Strings are joined.")
+_binary("subtract", "`x - y`.", "sub")
+_binary("multiply", "`x * y`.", "mul")
+
+
+@op(adapts=True, also="div")
+def divide(x: Tensor, y: Tensor) -> Tensor:
+    """`x / y`. Integers give `float32`."""
+    x, y = e.same_type(x, y, family=NUMBERS)
+    return x / y if x.dtype.kind == "f" or x.weak else e.cast(x, FLOAT32) / e.cast(y, FLOAT32)
+
+
+def _fail_on_integers(operand: Tensor, bad: Tensor, message: str) -> None:
+    known = constant_value(bad) if operand.dtype.kind in "iu" else None
+    if operand.dtype.kind in "iu" and (known is None or known.any()):
+        fail_if(bad, message)
+
+
+@op(adapts=True)
+def floordiv(x: Tensor, y: Tensor) -> Tensor:
+    """`x // y`, rounded down."""
+    x, y = e.same_type(x, y, family=NUMBERS)
+    _fail_on_integers(y, e.equal(y, 0), "integer division by zero")
+    return x // y
+
+
+@op(adapts=True, also="mod")
+def floormod(x: Tensor, y: Tensor) -> Tensor:
+    """`x % y`, with the sign of `y`."""
+    x, y = e.same_type(x, y, family=NUMBERS)
+    _fail_on_integers(y, e.equal(y, 0), "integer division by zero")
+    return x % y
+
+
+@op(adapts=True)
+def pow_(x: Tensor, y: Tensor) -> Tensor:
+    """`x ** y`."""
+    x, y = e.same_type(x, y, family=NUMBERS)
+    if x.weak and (exponent := constant_value(y)) is not None and (exponent < 0).any():
+        x = e.cast(x, FLOAT64, weak=True)  # 10 ** -3 is a fraction.
+    _fail_on_integers(x, y < 0, "an integer cannot be raised to a negative power")
+    return x**y
+
+
+_unary("negative", "`-x`.")
+_unary("abs", "The absolute value.")
+_unary("sign", "-1, 0 or 1.")
+
+
+@op(adapts=True)
+def square(x: Tensor) -> Tensor:
+    """`x * x`."""
+    return x * x
+
+
+_unary("sqrt", "The square root.")
+_unary("rsqrt", "`1 / sqrt(x)`.")
+
+
+@op(adapts=True)
+def reciprocal(x: Tensor) -> Tensor:
+    """`1 / x`."""
+    return 1 / e.typed(x, FLOATS)
+
+
+_unary("exp", "e to the power `x`.")
+_unary("expm1", "`exp(x) - 1`, exact near 0.")
+_unary("log", "The natural logarithm.")
+_unary("log1p", "`log(1 + x)`, exact near 0.")
+_unary("sin", "The sine.")
+_unary("cos", "The cosine.")
+_unary("tan", "The tangent.")
+_unary("asin", "The inverse sine.")
+_unary("acos", "The inverse cosine.")
+_unary("atan", "The inverse tangent.")
+
+
+@op(adapts=True)
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The angle of the point (x, y)."""
+    return e.elementwise("atan2", y, x)
+
+
+_unary("sinh", "The hyperbolic sine.")
+_unary("cosh", "The hyperbolic cosine.")
+_unary("tanh", "The hyperbolic tangent.")
+_unary("erf", "The Gauss error function.")
+_unary("floor", "Rounds down.", keeps_integers=True)
+_unary("ceil", "Rounds up.", keeps_integers=True)
+_unary("round", "Rounds to the nearest integer, and halves to the even one.", keeps_integers=True)
+_binary("maximum", "The larger of `x` and `y`. NaN is passed on.")
+_binary("minimum", "The smaller of `x` and `y`. NaN is passed on.")
+
+
+@op(adapts=True)
+def clip_by_value(t: Tensor, clip_value_min: Tensor, clip_value_max: Tensor) -> Tensor:
+    """`t`, held between two bounds."""
+    t, low, high = e.same_type(t, clip_value_min, clip_value_max)
+    return e.maximum(e.minimum(t, high), low)
+
+
+@op(adapts=True)
+def squared_difference(x: Tensor, y: Tensor) -> Tensor:
+    """`(x - y) ** 2`."""
+    return square(x - y)
+
+
+@op(adapts=True)
+def add_n(inputs: list[Tensor]) -> Tensor:
+    """The sum of a list of tensors of one shape."""
+    require(bool(inputs), "needs at least one tensor")
+    for x in inputs:
+        require(not shapes_differ(inputs[0].shape, x.shape), "needs tensors of one shape", inputs[0], x)
+    return functools.reduce(operator.add, e.same_type(*inputs, family=NUMBERS))
+
+
+@op
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    """Converts to another type. Floats become integers by dropping the fraction; NaN becomes 0."""
+    if (x.dtype == STRING) != (dtype == STRING):
+        raise OpError("does not convert strings", x, help="use as_string or string_to_number", code="type")
+    return e.cast(x, dtype)
+
+
+@op(type_of="like")
+def cast_like(x: Tensor, like: Tensor) -> Tensor:
+    """Converts `x` to the type of `like`, whose value is not used."""
+    return cast(x, e.settle(like).dtype)

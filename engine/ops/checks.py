@@ -1,0 +1,32 @@
+"""Ops that stop a step."""
+
+from __future__ import annotations
+
+from tfl.engine.ops.registry import op
+from tfl.engine.program import primitives as p
+from tfl.engine.program.checks import fail_if
+from tfl.engine.program.dtypes import BOOLEANS, FLOATS
+from tfl.engine.program.elementwise import is_finite, not_equal, settle, typed
+from tfl.engine.program.ir import Tensor
+
+FAMILY = "Checks"
+
+
+def fail_unless_finite(x: Tensor, subject: str) -> None:
+    fail_if(not_equal(x, x), f"{subject} NaN", code="not-finite")
+    fail_if(~is_finite(x), f"{subject} an infinity", code="not-finite")
+
+
+@op
+def check_numerics(tensor: Tensor, message: str = "") -> Tensor:
+    """The same value. The step fails if it holds NaN or an infinity."""
+    tensor = settle(typed(tensor, FLOATS))
+    fail_unless_finite(tensor, f"{message + ': ' if message else ''}{tensor.origin.label if tensor.origin else 'it'} holds")
+    return tensor
+
+
+@op
+def assert_that(condition: Tensor, message: str = "the assertion does not hold") -> Tensor:
+    """Fails the step unless all of `condition` is true. It acts when it is fetched or named in `after`."""
+    fail_if(~typed(condition, BOOLEANS), message, code="assertion")
+    return p.reduce(condition, "minimum", range(condition.rank))

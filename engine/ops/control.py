@@ -1,0 +1,176 @@
+"""Loops and branches over blocks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from tfl.engine.ops.arguments import Body, Raw, Size, Tensors, stack_tensors, to_tensor
+from tfl.engine.ops.registry import op
+from tfl.engine.ops.shapes import unstack
+from tfl.engine.ops.step import current_step
+from tfl.engine.program import control
+from tfl.engine.program import primitives as p
+from tfl.engine.program.checks import first_failure, report, separate_checks
+from tfl.engine.program.dims import format_shape, shapes_differ
+from tfl.engine.program.dtypes import BOOL, INT32, INT64
+from tfl.engine.program.elementwise import adapt, cast, equal, same_type, settle
+from tfl.engine.program.errors import OpError, require, require_equal, type_name
+from tfl.engine.program.ir import Tensor, constant, next_serial
+
+FAMILY = "Control"
+
+
+def _flat(value: Tensors) -> list[Tensor]:
+    return value if isinstance(value, list) else [value]
+
+
+@op(internal=True, adapts=True, type_of="like")
+def body_input(like: Tensor, sliced: bool = False) -> Tensor:
+    """Stands for a loop's state, or for one slice of what it scans, while the body is checked."""
+    if sliced and like.rank == 0:
+        raise OpError("needs xs with at least one axis", like)
+    return control.slice_of(like).parameter if sliced else like.like()
+
+
+class _State:
+    """A loop's state as a flat list. A list of literals is one tensor unless the body gives back a list."""
+
+    def __init__(self, initial: Raw, body: Body) -> None:
+        self.given_as_list = isinstance(initial, list)
+        self.is_list = self.given_as_list and body.returns_list()
+        self.initial = [to_tensor(item, "initial") for item in (initial if self.is_list else [initial])]
+
+    def argument(self, flat: list[Tensor]) -> Tensors:
+        return flat if self.is_list else unstack(flat[0]) if self.given_as_list else flat[0]
+
+    def result(self, flat: list[Tensor]) -> Tensors:
+        return flat if self.is_list else flat[0]
+
+    def _returned(self, value: Tensors) -> list[Tensor]:
+        flat = _flat(value) if self.is_list or not isinstance(value, list) else [stack_tensors(value, 0)]
+        require(len(flat) == len(self.initial), f"has a state of {len(self.initial)}, and its body returns {len(flat)}")
+        return flat
+
+    def settle(self, body: Callable[[Tensors], Tensors]) -> None:
+        """Gives each literal in the state the type that it meets in the body."""
+        if any(x.weak for x in self.initial):
+            with _iteration(Tensor(INT32, ())), separate_checks():
+                after = self._returned(body(self.argument([x.like() for x in self.initial])))
+            self.initial = [settle(same_type(x, y)[0]) if x.weak else x for x, y in zip(self.initial, after, strict=True)]
+
+    def following(self, value: Tensors) -> list[Tensor]:
+        flat = self._returned(value)
+        for before, after in zip(self.initial, flat, strict=True):
+            if shapes_differ(before.shape, after.shape) or not (after.weak or after.dtype == before.dtype):
+                kinds = [f"{type_name(x)} {format_shape(x.shape)}" for x in (before, after)]
+                raise OpError(f"needs its state to keep its type and shape, but {kinds[0]} becomes {kinds[1]}")
+        return [adapt(after, before.dtype) for before, after in zip(self.initial, flat, strict=True)]
+
+
+@contextlib.contextmanager
+def _iteration(counter: Tensor) -> Iterator[None]:
+    step = current_step()
+    outer = step.iterations
+    step.iterations = (*outer, counter)
+    try:
+        yield
+    finally:
+        step.iterations = outer
+
+
+def _carried_status(status: Tensor | None) -> control.Carried:
+    before = Tensor(INT64, ())
+    return control.Carried(constant(0, INT64), before, first_failure([before, status]) if status else before)
+
+
+@op
+def repeat(block: Body, n: Size, x: Raw) -> Tensors:
+    """Chains `n` calls of `block`, each with variables of its own, under `NODE.0`, `NODE.1`, ...."""
+    raise AssertionError("repeat is expanded while the graph is built")
+
+
+@op
+def scan(block: Body, xs: Tensors, initial: Raw) -> Tensors:
+    """Calls `block(state, x)` for each slice `x` of `xs` along axis 0, and stacks the states that it returns."""
+    first, *others = inputs = _flat(xs)
+    for other in others:
+        require_equal(first.shape[0], other.shape[0], "the lengths of xs", first, other)
+    state = _State(initial, block)
+
+    def call(current: Tensors, slices: list[control.Sliced]) -> Tensors:
+        items = [item.parameter for item in slices]
+        return block(current, items if isinstance(xs, list) else items[0])
+
+    state.settle(lambda current: call(current, [control.slice_of(x) for x in inputs]))
+    counter, slices = control.slice_of(p.iota(first.shape[0])), [control.slice_of(x) for x in inputs]
+    since, parameters = next_serial(), [x.like() for x in state.initial]
+    with _iteration(counter.parameter), separate_checks() as checks:
+        following = state.following(call(state.argument(parameters), slices))
+    carried = [*map(control.Carried, state.initial, parameters, following), _carried_status(checks.status())]
+    final, stacked = control.scan(carried, [counter, *slices], following, first.shape[0], since)
+    if checks.statuses:
+        report(final[-1])
+    return state.result(stacked)
+
+
+def _predicate(value: Tensors, what: str) -> Tensor:
+    if isinstance(value, list) or value.dtype != BOOL or shapes_differ((value.size,), (1,)):
+        found = "a list" if isinstance(value, list) else f"{type_name(value)} {format_shape(value.shape)}"
+        raise OpError(f"needs one boolean for {what}, not {found}", code="type")
+    return p.reshape(value, ())
+
+
+@op
+def while_loop(condition: Body, body: Body, initial: Raw, maximum_iterations: Size | None = None) -> Tensors:
+    """Replaces the state by `body(state)` while `condition(state)` holds, and gives the last state. Its gradient
+    needs `maximum_iterations`."""
+    state = _State(initial, body)
+    state.settle(body)
+    with _iteration(constant(0, INT32)):
+        starting = _predicate(condition(state.argument(state.initial)), "the condition")
+    since, parameters, count = next_serial(), [x.like() for x in state.initial], Tensor(INT32, ())
+    with separate_checks() as checks:
+        with _iteration(count):
+            following = state.following(body(state.argument(parameters)))
+        with _iteration(count + 1):
+            going = _predicate(condition(state.argument(following)), "the condition")
+    status = _carried_status(checks.status())
+    carried = [
+        control.Carried(starting, starting.like(), going & equal(status.next, 0) if checks.statuses else going),
+        control.Carried(constant(0, INT32), count, count + 1),
+        status,
+        *map(control.Carried, state.initial, parameters, following),
+    ]
+    final = control.while_loop(carried, maximum_iterations, since)
+    if checks.statuses:
+        report(final[2])
+    return state.result(final[3:])
+
+
+@op
+def cond(predicate: Tensor, if_true: Body, if_false: Body, x: Raw = None) -> Tensors:
+    """Runs only the block that `predicate` chooses, on `x`."""
+    step, predicate = current_step(), _predicate(predicate, "the predicate")
+    since, seen, latest = next_serial(), step.seen, dict(step.latest)
+    results, statuses, writes = [], [], []
+    for block in (if_true, if_false):
+        with separate_checks() as checks:
+            results.append(block())
+        statuses.append(checks.status())
+        writes.append({variable: write.value for variable, write in step.seen.items() if seen.get(variable) is not write})
+        step.seen, step.latest = seen, dict(latest)
+    first, second = _flat(results[0]), _flat(results[1])
+    require(len(first) == len(second), f"needs its blocks to return equally many tensors, not {len(first)} and {len(second)}")
+    pairs = [[cast(x, x.dtype, a.weak and b.weak) for x in same_type(a, b)] for a, b in zip(first, second, strict=True)]
+    for a, b in pairs:
+        require(not shapes_differ(a.shape, b.shape), "needs its blocks to return one shape", a, b)
+    written = list(writes[0] | writes[1])
+    pairs += [[values.get(variable) or step.read(variable) for values in writes] for variable in written]
+    pairs.append([status or constant(0, INT64) for status in statuses])
+    *outputs, status = control.cond(predicate, [a for a, _ in pairs], [b for _, b in pairs], since)
+    if any(statuses):
+        report(status)
+    if written:
+        step.write(dict(zip(written, outputs[len(first) :], strict=True)))
+    return outputs[: len(first)] if isinstance(results[0], list) else outputs[0]

@@ -1,0 +1,203 @@
+"""Convolutions and pools. Images are [batch, *spatial, channels] and filters [*spatial, in, out]."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tfl.engine.ops.arguments import DataFormat, Ints, Padding, Sizes
+from tfl.engine.ops.registry import op
+from tfl.engine.ops.shapes import padding_pairs
+from tfl.engine.program import primitives as p
+from tfl.engine.program.convolution import merge_windows, spatial_windows
+from tfl.engine.program.dims import Shape, at_least, ceil_div, differ, format_shape, is_negative, is_symbolic, shapes_differ
+from tfl.engine.program.dtypes import FLOATS, INT32, NUMBERS, lowest
+from tfl.engine.program.elementwise import equal, not_equal, same_type, select, settle, typed
+from tfl.engine.program.errors import require, require_equal, require_rank
+from tfl.engine.program.ir import Tensor, constant
+
+FAMILY = "Networks"
+
+
+class _Layout:
+    """Reads per-axis arguments, and moves images to and from channels-last, by `data_format`."""
+
+    def __init__(self, rank: int, data_format: str | None) -> None:
+        require(data_format is None or len(data_format) == rank, f"cannot use {data_format} on images of rank {rank}")
+        self.channels = 1 if data_format and data_format.startswith("NC") else rank - 1
+        self.spatial = [axis for axis in range(1, rank) if axis != self.channels]
+
+    def inward(self, x: Tensor) -> Tensor:
+        return p.move_axis(x, self.channels, -1)
+
+    def outward(self, x: Tensor) -> Tensor:
+        return p.move_axis(x, -1, self.channels)
+
+    def per_axis(self, values: Ints | None, name: str) -> tuple[int, ...]:
+        values, count = (1,) if values is None else values, len(self.spatial)
+        if len(values) == count + 2:
+            require(values[0] == values[self.channels] == 1, f"needs {name} of 1 along the batch and the channels")
+            values = [values[axis] for axis in self.spatial]
+        require(len(values) in (1, count), f"needs 1, {count} or {count + 2} numbers for {name}")
+        require(not any(is_negative(value - 1) for value in values), f"needs {name} of at least 1")
+        return tuple(values) * (count // len(values))
+
+    def sliding(
+        self, x: Tensor, window: Sequence[int], strides: Ints | None, padding: Padding, dilations: Ints | None = None
+    ) -> tuple[p.Sliding, Shape]:
+        """How a window moves over channels-last images, and how many places it takes along each axis."""
+        steps, gaps = self.per_axis(strides, "strides"), self.per_axis(dilations, "dilations")
+        require(0 not in window, "needs a window that is not empty")
+        spans = [(size - 1) * gap + 1 for size, gap in zip(window, gaps, strict=True)]
+        axes = list(zip(x.shape[1:-1], spans, steps, strict=True))
+        if padding == "SAME":
+            counts = [ceil_div(length, step) for length, _, step in axes]
+            needed = [at_least((n - 1) * step + span - length, 0) for n, (length, span, step) in zip(counts, axes, strict=True)]
+            return p.Sliding(steps, gaps, tuple((n // 2, n - n // 2) for n in needed)), tuple(counts)
+        pairs = [(0, 0)] * x.rank if padding == "VALID" else padding_pairs(padding, x)
+        require(pairs[0] == pairs[self.channels] == (0, 0), "cannot pad the batch or the channels")
+        pairs = [pairs[axis] for axis in self.spatial]
+        counts = [(length + sum(pair) - span + step) // step for pair, (length, span, step) in zip(pairs, axes, strict=True)]
+        require(not any(map(is_negative, counts)), f"cannot fit a window of {format_shape(spans)}", x, help="use padding=SAME")
+        return p.Sliding(steps, gaps, tuple(pairs)), tuple(counts)
+
+
+def _operands(images: Tensor, filters: Tensor, rank: int) -> list[Tensor]:
+    require_rank(images, rank, "the images, [batch, ..., channels],")
+    require_rank(filters, rank, "the filters, [..., in, out],")
+    return [settle(x) for x in same_type(images, filters, family=FLOATS if images.weak else NUMBERS)]
+
+
+def _convolve(
+    rank: int, images: Tensor, filters: Tensor, strides: Ints, padding: Padding, data_format: str | None, dilations: Ints | None
+) -> Tensor:
+    layout, (x, w) = _Layout(rank, data_format), _operands(images, filters, rank)
+    x = layout.inward(x)
+    channels, (depth, count) = x.shape[-1], w.shape[-2:]
+    groups = 1 if depth in (0, channels) or is_symbolic(channels - depth) else channels // depth
+    fits = groups > 0 and not differ(groups * depth, channels) and not differ(count % groups, 0)
+    require(fits, "needs the filters' input depth to divide the images' channels into equal groups", images, filters)
+    sliding, counts = layout.sliding(x, w.shape[:-2], strides, padding, dilations)
+    return layout.outward(p.convolution(x, w, "conv", (x.shape[0], *counts, count), sliding._replace(groups=groups)))
+
+
+@op
+def conv1d(
+    input: Tensor,
+    filters: Tensor,
+    stride: Ints = (1,),
+    padding: Padding = "VALID",
+    data_format: DataFormat | None = None,
+    dilations: Ints | None = None,
+) -> Tensor:
+    """Convolves [batch, width, in] with filters [width, in, out]."""
+    return _convolve(3, input, filters, stride, padding, data_format, dilations)
+
+
+def _convolution(name: str, rank: int, doc: str) -> None:
+    def function(
+        input: Tensor,
+        filters: Tensor,
+        strides: Ints = (1,),
+        padding: Padding = "VALID",
+        data_format: DataFormat | None = None,
+        dilations: Ints | None = None,
+    ) -> Tensor:
+        return _convolve(rank, input, filters, strides, padding, data_format, dilations)
+
+    function.__doc__ = doc
+    op(name=name)(function)
+
+
+_convolution(
+    "conv2d",
+    4,
+    """Convolves [batch, height, width, in] with filters [height, width, in, out]. If the filters' `in` divides the
+    images', the channels form groups. `padding` is `VALID`, `SAME` or a [before, after] pair for each axis.""",
+)
+_convolution("conv3d", 5, "Convolves [batch, depth, height, width, in] with filters [depth, height, width, in, out].")
+
+
+@op
+def depthwise_conv2d(
+    input: Tensor,
+    filter: Tensor,
+    strides: Ints = (1,),
+    padding: Padding = "VALID",
+    data_format: DataFormat | None = None,
+    dilations: Ints | None = None,
+) -> Tensor:
+    """Convolves each channel with its own filters, [height, width, in, multiplier]."""
+    x, w = _operands(input, filter, 4)
+    require_equal(x.shape[_Layout(4, data_format).channels], w.shape[2], "the channels", input, filter)
+    return _convolve(4, x, p.reshape(w, (*w.shape[:2], 1, w.shape[2] * w.shape[3])), strides, padding, data_format, dilations)
+
+
+@op
+def conv2d_transpose(
+    input: Tensor,
+    filters: Tensor,
+    output_shape: Sizes,
+    strides: Ints = (1,),
+    padding: Padding = "VALID",
+    data_format: DataFormat | None = None,
+    dilations: Ints | None = None,
+) -> Tensor:
+    """The transpose of `conv2d`, which enlarges images. The filters are [height, width, out, in]."""
+    layout, (x, w) = _Layout(4, data_format), _operands(input, filters, 4)
+    require(len(output_shape) == 4, "needs four sizes for output_shape")
+    x, result = layout.inward(x), layout.inward(Tensor(x.dtype, tuple(output_shape)))
+    sliding, counts = layout.sliding(result, w.shape[:2], strides, padding, dilations)
+    fits = not shapes_differ((*x.shape, result.shape[-1]), (result.shape[0], *counts, w.shape[3], w.shape[2]))
+    require(fits, f"cannot give {format_shape(output_shape)} with these strides and padding", input, filters)
+    return layout.outward(p.convolution(x, w, "conv_input_grad", result.shape, sliding))
+
+
+class _Pool:
+    def __init__(self, x: Tensor, ksize: Ints, strides: Ints | None, padding: Padding, data_format: str | None) -> None:
+        require(3 <= x.rank <= 5, "needs images of rank 3, 4 or 5, [batch, ..., channels]", x)
+        self.layout = _Layout(x.rank, data_format)
+        self.window = self.layout.per_axis(ksize, "ksize")
+        self.sliding, self.counts = self.layout.sliding(self.layout.inward(x), self.window, strides or ksize, padding)
+        self.taps = [2 + 2 * i for i in range(len(self.window))]
+
+    def windows(self, x: Tensor, fill: float = 0) -> Tensor:
+        return spatial_windows(x, self.window, self.counts, self.sliding, fill)
+
+    def gradient_to_first_maximum(self, g: Tensor, out: Tensor, x: Tensor) -> list[Tensor]:
+        windows = self.windows(x, lowest(x.dtype))
+        kept = p.kept_shape(windows.shape, self.taps)
+        tap = constant(0, INT32)
+        for axis in self.taps:
+            tap = tap * windows.shape[axis] + p.positions(windows.shape, axis)
+        winners = equal(windows, p.reshape(out, kept)) | not_equal(windows, windows)
+        first = p.reduce(select(winners, tap, math.prod(self.window)), "minimum", self.taps, keepdims=True)
+        return [merge_windows(select(equal(tap, first), p.reshape(g, kept), 0), x.shape, self.sliding)]
+
+
+@op
+def max_pool(
+    input: Tensor, ksize: Ints, strides: Ints | None = None, padding: Padding = "VALID", data_format: DataFormat | None = None
+) -> Tensor:
+    """The largest value in each window. `strides` defaults to `ksize`."""
+    pool = _Pool(input, ksize, strides, padding, data_format)
+    x = pool.layout.inward(settle(typed(input, NUMBERS)))
+    result = p.reduce(pool.windows(x, lowest(x.dtype)), "maximum", pool.taps)
+    return pool.layout.outward(p.composite(result, [x], pool.gradient_to_first_maximum))
+
+
+@op
+def avg_pool(
+    input: Tensor, ksize: Ints, strides: Ints | None = None, padding: Padding = "VALID", data_format: DataFormat | None = None
+) -> Tensor:
+    """The mean of each window, not counting padding. `strides` defaults to `ksize`."""
+    pool = _Pool(input, ksize, strides, padding, data_format)
+    return pool.layout.outward(_average(pool.layout.inward(settle(typed(input, FLOATS))), pool))
+
+
+@p.in_float32
+def _average(x: Tensor, pool: _Pool) -> Tensor:
+    if all(pair == (0, 0) for pair in pool.sliding.padding):
+        return p.mean(pool.windows(x), pool.taps)
+    inside = p.full((1, *x.shape[1:-1], 1), 1, x.dtype)
+    return p.total(pool.windows(x), pool.taps) / p.total(pool.windows(inside), pool.taps)

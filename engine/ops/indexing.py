@@ -1,0 +1,195 @@
+"""Ops that pick elements out of a tensor, or put them into one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tfl.engine.ops.arguments import Ints, Raw, Sizes, to_int, to_tensor
+from tfl.engine.ops.registry import op
+from tfl.engine.program import primitives as p
+from tfl.engine.program.checks import DETAIL, check_range, fail_if
+from tfl.engine.program.decompositions import below_diagonal
+from tfl.engine.program.dims import at_least, ceil_div, format_shape, is_negative, is_symbolic, shapes_differ
+from tfl.engine.program.dtypes import INT32, INT64, INTEGERS, NUMBERS, NUMBERS_OR_BOOLEANS
+from tfl.engine.program.elementwise import cast, select, settle, typed
+from tfl.engine.program.errors import OpError, normalize_axis, require, require_family
+from tfl.engine.program.folding import constant_value
+from tfl.engine.program.ir import Known, Tensor, constant
+
+FAMILY = "Shapes"
+
+
+def as_indices(x: Tensor) -> Tensor:
+    if x.weak and x.size == 0:  # The literal [].
+        return cast(x, INT32)
+    require_family(x, INTEGERS)
+    return settle(x) if x.dtype in (INT32, INT64) else cast(x, INT64)
+
+
+def _checked(indices: Tensor, count: int) -> Tensor:
+    known = constant_value(indices)
+    if known is None or is_symbolic(count) or known.size == 0 or known.min() < 0 or known.max() >= count:
+        check_range(indices, count)
+    return indices
+
+
+def _take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    taken, count = p.take(p.move_axis(x, axis, 0), indices), indices.rank
+    return p.transpose(taken, [*range(count, count + axis), *range(count), *range(count + axis, taken.rank)])
+
+
+@op(internal=True, adapts=True)
+def index(x: Raw, *keys: Raw) -> Tensor | list[Tensor]:
+    """numpy's basic indexing."""
+    if isinstance(x, list) and len(keys) == 1 and any(isinstance(item, Tensor) for item in x):
+        if isinstance(keys[0], slice):
+            return x[slice(*_bounds(keys[0]))]
+        if not isinstance(keys[0], Tensor) or keys[0].known == Known.ALWAYS:
+            return to_tensor(x[_position(to_int(keys[0], "an index"), len(x), "a list")])
+    x = to_tensor(x)
+    taken = sum(key is not None and key is not ... for key in keys)
+    require(taken <= x.rank, f"was given {taken} indices", x)
+    require(sum(key is ... for key in keys) <= 1, "takes ... only once")
+    axis, skipped = 0, x.rank - taken
+    for key in keys:
+        if key is None:
+            x = p.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+        elif isinstance(key, slice):
+            x = _slice_range(x, axis, *_bounds(key))
+        elif key is not ...:
+            x = _pick(x, axis, to_tensor(key, "an index"))
+            continue
+        axis += skipped if key is ... else 1
+    return x  # type: ignore[no-any-return]
+
+
+def _bounds(key: slice) -> list[Any]:
+    bounds = [None if bound is None else to_int(bound, "a slice's bound") for bound in (key.start, key.stop, key.step)]
+    require(bounds[2] != 0, "cannot take a step of 0")
+    return bounds
+
+
+def _position(index: int, length: int, what: str) -> int:
+    position = index + length if is_negative(index) else index
+    require(not is_negative(position) and not is_negative(length - 1 - position), f"{index} is out of range for {what} of {length}")
+    return position
+
+
+def _pick(x: Tensor, axis: int, key: Tensor) -> Tensor:
+    if key.rank or key.dtype.kind not in "iu":
+        raise OpError("needs integers, slices, None or ...", key, help="pick many elements with gather", code="type")
+    length, known = x.shape[axis], constant_value(key)
+    if known is not None:
+        position = _position(known.item(), length, "an axis")
+        return p.reshape(p.slice_axis(x, axis, position, 1), p.with_size(x.shape, axis))
+    key = as_indices(key)
+    fail_if((key < -length) | (key >= length), f"index {DETAIL} is out of range for an axis of {length}", key)
+    return _take_along(x, select(key < 0, key + length, key), axis)
+
+
+def _slice_range(x: Tensor, axis: int, start: int | None, stop: int | None, step: int | None) -> Tensor:
+    length, step = x.shape[axis], 1 if step is None else step
+    if not any(map(is_symbolic, (length, start, stop))):
+        span = range(length)[start:stop:step]
+        return p.slice_axis(x, axis, span.start if span else 0, len(span), step if len(span) > 1 else 1)
+    if start is None and stop is None:
+        return p.slice_axis(x, axis, 0, ceil_div(length, abs(step)), step)
+    # Only the size matters here, and clamping keeps it from being known.
+    first, last = (bound + length if is_negative(bound) else bound for bound in (start or 0, length if stop is None else stop))
+    return p.slice_axis(x, axis, 0, at_least(last - first + length, length) - length, step)
+
+
+@op(adapts=True)
+def slice_(input_: Tensor, begin: Tensor, size: Ints) -> Tensor:
+    """The block of `size` that starts at `begin`. A size of -1 runs to the end. `begin` may change from step to step."""
+    begin = as_indices(begin)
+    require(begin.shape == (input_.rank,) and len(size) == input_.rank, "needs a begin and a size for each axis", input_)
+    x, starts = input_, [p.reshape(start, ()) for start in p.split(begin, [1] * len(size), 0)] if size else []
+    for axis, (start, count) in enumerate(zip(starts, size, strict=True)):
+        length = x.shape[axis]
+        require(count == -1 or not (is_negative(count) or is_negative(length - count)), f"cannot take {count} from axis {axis}", input_)
+        if start.known == Known.ALWAYS or count == -1:
+            first = to_int(start, "begin")
+            count = length - first if count == -1 else count
+            fits = not any(map(is_negative, (first, count, length - first - count)))
+            require(fits, f"cannot take {count} from {first} along axis {axis}", input_)
+            x = p.slice_axis(x, axis, first, count)
+        else:
+            fail_if((start < 0) | (start > length - count), f"a slice of {count} from {DETAIL} does not fit in {length}", start)
+            x = x if count == length else _take_along(x, start + p.iota(count, start.dtype), axis)
+    return x
+
+
+def _flat_rows(x: Tensor, indices: Tensor, coordinates: list[Tensor], batch_dims: int) -> Tensor:
+    """Row numbers in `x` with its indexed axes joined, where the first `batch_dims` axes go with those of `indices`."""
+    fits = batch_dims <= min(indices.rank, x.rank) and not shapes_differ(x.shape[:batch_dims], indices.shape[:batch_dims])
+    require(batch_dims >= 0 and fits, f"needs the first {batch_dims} axes to agree", x, indices)
+    shape = coordinates[0].shape if coordinates else indices.shape[:-1]
+    rows = p.broadcast(constant(0, indices.dtype), shape)
+    for axis in range(batch_dims):
+        rows = rows * x.shape[axis] + p.positions(shape, axis, indices.dtype)
+    for coordinate, length in zip(coordinates, x.shape[batch_dims:], strict=False):
+        rows = rows * length + _checked(coordinate, length)
+    return rows
+
+
+def _joined(x: Tensor, count: int) -> Tensor:
+    return p.reshape(x, (math.prod(x.shape[:count]), *x.shape[count:]))
+
+
+def _coordinates(indices: Tensor) -> list[Tensor]:
+    require(indices.rank > 0, "needs indices with at least one axis", indices)
+    parts = p.split(indices, [1] * indices.shape[-1], indices.rank - 1) if indices.shape[-1] else []
+    return [p.reshape(part, indices.shape[:-1]) for part in parts]
+
+
+@op(adapts=True)
+def gather(
+    params: Tensor, indices: Tensor, validate_indices: Raw = None, axis: int | None = None, batch_dims: int = 0
+) -> Tensor:
+    """The slices of `params` at `indices` along `axis`. Indices are always validated."""
+    require(validate_indices is None or isinstance(validate_indices, bool), "takes its axis by name", help="write axis=...")
+    indices = as_indices(indices)
+    batch_dims += indices.rank if batch_dims < 0 else 0
+    axis = normalize_axis(batch_dims if axis is None else axis, params)
+    require(batch_dims <= axis, "needs an axis that is not a batch axis")
+    if batch_dims == 0:
+        return _take_along(params, _checked(indices, params.shape[axis]), axis)
+    x = p.move_axis(params, axis, batch_dims)
+    taken = p.take(_joined(x, batch_dims + 1), _flat_rows(x, indices, [indices], batch_dims))
+    end = indices.rank + axis - batch_dims
+    return p.transpose(taken, [*range(batch_dims), *range(indices.rank, end), *range(batch_dims, indices.rank), *range(end, taken.rank)])
+
+
+@op
+def gather_nd(params: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    """The slices of `params` at the coordinates that the last axis of `indices` holds."""
+    indices = as_indices(indices)
+    coordinates = _coordinates(indices)
+    depth = batch_dims + len(coordinates)
+    require(depth <= params.rank and batch_dims < indices.rank, "was given more coordinates than axes", params, indices)
+    return p.take(_joined(params, depth), _flat_rows(params, indices, coordinates, batch_dims))
+
+
+@op
+def scatter_nd(indices: Tensor, updates: Tensor, shape: Sizes) -> Tensor:
+    """Zeros of `shape`, with `updates` added at `indices`."""
+    indices, updates = as_indices(indices), settle(typed(updates, NUMBERS))
+    coordinates, target = _coordinates(indices), Tensor(updates.dtype, tuple(shape))
+    depth = len(coordinates)
+    expected = (*indices.shape[:-1], *shape[depth:])
+    fits = depth <= len(shape) and not shapes_differ(updates.shape, expected)
+    require(fits, f"needs updates of shape {format_shape(expected)}", indices, updates)
+    return p.reshape(p.scatter_add(updates, _flat_rows(target, indices, coordinates, 0), math.prod(shape[:depth])), shape)
+
+
+@op
+def band_part(input: Tensor, num_lower: int, num_upper: int) -> Tensor:
+    """Keeps so many diagonals below and above the main one, and zeroes the rest. -1 keeps them all."""
+    require(typed(input, NUMBERS_OR_BOOLEANS).rank >= 2, "needs a matrix", input)
+    below = below_diagonal(input.shape)
+    inside = (below <= num_lower if not is_negative(num_lower) else constant(True)) & (
+        -below <= num_upper if not is_negative(num_upper) else constant(True)
+    )
+    return select(inside, input, 0)

@@ -1,0 +1,166 @@
+"""Activations and normalisations."""
+
+from __future__ import annotations
+
+import math
+
+from tfl.engine.ops.arguments import Ints, Raw, Size
+from tfl.engine.ops.reductions import variance
+from tfl.engine.ops.registry import op
+from tfl.engine.program import primitives as p
+from tfl.engine.program.dtypes import FLOATS, NUMBERS
+from tfl.engine.program.elementwise import (
+    absolute,
+    elementwise,
+    exp,
+    log,
+    maximum,
+    minimum,
+    rsqrt,
+    same_type,
+    select,
+    typed,
+)
+from tfl.engine.program.errors import normalize_axes, normalize_axis, require, require_equal, require_rank
+from tfl.engine.program.ir import Operand, Tensor
+
+FAMILY = "Networks"
+
+
+@op
+def relu(features: Tensor) -> Tensor:
+    """`maximum(features, 0)`. NaN is passed on."""
+    return p.composite(maximum(features, 0), [features], lambda g, out, x: [select(out > 0, g, 0)])
+
+
+@op
+def relu6(features: Tensor) -> Tensor:
+    """`relu`, capped at 6."""
+    capped = minimum(maximum(features, 0), 6)
+    return p.composite(capped, [features], lambda g, out, x: [select((out > 0) & (out < 6), g, 0)])
+
+
+@op
+def leaky_relu(features: Tensor, alpha: Operand = 0.2) -> Tensor:
+    """`features` where it is positive, and `alpha` times it elsewhere."""
+    x = typed(features, FLOATS)
+    return select(x > 0, x, x * alpha)
+
+
+@op
+def elu(features: Tensor) -> Tensor:
+    """`features` where it is positive, and `exp(features) - 1` elsewhere."""
+    x = typed(features, FLOATS)
+    return p.composite(select(x < 0, elementwise("expm1", x), x), [x], lambda g, out, x: [select(out < 0, g * (out + 1), g)])
+
+
+@op
+def gelu(features: Tensor, approximate: bool = False) -> Tensor:
+    """`features` times the normal distribution function, or its approximation by `tanh`."""
+    return _gelu(typed(features, FLOATS), approximate)
+
+
+@p.in_float32
+def _gelu(x: Tensor, approximate: bool) -> Tensor:
+    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u).
+        return x * sigmoid(x * (2 * math.sqrt(2 / math.pi) * (1 + 0.044715 * (x * x))))
+    return 0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5)))
+
+
+@op
+def silu(features: Tensor, beta: Operand = 1.0) -> Tensor:
+    """`features * sigmoid(beta * features)`."""
+    x = typed(features, FLOATS)
+    return x * sigmoid(x * beta)
+
+
+@op
+def sigmoid(x: Tensor) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return elementwise("sigmoid", x)
+
+
+@op
+def softplus(features: Tensor) -> Tensor:
+    """`log(1 + exp(features))`, without overflow."""
+    x = typed(features, FLOATS)
+    return p.composite(maximum(x, 0) + elementwise("log1p", exp(-absolute(x))), [x], lambda g, out, x: [g * sigmoid(x)])
+
+
+def _shifted(x: Tensor, axis: int) -> Tensor:
+    return x - p.reduce(x, "maximum", [axis], keepdims=True)
+
+
+@p.in_float32
+def probabilities(x: Tensor, axis: int) -> Tensor:
+    powers = exp(_shifted(x, axis))
+    result = powers * (1 / p.total(powers, [axis], keepdims=True))
+    return p.composite(result, [x], lambda g, out, x: [(g - p.total(g * out, [axis], keepdims=True)) * out])
+
+
+@p.in_float32
+def log_probabilities(x: Tensor, axis: int) -> Tensor:
+    shifted = _shifted(x, axis)
+    result = shifted - log(p.total(exp(shifted), [axis], keepdims=True))
+    return p.composite(result, [x], lambda g, out, x: [g - p.total(g, [axis], keepdims=True) * exp(out)])
+
+
+@op
+def softmax(logits: Tensor, axis: int | None = -1) -> Tensor:
+    """`exp(logits)`, scaled to sum to 1 along `axis`."""
+    return probabilities(typed(logits, FLOATS), normalize_axis(-1 if axis is None else axis, logits))
+
+
+@op
+def log_softmax(logits: Tensor, axis: int | None = -1) -> Tensor:
+    """`log(softmax(logits))`, without underflow."""
+    return log_probabilities(typed(logits, FLOATS), normalize_axis(-1 if axis is None else axis, logits))
+
+
+@op
+def bias_add(value: Tensor, bias: Tensor) -> Tensor:
+    """Adds `bias` along the last axis."""
+    require_rank(bias, 1, "the bias")
+    require(value.rank > 0, "needs a value with at least one axis", value)
+    require_equal(value.shape[-1], bias.shape[0], "the last axis and the bias", value, bias)
+    return typed(value, NUMBERS) + bias
+
+
+@op
+def l2_normalize(x: Tensor, axis: Ints | None = None, epsilon: Operand = 1e-12) -> Tensor:
+    """Scales to length 1 along `axis`, or as a whole."""
+    x = typed(x, FLOATS)
+    return x * rsqrt(maximum(p.total(x * x, normalize_axes(axis, x), keepdims=True), epsilon))
+
+
+@op
+def local_response_normalization(
+    input: Tensor, depth_radius: Size = 5, bias: Operand = 1, alpha: Operand = 1, beta: Operand = 0.5
+) -> Tensor:
+    """Divides by `(bias + alpha * s) ** beta`, where `s` sums the squares of the channels within `depth_radius`."""
+    x = typed(input, FLOATS)
+    require_rank(input, 4, "the input")
+    nearby = p.windows(p.pad_axis(x * x, 3, depth_radius, depth_radius), 3, x.shape[3], 2 * depth_radius + 1, 1)
+    return x * (bias + alpha * p.total(nearby, [4])) ** -beta
+
+
+@op
+def batch_normalization(
+    x: Tensor, mean: Tensor, variance: Tensor, offset: Tensor | None, scale: Tensor | None, variance_epsilon: Tensor
+) -> Tensor:
+    """`(x - mean) / sqrt(variance + variance_epsilon) * scale + offset`."""
+    x, mean, variance, epsilon = same_type(x, mean, variance, variance_epsilon, family=FLOATS)
+    factor = rsqrt(variance + epsilon)
+    if scale and scale.shape == factor.shape:  # One factor a channel.
+        result = (x - mean) * (factor * scale)
+    else:
+        result = (x - mean) * factor * scale if scale else (x - mean) * factor
+    return result + offset if offset else result
+
+
+@op
+def moments(x: Tensor, axes: Ints | None, shift: Raw = None, keepdims: bool = False) -> list[Tensor]:
+    """`mean, variance` along `axes`. As in TensorFlow, `shift` is not used."""
+    require(not isinstance(shift, bool), "takes keepdims by name", help="write keepdims=...")
+    x, axes = typed(x, FLOATS), normalize_axes(axes, x)
+    return [p.mean(x, axes, keepdims), variance(x, axes, keepdims)]

@@ -1,0 +1,163 @@
+"""The update rules behind `minimize`. They and their settings are Keras 3's."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from tfl.engine.ops.arguments import CONVERTERS, to_tensor
+from tfl.engine.ops.step import Variable, current_step
+from tfl.engine.program import primitives as p
+from tfl.engine.program.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, NUMBERS, DType
+from tfl.engine.program.elementwise import cast, elementwise, is_finite, literal, log, maximum, minimum, select, sqrt, typed
+from tfl.engine.program.errors import OpError, require
+from tfl.engine.program.folding import constant_value
+from tfl.engine.program.ir import Tensor
+from tfl.graphio.diagnostics import suggest
+
+
+class Update:
+    """What a rule sees while it updates one variable: the settings, in its type, and the variable's slots."""
+
+    def __init__(self, settings: Mapping[str, Any], count: Tensor, variable: Variable, prefix: str) -> None:
+        self.settings = settings
+        self.variable = variable
+        self.prefix = prefix
+        self.dtype = FLOAT32 if variable.start.dtype == FLOAT16 else variable.start.dtype
+        self.count = cast(count, self.dtype)  # 1 in the first update.
+        self.writes: dict[Variable, Tensor] = {}
+
+    def __getitem__(self, setting: str) -> Tensor:
+        return cast(self.settings[setting], self.dtype)
+
+    def complement(self, setting: str) -> Tensor:
+        """One minus a setting, before rounding can eat the digits of 0.999."""
+        return cast(1 - self.settings[setting], self.dtype)
+
+    def is_on(self, setting: str) -> bool:
+        value = self.settings[setting]
+        if not isinstance(value, Tensor):
+            return bool(value)
+        known = constant_value(value)
+        return known is None or bool(known)
+
+    def advance(self, slot: str, rule: Callable[[Tensor], Tensor], initial: Tensor | None = None) -> Tensor:
+        """Replaces a slot's value by `rule` of it."""
+        shape = self.variable.start.shape
+        start = p.broadcast(initial, shape) if initial else p.full(shape, 0, self.dtype)
+        state = current_step().declare(f"{self.prefix}/{slot}/{self.variable.name}", start, start)
+        self.writes[state] = rule(state.start)
+        return self.writes[state]
+
+
+def _sgd(u: Update, g: Tensor) -> Tensor:
+    step = g * u["learning_rate"]
+    if not u.is_on("momentum"):
+        return step
+    momentum = u.advance("momentum", lambda m: m * u["momentum"] - step)
+    return step - momentum * u["momentum"] if u.is_on("nesterov") else -momentum
+
+
+def _adagrad(u: Update, g: Tensor) -> Tensor:
+    total = u.advance("accumulator", lambda total: total + g * g, u["initial_accumulator_value"])
+    return u["learning_rate"] * g / sqrt(total + u["epsilon"])
+
+
+def _rmsprop(u: Update, g: Tensor) -> Tensor:
+    spread = u.advance("velocity", lambda v: u["rho"] * v + u.complement("rho") * (g * g))
+    if u.is_on("centered"):
+        average = u.advance("average_gradient", lambda a: u["rho"] * a + u.complement("rho") * g)
+        spread = spread - average * average
+    step = u["learning_rate"] * g / sqrt(spread + u["epsilon"])
+    return u.advance("momentum", lambda m: u["momentum"] * m + step) if u.is_on("momentum") else step
+
+
+def _adam(u: Update, g: Tensor) -> Tensor:
+    def unbiased(beta: str) -> Tensor:  # 1 - beta ** count, without cancellation.
+        return -elementwise("expm1", u.count * cast(log(u.settings[beta]), u.dtype))
+
+    rate = u["learning_rate"] * sqrt(unbiased("beta_2")) / unbiased("beta_1")
+    momentum = u.advance("momentum", lambda m: m + (g - m) * u.complement("beta_1"))
+    velocity = u.advance("velocity", lambda v: v + (g * g - v) * u.complement("beta_2"))
+    if u.is_on("amsgrad"):
+        velocity = u.advance("velocity_hat", functools.partial(maximum, velocity))
+    return momentum * rate / (sqrt(velocity) + u["epsilon"])
+
+
+class Optimizer(NamedTuple):
+    rule: Callable[[Update, Tensor], Tensor]  # From a gradient to what is subtracted from the variable.
+    defaults: Mapping[str, float | None]
+
+
+_CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
+_SHARED = {"learning_rate": 0.001, "weight_decay": None, **dict.fromkeys(_CLIPPING)}
+_SGD = {**_SHARED, "learning_rate": 0.01, "momentum": 0.0, "nesterov": False}
+_ADAM = {**_SHARED, "beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7, "amsgrad": False}
+OPTIMIZERS = {
+    "sgd": Optimizer(_sgd, _SGD),
+    "momentum": Optimizer(_sgd, {**_SGD, "momentum": 0.9}),
+    "adagrad": Optimizer(_adagrad, {**_SHARED, "initial_accumulator_value": 0.1, "epsilon": 1e-7}),
+    "rmsprop": Optimizer(_rmsprop, {**_SHARED, "rho": 0.9, "momentum": 0.0, "epsilon": 1e-7, "centered": False}),
+    "adam": Optimizer(_adam, _ADAM),
+    "adamw": Optimizer(_adam, {**_ADAM, "weight_decay": 0.004}),
+}
+_BELOW_ONE = ("beta_1", "beta_2")
+
+
+def read_settings(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Every setting of the optimizer, as a scalar tensor, a boolean, or None where it is off."""
+    defaults = OPTIMIZERS[name].defaults
+    settings: dict[str, Any] = {}
+    for key, value in {**defaults, **given}.items():
+        if key not in defaults:
+            help = suggest("learning_rate" if key == "lr" else key, defaults)
+            raise OpError(f"with {name} has no setting called {key}", help=help, code="argument")
+        if isinstance(defaults[key], bool):
+            settings[key] = CONVERTERS["bool"](value, key)
+        else:
+            settings[key] = None if value is None and defaults[key] is None else _number(to_tensor(value, key), key)
+    require(sum(settings[key] is not None for key in _CLIPPING) <= 1, f"takes only one of {', '.join(_CLIPPING)}")
+    return settings
+
+
+def _number(value: Tensor, key: str) -> Tensor:
+    require(typed(value, NUMBERS).rank == 0, f"needs a scalar for {key}", value)
+    known = constant_value(value)
+    if known is not None:
+        require(0 <= known.item() < (1 if key in _BELOW_ONE else float("inf")), f"cannot use {known} for {key}")
+    return value if value.dtype.kind == "f" else cast(value, FLOAT64 if value.weak else FLOAT32, value.weak)
+
+
+def _clipped(gradients: list[Tensor], settings: Mapping[str, Any]) -> list[Tensor]:
+    def limit(key: str, dtype: DType) -> Tensor:
+        return cast(settings[key], dtype)
+
+    if settings["clipvalue"]:
+        return [maximum(minimum(g, limit("clipvalue", g.dtype)), -limit("clipvalue", g.dtype)) for g in gradients]
+    if settings["clipnorm"]:
+        return [g * limit("clipnorm", g.dtype) / maximum(sqrt(p.total(g * g)), limit("clipnorm", g.dtype)) for g in gradients]
+    if settings["global_clipnorm"]:
+        dtype = max(g.dtype for g in gradients)
+        norm = sqrt(functools.reduce(operator.add, [cast(p.total(g * g), dtype) for g in gradients]))
+        scale = select(is_finite(norm), minimum(limit("global_clipnorm", dtype) / norm, 1), float("nan"))
+        return [g * cast(scale, g.dtype) for g in gradients]
+    return gradients
+
+
+def apply_gradients(name: str, settings: Mapping[str, Any], gradients: Mapping[Variable, Tensor]) -> None:
+    """Writes one update. The optimizer's state is kept in variables under the node's name."""
+    step = current_step()
+    prefix, zero = step.node.name, cast(literal(0), INT64)
+    counter = step.declare(f"{prefix}/iterations", zero, zero)
+    writes = {counter: counter.start + 1}
+    updates = [Update(settings, writes[counter], variable, prefix) for variable in gradients]
+    widened = [cast(g, u.dtype) for g, u in zip(gradients.values(), updates, strict=True)]
+    for u, g in zip(updates, _clipped(widened, settings), strict=True):
+        value = cast(step.read(u.variable), u.dtype)
+        if u.is_on("weight_decay"):
+            value = value - value * (u["weight_decay"] * u["learning_rate"])
+        writes[u.variable] = cast(value - OPTIMIZERS[name].rule(u, g), u.variable.start.dtype)
+        writes |= u.writes
+    step.write(writes)

@@ -1,0 +1,168 @@
+"""Ops that make tensors out of nothing."""
+
+from __future__ import annotations
+
+import math
+
+from tfl.engine.ops.arguments import Dimensions, Size, Sizes, to_static
+from tfl.engine.ops.registry import op
+from tfl.engine.ops.step import current_step
+from tfl.engine.program import dims
+from tfl.engine.program import primitives as p
+from tfl.engine.program.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, NUMBERS, STRING, DType
+from tfl.engine.program.elementwise import adapt, cast, equal, same_type, select, settle
+from tfl.engine.program.errors import normalize_axis, require, require_family
+from tfl.engine.program.ir import Known, Operand, Tensor, constant
+
+FAMILY = "Sources"
+
+
+@op
+def placeholder(dtype: DType = FLOAT32, shape: Dimensions | None = None, default: Tensor | None = None) -> Tensor:
+    """A tensor that is fed. A dimension is a number, a name such as `batch`, or `null`. Without a shape it takes
+    any. `default` stands in when it is not fed."""
+    step = current_step()
+    default = default and adapt(default, dtype)
+    if shape is None:
+        if default is None or step.training is None:
+            raise dims.NotKnownYet
+        return default
+    declared = tuple(
+        dims.anonymous(step.node.name, axis) if size is None else dims.symbol(size) if isinstance(size, str) else size
+        for axis, size in enumerate(shape)
+    )
+    declared = dims.resolve(declared, step.sizes)
+    if default is not None:
+        fits = default.rank == 0 or not dims.shapes_differ(default.shape, declared)
+        require(fits, f"needs a default of shape {dims.format_shape(declared)}", default)
+        if step.training is not None:
+            for name, size in zip(map(dims.dimension_name, declared), default.shape, strict=False):
+                step.sizes |= {name: size} if name else {}
+            return default if default.rank else p.broadcast(default, declared)
+    result = Tensor(dtype, declared, known=Known.WHEN_FED)
+    step.unfed[result] = step.node
+    return result
+
+
+@op(name="literal", internal=True, adapts=True)
+def literal_node(value: Tensor) -> Tensor:
+    """A node that is only a literal."""
+    return value
+
+
+@op(name="constant")
+def constant_(value: Tensor, dtype: DType | None = None, shape: Sizes | None = None) -> Tensor:
+    """A literal with a fixed type. With `shape`, its elements are laid out anew, or one is repeated."""
+    if dtype is not None and BOOL in (dtype, value.dtype) and STRING not in (dtype, value.dtype):
+        value = cast(value, dtype)
+    value = settle(value) if dtype is None else adapt(value, dtype)
+    if shape is None:
+        return value
+    if value.size == 1:
+        return p.broadcast(p.reshape(value, ()), shape)
+    require(not dims.differ(value.size, math.prod(shape)), f"cannot fill {dims.format_shape(shape)}", value)
+    return p.reshape(value, shape)
+
+
+@op
+def load(file: str, key: str | None = None) -> Tensor:
+    """A constant from a `.npy` file, or the entry `key` of a `.npz` or `.safetensors` file."""
+    return constant(current_step().load(file, key))
+
+
+@op
+def zeros(shape: Sizes, dtype: DType = FLOAT32) -> Tensor:
+    """A tensor of zeros."""
+    return p.full(tuple(shape), 0, dtype)
+
+
+@op
+def ones(shape: Sizes, dtype: DType = FLOAT32) -> Tensor:
+    """A tensor of ones."""
+    require(dtype != STRING, "cannot make strings")
+    return p.full(tuple(shape), 1, dtype)
+
+
+@op
+def fill(dims: Sizes, value: Tensor) -> Tensor:
+    """A tensor of shape `dims` whose every element is the scalar `value`."""
+    require(value.rank == 0, "needs a scalar value", value)
+    return p.broadcast(settle(value), dims)
+
+
+@op(type_of="input")
+def zeros_like(input: Tensor, dtype: DType | None = None) -> Tensor:
+    """Zeros of the shape and type of `input`."""
+    return zeros(input.shape, dtype or settle(input).dtype)
+
+
+@op(type_of="input")
+def ones_like(input: Tensor, dtype: DType | None = None) -> Tensor:
+    """Ones of the shape and type of `input`."""
+    return ones(input.shape, dtype or settle(input).dtype)
+
+
+@op
+def eye(
+    num_rows: Size, num_columns: Size | None = None, batch_shape: Sizes | None = None, dtype: DType = FLOAT32
+) -> Tensor:
+    """An identity matrix, or a stack of them."""
+    require(dtype != STRING, "cannot make strings")
+    shape = (num_rows, num_rows if num_columns is None else num_columns)
+    matrix = cast(equal(p.positions(shape, 0), p.positions(shape, 1)), dtype)
+    return p.broadcast(matrix, (*(batch_shape or ()), *shape))
+
+
+@op
+def range_(start: Tensor, limit: Tensor | None = None, delta: Operand = 1, dtype: DType | None = None) -> Tensor:
+    """Numbers from `start` up to but not including `limit`. With one argument, from 0."""
+    first, last, stride = same_type(*((start, limit) if limit else (0, start)), delta, family=NUMBERS)
+    for bound in (first, last, stride):
+        require(bound.rank == 0, "needs scalars", bound)
+    low, high, step = (to_static(bound, "its length") for bound in (first, last, stride))
+    require(step != 0 and not any(isinstance(x, float) and not math.isfinite(x) for x in (low, high, step)),
+            "needs finite bounds and a delta other than 0")  # fmt: skip
+    if dims.is_symbolic(high - low):
+        count = dims.ceil_div(high - low, step) if step > 0 else dims.ceil_div(low - high, -step)
+    else:
+        require((high - low) * step >= 0, f"cannot get from {low} to {high} in steps of {step}")
+        count = -((low - high) // step) if first.dtype.kind != "f" else math.ceil((high - low) / step)
+    result = dtype or settle(first).dtype
+    require(result.kind in NUMBERS.kinds, "makes numbers only")
+    wide = result if result.kind == first.dtype.kind == "f" else first.dtype
+    return cast(cast(first, wide) + p.iota(count, wide) * cast(stride, wide), result)
+
+
+@op
+def linspace(start: Tensor, stop: Tensor, num: Size, axis: int = 0) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`, both included."""
+    if start.dtype.kind in "iu" and stop.dtype.kind in "iu" and not (start.weak and stop.weak):
+        start, stop = (cast(x, FLOAT64) for x in same_type(start, stop))
+    start, stop = map(settle, same_type(start, stop, family=FLOATS))
+    step = (stop - start) / max(num - 1, 1)
+    position = p.positions((num, *step.shape), 0)
+    values = select(equal(position, max(num - 1, 1)), stop, start + cast(position, step.dtype) * step)
+    return p.move_axis(values, 0, normalize_axis(axis, values))
+
+
+@op
+def one_hot(
+    indices: Tensor,
+    depth: Size,
+    on_value: Tensor | None = None,
+    off_value: Tensor | None = None,
+    axis: int | None = None,
+    dtype: DType | None = None,
+) -> Tensor:
+    """`on_value` at each index along a new axis, and `off_value` elsewhere. An index out of range selects nothing."""
+    require_family(indices, INTEGERS)
+    given = [value for value in (on_value, off_value) if value]
+    for value in given:
+        require(value.rank == 0, "needs scalars for on_value and off_value", value)
+    dtype = dtype or (settle(same_type(*given)[0]).dtype if given else FLOAT32)
+    require(dtype != STRING or len(given) == 2, "needs both on_value and off_value for strings")
+    on, off = (adapt(value, dtype) if value else constant(usual, dtype) for value, usual in ((on_value, 1), (off_value, 0)))
+    axis = normalize_axis(-1 if axis is None else axis, indices, indices.rank + 1)
+    column = p.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    column = cast(column, INT64) if column.dtype.itemsize < 4 else column
+    return select(equal(column, p.positions(p.with_size(column.shape, axis, depth), axis, column.dtype)), on, off)

@@ -1,0 +1,51 @@
+"""Ops on strings. They run on numpy."""
+
+from __future__ import annotations
+
+from tfl.engine.ops.registry import op
+from tfl.engine.program.checks import fail_if
+from tfl.engine.program.dtypes import BOOL, FLOAT32, INT32, NUMBERS, STRING, STRINGS, DType
+from tfl.engine.program.elementwise import settle
+from tfl.engine.program.errors import require, require_family
+from tfl.engine.program.ir import Instr, Tensor, emit
+
+FAMILY = "Strings"
+
+
+@op
+def as_string(
+    input: Tensor,
+    precision: int = -1,
+    scientific: bool = False,
+    shortest: bool = False,
+    width: int = -1,
+    fill: str = "",
+) -> Tensor:
+    """Numbers or booleans as text. `fill` pads to `width`, and is one of ` `, `0`, `+` and `-`."""
+    x = settle(input)
+    require(fill in ("", " ", "0", "+", "-") and max(width, precision) <= 1000, "cannot use this fill, width or precision")
+    require(x.dtype.kind == "f" or not (scientific or shortest or precision >= 0), "formats only floats so")
+    require(not (scientific and shortest), "cannot be both scientific and shortest")
+    if x.dtype == STRING:
+        return x
+    letter = "s" if x.dtype == BOOL else "d" if x.dtype.kind != "f" else "e" if scientific else "g" if shortest else "f"
+    pattern = f"%{fill}{width if width > 0 else ''}{f'.{precision}' if precision >= 0 else ''}{letter}"
+    return emit("format", [x], STRING, x.shape, pattern=pattern)
+
+
+@op
+def string_length(input: Tensor, *, unit: str = "BYTE") -> Tensor:
+    """The length of each string in UTF-8 bytes, or in characters with `unit=UTF8_CHAR`."""
+    require_family(input, STRINGS)
+    require(unit.upper() in ("BYTE", "UTF8_CHAR"), "needs BYTE or UTF8_CHAR for unit")
+    return emit("string_length", [input], INT32, input.shape, in_bytes=unit.upper() == "BYTE")
+
+
+@op
+def string_to_number(input: Tensor, out_type: DType = FLOAT32) -> Tensor:
+    """Reads each string as a number."""
+    require_family(input, STRINGS)
+    require(out_type.kind in NUMBERS.kinds, "needs a numeric out_type")
+    numbers, unreadable = Instr("parse", [input], [Tensor(out_type, input.shape), Tensor(BOOL, input.shape)], {}).outputs
+    fail_if(unreadable, f"a string cannot be read as {out_type}")
+    return numbers

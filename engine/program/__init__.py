@@ -1,0 +1,1 @@
+"""The Program: a pure function over primitives."""

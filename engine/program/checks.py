@@ -1,0 +1,90 @@
+"""Faults that only running can find, such as an index out of range.
+
+A program stays a pure function: each check is a number that is 0 while all is well, and otherwise names the
+check and the offending value. A step's `status` output is the first such number, and a device need know
+nothing of it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tfl.engine.program.dtypes import INT64
+from tfl.engine.program.elementwise import cast, maximum, minimum, not_equal, select
+from tfl.engine.program.ir import Origin, Tensor, constant, current_origin
+from tfl.engine.program.primitives import reduce
+
+_DETAIL_BITS = 40
+_DETAIL_OFFSET = 2 ** (_DETAIL_BITS - 1)
+DETAIL = "<value>"  # In a message, stands for the offending value.
+
+
+class Check(NamedTuple):
+    message: str
+    origin: Origin | None
+    code: str
+    has_detail: bool
+
+
+@dataclass
+class Checks:
+    described: list[Check] = field(default_factory=list)  # Shared by a program and its bodies.
+    statuses: list[Tensor] = field(default_factory=list)
+
+    def status(self) -> Tensor | None:
+        return first_failure(self.statuses) if self.statuses else None
+
+    def explain(self, status: int) -> tuple[Check, str]:
+        check = self.described[(status >> _DETAIL_BITS) - 1]
+        detail = (status & (2**_DETAIL_BITS - 1)) - _DETAIL_OFFSET
+        return check, check.message.replace(DETAIL, str(detail)) if check.has_detail else check.message
+
+
+# None while ops are only being checked, or traced for their shapes.
+current_checks: ContextVar[Checks | None] = ContextVar("current_checks", default=None)
+
+
+def fail_if(bad: Tensor, message: str, detail: Tensor | None = None, code: str = "run") -> None:
+    """Fails the step if any element of `bad` is true."""
+    checks = current_checks.get()
+    if checks is None or bad.size == 0:
+        return
+    checks.described.append(Check(message, current_origin.get(), code, detail is not None))
+    failure = constant((len(checks.described) << _DETAIL_BITS) + _DETAIL_OFFSET, INT64)
+    if detail is not None:
+        failure = failure + maximum(minimum(cast(detail, INT64), _DETAIL_OFFSET - 1), -_DETAIL_OFFSET)
+    checks.statuses.append(reduce(select(bad, failure, 0), "maximum", range(bad.rank)))
+
+
+def check_range(indices: Tensor, count: int, what: str = "index") -> None:
+    wide = indices if indices.dtype.kind == "i" and indices.dtype.itemsize >= 4 else cast(indices, INT64)
+    fail_if((wide < 0) | (wide >= count), f"{what} {DETAIL} is out of range [0, {count})", wide)
+
+
+def report(status: Tensor) -> None:
+    """Passes on the status of a loop's or branch's body."""
+    if checks := current_checks.get():
+        checks.statuses.append(status)
+
+
+def first_failure(statuses: Sequence[Tensor]) -> Tensor:
+    result = statuses[0]
+    for status in statuses[1:]:
+        result = select(not_equal(result, 0), result, status)
+    return result
+
+
+@contextlib.contextmanager
+def separate_checks() -> Iterator[Checks]:
+    """Keeps apart the checks of a body, which count only if it runs."""
+    outer = current_checks.get()
+    inner = Checks(outer.described if outer else [])
+    token = current_checks.set(inner if outer else None)
+    try:
+        yield inner
+    finally:
+        current_checks.reset(token)

@@ -1,0 +1,58 @@
+"""How much work a Program is."""
+
+from __future__ import annotations
+
+import math
+
+from tfl.engine.program.ir import Instr, Program, bodies
+
+# These make no new memory on any device.
+VIEWS = ("constant", "iota", "reshape", "transpose", "broadcast", "slice", "split", "windows")
+_FREE = (*VIEWS, "pad", "concat", "take", "identity", "stop_gradient", "composite")
+
+
+def contraction_flops(instr: Instr) -> int:
+    if instr.prim == "dot":
+        labels = instr.attrs["labels"][0] + instr.attrs["labels"][1]
+        return 2 * math.prod(dict(zip(labels, instr.inputs[0].shape + instr.inputs[1].shape, strict=True)).values())
+    match instr.prim, (*instr.inputs, instr.output):
+        case ("conv", (_, filters, result)) | ("conv_input_grad", (result, filters, _)):
+            return 2 * result.size * math.prod(filters.shape[:-1])
+        case "conv_filter_grad", (_, result, filters):
+            return 2 * result.size * math.prod(filters.shape[:-1])
+    return 0
+
+
+def iterations(instr: Instr) -> int:
+    """How often a body runs. A while loop counts once, since only running it can tell."""
+    return int(instr.attrs.get("length", 1))
+
+
+def instr_flops(instr: Instr) -> int:
+    if bodies(instr):
+        return iterations(instr) * max(map(flops, bodies(instr)))
+    if instr.prim in _FREE:
+        return 0
+    return contraction_flops(instr) or max(tensor.size for tensor in (*instr.inputs[:1], instr.output))
+
+
+def flops(program: Program) -> int:
+    return sum(map(instr_flops, program.instrs))
+
+
+def peak_bytes(program: Program) -> tuple[int, Instr | None]:
+    """The most memory in use at once if every instruction makes its own result, and the largest maker."""
+    last_use = {tensor: instr for instr in program.instrs for tensor in instr.inputs}
+    outputs = set(program.outputs)
+    held: dict[object, int] = {}
+    now = peak = sum(tensor.nbytes for tensor in program.inputs)
+    largest, maker = 0, None
+    for instr in program.instrs:
+        for output in instr.outputs:
+            held[output] = output.nbytes if instr.prim not in VIEWS[2:] or output in outputs else 0
+            now += held[output]
+            if held[output] > largest:
+                largest, maker = held[output], instr
+        peak = max(peak, now + max((peak_bytes(body)[0] for body in bodies(instr)), default=0))
+        now -= sum(held.pop(tensor, 0) for tensor in instr.inputs if last_use[tensor] is instr and tensor not in outputs)
+    return peak, maker

@@ -1,0 +1,146 @@
+"""Matrix decompositions and their derivatives. They work on stacks of matrices.
+
+None of them fails: `solve` and `cholesky` give NaN for a matrix that they cannot handle, and the ops check.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tfl.engine.program import primitives as p
+from tfl.engine.program.dims import Shape
+from tfl.engine.program.elementwise import cast, equal, select
+from tfl.engine.program.errors import OpError
+from tfl.engine.program.ir import Instr, Tensor
+
+Gradients = Sequence[Tensor | None]
+_mm, _t = p.matmul, p.matrix_transpose
+
+
+def _emit(prim: str, inputs: Sequence[Tensor], *shapes: Shape) -> list[Tensor]:
+    x = inputs[0]
+    return list(Instr(prim, inputs, [Tensor(x.dtype, x.shape[:-2] + shape, x.weak) for shape in shapes], {}).outputs)
+
+
+@p.in_float32
+def solve(matrix: Tensor, right: Tensor) -> Tensor:
+    return _emit("solve", (matrix, right), right.shape[-2:])[0]
+
+
+@p.in_float32
+def det(matrix: Tensor) -> Tensor:
+    return _emit("det", (matrix,), ())[0]
+
+
+@p.in_float32
+def cholesky(matrix: Tensor) -> Tensor:
+    return _emit("cholesky", (matrix,), matrix.shape[-2:])[0]
+
+
+def qr(matrix: Tensor, inner: int) -> list[Tensor]:
+    """Q has `inner` columns."""
+    return _emit("qr", (matrix,), (matrix.shape[-2], inner), (inner, matrix.shape[-1]))
+
+
+def svd(matrix: Tensor, count: int, full: bool) -> list[Tensor]:
+    """`count` singular values, U and V."""
+    rows, columns = matrix.shape[-2:]
+    return _emit("svd", (matrix,), (count,), (rows, rows if full else count), (columns, columns if full else count))
+
+
+def eigh(matrix: Tensor) -> list[Tensor]:
+    return _emit("eigh", (matrix,), matrix.shape[-1:], matrix.shape[-2:])
+
+
+def below_diagonal(shape: Shape) -> Tensor:
+    """How far below the diagonal each element of a matrix lies."""
+    return p.positions(shape[-2:], 0) - p.positions(shape[-2:], 1)
+
+
+def _eye(like: Tensor) -> Tensor:
+    return cast(equal(below_diagonal(like.shape), 0), like.dtype)
+
+
+def inverse(matrix: Tensor) -> Tensor:
+    return solve(matrix, p.broadcast(_eye(matrix), matrix.shape))
+
+
+def _as_row(vector: Tensor) -> Tensor:
+    return p.reshape(vector, (*vector.shape[:-1], 1, vector.shape[-1]))
+
+
+def _lower_with_half_diagonal(x: Tensor) -> Tensor:
+    return select(below_diagonal(x.shape) >= 0, x * (1 - 0.5 * _eye(x)), 0)
+
+
+def _safe_reciprocal(x: Tensor) -> Tensor:
+    return x / (x * x + 1e-20)
+
+
+def _solve(g: Tensor, out: Tensor, matrix: Tensor, right: Tensor) -> Gradients:
+    at_right = solve(_t(matrix), g)
+    return -_mm(at_right, _t(out)), at_right
+
+
+def _det(g: Tensor, out: Tensor, matrix: Tensor) -> Gradients:
+    return [p.reshape(g * out, (*g.shape, 1, 1)) * _t(inverse(matrix))]
+
+
+def _cholesky(g: Tensor, lower: Tensor, matrix: Tensor) -> Gradients:
+    inverted = inverse(lower)
+    result = _mm(_mm(_t(inverted), _lower_with_half_diagonal(_mm(_t(lower), g))), inverted)
+    return [(result + _t(result)) * 0.5]
+
+
+def _qr(gs: Gradients, outs: Sequence[Tensor], matrix: Tensor) -> Gradients:
+    (q, r), (rows, columns) = outs, matrix.shape[-2:]
+    gq, gr = (g or p.zeros_like(out) for g, out in zip(gs, outs, strict=True))
+    if q.shape[-1] > columns:
+        raise OpError("cannot go through qr with full_matrices", code="argument")
+    if rows >= columns:
+        return [_tall_qr(q, r, gq, gr)]
+    axis, sizes = matrix.rank - 1, [rows, columns - rows]
+    (square, _), (g_square, g_rest), (_, rest) = (p.split(x, sizes, axis) for x in (r, gr, matrix))
+    return [p.concat([_tall_qr(q, square, gq + _mm(rest, _t(g_rest)), g_square), _mm(q, g_rest)], axis)]
+
+
+def _tall_qr(q: Tensor, r: Tensor, gq: Tensor, gr: Tensor) -> Tensor:
+    lower = _lower_with_half_diagonal(_mm(r, _t(gr)) - _mm(_t(gq), q))
+    return _t(solve(r, _t(gq + _mm(q, lower + _t(lower)))))
+
+
+def _eigh(gs: Gradients, outs: Sequence[Tensor], matrix: Tensor) -> Gradients:
+    values, vectors = outs
+    middle = _eye(matrix) * _as_row(gs[0] or p.zeros_like(values))
+    if gs[1]:
+        middle = middle + _safe_reciprocal(_as_row(values) - _t(_as_row(values))) * _mm(_t(vectors), gs[1])
+    result = _mm(_mm(vectors, middle), _t(vectors))
+    return [_lower_with_half_diagonal(result + _t(result))]  # Only the lower triangle was read.
+
+
+def _svd(gs: Gradients, outs: Sequence[Tensor], matrix: Tensor) -> Gradients:
+    values, row = outs[0], _as_row(outs[0])
+    count = values.shape[-1]
+    if any(g and out.shape[-1] != count for g, out in zip(gs[1:], outs[1:], strict=True)):
+        raise OpError("cannot go through the vectors of svd with full_matrices", code="argument")
+    u, v = (p.slice_axis(x, x.rank - 1, 0, count) for x in outs[1:])
+    result = _mm(u * _as_row(gs[0] or p.zeros_like(values)), _t(v))
+    gaps = _safe_reciprocal(row * row - _t(row * row))
+
+    def through(g: Tensor, own: Tensor, other: Tensor) -> Tensor:
+        along = _mm(_t(own), g)
+        across = (g - _mm(own, along)) * _safe_reciprocal(row)
+        return _mm(_mm(own, gaps * (along - _t(along)) * row) + across, _t(other))
+
+    result = result + through(gs[1], u, v) if gs[1] else result
+    return [result + _t(through(gs[2], v, u)) if gs[2] else result]
+
+
+DERIVATIVES: dict[str, Callable[..., Gradients]] = {
+    "solve": _solve,
+    "det": _det,
+    "cholesky": _cholesky,
+    "qr": _qr,
+    "eigh": _eigh,
+    "svd": _svd,
+}

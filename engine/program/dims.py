@@ -1,0 +1,178 @@
+"""Symbolic sizes.
+
+Ops are checked on sizes such as `batch` and run on integers, by the same code. A Sym does an integer's
+arithmetic, so shapes are annotated as integers throughout. A question that a Sym cannot answer, such as
+`batch < 3`, raises NotKnownYet, and whatever asked is checked later, once the graph is fed.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+Shape = tuple[int, ...]
+_Terms = dict[tuple[str, ...], int]  # A polynomial: each product of names has a coefficient.
+
+
+class NotKnownYet(Exception):
+    """The answer depends on something that has not been fed."""
+
+
+class Sym:
+    __slots__ = ("terms",)
+
+    def __init__(self, terms: _Terms) -> None:
+        self.terms = terms
+
+    def __add__(self, other: Any) -> Any:
+        terms = dict(self.terms)
+        for names, coefficient in _terms(other).items():
+            terms[names] = terms.get(names, 0) + coefficient
+        return _size(terms)
+
+    def __mul__(self, other: Any) -> Any:
+        return sum(
+            _size({tuple(sorted(mine + theirs)): a * b})
+            for mine, a in self.terms.items()
+            for theirs, b in _terms(other).items()
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + other * -1
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __floordiv__(self, other: Any) -> Any:
+        quotient = _exact_quotient(self.terms, _terms(other))
+        return symbol(f"({self}) // {other}") if quotient is None else quotient
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return symbol(f"{other} // ({self})")
+
+    def __mod__(self, other: Any) -> Any:
+        return symbol(f"({self}) % {other}") if _exact_quotient(self.terms, _terms(other)) is None else 0
+
+    def __rmod__(self, other: Any) -> Any:
+        return symbol(f"{other} % ({self})")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sym) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    def _unknown(self, *_: object) -> NoReturn:
+        raise NotKnownYet
+
+    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __index__ = __int__ = __float__ = _unknown
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _unknown
+
+    def __repr__(self) -> str:
+        products = [
+            " * ".join(([str(coefficient)] if coefficient != 1 or not names else []) + list(names))
+            for names, coefficient in sorted(self.terms.items(), reverse=True)
+        ]
+        return " + ".join(products).replace("+ -", "- ")
+
+    @property
+    def name(self) -> str | None:
+        """The dimension's name, if this is nothing more."""
+        (names, coefficient), *others = self.terms.items()
+        return names[0] if not others and coefficient == 1 and len(names) == 1 else None
+
+
+def symbol(name: str) -> Any:
+    return Sym({(name,): 1})
+
+
+def anonymous(owner: str, axis: int) -> Any:
+    """The size of an axis declared `null`. It is shown as `?`."""
+    return symbol(f"?<{owner}:{axis}>")
+
+
+def _terms(size: Any) -> _Terms:
+    if isinstance(size, Sym):
+        return size.terms
+    if isinstance(size, float):
+        raise NotKnownYet
+    return {(): operator.index(size)}
+
+
+def _size(terms: _Terms) -> Any:
+    terms = {names: coefficient for names, coefficient in terms.items() if coefficient}
+    return Sym(terms) if any(terms) else terms.get((), 0)
+
+
+def _exact_quotient(dividend: _Terms, divisor: _Terms) -> Any:
+    if dividend == divisor:
+        return 1
+    (factors, scale), *others = divisor.items()
+    quotient = {}
+    for names, coefficient in dividend.items():
+        left = list(names)
+        for factor in factors:
+            if factor not in left:
+                return None
+            left.remove(factor)
+        if others or scale == 0 or coefficient % scale:
+            return None
+        quotient[tuple(left)] = coefficient // scale
+    return _size(quotient)
+
+
+def is_symbolic(size: object) -> bool:
+    return isinstance(size, Sym)
+
+
+def dimension_name(size: object) -> str | None:
+    """The name that the user gave this size, if it is one."""
+    name = size.name if isinstance(size, Sym) else None
+    return name if name and name.isidentifier() else None
+
+
+def differ(a: int, b: int) -> bool:
+    """Whether two sizes are unequal whatever is fed."""
+    return a != b and not is_symbolic(a - b)
+
+
+def shapes_differ(a: Shape, b: Shape) -> bool:
+    return len(a) != len(b) or any(map(differ, a, b))
+
+
+def is_negative(size: int) -> bool:
+    """Whether a size is negative whatever is fed."""
+    return not is_symbolic(size) and size < 0
+
+
+def at_least(size: int, bound: int) -> int:
+    if is_symbolic(size) or is_symbolic(bound):
+        result: int = symbol(f"max({size}, {bound})")
+        return result
+    return max(size, bound)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def multiple_of(size: object, name: str) -> int | None:
+    """`k` if the size is `k * name`."""
+    return size.terms.get((name,)) if isinstance(size, Sym) and len(size.terms) == 1 else None
+
+
+def resolve(shape: Shape, sizes: Mapping[str, int]) -> Shape:
+    """Puts in the named dimensions that are known."""
+    return tuple(sizes.get(dimension_name(size) or "", size) for size in shape)
+
+
+def format_shape(shape: Iterable[object]) -> str:
+    return re.sub(r"\?<.*?:\d+>", "?", f"[{', '.join(map(str, shape))}]")

@@ -1,0 +1,68 @@
+"""The types of tensors, and the families of them that ops accept."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+DType = np.dtype[Any]
+Array = NDArray[Any]
+
+FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
+INT32, INT64, UINT32, UINT64 = np.dtype("int32"), np.dtype("int64"), np.dtype("uint32"), np.dtype("uint64")
+BOOL = np.dtype("bool")
+STRING: DType = np.dtypes.StringDType()
+
+DTYPES: dict[str, DType] = {
+    **{f"float{bits}": np.dtype(f"float{bits}") for bits in (32, 64, 16)},
+    **{f"{kind}{bits}": np.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    "bool": BOOL,
+    "string": STRING,
+}
+
+
+class Family(NamedTuple):
+    kinds: str  # numpy's letters
+    description: str
+
+
+FLOATS = Family("f", "floating-point numbers")
+INTEGERS = Family("iu", "integers")
+NUMBERS = Family("fiu", "numbers")
+SIGNED = Family("fi", "signed numbers")
+BOOLEANS = Family("b", "booleans")
+STRINGS = Family("T", "strings")
+NUMBERS_OR_STRINGS = Family("fiuT", "numbers or strings")
+NUMBERS_OR_BOOLEANS = Family("fiub", "numbers or booleans")
+ANYTHING = Family("fiubT", "tensors")
+
+
+def dtype_name(dtype: DType) -> str:
+    return "string" if dtype.kind in "TUS" else dtype.name
+
+
+def lowest(dtype: DType) -> float:
+    return -np.inf if dtype.kind == "f" else False if dtype.kind == "b" else int(np.iinfo(dtype).min)
+
+
+def highest(dtype: DType) -> float:
+    return np.inf if dtype.kind == "f" else True if dtype.kind == "b" else int(np.iinfo(dtype).max)
+
+
+def reduction_identity(kind: str, dtype: DType) -> float:
+    """What a reduction gives over no elements."""
+    return lowest(dtype) if kind == "maximum" else highest(dtype) if kind == "minimum" else int(kind == "multiply")
+
+
+def misfit(values: Array, dtype: DType) -> Any:
+    """The first of `values` that the integer or boolean `dtype` cannot hold exactly, or None."""
+    if values.size == 0 or np.can_cast(values.dtype, dtype):
+        return None
+    if values.dtype.kind == "f":
+        fractions = values[~np.isfinite(values) | (values != np.floor(values))]
+        if fractions.size:
+            return fractions.flat[0].item()
+    least, most = values.min().item(), values.max().item()
+    return least if least < lowest(dtype) else most if most > highest(dtype) else None

@@ -1,0 +1,199 @@
+"""Elementwise primitives, and the rules by which types and shapes meet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfl.engine.program import dtypes
+from tfl.engine.program.dims import Shape, is_symbolic
+from tfl.engine.program.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Family, dtype_name, misfit
+from tfl.engine.program.errors import OpError, require_family, type_name
+from tfl.engine.program.folding import constant_value
+from tfl.engine.program.ir import Operand, Tensor, constant, emit
+
+_FLOAT_FUNCTIONS = (
+    *("divide", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "asin", "acos", "atan"),
+    *("atan2", "sinh", "cosh", "tanh", "erf", "sigmoid", "floor", "ceil", "round"),
+)
+COMPARISONS = {"equal": dtypes.ANYTHING, "not_equal": dtypes.ANYTHING, "less": dtypes.NUMBERS, "less_equal": dtypes.NUMBERS}
+# What each function accepts. Its result has the operands' type, or is boolean for a comparison.
+FUNCTIONS: dict[str, Family] = {
+    "add": dtypes.NUMBERS_OR_STRINGS,
+    **dict.fromkeys(("subtract", "multiply", "floordiv", "floormod", "pow", "abs", "sign"), dtypes.NUMBERS),
+    **dict.fromkeys(("negative", "maximum", "minimum"), dtypes.NUMBERS),
+    **dict.fromkeys(_FLOAT_FUNCTIONS, dtypes.FLOATS),
+    **dict.fromkeys(("and", "or", "not"), dtypes.BOOLEANS),
+    "threefry": dtypes.INTEGERS,
+    **COMPARISONS,
+}
+# All of these broadcast their operands as numpy does.
+ELEMENTWISE = frozenset({*FUNCTIONS, "select", "cast"})
+
+
+def elementwise(name: str, *operands: Operand) -> Tensor:
+    tensors = same_type(*operands, family=FUNCTIONS[name])
+    if name in COMPARISONS:
+        return emit(name, tensors, BOOL, broadcast_shape(tensors))
+    return emit(name, tensors, tensors[0].dtype, broadcast_shape(tensors), tensors[0].weak)
+
+
+def equal(a: Operand, b: Operand) -> Tensor:
+    return elementwise("equal", a, b)
+
+
+def not_equal(a: Operand, b: Operand) -> Tensor:
+    return elementwise("not_equal", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Tensor:
+    return elementwise("maximum", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Tensor:
+    return elementwise("minimum", a, b)
+
+
+def exp(x: Tensor) -> Tensor:
+    return elementwise("exp", x)
+
+
+def log(x: Tensor) -> Tensor:
+    return elementwise("log", x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return elementwise("sqrt", x)
+
+
+def rsqrt(x: Tensor) -> Tensor:
+    return elementwise("rsqrt", x)
+
+
+def absolute(x: Tensor) -> Tensor:
+    return elementwise("abs", x)
+
+
+def is_finite(x: Tensor) -> Tensor:
+    return absolute(x) < np.inf
+
+
+def select(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
+    require_family(condition, dtypes.BOOLEANS)
+    a, b = same_type(if_true, if_false)
+    return emit("select", (condition, a, b), a.dtype, broadcast_shape((condition, a, b)), a.weak)
+
+
+def cast(x: Tensor, dtype: DType, weak: bool = False) -> Tensor:
+    if x.dtype == dtype and x.weak == weak:
+        return x
+    result = emit("cast", (x,), dtype, x.shape, weak)
+    result.origin = x.origin
+    return result
+
+
+def identity(x: Tensor) -> Tensor:
+    return emit("identity", (x,), x.dtype, x.shape, x.weak)
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    return emit("stop_gradient", (x,), x.dtype, x.shape, x.weak)
+
+
+def literal(value: Any) -> Tensor:
+    """A Python number or a size, or a list of them, as a tensor that adapts."""
+    array = np.asarray(value)
+    if array.dtype.kind == "b":
+        return constant(array)
+    return constant(array, FLOAT64 if array.dtype.kind == "f" and array.size else INT64, weak=True)
+
+
+def settle(x: Tensor) -> Tensor:
+    """Gives a literal that met no tensor its own type."""
+    if not x.weak:
+        return x
+    if x.dtype.kind == "f":
+        return cast(x, FLOAT32)
+    value = constant_value(x)
+    return cast(x, INT32 if value is None or misfit(value, INT32) is None else x.dtype)
+
+
+def adapt(x: Tensor, dtype: DType) -> Tensor:
+    """Gives `x` the type `dtype` if it is a literal that fits. A tensor must have that type already."""
+    if x.dtype == dtype:
+        return cast(x, dtype)
+    if not x.weak or (dtype.kind not in "fiu" and x.size != 0):
+        raise _mismatch(x, dtype)
+    if dtype.kind in "iu":
+        value = constant_value(x)
+        if value is None and x.dtype.kind == "f":
+            raise _mismatch(x, dtype)
+        if value is not None and (wrong := misfit(value, dtype)) is not None:
+            help = f"convert the tensor first, with cast(..., {'float32' if x.dtype.kind == 'f' else 'int64'})"
+            raise OpError(f"cannot use {wrong} as {dtype_name(dtype)}", help=help, code="type")
+    return cast(x, dtype)
+
+
+def _mismatch(x: Tensor, dtype: DType, *others: Tensor) -> OpError:
+    label = x.origin.label if x.origin else "..."
+    conversion = f"as_string({label})" if dtype.kind == "T" else f"cast({label}, {dtype_name(dtype)})"
+    message = "needs one type" if others else f"needs {dtype_name(dtype)}"
+    return OpError(message, *others, x, help=f"convert the {type_name(x).split()[-1]} with {conversion}", code="type")
+
+
+def same_type(*operands: Operand, family: Family = dtypes.ANYTHING) -> list[Tensor]:
+    """The operands in the one type that they must share."""
+    lead = next((x for x in operands if isinstance(x, Tensor) and not x.weak), None)
+    if lead is None:
+        tensors = [x if isinstance(x, Tensor) else literal(x) for x in operands]
+        kinds = {x.dtype.kind for x in tensors}
+        floating = "f" in family.kinds and ("f" in kinds or "i" not in family.kinds)
+        dtype = FLOAT64 if floating else max((x.dtype for x in tensors), key=lambda dtype: dtype.kind)
+        tensors = [cast(x, dtype, x.weak) for x in tensors]
+        require_family(tensors[0], family)
+        return tensors
+    require_family(lead, family)
+    return [_join(x, lead) for x in operands]
+
+
+def _join(x: Operand, lead: Tensor) -> Tensor:
+    if not isinstance(x, Tensor):
+        return constant(x, lead.dtype)
+    if x.dtype != lead.dtype and not (x.weak and lead.dtype.kind in "fiu"):
+        # Suggest the conversion that loses least.
+        worse, better = sorted((x, lead), key=lambda t: ("buifT".index(t.dtype.kind), t.dtype.itemsize))
+        error = _mismatch(worse, FLOAT32 if better.weak else better.dtype, better)
+        error.tensors = (lead, x)
+        raise error
+    return adapt(x, lead.dtype)
+
+
+def typed(x: Tensor, family: Family) -> Tensor:
+    """`x`, which must belong to `family`. An integer literal becomes a float where only floats will do."""
+    return same_type(x, family=family)[0]
+
+
+def broadcast_shape(tensors: Sequence[Tensor]) -> Shape:
+    shape: Shape | None = tensors[0].shape
+    for tensor in tensors[1:]:
+        shape = None if shape is None else broadcast_pair(shape, tensor.shape)
+    if shape is None:
+        raise OpError("cannot broadcast these shapes together", *tensors)
+    return shape
+
+
+def broadcast_pair(a: Shape, b: Shape) -> Shape | None:
+    if a == b or not b:
+        return a
+    rank = max(len(a), len(b))
+    shape = []
+    for x, y in zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True):
+        if x == y or y == 1 or (is_symbolic(y) and x != 1):
+            shape.append(x)
+        elif x == 1 or is_symbolic(x):
+            shape.append(y)
+        else:
+            return None
+    return tuple(shape)

@@ -1,0 +1,82 @@
+"""Computes a tensor's value while the program is still being built, as shapes and axes need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from tfl.engine.program.dims import NotKnownYet, is_symbolic
+from tfl.engine.program.dtypes import Array
+from tfl.engine.program.ir import Instr, Known, Tensor, ancestors
+from tfl.engine.program.reference import REFERENCE, kernel_for
+
+_MOST_ELEMENTS = 2**22
+# Primitives that only move elements or do a polynomial's arithmetic, and so work on symbolic sizes.
+_SYMBOLIC = frozenset({
+    "add", "subtract", "multiply", "negative", "floordiv", "floormod", "select", "reduce", "identity",
+    "stop_gradient", "reshape", "transpose", "broadcast", "slice", "concat", "split", "take",
+})  # fmt: skip
+
+# A fed tensor gets its `value` only when something here asks for it. That marks the feeds which the program
+# has been specialised to, so that other feeds can change without building it again.
+fed_values: ContextVar[Mapping[Tensor, Array]] = ContextVar("fed_values")
+
+
+class _HasValue:
+    def __contains__(self, tensor: Any) -> bool:
+        return tensor.value is not None
+
+
+def evaluate(tensor: Tensor) -> Array | None:
+    """The value of a tensor that constants and feeds decide, or None if only a step can tell."""
+    if tensor.known == Known.WHEN_RUN:
+        return None
+    instrs = ancestors([tensor], _HasValue())
+    if any(instr.prim not in REFERENCE or instr.output.size > _MOST_ELEMENTS for instr in instrs):
+        return None
+    for instr in instrs:
+        for output, value in zip(instr.outputs, _run(instr), strict=True):
+            output.value = value
+    return _value(tensor)
+
+
+def _value(tensor: Tensor) -> Array:
+    if tensor.value is None:
+        tensor.value = fed_values.get({}).get(tensor)
+    if tensor.value is None:
+        raise NotKnownYet
+    return tensor.value
+
+
+def constant_value(tensor: Tensor) -> Array | None:
+    """The value of a tensor that is the same whatever is fed, or None."""
+    try:
+        value = evaluate(tensor) if tensor.known == Known.ALWAYS else None
+    except NotKnownYet:
+        return None
+    return None if value is None or value.dtype == object else value
+
+
+def _run(instr: Instr) -> list[Array]:
+    values = [_value(operand) for operand in instr.inputs]
+    if any(value.dtype == object for value in values):
+        return _run_symbolic(instr, values)
+    with np.errstate(all="ignore"):
+        results = kernel_for(instr)(*values)
+    return [np.asarray(result) for result in (results if instr.prim == "split" else [results])]
+
+
+def _run_symbolic(instr: Instr, values: list[Array]) -> list[Array]:
+    if instr.prim == "cast" and instr.output.dtype.kind in "iu":
+        return values
+    if instr.prim not in _SYMBOLIC or (instr.prim in ("take", "select") and values[instr.prim == "take"].dtype == object):
+        raise NotKnownYet
+    if instr.prim == "reduce":
+        results = getattr(np, instr.attrs["kind"]).reduce(values[0], instr.attrs["axes"])
+    else:
+        results = kernel_for(instr)(*values)
+    arrays = [np.asarray(result, object) for result in (results if instr.prim == "split" else [results])]
+    return [array if any(map(is_symbolic, array.flat)) else array.astype(instr.output.dtype) for array in arrays]

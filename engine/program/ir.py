@@ -1,0 +1,229 @@
+"""Tensors, instructions and programs.
+
+Every tensor knows the instruction that made it, so a program is whatever lies between some inputs and some
+outputs. Instructions are numbered as they are made, which is always a valid order to run them in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from tfl.engine.program.dims import Shape, format_shape
+from tfl.engine.program.dtypes import Array, DType, dtype_name
+from tfl.graphio.diagnostics import Location
+
+
+class Origin:
+    """The node in the user's file that a tensor or instruction belongs to."""
+
+    __slots__ = ("device", "label", "location", "name")
+
+    def __init__(self, name: str, label: str, location: Location | None, device: str | None = None) -> None:
+        self.name = name
+        self.label = label  # What messages call it: its name, or its text if the name is automatic.
+        self.location = location
+        self.device = device
+
+
+class Known(IntEnum):
+    """The earliest moment at which a tensor's value can be computed."""
+
+    ALWAYS = 0
+    WHEN_FED = 1
+    WHEN_RUN = 2
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+    def apply(self: Tensor, other: Operand) -> Tensor:
+        from tfl.engine.program.elementwise import elementwise
+
+        return elementwise(name, other, self) if reflected else elementwise(name, self, other)
+
+    return apply
+
+
+class Tensor:
+    """A value in a program. `==` is identity, so that tensors can be keys; `elementwise` compares values."""
+
+    __slots__ = ("dtype", "known", "origin", "producer", "shape", "value", "weak")
+    __array_ufunc__ = None  # So that numpy's scalars defer to the operators below.
+
+    def __init__(self, dtype: DType, shape: Shape, weak: bool = False, known: Known = Known.WHEN_RUN) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.weak = weak  # A literal: held at 64 bits, it takes the type of the tensor that it meets.
+        self.known = known
+        self.producer: Instr | None = None
+        self.origin: Origin | None = None
+        self.value: Array | None = None  # A constant's value, or one that folding has found.
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def prim(self) -> str | None:
+        return self.producer.prim if self.producer else None
+
+    def like(self) -> Tensor:
+        """A new tensor of this type, about whose value nothing is known."""
+        return Tensor(self.dtype, self.shape, self.weak)
+
+    def __repr__(self) -> str:
+        return f"{dtype_name(self.dtype)}{format_shape(self.shape)}"
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __floordiv__, __mod__ = _operator("floordiv"), _operator("floormod")
+    __lt__, __gt__ = _operator("less"), _operator("less", True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
+    __and__, __or__ = _operator("and"), _operator("or")
+
+    def __neg__(self) -> Tensor:
+        from tfl.engine.program.elementwise import elementwise
+
+        return elementwise("negative", self)
+
+    def __invert__(self) -> Tensor:
+        from tfl.engine.program.elementwise import elementwise
+
+        return elementwise("not", self)
+
+
+Operand = Tensor | float
+_serials = itertools.count()
+current_origin: ContextVar[Origin | None] = ContextVar("current_origin", default=None)
+
+
+class Instr:
+    __slots__ = ("attrs", "inputs", "origin", "outputs", "prim", "serial")
+
+    def __init__(self, prim: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
+        self.prim = prim
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.attrs = attrs
+        self.origin = current_origin.get()
+        self.serial = next(_serials)
+        known = max([tensor.known for tensor in inputs], default=Known.ALWAYS)
+        for output in outputs:
+            output.producer = self
+            output.known = known
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+
+def next_serial() -> int:
+    """Every instruction made from now on has a higher number than this."""
+    return next(_serials)
+
+
+@contextlib.contextmanager
+def on_behalf_of(origin: Origin | None) -> Iterator[None]:
+    token = current_origin.set(origin)
+    try:
+        yield
+    finally:
+        current_origin.reset(token)
+
+
+def emit(prim: str, inputs: Sequence[Tensor], dtype: DType, shape: Shape, weak: bool = False, **attrs: Any) -> Tensor:
+    return Instr(prim, inputs, [Tensor(dtype, tuple(shape), weak)], attrs).output
+
+
+def constant(value: Any, dtype: DType | None = None, weak: bool = False) -> Tensor:
+    """A constant. Symbolic sizes stay in an array of objects, whatever `dtype` says."""
+    array = np.asarray(value)
+    if dtype is not None and array.dtype != dtype and array.dtype != object:
+        with np.errstate(over="ignore"):
+            array = array.astype(dtype)
+    tensor = emit("constant", (), dtype or array.dtype, array.shape, weak)
+    tensor.value = array
+    return tensor
+
+
+def ancestors(outputs: Iterable[Tensor], stop: Container[Tensor] = (), since: int = -1) -> list[Instr]:
+    """The instructions that `outputs` need, in order, but none behind `stop` or numbered below `since`."""
+    found: dict[int, Instr] = {}
+    pending = list(outputs)
+    while pending:
+        tensor = pending.pop()
+        instr = tensor.producer
+        if instr is not None and instr.serial >= since and instr.serial not in found and tensor not in stop:
+            found[instr.serial] = instr
+            pending += instr.inputs
+    return [found[serial] for serial in sorted(found)]
+
+
+class Program:
+    """A pure function from `inputs` to `outputs`."""
+
+    __slots__ = ("inputs", "instrs", "outputs")
+
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self.inputs = list(inputs)
+        self.outputs = list(outputs)
+        self.instrs = ancestors(outputs, set(inputs))
+
+    def used_inputs(self) -> list[bool]:
+        used = {tensor for instr in self.instrs for tensor in instr.inputs}.union(self.outputs)
+        return [tensor in used for tensor in self.inputs]
+
+
+def bodies(instr: Instr) -> list[Program]:
+    """The programs inside a `scan`, `while` or `cond`."""
+    return instr.attrs.get("bodies", [])  # type: ignore[no-any-return]
+
+
+def all_instrs(program: Program) -> Iterator[Instr]:
+    for instr in program.instrs:
+        yield instr
+        for body in bodies(instr):
+            yield from all_instrs(body)
+
+
+def copy_instr(instr: Instr, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if instr.prim == "constant":
+        return [constant(instr.output.value, instr.output.dtype, instr.output.weak)]
+    return Instr(instr.prim, inputs, [output.like() for output in instr.outputs], instr.attrs).outputs
+
+
+Rewrite = Callable[[Instr, list[Tensor]], Sequence[Tensor]]
+
+
+def replay(program: Program, inputs: Sequence[Tensor], rewrite: Rewrite = copy_instr) -> list[Tensor]:
+    """Applies `program` to other tensors, letting `rewrite` stand in for each instruction."""
+    new = dict(zip(program.inputs, inputs, strict=True))
+    with on_behalf_of(None):
+        for instr in program.instrs:
+            current_origin.set(instr.origin)
+            results = rewrite(instr, [new[tensor] for tensor in instr.inputs])
+            for output, result in zip(instr.outputs, results, strict=True):
+                new.setdefault(output, result)
+    return [new[tensor] for tensor in program.outputs]
+
+
+def rewritten(program: Program, rewrite: Rewrite) -> Program:
+    inputs = [tensor.like() for tensor in program.inputs]
+    return Program(inputs, replay(program, inputs, rewrite))

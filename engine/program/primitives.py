@@ -1,0 +1,219 @@
+"""The primitives that move, reduce and contract. Callers have checked the arguments."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, NamedTuple, ParamSpec
+
+from tfl.engine.program.dims import Shape, is_symbolic
+from tfl.engine.program.dtypes import FLOAT16, FLOAT32, INT32, DType
+from tfl.engine.program.elementwise import cast
+from tfl.engine.program.ir import Instr, Tensor, constant, emit
+
+Labels = tuple[int, ...]
+Padding = tuple[tuple[int, int], ...]
+_P = ParamSpec("_P")
+
+
+def in_float32(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Concatenate[Tensor, _P], Tensor]:
+    """Makes `function` compute float16 in float32, so that sums do not round at every term."""
+
+    @functools.wraps(function)
+    def widened(x: Tensor, /, *args: _P.args, **keywords: _P.kwargs) -> Tensor:
+        if x.dtype != FLOAT16:
+            return function(x, *args, **keywords)
+        wide: Any = [cast(a, FLOAT32) if isinstance(a, Tensor) and a.dtype == FLOAT16 else a for a in (x, *args)]
+        return cast(function(*wide, **keywords), FLOAT16)
+
+    return widened
+
+
+def _like(prim: str, x: Tensor, shape: Sequence[int], *others: Tensor, **attrs: Any) -> Tensor:
+    return emit(prim, (x, *others), x.dtype, tuple(shape), x.weak, **attrs)
+
+
+def iota(count: int, dtype: DType = INT32) -> Tensor:
+    return emit("iota", (), dtype, (count,))
+
+
+def positions(shape: Shape, axis: int, dtype: DType = INT32) -> Tensor:
+    """Each element's index along `axis`, ready to broadcast to `shape`."""
+    return reshape(iota(shape[axis], dtype), [size if i == axis % len(shape) else 1 for i, size in enumerate(shape)])
+
+
+def full(shape: Shape, value: float, dtype: DType) -> Tensor:
+    return broadcast(constant("" if dtype.kind == "T" else value, dtype), shape)
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    return full(x.shape, 0, x.dtype)
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x if tuple(shape) == x.shape else _like("reshape", x, shape)
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    if list(order) == list(range(x.rank)):
+        return x
+    return _like("transpose", x, [x.shape[axis] for axis in order], order=tuple(order))
+
+
+def move_axis(x: Tensor, source: int, target: int) -> Tensor:
+    order = [axis for axis in range(x.rank) if axis != source % x.rank]
+    order.insert(target % x.rank, source % x.rank)
+    return transpose(x, order)
+
+
+def matrix_transpose(x: Tensor) -> Tensor:
+    return move_axis(x, -1, -2)
+
+
+def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x if tuple(shape) == x.shape else _like("broadcast", x, shape)
+
+
+def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape` with `sizes` in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def slice_axis(x: Tensor, axis: int, start: int, count: int, step: int = 1) -> Tensor:
+    """`count` elements from `start`, `step` apart. The step may be negative."""
+    if count == x.shape[axis] and step == 1:
+        return x
+    return _like("slice", x, with_size(x.shape, axis, count), axis=axis, start=start, step=step)
+
+
+def flip(x: Tensor, axis: int) -> Tensor:
+    return slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def pad(x: Tensor, padding: Sequence[tuple[int, int]], value: Any = 0) -> Tensor:
+    if all(pair == (0, 0) for pair in padding):
+        return x
+    shape = [before + size + after for size, (before, after) in zip(x.shape, padding, strict=True)]
+    return _like("pad", x, shape, before=tuple(before for before, _ in padding), value=value)
+
+
+def pad_axis(x: Tensor, axis: int, before: int, after: int, value: Any = 0) -> Tensor:
+    return pad(x, [(before, after) if i == axis else (0, 0) for i in range(x.rank)], value)
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    # Where one part has a symbolic size and another a number, the number says more.
+    shape = tuple(min(sizes, key=is_symbolic) for sizes in zip(*(part.shape for part in parts), strict=True))
+    return _like("concat", parts[0], with_size(shape, axis, sum(p.shape[axis] for p in parts)), *parts[1:], axis=axis)
+
+
+def split(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+    """Slices that cover `x`. As one primitive, their gradient is one concatenation."""
+    parts = [Tensor(x.dtype, with_size(x.shape, axis, size), x.weak) for size in sizes]
+    Instr("split", (x,), parts, {"axis": axis})
+    return parts
+
+
+def take(x: Tensor, indices: Tensor) -> Tensor:
+    """The rows of `x` at `indices`, which are clamped into range."""
+    return _like("take", x, indices.shape + x.shape[1:], indices)
+
+
+@in_float32
+def scatter_add(updates: Tensor, indices: Tensor, rows: int) -> Tensor:
+    """The transpose of `take`: adds each update to its row of zeros."""
+    return _like("scatter_add", updates, (rows, *updates.shape[indices.rank :]), indices)
+
+
+def windows(x: Tensor, axis: int, count: int, size: int, stride: int, dilation: int = 1) -> Tensor:
+    """Replaces an axis by two, so that [i, j] is element `i * stride + j * dilation`."""
+    return _like("windows", x, with_size(x.shape, axis, count, size), axis=axis, stride=stride, dilation=dilation)
+
+
+@in_float32
+def overlap_add(x: Tensor, axis: int, length: int, stride: int, dilation: int = 1) -> Tensor:
+    """The transpose of `windows`: sums two axes back into one of `length`."""
+    shape = (*x.shape[:axis], length, *x.shape[axis + 2 :])
+    return _like("overlap_add", x, shape, axis=axis, stride=stride, dilation=dilation)
+
+
+@in_float32
+def reduce(x: Tensor, kind: str, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+    """Combines along `axes` by `add`, `multiply`, `maximum` or `minimum`."""
+    if not axes:
+        return x
+    axes = tuple(sorted(axis % x.rank for axis in axes))
+    result = _like("reduce", x, [size for i, size in enumerate(x.shape) if i not in axes], kind=kind, axes=axes)
+    return reshape(result, kept_shape(x.shape, axes)) if keepdims else result
+
+
+def kept_shape(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def total(x: Tensor, axes: Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    return reduce(x, "add", range(x.rank) if axes is None else axes, keepdims)
+
+
+@in_float32
+def mean(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+    return total(x, axes, keepdims) / math.prod(x.shape[axis] for axis in axes)
+
+
+def sum_to(x: Tensor, shape: Shape) -> Tensor:
+    """The transpose of `broadcast`."""
+    padded = (1,) * (x.rank - len(shape)) + shape
+    return reshape(total(x, [axis for axis in range(x.rank) if padded[axis] != x.shape[axis]]), shape)
+
+
+@in_float32
+def cumsum(x: Tensor, axis: int) -> Tensor:
+    return _like("cumsum", x, x.shape, axis=axis)
+
+
+def argsort(x: Tensor, descending: bool) -> Tensor:
+    """A stable order along the last axis, with NaN as the largest value."""
+    return emit("argsort", (x,), INT32, x.shape, descending=descending)
+
+
+@in_float32
+def dot(a: Tensor, b: Tensor, a_labels: Sequence[int], b_labels: Sequence[int], labels: Sequence[int]) -> Tensor:
+    """An einsum of two operands, in which each label stands in at least two of the three lists, once in each."""
+    sizes = dict(zip((*b_labels, *a_labels), b.shape + a.shape, strict=True))
+    # Numbered as they first appear, so that equal contractions have equal attributes.
+    number = {label: i for i, label in enumerate(dict.fromkeys((*a_labels, *b_labels)))}
+    canonical = tuple(tuple(number[label] for label in group) for group in (a_labels, b_labels, labels))
+    return _like("dot", a, [sizes[label] for label in labels], b, labels=canonical)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The product of matrices whose leading axes agree."""
+    batch = range(3, a.rank + 1)
+    return dot(a, b, (*batch, 0, 1), (*batch, 1, 2), (*batch, 0, 2))
+
+
+class Sliding(NamedTuple):
+    """How a filter moves over images laid out as [batch, *spatial, channels]."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    padding: Padding
+    groups: int = 1
+
+
+@in_float32
+def convolution(a: Tensor, b: Tensor, prim: str, shape: Shape, sliding: Sliding) -> Tensor:
+    """`conv` of images and filters, `conv_input_grad` of a gradient and filters, or `conv_filter_grad` of images
+    and a gradient. Each is linear in both operands, and the three are one another's derivatives."""
+    return _like(prim, a, shape, b, sliding=sliding)
+
+
+def composite(result: Tensor, inputs: Sequence[Tensor], rule: Callable[..., Sequence[Tensor | None]]) -> Tensor:
+    """`result`, with `rule(gradient, result, *inputs)` in place of the gradient that its own steps would give.
+
+    The rule may be applied to a copy of the program, so it must use no tensors but those passed to it.
+    """
+    return _like("composite", result, result.shape, *inputs, rule=rule)

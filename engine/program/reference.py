@@ -1,0 +1,218 @@
+"""What each primitive means, in numpy. Constant folding and the numpy device both run these."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tfl.engine.program.dtypes import FLOAT64, INT32, STRING, Array, DType, reduction_identity
+from tfl.engine.program.ir import Instr
+
+Kernel = Callable[..., Any]
+
+# erf(x) is tanh(x * P(x * x)) on [-4, 4], where this least-squares fit of P is exact to float32's last bits.
+ERF_POLYNOMIAL = (1.12837927, 0.102769054, -1.91825093e-4, -6.19791713e-4, 8.76408579e-5, -5.66921519e-6, 1.41905599e-7)
+THREEFRY_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+THREEFRY_PARITY = 0x1BD11BDA
+
+
+def _erf(x: Array) -> Array:
+    if x.dtype == FLOAT64:
+        return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), FLOAT64)
+    clipped = np.clip(x.astype(np.float32), -4, 4)
+    square = clipped * clipped
+    polynomial = functools.reduce(lambda total, c: total * square + c, ERF_POLYNOMIAL[-2::-1], ERF_POLYNOMIAL[-1])
+    return np.asarray(np.tanh(clipped * polynomial), x.dtype)
+
+
+def _sigmoid(x: Array) -> Array:
+    wide = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+    return np.asarray(1 / (1 + np.exp(-wide)), x.dtype)
+
+
+def _threefry(key0: Array, key1: Array, counter0: Array, counter1: Array) -> Array:
+    """The first word of Threefry-2x32 with 20 rounds (Salmon and others, 2011)."""
+    keys = (key0, key1, key0 ^ key1 ^ THREEFRY_PARITY)
+    x0, x1 = (np.array(x) for x in np.broadcast_arrays(counter0 + key0, counter1 + key1))
+    for index in range(20):
+        rotation = THREEFRY_ROTATIONS[index % 8]
+        x0 += x1
+        x1 = ((x1 << rotation) | (x1 >> (32 - rotation))) ^ x0
+        if index % 4 == 3:
+            injection = index // 4 + 1
+            x0 += keys[injection % 3]
+            x1 += keys[(injection + 1) % 3] + injection
+    return x0
+
+
+def _pow(x: Array, y: Array) -> Array:
+    # A negative integer exponent is reported by the op's own check.
+    return np.asarray(np.power(x, np.maximum(y, 0) if y.dtype.kind == "i" else y))
+
+
+def _floordiv(x: Array, y: Array) -> Any:
+    return np.floor(x / y) if x.dtype.kind == "f" else np.floor_divide(x, y)
+
+
+def convert(x: Array, dtype: DType) -> Array:
+    """A cast. Floats saturate at the ends of a 32- or 64-bit integer's range, and NaN becomes 0."""
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return x.astype(dtype)
+    wide = dtype if dtype.itemsize >= 4 else INT32
+    limits, x = np.iinfo(wide), x.astype(FLOAT64)
+    inside = np.where((x > limits.min) & (x < limits.max), x, 0).astype(wide)
+    ends = np.array([limits.min, limits.max], wide)
+    return np.where(x >= limits.max, ends[1], np.where(x <= limits.min, ends[0], inside)).astype(dtype)
+
+
+def _select(condition: Array, if_true: Array, if_false: Array) -> Array:
+    if condition.size < 4096 or if_false.ndim or if_true.dtype.kind != "f" or if_false != 0 or np.signbit(if_false):
+        return np.where(condition, if_true, if_false)
+    # numpy branches on each element, which is slow on a mask such as relu's. Multiplying the bits does not.
+    bits = np.asarray(if_true).view(f"u{if_true.itemsize}")
+    return np.asarray(bits * condition).view(if_true.dtype)
+
+
+_FUNCTIONS: dict[str, Kernel] = {
+    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "negative", "abs", "sign")},
+    **{name: getattr(np, name) for name in ("sqrt", "exp", "expm1", "log", "log1p", "floor", "ceil")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
+    **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh", "maximum", "minimum")},
+    **{name: getattr(np, name) for name in ("equal", "not_equal", "less", "less_equal")},
+    **{name: getattr(np, f"logical_{name}") for name in ("and", "or", "not")},
+    "floordiv": _floordiv,
+    "floormod": np.mod,
+    "pow": _pow,
+    "round": np.rint,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": _erf,
+    "sigmoid": _sigmoid,
+    "threefry": _threefry,
+    "select": _select,
+    **dict.fromkeys(("identity", "stop_gradient", "composite"), lambda x, *_: x),
+}
+
+
+def _along(axis: int, start: int, count: int, step: int = 1) -> tuple[Any, ...]:
+    stop = start + count * step
+    span = slice(start, stop if stop >= 0 else None, step) if count else slice(0)
+    return (*[slice(None)] * axis, span)
+
+
+def _pad(instr: Instr, x: Array) -> Array:
+    result = np.full(instr.output.shape, instr.attrs["value"], x.dtype)
+    result[tuple(slice(start, start + size) for start, size in zip(instr.attrs["before"], x.shape, strict=True))] = x
+    return result
+
+
+def _split(instr: Instr, x: Array) -> list[Array]:
+    axis = instr.attrs["axis"]
+    return np.split(x, list(itertools.accumulate(part.shape[axis] for part in instr.outputs[:-1])), axis)
+
+
+def _rows(indices: Array, count: int) -> Array:
+    return np.asarray(np.clip(indices.astype(np.int64), 0, count - 1))
+
+
+def _take(instr: Instr, x: Array, indices: Array) -> Any:
+    return np.take(x, _rows(indices, len(x)), axis=0) if len(x) else np.zeros(instr.output.shape, x.dtype)
+
+
+def _scatter_add(instr: Instr, updates: Array, indices: Array) -> Array:
+    result = np.zeros(instr.output.shape, updates.dtype)
+    if result.size:
+        np.add.at(result, _rows(indices, len(result)), updates)
+    return result
+
+
+def _windows(instr: Instr, x: Array) -> Array:
+    axis, step = instr.attrs["axis"], x.strides[instr.attrs["axis"]]
+    strides = (*x.strides[:axis], step * instr.attrs["stride"], step * instr.attrs["dilation"], *x.strides[axis + 1 :])
+    return np.lib.stride_tricks.as_strided(x, instr.output.shape, strides, writeable=False)
+
+
+def _overlap_add(instr: Instr, x: Array) -> Array:
+    axis, stride, dilation = (instr.attrs[key] for key in ("axis", "stride", "dilation"))
+    result = np.zeros(instr.output.shape, x.dtype)
+    for tap in range(x.shape[axis + 1]):
+        result[_along(axis, tap * dilation, x.shape[axis], stride)] += x[(*[slice(None)] * (axis + 1), tap)]
+    return result
+
+
+def _reduce(instr: Instr, x: Array) -> Any:
+    kind, axes = instr.attrs["kind"], instr.attrs["axes"]
+    function = getattr(np, kind)
+    terms = math.prod(x.shape[axis] for axis in axes)
+    if 1 < terms <= 9 and x.size > 4096:  # A pool's few taps: whole-array passes beat numpy's short inner loops.
+        taps = np.moveaxis(x, axes, range(len(axes)))
+        return functools.reduce(function, (taps[tap] for tap in np.ndindex(taps.shape[: len(axes)])))
+    # numpy sums pairwise only along memory. Across it, long float32 sums would drift.
+    drifts = kind == "add" and x.dtype.kind == "f" and terms > 4096 and terms != x.size
+    initial = x.dtype.type(reduction_identity(kind, x.dtype))
+    return function.reduce(x, axes, FLOAT64 if drifts else x.dtype, initial=initial).astype(x.dtype)
+
+
+def _argsort(instr: Instr, x: Array) -> Array:
+    if not instr.attrs["descending"]:
+        return np.argsort(x, kind="stable").astype(INT32)
+    return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]).astype(INT32)
+
+
+def _dot(instr: Instr, a: Array, b: Array) -> Array:
+    """Lays both operands out as stacks of matrices, for BLAS."""
+    left, right, result = instr.attrs["labels"]
+    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+    batch = [label for label in result if label in left and label in right]
+    rows = [label for label in result if label not in right]
+    columns = [label for label in result if label not in left]
+    inner = [label for label in left if label not in result]
+
+    def matrices(x: Array, labels: tuple[int, ...], first: list[int], second: list[int]) -> Array:
+        # Keep the axis that is contiguous in memory last: BLAS takes a transposed matrix as it is.
+        if labels and labels[-1] in first:
+            return matrices(x, labels, second, first).swapaxes(1, 2)
+        moved = x.transpose([labels.index(label) for label in batch + first + second])
+        return moved.reshape([math.prod(sizes[label] for label in group) for group in (batch, first, second)])
+
+    order = batch + rows + columns
+    product = matrices(a, left, rows, inner) @ matrices(b, right, inner, columns)
+    return np.asarray(product.reshape([sizes[label] for label in order]).transpose([order.index(x) for x in result]))
+
+
+# Each takes its instruction, then the inputs' values.
+_WITH_ATTRIBUTES: dict[str, Kernel] = {
+    "constant": lambda instr: instr.output.value,
+    "iota": lambda instr: np.arange(instr.output.size).astype(instr.output.dtype),
+    "cast": lambda instr, x: convert(x, instr.output.dtype),
+    "reshape": lambda instr, x: x.reshape(instr.output.shape),
+    "transpose": lambda instr, x: x.transpose(instr.attrs["order"]),
+    "broadcast": lambda instr, x: np.broadcast_to(x, instr.output.shape),
+    "slice": lambda instr, x: x[
+        _along(instr.attrs["axis"], instr.attrs["start"], instr.output.shape[instr.attrs["axis"]], instr.attrs["step"])
+    ],
+    "pad": _pad,
+    "concat": lambda instr, *parts: np.concatenate(parts, instr.attrs["axis"]),
+    "split": _split,
+    "take": _take,
+    "scatter_add": _scatter_add,
+    "windows": _windows,
+    "overlap_add": _overlap_add,
+    "reduce": _reduce,
+    "cumsum": lambda instr, x: np.cumsum(x, instr.attrs["axis"], x.dtype),
+    "argsort": _argsort,
+    "dot": _dot,
+}
+REFERENCE = frozenset({*_FUNCTIONS, *_WITH_ATTRIBUTES})
+
+
+def kernel_for(instr: Instr) -> Kernel:
+    """A function of the inputs' values. It gives one array, or a list for `split`."""
+    kernel = _FUNCTIONS.get(instr.prim) or functools.partial(_WITH_ATTRIBUTES[instr.prim], instr)
+    if instr.output.dtype.kind == "T" and instr.prim != "split":  # numpy would hand back a bare str.
+        return lambda *values: np.asarray(kernel(*values), STRING)
+    return kernel

@@ -1,0 +1,188 @@
+"""Simplifies a Program after it has been differentiated: folds constants, merges equal instructions, and
+drops those that do nothing. No rule changes where a NaN or an infinity appears."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfl.engine.program.dims import Shape
+from tfl.engine.program.dtypes import Array
+from tfl.engine.program.elementwise import ELEMENTWISE, broadcast_shape
+from tfl.engine.program.ir import Instr, Program, Tensor, bodies, constant, copy_instr, current_origin, replay, rewritten
+from tfl.engine.program.pruning import prune_loops
+from tfl.engine.program.reference import REFERENCE, kernel_for
+
+_MARKERS = ("identity", "stop_gradient", "composite")  # Only differentiation needs these.
+_MOVES = ("reshape", "transpose", "broadcast", "slice", "windows")
+_COMMUTATIVE = ("add", "multiply", "equal", "not_equal", "and", "or")
+_SMALL = 64  # Folding may make a constant this large out of smaller ones.
+
+
+def simplify(program: Program, optimize: bool = True) -> Program:
+    """Without `optimize`, only the marks of differentiation go."""
+    return prune_loops(rewritten(program, _Simplifier().rewrite if optimize else _unmark))
+
+
+def _unmark(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
+    if instr.prim in _MARKERS:
+        return inputs[:1]
+    return _with_bodies(instr, inputs, [rewritten(body, _unmark) for body in bodies(instr)])
+
+
+def _with_bodies(instr: Instr, inputs: list[Tensor], new_bodies: list[Program]) -> Sequence[Tensor]:
+    if not new_bodies:
+        return copy_instr(instr, inputs)
+    return Instr(instr.prim, inputs, [x.like() for x in instr.outputs], {**instr.attrs, "bodies": new_bodies}).outputs
+
+
+def _value(tensor: Tensor) -> Array | None:
+    return tensor.value if tensor.prim == "constant" else None
+
+
+def _is(tensor: Tensor, number: float) -> bool:
+    value = _value(tensor)
+    return value is not None and value.size == 1 and value.dtype.kind != "T" and value.item() == number
+
+
+class _Simplifier:
+    def __init__(self) -> None:
+        self.seen: dict[Hashable, Sequence[Tensor]] = {}
+
+    def rewrite(self, instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
+        if instr.prim in _MARKERS:
+            return inputs[:1]
+        if instr.prim == "constant":
+            return [self.constant(instr.output.value)]
+        if bodies(instr):
+            return self._structure(instr, inputs)
+        if instr.prim == "split":
+            axis = instr.attrs["axis"]
+            starts = np.cumsum([0, *(part.shape[axis] for part in instr.outputs)]).tolist()
+            return [
+                self.make("slice", inputs, part, axis=axis, start=start, step=1)
+                for part, start in zip(instr.outputs, starts, strict=False)
+            ]
+        if len(instr.outputs) > 1:
+            return self._shared(instr.prim, inputs, instr.outputs, instr.attrs)
+        return [self.make(instr.prim, inputs, instr.output, **instr.attrs)]
+
+    def _structure(self, instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
+        """Simplifies the bodies, which get their own copies of the scalar constants that they capture."""
+        operands = inputs[instr.prim == "cond" :]
+        fixed = instr.attrs.get("carried", 0) + instr.attrs.get("sliced", 0)
+        new_bodies = []
+        for body in bodies(instr):
+            inner = _Simplifier()
+            parameters = [tensor.like() for tensor in body.inputs]
+            arguments = [
+                inner.constant(operand.value) if i >= fixed and _value(operand) is not None and operand.size == 1 else parameter
+                for i, (operand, parameter) in enumerate(zip(operands, parameters, strict=True))
+            ]
+            new_bodies.append(Program(parameters, replay(body, arguments, inner.rewrite)))
+        return _with_bodies(instr, inputs, new_bodies)
+
+    def constant(self, value: Any) -> Tensor:
+        # Compared by their bytes, since Python equates 0.0 with -0.0.
+        by_content = value.size <= _SMALL and value.dtype.kind != "T"
+        key = (value.dtype, value.shape, value.tobytes()) if by_content else id(value)
+        if key not in self.seen:
+            self.seen[key] = [constant(value)]
+        return self.seen[key][0]
+
+    def make(self, prim: str, inputs: Sequence[Tensor], like: Tensor, **attrs: Any) -> Tensor:
+        """The simplest tensor that equals `prim` of `inputs`, which has the type and shape of `like`."""
+        if prim in ELEMENTWISE and any(tensor.prim == "broadcast" for tensor in inputs):
+            # Work on the few distinct values, and repeat the result instead.
+            inputs = [_operand(tensor) if tensor.prim == "broadcast" else tensor for tensor in inputs]
+            return self.grown(self.make(prim, inputs, Tensor(like.dtype, broadcast_shape(inputs))), like.shape)
+        if prim in _MOVES and (source := _operand(inputs[0]) if inputs[0].prim == "broadcast" else None) and source.size == 1:
+            return self.grown(self.make("reshape", [source], Tensor(like.dtype, ())), like.shape)
+        if (rule := _RULES.get(prim)) and (simpler := rule(self, inputs, like, **attrs)):
+            return self.grown(simpler, like.shape)
+        if inputs and prim in REFERENCE and all(tensor.prim == "constant" for tensor in inputs):
+            if like.size <= max(_SMALL, sum(tensor.size for tensor in inputs)):
+                with np.errstate(all="ignore"):
+                    value = kernel_for(Instr(prim, inputs, [like.like()], attrs))(*map(_value, inputs))
+                return self.constant(np.asarray(value))
+        return self._shared(prim, inputs, [like], attrs)[0]
+
+    def grown(self, tensor: Tensor, shape: Shape) -> Tensor:
+        return tensor if tensor.shape == shape else self.make("broadcast", [tensor], Tensor(tensor.dtype, shape))
+
+    def _shared(self, prim: str, inputs: Sequence[Tensor], like: Sequence[Tensor], attrs: dict[str, Any]) -> Sequence[Tensor]:
+        origin = current_origin.get()
+        operands = frozenset(inputs) if prim in _COMMUTATIVE and like[0].dtype.kind != "T" else tuple(inputs)
+        key = (prim, operands, like[0].dtype, like[-1].shape, like[0].shape, repr(attrs) if attrs else "", origin and origin.device)
+        if key not in self.seen:
+            self.seen[key] = Instr(prim, inputs, [Tensor(x.dtype, x.shape) for x in like], attrs).outputs
+        return self.seen[key]
+
+
+def _operand(tensor: Tensor) -> Tensor:
+    assert tensor.producer
+    return tensor.producer.inputs[0]
+
+
+def _reshape(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
+    (x,) = inputs
+    return x if x.shape == like.shape else s.make("reshape", [_operand(x)], like) if x.prim == "reshape" else None
+
+
+def _transpose(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor, order: tuple[int, ...]) -> Tensor | None:
+    (x,) = inputs
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        return s.make("reshape", inputs, like)
+    if x.producer and x.prim == "transpose":
+        return s.make("transpose", [_operand(x)], like, order=tuple(x.producer.attrs["order"][axis] for axis in order))
+    return None
+
+
+def _broadcast(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
+    (x,) = inputs
+    return x if x.shape == like.shape else _operand(x) if x.prim == "broadcast" else None
+
+
+def _select(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
+    condition, if_true, if_false = inputs
+    return if_true if if_true is if_false or _is(condition, True) else if_false if _is(condition, False) else None
+
+
+def _pow(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
+    x, exponent = inputs
+    if _is(exponent, 2):
+        return s.make("multiply", [x, x], x)
+    if _is(exponent, 3) and x.dtype.itemsize > 2:
+        return s.make("multiply", [s.make("multiply", [x, x], x), x], x)
+    return x if _is(exponent, 1) else None
+
+
+def _neutral(number: float, kinds: str = "fiub") -> Callable[..., Tensor | None]:
+    """The rule of a commutative function that leaves its operand alone when the other is `number`."""
+
+    def rule(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
+        a, b = inputs
+        return None if like.dtype.kind not in kinds else a if _is(b, number) else b if _is(a, number) else None
+
+    return rule
+
+
+# A rule gives something simpler, which may still need broadcasting, or None.
+_RULES: dict[str, Callable[..., Tensor | None]] = {
+    "cast": lambda s, inputs, like: inputs[0] if inputs[0].dtype == like.dtype else None,
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "broadcast": _broadcast,
+    "slice": lambda s, inputs, like, step, **_: inputs[0] if step == 1 and inputs[0].shape == like.shape else None,
+    "reduce": lambda s, inputs, like, **_: s.make("reshape", inputs, like) if inputs[0].size == like.size != 0 else None,
+    "select": _select,
+    "add": _neutral(0, "iu"),  # With floats, -0.0 + 0.0 is 0.0.
+    "multiply": _neutral(1),
+    "and": _neutral(True),
+    "or": _neutral(False),
+    "divide": lambda s, inputs, like: inputs[0] if _is(inputs[1], 1) else None,
+    "pow": _pow,
+}

@@ -1,0 +1,77 @@
+"""What the engine asks of a device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tfl.engine.program.dims import Shape
+from tfl.engine.program.dtypes import Array, DType
+from tfl.engine.program.ir import Instr, Program
+
+
+class Resident(ABC):
+    """A tensor that stays in a device's memory between steps. It never changes."""
+
+    dtype: DType
+    shape: Shape
+
+    @abstractmethod
+    def to_host(self) -> Array: ...
+
+
+Stored = Array | Resident
+
+
+def to_host(value: Stored) -> Array:
+    return value.to_host() if isinstance(value, Resident) else np.asarray(value)
+
+
+class Timing(NamedTuple):
+    """One kernel's run. Times are seconds on the clock of `time.perf_counter`."""
+
+    kernel: str
+    device: str
+    nodes: tuple[str, ...]
+    start: float
+    end: float
+    flops: int = 0
+
+
+class Executable(ABC):
+    kernels: int  # Launches in one run, with each loop's body counted once.
+    peak_bytes: int
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
+        """Runs once, changing none of `inputs`. If given `timings`, adds each kernel's."""
+
+
+class Device(ABC):
+    name: str
+    memory_bytes: int
+    largest_tensor_bytes: int
+
+    @abstractmethod
+    def supports(self, instr: Instr) -> bool:
+        """Whether the device has this primitive in these types. What it lacks runs on the host device."""
+
+    @abstractmethod
+    def compile(self, program: Program, resident: Collection[int] = ()) -> Executable:
+        """The outputs at the positions in `resident` may stay on the device. The others come back as arrays."""
+
+
+class Devices(ABC):
+    """The devices that a session may use."""
+
+    host: Device  # Supports everything.
+
+    @abstractmethod
+    def preferred(self, program: Program, steps: int) -> Device:
+        """The device for the nodes that ask for none, when `program` will run about `steps` times."""
+
+    @abstractmethod
+    def named(self, name: str) -> Device: ...

@@ -1,0 +1,120 @@
+"""Reading text in any common encoding, writing files whole, and keeping graphs inside their folders."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from tfl.graphio.diagnostics import TflError, did_you_mean
+
+PARTIAL_SUFFIX = ".partial"
+
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """Decodes as editors and spreadsheets save, and makes every line end a line feed."""
+    encodings = next(([encoding] for mark, encoding in _MARKS if data.startswith(mark)), None)
+    if encodings is None and b"\0" in data[:2]:
+        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    for encoding in encodings or ["utf-8", "cp1252"]:
+        with contextlib.suppress(UnicodeDecodeError):
+            text = data.decode(encoding)
+            if "\0" not in text:
+                return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    raise TflError(f"{name} is not a text file", help="save it as UTF-8", code="encoding")
+
+
+@contextlib.contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """Turns the system's refusal to read `path` into an error for users."""
+    try:
+        yield
+    except FileNotFoundError:
+        missing = Path(path)
+        neighbours = os.listdir(missing.parent) if os.access(missing.parent, os.R_OK | os.X_OK) else []
+        help = did_you_mean(missing.name, neighbours) or "check the path"
+        raise TflError(f"{path} does not exist", help=help, code="file") from None
+    except OSError as error:
+        raise TflError(f"cannot read {path}: {error.strerror or error}", code="file") from None
+
+
+def read_bytes(path: str | Path, most: int = -1) -> bytes:
+    """The first `most` bytes of a file, or of standard input for `-`."""
+    if str(path) == "-":
+        return sys.stdin.buffer.read(most)
+    with reading(path), open(path, "rb") as file:
+        return file.read(most)
+
+
+@contextlib.contextmanager
+def writing(path: str | Path) -> Iterator[None]:
+    """Turns the system's refusal to write `path` into an error for users."""
+    try:
+        yield
+    except OSError as error:
+        help = "check that its folder exists, can be written to and has free space"
+        raise TflError(f"cannot write {path}: {error.strerror or error}", help=help, code="file") from None
+
+
+@contextlib.contextmanager
+def atomic_file(path: str | Path) -> Iterator[BinaryIO]:
+    """A file that appears under `path` only once it is whole and on disk."""
+    with writing(path):
+        if os.path.exists(path) and not os.path.isfile(path):
+            with open(path, "wb") as stream:  # A pipe or device is written to, not replaced.
+                yield stream
+            return
+        target = Path(os.path.realpath(path))
+        partial = target.with_name(f".{target.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+        try:
+            with open(partial, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, target)
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+        _sync_folder(target.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows and some network file systems cannot.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_text(path: str | Path, text: str) -> None:
+    with atomic_file(path) as file:
+        file.write(text.encode())
+
+
+def confined_path(name: str, folder: Path, roots: Sequence[Path]) -> Path:
+    """Finds `name` from `folder`, refusing whatever lies outside it, the working directory and `roots`."""
+    if "\0" in name:
+        raise TflError(f"{name!r} is not a file name", code="path")
+    path = folder / name
+    real = Path(os.path.realpath(path))
+    if not any(real.is_relative_to(os.path.realpath(root)) for root in (folder, Path.cwd(), *roots)):
+        raise TflError(
+            f"{name} lies outside the graph's folder and the working directory",
+            help=f"allow it with --root {real.parent}",
+            code="path",
+        )
+    return path

@@ -1,0 +1,223 @@
+"""Reads YAML or JSON into a tree whose every value knows its line and column.
+
+The tree is built from the parser's events, because the library's own composer follows YAML 1.1,
+keeps the last of two equal keys, and overflows the stack on deep nesting.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from tfl.graphio.diagnostics import Location, SourceFile, TflError
+from tfl.graphio.limits import MAX_NESTING, MAX_NODES
+from tfl.graphio.quoting import quoting_help
+
+
+@dataclass(slots=True)
+class Scalar:
+    value: bool | int | float | str | None
+    text: str
+    location: Location
+    quoted: bool = False
+
+
+@dataclass(slots=True)
+class Sequence:
+    items: list[Tree]
+    location: Location
+
+
+@dataclass(slots=True)
+class Mapping:
+    entries: dict[str, Tree]
+    keys: dict[str, Location]
+    location: Location
+
+
+Tree = Scalar | Sequence | Mapping
+
+_WORDS: dict[str, bool | float | None] = {
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+    **dict.fromkeys((".nan", ".NaN", ".NAN"), math.nan),
+    **{sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in (".inf", ".Inf", ".INF")},
+}
+_JSON_WORDS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_INTEGER = re.compile(r"[-+]?[0-9]{1,400}")
+_BASED_INTEGER = re.compile(r"0o[0-7]+|0x[0-9a-fA-F]+")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_SURROGATE_PAIR = re.compile(r"(?<!\\)\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
+_CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
+
+
+def read_tree(source: SourceFile) -> Tree | None:
+    """The file's one document, or None if it is empty."""
+    text = source.text
+    is_json = source.path.lower().endswith(".json") or text.lstrip().startswith("{")
+    if is_json:  # The two ways in which JSON is not YAML 1.1.
+        text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text.replace("\t", " "))
+    builder = _TreeBuilder(source, {**_WORDS, **_JSON_WORDS} if is_json else _WORDS)
+    try:
+        for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            builder.take(event)
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(source, error, "JSON" if is_json else "YAML") from None
+    except yaml.reader.ReaderError as error:
+        before = text.encode()[: error.position].decode(errors="ignore")
+        place = Location(source, before.count("\n") + 1, len(before.rpartition("\n")[2]) + 1)
+        raise TflError("this control character is not allowed", place, "remove it", "syntax") from None
+    return builder.root
+
+
+def _syntax_error(source: SourceFile, error: yaml.MarkedYAMLError, language: str) -> TflError:
+    mark, opened = error.problem_mark, error.context_mark
+    assert mark is not None
+    problem = error.problem or "it cannot be read"
+    unclosed = opened is not None and ("flow" in (error.context or "") or "quoted" in (error.context or ""))
+    if opened and (mark.line >= len(source.lines) - 1 or "simple key" in (error.context or "")):
+        mark = opened if not source.line(mark.line + 1).strip() or not unclosed else mark
+    line = source.line(mark.line + 1)
+    if "\t" in line[: len(line) - len(line.lstrip())]:
+        help = "indent with spaces, not tabs"
+    elif language == "YAML" and (quoted := quoting_help(line)):
+        help = quoted
+    elif opened and unclosed:
+        bracket = source.line(opened.line + 1)[opened.column : opened.column + 1]
+        help = f"check the commas after the {bracket} on line {opened.line + 1}, and that it is closed"
+    else:
+        help = "write each entry as `name: value`, indented as far as its neighbours"
+    return TflError(f"invalid {language}: {problem}", Location(source, mark.line + 1, mark.column + 1), help, "syntax")
+
+
+@dataclass(slots=True)
+class _Open:
+    """A list or mapping whose end has not come yet."""
+
+    tree: Sequence | Mapping
+    anchor: str | None
+    flow: bool
+    count_before: int
+    key: Scalar | None = None
+    merged: tuple[Mapping, ...] = ()
+    height: int = 1
+
+
+class _TreeBuilder:
+    def __init__(self, source: SourceFile, words: dict[str, Any]) -> None:
+        self.source = source
+        self.words = words
+        self.root: Tree | None = None
+        self.open: list[_Open] = []
+        self.anchors: dict[str, tuple[Tree, int, int]] = {}  # With how many values it holds, and how deep.
+        self.count = 0
+        self.count_from_aliases = 0
+
+    def take(self, event: Any) -> None:
+        kind = type(event)
+        if kind is yaml.ScalarEvent:
+            self._finish(self._scalar(event), event.anchor, self.count, 0)
+        elif kind is yaml.SequenceStartEvent or kind is yaml.MappingStartEvent:
+            location = self._locate(event)
+            self._check_tag(event, location)
+            self._check_depth(1, location)
+            tree = Sequence([], location) if kind is yaml.SequenceStartEvent else Mapping({}, {}, location)
+            self.open.append(_Open(tree, event.anchor, bool(event.flow_style), self.count))
+        elif kind is yaml.SequenceEndEvent or kind is yaml.MappingEndEvent:
+            done = self.open.pop()
+            if isinstance(done.tree, Mapping):
+                _merge(done.tree, done.merged)
+            self._finish(done.tree, done.anchor, done.count_before, done.height)
+        elif kind is yaml.AliasEvent:
+            self._alias(event)
+
+    def _locate(self, event: Any) -> Location:
+        start, end = event.start_mark, event.end_mark
+        width = end.column - start.column if end.line == start.line else 0
+        return Location(self.source, start.line + 1, start.column + 1, width)
+
+    def _check_tag(self, event: Any, location: Location) -> None:
+        if event.tag and event.tag not in _CORE_TAGS:
+            help = "a graph file holds plain data only: remove the tag"
+            raise TflError(f"the tag {event.tag} is not allowed", location, help, "syntax")
+
+    def _check_depth(self, height: int, location: Location) -> None:
+        if len(self.open) + height > MAX_NESTING:
+            raise TflError(f"nesting is deeper than the limit of {MAX_NESTING}", location, code="limit")
+
+    def _scalar(self, event: Any) -> Scalar:
+        text, location = event.value, self._locate(event)
+        self._check_tag(event, location)
+        if event.style or (event.tag or "").endswith(":str"):
+            return Scalar(text, text, location, quoted=True)
+        if self.open and self.open[-1].flow and text.count("(") > text.count(")"):
+            help = quoting_help(self.source.line(location.line)) or "close the bracket, and quote the expression"
+            raise TflError(f"this expression stops short at {text}", location, help, "syntax")
+        if text in self.words:
+            return Scalar(self.words[text], text, location)
+        if _INTEGER.fullmatch(text):
+            return Scalar(int(text), text, location)
+        if _BASED_INTEGER.fullmatch(text):
+            return Scalar(int(text, 0), text, location)
+        return Scalar(float(text) if _FLOAT.fullmatch(text) else text, text, location)
+
+    def _alias(self, event: Any) -> None:
+        location = self._locate(event)
+        if event.anchor not in self.anchors:
+            help = f"define &{event.anchor} before it is used, and not around the use"
+            raise TflError(f"there is no anchor called {event.anchor}", location, help, "syntax")
+        tree, size, height = self.anchors[event.anchor]
+        self._check_depth(height, location)
+        self.count_from_aliases += size
+        if self.count_from_aliases > MAX_NODES:
+            raise TflError(f"aliases expand to more than the limit of {MAX_NODES:,} nodes", location, code="limit")
+        self.count += size - 1
+        self._finish(tree, None, self.count, height)
+
+    def _finish(self, tree: Tree, anchor: str | None, count_before: int, height: int) -> None:
+        self.count += 1
+        if anchor:
+            self.anchors[anchor] = (tree, self.count - count_before, height)
+        if not self.open:
+            if self.root is not None and not (isinstance(tree, Scalar) and tree.value is None):
+                raise TflError("the file holds a second document", tree.location, "remove the --- line", "syntax")
+            self.root = self.root or tree
+            return
+        parent = self.open[-1]
+        parent.height = max(parent.height, height + 1)
+        if isinstance(parent.tree, Sequence):
+            parent.tree.items.append(tree)
+        elif parent.key is not None:
+            self._add_entry(parent, parent.tree, parent.key, tree)
+            parent.key = None
+        elif isinstance(tree, Scalar):
+            parent.key = tree
+        else:
+            help = quoting_help(self.source.line(tree.location.line))
+            raise TflError("a key must be a name, not a list or mapping", tree.location, help, "syntax")
+
+    def _add_entry(self, parent: _Open, mapping: Mapping, key: Scalar, value: Tree) -> None:
+        if key.text == "<<" and not key.quoted:
+            for item in value.items if isinstance(value, Sequence) else [value]:
+                if not isinstance(item, Mapping):
+                    raise TflError("<< merges mappings only", key.location, "write <<: *anchor", "syntax")
+                parent.merged += (item,)
+        elif key.text in mapping.entries:
+            help = f"the first is at {mapping.keys[key.text]}; rename or remove one"
+            raise TflError(f"the key {key.text} is repeated", key.location, help, "repeated-key", key.text)
+        else:
+            mapping.entries[key.text] = value
+            mapping.keys[key.text] = key.location
+
+
+def _merge(mapping: Mapping, others: tuple[Mapping, ...]) -> None:
+    for other in others:
+        for name, value in other.entries.items():
+            mapping.entries.setdefault(name, value)
+            mapping.keys.setdefault(name, other.keys[name])

@@ -1,0 +1,1 @@
+"""Graphs that run as they are."""
