@@ -29,10 +29,10 @@ def simplify(program: Program, optimize: bool = True) -> Program:
 def _unmark(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
     if instr.prim in _MARKERS:
         return inputs[:1]
-    return _with_bodies(instr, inputs, [rewritten(body, _unmark) for body in bodies(instr)])
+    return with_bodies(instr, inputs, [rewritten(body, _unmark) for body in bodies(instr)])
 
 
-def _with_bodies(instr: Instr, inputs: list[Tensor], new_bodies: list[Program]) -> Sequence[Tensor]:
+def with_bodies(instr: Instr, inputs: list[Tensor], new_bodies: list[Program]) -> Sequence[Tensor]:
     if not new_bodies:
         return copy_instr(instr, inputs)
     return Instr(instr.prim, inputs, [x.like() for x in instr.outputs], {**instr.attrs, "bodies": new_bodies}).outputs
@@ -82,7 +82,7 @@ class _Simplifier:
                 for i, (operand, parameter) in enumerate(zip(operands, parameters, strict=True))
             ]
             new_bodies.append(Program(parameters, replay(body, arguments, inner.rewrite)))
-        return _with_bodies(instr, inputs, new_bodies)
+        return with_bodies(instr, inputs, new_bodies)
 
     def constant(self, value: Any) -> Tensor:
         # Compared by their bytes, since Python equates 0.0 with -0.0.

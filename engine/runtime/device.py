@@ -59,6 +59,10 @@ class Device(ABC):
     def supports(self, instr: Instr) -> bool:
         """Whether the device has this primitive in these types. What it lacks runs on the host device."""
 
+    def keep(self, array: Array) -> Stored:
+        """A variable's value in the form that is quickest to use in step after step."""
+        return array
+
     @abstractmethod
     def compile(self, program: Program, resident: Collection[int] = ()) -> Executable:
         """The outputs at the positions in `resident` may stay on the device. The others come back as arrays."""

@@ -71,6 +71,9 @@ class Session:
         lowered = prepared.lowered
         if missing := [variable for variable in prepared.read if variable.name not in self.variables]:
             self._initialize(lowered, missing, feeds)
+        for variable in prepared.read:
+            if isinstance(value := self.variables[variable.name], np.ndarray):
+                self.variables[variable.name] = prepared.plan.device.keep(value)
         inputs = self._inputs(self.step, share, feeds, prepared.read)
         *results, status = prepared.plan.run(inputs, self.timings)
         _raise_failure(lowered, status)

@@ -1,0 +1,204 @@
+"""The CPU schedule of contractions: a register tile inside cache blocks, with the fused stores after it.
+
+Tiles and vectors at an edge move back to fit rather than being masked, so there is one version of each loop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from tfl.devices.opencl import expr as x
+from tfl.devices.opencl import functions as f
+from tfl.devices.opencl.contraction import Contraction, stride_of
+from tfl.devices.opencl.cpu_tiling import Tiling, count_vectors
+from tfl.devices.opencl.expr import Expr
+from tfl.devices.opencl.index import ZERO, Index, Var, extent, joint, number, spread, unflatten
+from tfl.devices.opencl.writer import Writer, moved, with_accumulator
+from tfl.engine.program.dims import ceil_div
+
+
+class ContractionSchedule:
+    kind = "contraction"
+
+    def __init__(self, c: Contraction, tiling: Tiling) -> None:
+        self.c, self.t, self.nest = c, tiling, c.nest
+        self.vectors = count_vectors(c, tiling.lanes)
+        self.all_tiles, self.all_panels = ceil_div(c.m, tiling.height), ceil_div(self.vectors, tiling.width)
+        self.grid = [extent(c.batch), ceil_div(self.all_tiles, tiling.tiles), ceil_div(self.all_panels, tiling.panels)]
+        self.items = self.grid[0] * self.grid[1] * self.grid[2]
+        # A pass covers the last inner axes whole, part of the one before them, and one step of each other.
+        self.cut = next(i for i in range(len(c.inner)) if extent(c.inner[i + 1 :]) <= tiling.depth)
+        length = c.inner[self.cut].size
+        self.parts = ceil_div(length, max(1, tiling.depth // extent(c.inner[self.cut + 1 :])))
+        self.along = [Var(ceil_div(length, self.parts)), *c.inner[self.cut + 1 :]]
+        self.parts = ceil_div(length, self.along[0].size)
+        self.passes = extent(c.inner[: self.cut]) * self.parts
+
+    def write(self, w: Writer, item: Index) -> None:
+        _Item(self, w, item).write()
+
+
+class _Item:
+    """Writes the code of one work-item."""
+
+    def __init__(self, schedule: ContractionSchedule, w: Writer, item: Index) -> None:
+        self.s, self.c, self.t, self.w = schedule, schedule.c, schedule.t, w
+        t, c = self.t, self.c
+        batch, self.down, self.across = unflatten(item, schedule.grid)
+        self.batch = spread(batch, c.batch)
+        self.depth, self.panel_size = extent(schedule.along), t.width * t.lanes
+        self.row_size = t.panels * self.panel_size
+        self.sums = w.local_array(c.dtype, t.height * self.row_size * (t.tiles if schedule.passes > 1 else 1))
+        self.packed_b = w.local_array(c.dtype, self.depth * self.row_size) if t.pack_b else None
+        self.packed_a = w.local_array(c.dtype, self.depth * t.height) if t.pack_a else None
+        self.a, self.b, self.stop = c.a, c.b, str(schedule.along[0].size)
+
+    def write(self) -> None:
+        w, s, t = self.w, self.s, self.t
+        with w.loop(Var(s.passes)) as current:
+            self._start_pass(current)
+            if self.packed_b:
+                self._pack_b()
+            with self._block_loop(t.tiles, self.down, s.all_tiles) as tile:
+                first = w.at_most((self.down * t.tiles + tile) * t.height, self.c.m - t.height)
+                sums = tile * (t.height * self.row_size) if s.passes > 1 else ZERO
+                rows = self._rows(first)
+                with self._block_loop(t.panels, self.across, s.all_panels) as panel:
+                    self._multiply(rows, panel, sums + panel * self.panel_size, current)
+                with w.block(f"if ({w.index(current)} == {s.passes - 1})"):
+                    self._finish(first, sums)
+
+    def _start_pass(self, current: Index) -> None:
+        c, s, part = self.c, self.s, self.s.along[0]
+        start, length = current % s.parts * part.size, c.inner[s.cut].size
+        values = self.batch | spread(current // s.parts, c.inner[: s.cut]) | {c.inner[s.cut]: start + part.index}
+        self.a, self.b = x.substitute([c.a, c.b], values)
+        if length % part.size:
+            self.stop = self.w.index(self.w.at_most(number(length) - start, part.size))
+
+    @contextlib.contextmanager
+    def _block_loop(self, count: int, block: Index, total: int) -> Iterator[Index]:
+        """Over the `count` things of one block, the last of which may be short."""
+        stop = self.w.index(self.w.at_most(number(total) - block * count, count)) if total % count else None
+        with self.w.loop(Var(count), stop=stop) as index:
+            yield index
+
+    @contextlib.contextmanager
+    def _inner_loops(self, unroll: int = 1) -> Iterator[None]:
+        along = self.s.along
+        with contextlib.ExitStack() as loops:
+            for var in along:
+                times = 1 if var is not along[-1] else var.size if var.size <= 5 and unroll > 1 else unroll
+                loops.enter_context(self.w.loop(var, stop=self.stop if var is along[0] else None, unroll=times))
+            yield
+
+    def _columns(self, vector: Index, lane: Index) -> Mapping[Var, Index]:
+        """Where the block's `vector` lies among the columns."""
+        *outer, last = self.c.columns
+        lanes, per_row = self.t.lanes, ceil_div(last.size, self.t.lanes)
+        vector = self.across * (self.t.panels * self.t.width) + vector
+        vector = self.w.at_most(vector, self.s.vectors - 1) if self.s.vectors % self.t.width else vector
+        within_row = vector % per_row if outer else vector
+        start = self.w.at_most(within_row * lanes, last.size - lanes) if last.size % lanes else within_row * lanes
+        return spread(vector // per_row, outer) | {last: start + lane}
+
+    def _packed_index(self, panel: Index, vector: Index, step: Index) -> Index:
+        return (panel * self.depth + step) * self.panel_size + vector * self.t.lanes
+
+    def _pack_b(self) -> None:
+        w, t, along = self.w, self.t, self.s.along
+        assert self.packed_b
+        across_memory = stride_of(self.c.b, self.c.columns[-1]) != 1
+        if across_memory and stride_of(self.c.b, self.c.inner[-1]) == 1 and self._can_transpose():
+            self._pack_b_transposed()
+            return
+        with contextlib.ExitStack() as loops:
+            # Read in the order of memory.
+            loops.enter_context(contextlib.nullcontext() if across_memory else self._inner_loops())
+            panel = loops.enter_context(self._block_loop(t.panels, self.across, self.s.all_panels))
+            vector, lane = loops.enter_context(w.loop(Var(t.width), unroll=1 if across_memory else t.width)), loops.enter_context(w.vectors(t.lanes))
+            (value,) = x.substitute([self.b], self._columns(panel * t.width + vector, lane))
+            loops.enter_context(self._inner_loops() if across_memory else contextlib.nullcontext())
+            w.store(self.packed_b, self._packed_index(panel, vector, joint(along)) + lane, w.value(value, t.lanes))
+
+    def _can_transpose(self) -> bool:
+        last, lanes = self.s.along[-1], self.t.lanes
+        shortest = self.c.inner[-1].size % last.size or last.size
+        return lanes > 1 and shortest >= lanes and (self.b.index is not None and self.b.index.stride(last) == 1)
+
+    def _pack_b_transposed(self) -> None:
+        """Loads square blocks along the inner axis, and turns them in registers."""
+        w, t, (*outer, last) = self.w, self.t, self.s.along
+        assert self.packed_b
+        c_type = f.register_type(self.c.dtype, t.lanes)
+        with contextlib.ExitStack() as loops:
+            panel = loops.enter_context(self._block_loop(t.panels, self.across, self.s.all_panels))
+            vector = loops.enter_context(w.loop(Var(t.width)))
+            column = Var(t.lanes)
+            (value,) = x.substitute([self.b], self._columns(panel * t.width + vector, column.index))
+            for var in outer:
+                loops.enter_context(w.loop(var, stop=self.stop if var is outer[0] else None))
+            length = str(last.size) if outer else self.stop
+            step = w.index(loops.enter_context(w.loop(Var(last.size), stop=length, step=t.lanes)))
+            start = w.let(last.size, f"{step} < {length} - {t.lanes} ? {step} : {length} - {t.lanes}")
+            lane = loops.enter_context(w.vectors(t.lanes))
+            rows = [w.value(x.substitute([value], {column: number(i), last: start + lane})[0]) for i in range(t.lanes)]
+            for _ in range(t.lanes.bit_length() - 1):
+                pairs = list(zip(rows[::2], rows[1::2], strict=True))
+                rows = [w.declare(c_type, f"({c_type})({a}.{half}, {b}.{half})") for half in ("even", "odd") for a, b in pairs]
+            for i, row in enumerate(rows):
+                position = joint(self.s.along).substitute({last: start + i})
+                w.store(self.packed_b, self._packed_index(panel, vector, position) + lane, row)
+
+    def _rows(self, first: Index) -> list[Expr]:
+        """The tile's elements of `a`, at the inner loops' position."""
+        w, height = self.w, self.t.height
+        rows = [self._anchored(x.substitute([self.a], spread(first + i, self.c.rows))[0]) for i in range(height)]
+        if self.packed_a is None:
+            return rows
+        position = joint(self.s.along) * height
+        with self._inner_loops():
+            values = [w.value(row) for row in rows]
+            for i, value in enumerate(values):
+                w.store(self.packed_a, position + i, value)
+        return [x.load(self.packed_a, position + i) for i in range(height)]
+
+    def _anchored(self, load: Expr) -> Expr:
+        """The same load, with all that the inner loops do not change worked out before them."""
+        assert load.index
+        moving = {*self.s.along, self.w.lane}
+        fixed = Index({atom: scale for atom, scale in load.index.terms.items() if atom not in moving})
+        return x.load(self.w.offset_pointer(load.data, fixed), load.index - fixed)
+
+    def _multiply(self, rows: list[Expr], panel: Index, sums: Index, current: Index) -> None:
+        w, t = self.w, self.t
+        c_type = f.register_type(self.c.dtype, t.lanes)
+        with w.vectors(t.lanes) as lane:
+            if self.packed_b:
+                step = joint(self.s.along)
+                columns = [x.load(self.packed_b, self._packed_index(panel, number(j), step) + lane) for j in range(t.width)]
+            else:
+                columns = [x.substitute([self.b], self._columns(panel * t.width + j, lane))[0] for j in range(t.width)]
+            columns = [self._anchored(column) for column in columns]
+            places = {(i, j): sums + i * self.row_size + j * t.lanes + lane for i in range(t.height) for j in range(t.width)}
+            totals = {cell: w.declare(c_type, "0", "total") for cell in places}
+            if self.s.passes > 1:
+                with w.block(f"if ({w.index(current)} > 0)"):
+                    for cell, place in places.items():
+                        w.line(f"{totals[cell]} = {w.value(x.load(self.sums, place))};")
+            with self._inner_loops(unroll=2):
+                # The shorter side stays in registers while the other passes through one.
+                for i, j in sorted(places, key=lambda cell: cell if t.width <= t.height else cell[::-1]):
+                    w.line(f"{totals[i, j]} += {w.value(rows[i])} * {w.value(columns[j])};")
+            for cell, place in places.items():
+                w.store(self.sums, place, totals[cell])
+
+    def _finish(self, first: Index, sums: Index) -> None:
+        w, t = self.w, self.t
+        with w.loop(Var(t.height)) as row:
+            stores = moved(self.c.nest.stores, self.batch | spread(first + row, self.c.rows))
+            w.hoist([store.value for store in stores], frozenset(self.c.columns))
+            with self._block_loop(t.panels * t.width, self.across, self.s.vectors) as vector, w.vectors(t.lanes) as lane:
+                total = x.load(self.sums, sums + row * self.row_size + vector * t.lanes + lane)
+                w.store_all(with_accumulator(moved(stores, self._columns(vector, lane)), total))

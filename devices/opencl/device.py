@@ -1,0 +1,46 @@
+"""The OpenCL device."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from tfl.devices.opencl.driver import Driver, DriverError, describe_target
+from tfl.devices.opencl.executable import CompiledStep
+from tfl.devices.opencl.inlining import VIEWS
+from tfl.devices.opencl.rewrites import prepare
+from tfl.engine.program.convolution import CONVOLUTIONS
+from tfl.engine.program.dtypes import FLOAT64, Array
+from tfl.engine.program.elementwise import ELEMENTWISE
+from tfl.engine.program.ir import Instr, Program
+from tfl.engine.runtime.device import Device, Executable, Stored
+from tfl.graphio.diagnostics import TflError
+
+_PRIMITIVES = frozenset({
+    *ELEMENTWISE, *VIEWS, *CONVOLUTIONS, "constant", "iota", "pad", "concat", "take", "scatter_add", "overlap_add",
+    "reduce", "cumsum", "dot", "scan", "while", "cond",
+})  # fmt: skip
+
+
+class OpenCLDevice(Device):
+    def __init__(self, name: str, device: Any) -> None:
+        self.name = name
+        self.driver = Driver(device)
+        self.target = describe_target(device)
+        self.memory_bytes = device.global_mem_size
+        self.largest_tensor_bytes = device.max_mem_alloc_size
+
+    def supports(self, instr: Instr) -> bool:
+        types = {tensor.dtype for tensor in (*instr.inputs, *instr.outputs)}
+        lacking = any(dtype.kind == "T" or (dtype == FLOAT64 and not self.target.has_double) for dtype in types)
+        return instr.prim in _PRIMITIVES and not lacking
+
+    def keep(self, array: Array) -> Stored:
+        return array if array.dtype.kind == "T" else self.driver.upload(array)
+
+    def compile(self, program: Program, resident: Collection[int] = ()) -> Executable:
+        try:
+            return CompiledStep(prepare(program, self.target), resident, self.driver, self.target, self.name)
+        except DriverError as error:
+            message = f"{self.name} could not compile this step: {str(error)[:2000]}"
+            raise TflError(message, help="--device numpy needs no driver", code="device") from None

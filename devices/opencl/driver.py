@@ -1,0 +1,133 @@
+"""Devices, buffers and compiled programs, through pyopencl."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tfl.devices.cache import cache_folder, recall, remember
+from tfl.devices.opencl.target import Target
+from tfl.engine.program.dims import Shape
+from tfl.engine.program.dtypes import Array, DType
+from tfl.engine.runtime.device import Resident
+
+# Both are read when the libraries load. pyopencl's own caches would be outside ours, and take locks.
+os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+os.environ.setdefault("POCL_CACHE_DIR", str(cache_folder() / "pocl"))
+
+import pyopencl
+
+cl: Any = pyopencl
+Buffer = Any
+DriverError: type[Exception] = pyopencl.Error
+
+
+def list_devices() -> list[Any]:
+    """Every device of every platform, GPUs first."""
+    devices = []
+    for platform in cl.get_platforms():
+        try:
+            devices += platform.get_devices()
+        except cl.Error:  # A driver that is installed for hardware that is not.
+            continue
+    return sorted(devices, key=lambda device: not is_gpu(device))
+
+
+def is_gpu(device: Any) -> bool:
+    return bool(device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR))
+
+
+def describe_target(device: Any) -> Target:
+    """TFL_OPENCL_SCHEDULE=gpu or cpu overrides the device's kind, so that either schedule can be tested anywhere."""
+    schedule = os.environ.get("TFL_OPENCL_SCHEDULE", "").lower()
+    vector_bytes = 4 * max(device.native_vector_width_float, device.preferred_vector_width_float)
+    is_arm = os.uname().machine in ("arm64", "aarch64") if hasattr(os, "uname") else False
+    cores = device.max_compute_units
+    if not is_gpu(device) and hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return Target(
+        is_gpu=schedule == "gpu" or (schedule != "cpu" and is_gpu(device)),
+        units=cores,
+        vector_bytes=vector_bytes,
+        registers=32 if vector_bytes >= 64 or is_arm else 16,
+        local_bytes=device.local_mem_size,
+        group_size=1 << (min(256, device.max_work_group_size, device.max_work_item_sizes[0]).bit_length() - 1),
+        has_double=bool(device.double_fp_config) and os.environ.get("TFL_OPENCL_DOUBLE") != "0",
+    )
+
+
+class Driver:
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self.context = cl.Context([device])
+        self.queue = cl.CommandQueue(self.context)
+        self.identity = f"{device.platform.version} {device.name} {device.driver_version}"
+        self._spare: dict[int, list[Buffer]] = defaultdict(list)
+        self._programs: dict[str, Any] = {}
+
+    def allocate(self, nbytes: int) -> Buffer:
+        spare = self._spare[nbytes]
+        return spare.pop() if spare else cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+
+    def release(self, buffer: Buffer, nbytes: int) -> None:
+        """Keeps a variable's old buffer for its next value, so that steps allocate nothing."""
+        self._spare[nbytes].append(buffer)
+
+    def write(self, buffer: Buffer, array: Array) -> Any:
+        """Queues a copy. The event that it gives must be kept until the queue is finished."""
+        if array.size:
+            return cl._cl._enqueue_write_buffer(self.queue, buffer, np.ascontiguousarray(array), is_blocking=False)
+        return None
+
+    def read(self, buffer: Buffer, array: Array, offset: int = 0, wait: bool = True) -> Any:
+        if array.size:
+            return cl._cl._enqueue_read_buffer(self.queue, buffer, array, offset, is_blocking=wait)
+        return None
+
+    def upload(self, array: Array) -> DeviceArray:
+        result = DeviceArray(self, array.dtype, array.shape, array.nbytes)
+        if event := self.write(result.buffer, array):
+            event.wait()
+        return result
+
+    def build(self, source: str) -> Any:
+        if source not in self._programs:
+            with warnings.catch_warnings(action="ignore"):  # pyopencl warns about any output of the compiler.
+                self._programs[source] = self._build(source)
+            if len(self._programs) > 64:
+                del self._programs[next(iter(self._programs))]
+        return self._programs[source]
+
+    def _build(self, source: str) -> Any:
+        exact = self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        options = b"-w -cl-std=CL1.2" + b" -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact and is_gpu(self.device))
+        # PoCL has a cache of its own, and asking it for a binary compiles every kernel a second time.
+        caches_itself, key = "PoCL" in self.identity or "pocl" in self.identity, self.identity + source
+        binary = None if caches_itself else recall("program", key)
+        program = cl._cl._Program(self.context, [self.device], [binary]) if binary else cl._cl._Program(self.context, source)
+        program._build(options, [self.device])
+        if not caches_itself and not binary:
+            remember("program", key, bytes(program.get_info(cl.program_info.BINARIES)[0]))
+        return program
+
+
+class DeviceArray(Resident):
+    __slots__ = ("buffer", "driver", "dtype", "nbytes", "shape")
+
+    def __init__(self, driver: Driver, dtype: DType, shape: Shape, nbytes: int) -> None:
+        self.driver, self.dtype, self.shape, self.nbytes = driver, dtype, shape, nbytes
+        self.buffer = None
+        self.buffer = driver.allocate(nbytes)
+
+    def __del__(self) -> None:
+        if self.buffer is not None:
+            self.driver.release(self.buffer, self.nbytes)
+
+    def to_host(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        self.driver.read(self.buffer, array)
+        return array

@@ -1,0 +1,126 @@
+"""Joins loop nests that walk the same elements, so that values pass between them in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from tfl.devices.opencl import expr as x
+from tfl.devices.opencl.expr import Expr, Region
+from tfl.devices.opencl.index import Index, Var, extent, joint
+from tfl.devices.opencl.nests import Nest, Step, Store
+
+MOST_BUFFERS = 48  # Drivers need allow only 1,024 bytes of arguments.
+_MOST_OPERATIONS = 256
+_SIBLING_REACH = 6  # How far back a nest looks for another that reads the same data.
+
+
+def fuse(steps: Sequence[Step], outputs: Collection[Region]) -> list[Step]:
+    fused: list[Step] = []
+    writer: dict[Region, int] = {}
+    for step in _scalars_first(steps):
+        latest = max((writer.get(region, -1) for region in step.reads), default=-1)
+        position = len(fused)
+        if isinstance(step, Nest) and not step.product and not step.sweep:
+            for candidate in dict.fromkeys([latest, *range(len(fused) - 1, max(latest, len(fused) - _SIBLING_REACH), -1)]):
+                host = fused[candidate] if candidate >= 0 else None
+                if isinstance(host, Nest) and (joined := _join(host, step, candidate == latest)):
+                    fused[position := candidate] = joined
+                    break
+        if position == len(fused):
+            fused.append(step)
+        writer |= dict.fromkeys(step.writes, position)
+    return _without_dead_stores(fused, outputs)
+
+
+def _scalars_first(steps: Sequence[Step]) -> list[Step]:
+    """Moves up the scalars that need only inputs, such as a learning rate, so that they hold back no fusion."""
+    late: set[Region] = set()
+    first, rest = [], []
+    for step in steps:
+        if isinstance(step, Nest) and not step.axes and late.isdisjoint(step.reads):
+            first.append(step)
+        else:
+            rest.append(step)
+            late.update(step.writes)
+    return [*first, *rest]
+
+
+def _without_dead_stores(steps: list[Step], outputs: Collection[Region]) -> list[Step]:
+    live, kept = set(outputs), []
+    for step in reversed(steps):
+        if isinstance(step, Nest):
+            step = replace(step, stores=[store for store in step.stores if store.region in live])
+        if step.writes:
+            live.update(step.reads)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _reductions(nest: Nest) -> set[tuple[Var, ...]]:
+    return {expr.data[1] for expr in x.walk(nest.exprs) if expr.op == "reduce"}
+
+
+def _join(host: Nest, guest: Nest, guest_uses_host: bool) -> Nest | None:
+    if host.sweep or extent(host.axes) != extent(guest.axes):
+        return None
+    reductions = _reductions(guest)
+    if (reductions and reductions != _reductions(host)) or len({*host.reads, *host.writes, *guest.reads}) >= MOST_BUFFERS:
+        return None
+    made = {store.region: store for store in host.stores}
+    loads = x.loads_in(guest.exprs)
+    if guest_uses_host:
+        shared = next(load for load in loads if load.data in made)
+        assert shared.index
+        alignment = _align(host.axes, made[shared.data].index, guest.axes, shared.index)
+    elif not host.product and (not guest.axes or not {load.data for load in loads}.isdisjoint(host.reads)):
+        alignment = _align(host.axes, joint(host.axes), guest.axes, joint(guest.axes))
+    else:
+        return None
+    if alignment is None:
+        return None
+    axes, values = alignment
+    host, guest = host.substituted(axes, values), guest.substituted(axes, values)
+    forwarded = {x.load(store.region, store.index): store.value for store in host.stores}
+    exprs = x.transform(guest.exprs, forwarded.get, {})
+    stores = [Store(store.region, store.index, expr) for store, expr in zip(guest.stores, exprs, strict=True)]
+    joined = replace(host, stores=host.stores + stores, nodes=host.nodes | guest.nodes)
+    parts = x.walk(joined.exprs)
+    if len(parts) > _MOST_OPERATIONS or any(part.op == "load" and part.data in made for part in parts):
+        return None
+    if any(map(_guards_reduction, parts)) or (axes and any(store.index.stride(axes[-1]) != 1 for store in stores)):
+        return None
+    return joined
+
+
+def _guards_reduction(expr: Expr) -> bool:
+    return expr.op == "branch" and any(part.op == "reduce" for part in x.walk(expr.args))
+
+
+@dataclass
+class _Unmatched:
+    """The part of an axis that is still to be matched."""
+
+    axis: Var
+    stride: int
+    size: int
+
+
+def _align(host: list[Var], written: Index, guest: list[Var], read: Index) -> tuple[list[Var], dict[Var, Index]] | None:
+    """Axes fine enough to serve both nests so that the two indices move together, and the old axes' values."""
+    sides = [
+        sorted((_Unmatched(axis, index.stride(axis) or 0, axis.size) for axis in axes), key=lambda part: -part.stride)
+        for index, axes in ((written, host), (read, guest))
+    ]
+    pieces: dict[Var, list[Var]] = {axis: [] for axis in (*host, *guest)}
+    while sides[0] and sides[1]:
+        a, b = sides[0][-1], sides[1][-1]
+        piece = Var(min(a.size, b.size))
+        if a.stride != b.stride or a.size % piece.size or b.size % piece.size:
+            return None
+        for side, part in zip(sides, (a, b), strict=True):
+            pieces[part.axis].insert(0, piece)
+            part.stride, part.size = part.stride * piece.size, part.size // piece.size
+            if part.size == 1:
+                side.pop()
+    return [piece for axis in host for piece in pieces[axis]], {axis: joint(parts) for axis, parts in pieces.items()}

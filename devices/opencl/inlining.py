@@ -1,0 +1,94 @@
+"""Decides which tensors get memory. The others are computed inside the kernels that use them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from tfl.engine.program.elementwise import ELEMENTWISE
+from tfl.engine.program.ir import Instr, Program, Tensor
+
+VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "split", "windows"})
+_CHEAP = frozenset({
+    "add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "select", "cast",
+    "equal", "not_equal", "less", "less_equal", "and", "or", "not",
+})  # fmt: skip
+_COSTLY = 8
+_MOST_RECOMPUTED = 4  # Operations that are cheaper to redo than a trip to memory.
+_MOST_INLINED = 96  # Bounds a kernel's size, and the recursion that builds it.
+_MOST_SOURCES = 24
+
+
+class _Inlined(NamedTuple):
+    cost: int
+    sources: frozenset[Tensor]
+
+
+def taps(instr: Instr) -> int:
+    """How many windows can cover one element of an `overlap_add`."""
+    size, stride = instr.inputs[0].shape[instr.attrs["axis"] + 1], instr.attrs["stride"]
+    return int(-(-size // stride) if instr.attrs["dilation"] == 1 else size)
+
+
+def _can_inline(instr: Instr) -> bool:
+    if instr.prim == "overlap_add":
+        return taps(instr) == 1
+    return instr.prim in ELEMENTWISE or instr.prim in VIEWS or instr.prim in ("pad", "concat", "take", "iota", "constant")
+
+
+def choose_stored(program: Program) -> set[Tensor]:
+    users: dict[Tensor, dict[Instr, None]] = defaultdict(dict)
+    for instr in program.instrs:
+        for tensor in instr.inputs:
+            users[tensor][instr] = None
+    outputs = set(program.outputs)
+    reads = _count_reads(program, users, outputs)
+    stored: set[Tensor] = set()
+    inlined: dict[Tensor, _Inlined] = {}
+    for instr in program.instrs:
+        parts = [inlined.get(tensor) or _Inlined(0, frozenset([tensor])) for tensor in dict.fromkeys(instr.inputs)]
+        own = 0 if instr.prim in VIEWS or not parts else 1 if instr.prim in _CHEAP else _COSTLY
+        whole = _Inlined(own + sum(part.cost for part in parts), frozenset().union(*(part.sources for part in parts)))
+        for tensor in instr.outputs:
+            too_large = whole.cost > _MOST_INLINED or len(whole.sources) > _MOST_SOURCES
+            if tensor in outputs or not _can_inline(instr) or too_large or _pays_to_store(tensor, whole, reads, users):
+                stored.add(tensor)
+            else:
+                inlined[tensor] = whole
+    return stored
+
+
+def _count_reads(program: Program, users: dict[Tensor, dict[Instr, None]], outputs: set[Tensor]) -> dict[Tensor, float]:
+    """How often each element of each tensor is read, seen through views."""
+    reads: dict[Tensor, float] = defaultdict(float, dict.fromkeys(outputs, 1.0))
+    for instr in reversed(program.instrs):
+        for position, tensor in enumerate(instr.inputs):
+            if tensor in instr.inputs[:position]:
+                continue
+            if instr.prim in VIEWS:
+                count = sum(reads[output] * output.size for output in instr.outputs)
+            elif instr.prim in ELEMENTWISE or instr.prim == "take":
+                count = instr.output.size
+            elif instr.prim in ("dot", "scan", "while", "cond"):
+                count = 1000 * tensor.size
+            else:
+                count = tensor.size
+            reads[tensor] += count / max(tensor.size, 1)
+    return reads
+
+
+def _pays_to_store(
+    tensor: Tensor, inlined: _Inlined, reads: dict[Tensor, float], users: dict[Tensor, dict[Instr, None]]
+) -> bool:
+    if reads[tensor] <= 1 or inlined.cost == 0 or tensor.prim in VIEWS:
+        return False
+    if reads[tensor] >= 1000:
+        return True
+    large = [source for source in inlined.sources if 4 * source.size > tensor.size]
+    if reads[tensor] > 8:  # It is broadcast, so it is small beside its users.
+        return inlined.cost > 1
+    # A product's result is in registers anyway, so what is made of it alone is as cheap to store as it is.
+    finishes_product = any(source.prim == "dot" and len(users[source]) == 1 and reads[source] <= 1 for source in large)
+    return inlined.cost > _MOST_RECOMPUTED or len(large) > 1 or finishes_product
+
+

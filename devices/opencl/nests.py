@@ -1,0 +1,126 @@
+"""Loop nests: what a Program becomes before it is scheduled for a device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tfl.devices.opencl.expr import Expr, Region, indices_in, load, loads_in, make, merge_axes, substitute
+from tfl.devices.opencl.index import ZERO, Index, Var, dense_strides, extent, weighted
+from tfl.engine.program.dims import Shape
+from tfl.engine.program.dtypes import INT64
+
+
+class Home(NamedTuple):
+    """Where a tensor's elements lie."""
+
+    region: Region
+    strides: Sequence[int]
+    offset: Index = ZERO
+
+    def index(self, coordinates: Sequence[Index]) -> Index:
+        return weighted([*coordinates, self.offset], [*self.strides, 1])
+
+    def load(self, coordinates: Sequence[Index]) -> Expr:
+        return load(self.region, self.index(coordinates))
+
+    def row(self, position: Index) -> Home:
+        return Home(self.region, self.strides[1:], self.offset + position * self.strides[0])
+
+
+def dense_home(region: Region, shape: Shape) -> Home:
+    return Home(region, dense_strides(shape))
+
+
+class Store(NamedTuple):
+    region: Region
+    index: Index
+    value: Expr
+
+
+class Product(NamedTuple):
+    """The sum over `inner` of `a * b`. `a` is a plain load; `b` depends on the nest's last axis, and `a` does not."""
+
+    a: Expr
+    b: Expr
+    inner: Sequence[Var]
+
+
+class Sweep(NamedTuple):
+    """Work that must go in order along `along`: a running sum, or adding updates to the rows that `target` names."""
+
+    along: Var
+    target: Var | None = None  # For a scatter: the axis of rows, which start as zeros.
+    row: Index = ZERO
+
+
+@dataclass(eq=False)
+class Nest:
+    """For every point of `axes`, the stores. With a product, they may use its `accumulator`."""
+
+    axes: list[Var]
+    stores: list[Store]
+    product: Product | None = None
+    sweep: Sweep | None = None
+    nodes: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def exprs(self) -> list[Expr]:
+        row = [make("position", INT64, index=self.sweep.row)] if self.sweep else []
+        return [*(store.value for store in self.stores), *row, *(self.product[:2] if self.product else ())]
+
+    @property
+    def indices(self) -> list[Index]:
+        return [*(store.index for store in self.stores), *indices_in(self.exprs)]
+
+    @property
+    def reads(self) -> list[Region]:
+        return list(dict.fromkeys(expr.data for expr in loads_in(self.exprs)))
+
+    @property
+    def writes(self) -> list[Region]:
+        return [store.region for store in self.stores]
+
+    @property
+    def flops(self) -> int:
+        return 2 * extent([*self.axes, *self.product.inner]) if self.product else 0
+
+    def substituted(self, axes: Sequence[Var], values: Mapping[Var, Index]) -> Nest:
+        exprs = substitute(self.exprs, values)
+        stores = [Store(s.region, s.index.substitute(values), value) for s, value in zip(self.stores, exprs, strict=False)]
+        product = self.product and Product(exprs[-2], exprs[-1], self.product.inner)
+        return replace(self, axes=list(axes), stores=stores, product=product)
+
+    def merged(self) -> Nest:
+        """The same nest, with as few axes as its indices allow."""
+        return self.substituted(*merge_axes(self.axes, self.indices))
+
+
+@dataclass(eq=False)
+class Control:
+    """A loop or branch, which the host drives."""
+
+    kind: str  # scan, while or cond
+    bodies: list[list[Step]]
+    writes: list[Region]
+    counter: Var
+    limit: int | None = None
+    flag: Home | None = None  # The boolean that the host reads.
+    carried: list[Region] = field(default_factory=list)
+
+    @property
+    def reads(self) -> list[Region]:
+        inner = [region for step in all_steps(self.bodies) for region in step.reads]
+        return inner + self.carried + ([self.flag.region] if self.flag else [])
+
+
+Step = Nest | Control
+
+
+def all_steps(bodies: Sequence[Sequence[Step]]) -> Iterator[Step]:
+    for body in bodies:
+        for step in body:
+            yield step
+            if isinstance(step, Control):
+                yield from all_steps(step.bodies)

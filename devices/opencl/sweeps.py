@@ -1,0 +1,40 @@
+"""Running sums and scatters. Each work-item owns whole columns, so the order of additions is fixed."""
+
+from __future__ import annotations
+
+from tfl.devices.opencl import expr as x
+from tfl.devices.opencl import functions as f
+from tfl.devices.opencl.index import Var, extent, spread
+from tfl.devices.opencl.nests import Nest
+from tfl.devices.opencl.reductions import widest
+from tfl.devices.opencl.target import Kernel, Target
+from tfl.devices.opencl.writer import Writer, moved
+from tfl.engine.program.dims import ceil_div
+
+
+def schedule_sweep(nest: Nest, target: Target) -> Kernel:
+    assert nest.sweep
+    (along, rows, row), w = nest.sweep, Writer(target)
+    (store,) = nest.stores
+    columns = [axis for axis in nest.axes if axis not in (along, rows)]
+    lanes = 1
+    if columns and not target.is_gpu and store.index.stride(columns[-1]) == 1:
+        lanes = widest(columns[-1].size & -columns[-1].size, 16)  # A divisor: columns must not overlap here.
+    count = extent(columns) // lanes
+    group = target.group_size if target.is_gpu else 1
+    w.line(f"if (get_global_id(0) >= {count}) return;")
+    with w.vectors(lanes) as lane:
+        (store,) = moved([store], spread(w.let(count, "get_global_id(0)") * lanes + lane, columns))
+        total, plus = x.scalar(0, store.value.dtype), x.make("add", store.value.dtype, [store.value] * 2)
+        if rows is None:
+            running = w.declare(f.register_type(total.dtype, lanes), w.value(total, lanes), "total")
+            with w.loop(along):
+                w.line(f"{running} = {f.apply('add', plus, [running, w.value(store.value, lanes)], lanes)};")
+                w.store(store.region, store.index, running)
+        else:
+            with w.loop(Var(rows.size)) as each:
+                w.store(store.region, store.index.substitute({rows: each}), w.value(total, lanes))
+            with w.loop(along):
+                index = store.index.substitute({rows: row})
+                w.store(store.region, index, w.value(x.make("add", total.dtype, (x.load(store.region, index), store.value)), lanes))
+    return w.finish("cumsum" if rows is None else "scatter", ceil_div(count, group), group, nest.nodes)
