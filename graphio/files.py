@@ -100,6 +100,16 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def require_writable(path: str | Path | None) -> None:
+    """Finds out before the work, and not after it, that its result has nowhere to go."""
+    if path is not None and str(path) != "-" and (os.path.isfile(path) or not os.path.exists(path) or os.path.isdir(path)):
+        with writing(path):
+            if os.path.isdir(path):
+                raise IsADirectoryError("it is a folder")
+            if not os.access(Path(os.path.realpath(path)).parent, os.W_OK):
+                raise PermissionError("its folder is missing or read-only")
+
+
 def write_text(path: str | Path, text: str) -> None:
     with atomic_file(path) as file:
         file.write(text.encode())

@@ -17,8 +17,9 @@ TRAIN_KEYS = (
     *PHASE_KEYS,
     *("metrics", "freeze", "phases", "data", "validation", "batch_size", "epochs", "steps", "shuffle", "summaries"),
 )
-SOURCE_KEYS = ("file", "key", "columns", "header", "fill", "window", "offset")
+SOURCE_KEYS = ("file", "key", "columns", "header", "fill", "window", "offset", "decimal")
 DEFAULT_OPTIMIZER = "sgd"
+DEFAULT_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Source:
     fill: str | None = None
     window: int | None = None
     offset: int = 0
+    decimal: str | None = None
     location: Location | None = None
 
     def __str__(self) -> str:
@@ -124,6 +126,9 @@ def read_source(tree: Tree) -> Source:
         raise TflError("a data source needs a file", tree.location, "write {file: table.csv, columns: [a]}", "format")
     if "offset" in entries and "window" not in entries:
         raise TflError("offset shifts windows, and there is no window", tree.keys["offset"], "add window", "format")
+    decimal = fields.text(entries["decimal"], "decimal") if "decimal" in entries else None
+    if decimal not in (None, ".", ","):
+        raise fields.wrong_value(entries["decimal"], "decimal", "'.' or ','")
     file, key = split_key(fields.text(entries["file"], "file"))
     return Source(
         file,
@@ -133,6 +138,7 @@ def read_source(tree: Tree) -> Source:
         fields.text(entries["fill"], "fill") if "fill" in entries else None,
         fields.integer(entries["window"], "window", 1) if "window" in entries else None,
         fields.integer(entries["offset"], "offset", 0) if "offset" in entries else 0,
+        decimal,
         tree.location,
     )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from tfl.devices.opencl.driver import Driver, DriverError, describe_target
@@ -23,8 +23,10 @@ _PRIMITIVES = frozenset({
 
 
 class OpenCLDevice(Device):
-    def __init__(self, name: str, device: Any) -> None:
+    def __init__(self, name: str, device: Any, require_usable: Callable[[], None]) -> None:
+        """`require_usable` may wait for the driver's test, so it is called as late as is safe: before a launch."""
         self.name = name
+        self.require_usable = require_usable
         self.driver = Driver(device)
         self.target = describe_target(device)
         self.memory_bytes = device.global_mem_size
@@ -40,7 +42,10 @@ class OpenCLDevice(Device):
 
     def compile(self, program: Program, resident: Collection[int] = ()) -> Executable:
         try:
-            return CompiledStep(prepare(program, self.target), resident, self.driver, self.target, self.name)
+            step = CompiledStep(prepare(program, self.target), resident, self.driver, self.target, self.name)
         except DriverError as error:
+            self.require_usable()
             message = f"{self.name} could not compile this step: {str(error)[:2000]}"
             raise TflError(message, help="--device numpy needs no driver", code="device") from None
+        self.require_usable()
+        return step

@@ -92,6 +92,11 @@ class Node(Origin):
     def is_variable(self) -> bool:
         return self.op.name == "variable"
 
+    @property
+    def user_location(self) -> Location | None:
+        """Its place in the user's files: for a node of a block that ships with tfl, the call."""
+        return diagnostic_at(Diagnostic("", self.location), self.calls).location
+
     def needs(self) -> Iterable[Ref]:
         """What must run for this node to run. A variable's initial value is computed apart from any step."""
         if self.is_variable:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import ChainMap
 from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -19,6 +20,7 @@ from tfl.graphio.diagnostics import TflError
 from tfl.graphio.limits import MAX_RANK
 
 _SUBJECTS = {"index": "indexing", "literal": "this constant", "body_input": "scan"}
+_WRITTEN_OUT = ("literal", "constant", "list")  # What they hold is meant, even if it is not finite.
 _MOST_ELEMENTS = 2**56
 
 
@@ -101,9 +103,13 @@ class Tracer:
         else:
             result = op.function(**arguments)
         if isinstance(result, Tensor):
-            return self._finish(node, result, since)
-        if isinstance(result, list) and op.name != "list":
-            return [self._finish(node, to_tensor(item), since) for item in result]
+            result = self._finish(node, result, since)
+        elif isinstance(result, list) and op.name != "list":
+            result = [self._finish(node, to_tensor(item), since) for item in result]
+        if self.check_numerics and op.name not in _WRITTEN_OUT:
+            sources = [] if node.is_variable else _floats(self.resolve([v for v in node.args.values() if not isinstance(v, Body)]))
+            for tensor in _floats(result):
+                fail_unless_finite(settle(tensor), "it holds" if node.is_variable else f"{op.name} makes", sources)
         return result
 
     def _finish(self, node: Node, result: Tensor, since: int) -> Tensor:
@@ -116,8 +122,6 @@ class Tracer:
         if result.origin is not None or (result.producer.serial < since if result.producer else result not in self.step.unfed):
             result = identity(result)
         result.origin = node
-        if self.check_numerics and result.dtype.kind == "f" and node.op.name not in ("literal", "constant"):
-            fail_unless_finite(settle(result), f"{node.op.name} makes")
         return result
 
     def resolve(self, value: Value) -> Any:
@@ -149,6 +153,13 @@ class Tracer:
         if help is None and not node.op.internal:
             help = f"it is called as {node.op.usage}"
         return error_at(node, error.sentence(_SUBJECTS.get(node.op.name, node.op.name)), help, error.code)
+
+
+def _floats(value: Any) -> list[Tensor]:
+    if isinstance(value, list):
+        return [tensor for item in value for tensor in _floats(item)]
+    is_float = isinstance(value, Tensor | Variable) or (isinstance(value, float) and math.isinf(value))
+    return [tensor] if is_float and (tensor := to_tensor(value)).dtype.kind == "f" else []
 
 
 def _is_inside(node: Node, control: Node) -> bool:

@@ -16,7 +16,7 @@ from tfl.engine.program import primitives as p
 from tfl.engine.program.dtypes import FLOATS
 from tfl.engine.program.errors import OpError, require, require_family
 from tfl.engine.program.gradients import backpropagate
-from tfl.engine.program.ir import Tensor, ancestors
+from tfl.engine.program.ir import Tensor, ancestors, emit
 from tfl.graphio.diagnostics import did_you_mean
 
 FAMILY = "Calculus"
@@ -44,7 +44,7 @@ def gradients(ys: Tensors, xs: Raw) -> Tensors:
             raise OpError("needs floats", tensor, help="write literals with a decimal point, as 3.0", code="type")
         require_family(tensor, FLOATS)
     if current_step().types_only:
-        results = [x.like() for x in likes]
+        results = [emit("unknown", [*ys, x.like()], x.dtype, x.shape, x.weak) for x in likes]
     else:
         results = [e.cast(g or p.zeros_like(x), x.dtype, x.weak) for g, x in zip(_gradients(ys, targets), likes, strict=True)]
     return results if isinstance(xs, list) else results[0]

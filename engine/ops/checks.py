@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import fail_if
@@ -12,9 +14,13 @@ from tfl.engine.program.ir import Tensor
 FAMILY = "Checks"
 
 
-def fail_unless_finite(x: Tensor, subject: str) -> None:
+def fail_unless_finite(x: Tensor, subject: str, sources: Sequence[Tensor] = ()) -> None:
+    """An infinity is let through if one of `sources` has one too, as a mask of -inf does."""
     fail_if(not_equal(x, x), f"{subject} NaN", code="not-finite")
-    fail_if(~is_finite(x), f"{subject} an infinity", code="not-finite")
+    infinite = ~is_finite(x)
+    for source in sources:
+        infinite = infinite & p.reduce(is_finite(settle(source)), "minimum", range(source.rank))
+    fail_if(infinite, f"{subject} an infinity", code="not-finite")
 
 
 @op

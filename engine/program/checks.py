@@ -33,6 +33,7 @@ class Check(NamedTuple):
 @dataclass
 class Checks:
     described: list[Check] = field(default_factory=list)  # Shared by a program and its bodies.
+    ranges: list[tuple[Tensor, int, Origin | None]] = field(default_factory=list)  # Indices and their bounds. Shared likewise.
     statuses: list[Tensor] = field(default_factory=list)
 
     def status(self) -> Tensor | None:
@@ -61,6 +62,8 @@ def fail_if(bad: Tensor, message: str, detail: Tensor | None = None, code: str =
 
 
 def check_range(indices: Tensor, count: int, what: str = "index") -> None:
+    if checks := current_checks.get():
+        checks.ranges.append((indices, count, current_origin.get()))
     wide = indices if indices.dtype.kind == "i" and indices.dtype.itemsize >= 4 else cast(indices, INT64)
     fail_if((wide < 0) | (wide >= count), f"{what} {DETAIL} is out of range [0, {count})", wide)
 
@@ -82,7 +85,7 @@ def first_failure(statuses: Sequence[Tensor]) -> Tensor:
 def separate_checks() -> Iterator[Checks]:
     """Keeps apart the checks of a body, which count only if it runs."""
     outer = current_checks.get()
-    inner = Checks(outer.described if outer else [])
+    inner = Checks(outer.described, outer.ranges) if outer else Checks()
     token = current_checks.set(inner if outer else None)
     try:
         yield inner

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+import operator
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +16,8 @@ from tfl.engine.program.dims import Shape, differ, dimension_name, format_shape,
 from tfl.engine.program.dtypes import DTYPES, FLOAT32, FLOAT64, INT32, INT64, STRING, Array, DType, dtype_name, misfit
 from tfl.engine.program.ir import Tensor
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.literals import array_of, parse_literal
+from tfl.graphio.tensors import native
 
 
 def feed_target(graph: Graph, name: str, purpose: str = "--feed") -> Ref:
@@ -56,8 +62,9 @@ def convert(values: Array, dtype: DType, what: str) -> Array:
 
 def conform(ref: Ref, value: Any) -> Array:
     """`value` as an array of the type that `ref` has."""
-    array = np.asarray(value)
     dtype = declared_dtype(ref)
+    is_array = isinstance(value, np.ndarray | np.generic)
+    array = native(np.asarray(value)) if is_array else array_of(value, f"the value fed to {ref.name}", dtype == STRING)
     if dtype is None:
         is_literal = isinstance(ref.checked, Tensor)
         floating = array.dtype.kind == "f" or (is_literal and ref.checked.dtype.kind == "f")
@@ -73,7 +80,7 @@ def conform(ref: Ref, value: Any) -> Array:
 
 
 def _natural_dtype(array: Array) -> DType:
-    return STRING if array.dtype.kind in "US" else {FLOAT64: FLOAT32, INT64: INT32}.get(array.dtype, array.dtype)
+    return {FLOAT64: FLOAT32, INT64: INT32}.get(array.dtype, array.dtype)
 
 
 def bind_dimensions(shapes: Mapping[Ref, Shape], given: Mapping[str, int]) -> dict[str, int]:
@@ -93,3 +100,47 @@ def bind_dimensions(shapes: Mapping[Ref, Shape], given: Mapping[str, int]) -> di
                 raise error_at(ref.node, message, "a named dimension is equal wherever it appears", "feed")
             sized_by.setdefault(name or "", ref)
     return {**given, **sizes}
+
+
+def fitted_shape(shape: Shape, declared: Shape) -> Shape | None:
+    """The shape in which data can stand for `declared`, if only flattening or axes of size 1 differ."""
+    if len(shape) == len(declared) and not any(map(differ, shape, declared)):
+        return shape
+    open_axes = [size for size in declared if is_symbolic(size)]
+    if len(open_axes) > 1:
+        sizes = [size for size in shape if size != 1]
+        slots = [size for size in declared if size != 1]
+        if len(sizes) != len(slots) or any(map(differ, sizes, slots)):
+            return None
+        remaining = iter(sizes)
+        return tuple(1 if size == 1 else next(remaining) for size in declared)
+    fixed = math.prod(size for size in declared if not is_symbolic(size))
+    target = tuple(math.prod(shape) // max(fixed, 1) if is_symbolic(size) else size for size in declared)
+    ours, theirs = (set(itertools.accumulate(sizes, operator.mul, initial=1)) for sizes in (shape, target))
+    return target if math.prod(target) == math.prod(shape) and (ours <= theirs or theirs <= ours) else None
+
+
+def parse_feed(graph: Graph, name: str, text: str, classes: dict[str, list[str]]) -> Any:
+    """The value of `--feed NAME=TEXT`: a literal, bare text for a string, or `@SOURCE`."""
+    ref = feed_target(graph, name)
+    if text.startswith("@"):
+        return _read_feed(ref, text[1:], classes)
+    if declared_dtype(ref) == STRING and not text.startswith(("[", "'", '"')):
+        return text
+    return parse_literal(text, f"--feed {name}")
+
+
+def _read_feed(ref: Ref, text: str, classes: dict[str, list[str]]) -> Array:
+    """A data source in the shape that `ref` takes. It stays mapped if it is large."""
+    from tfl.graphio.sources import open_source, parse_source
+
+    values = open_source(parse_source(text, f"--feed {ref.name}"), Path(), declared_dtype(ref) == STRING, classes)
+    declared = declared_shape(ref)
+    if declared is None:
+        return values
+    example = fitted_shape(values.shape[1:], declared[1:]) if declared and values.ndim else None
+    if example is not None and not differ(len(values), declared[0]):
+        return values.reshape(len(values), *example)
+    is_one_line = sum(size != 1 for size in values.shape) <= 1
+    shape = fitted_shape(values.shape, declared) if is_one_line or not is_symbolic(sum(declared)) else None
+    return values if shape is None else values.reshape(shape)

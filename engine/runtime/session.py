@@ -61,12 +61,15 @@ class Session:
         return {(ref := feed_target(self.graph, name)): conform(ref, value) for name, value in feeds.items()}
 
     def evaluate(
-        self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode = _USUAL, share: tuple[int, int] = (0, 0)
+        self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode = _USUAL, share: tuple[int, int] = (0, 0), commit: bool = True
     ) -> list[Any]:
         """Computes the fetches and commits the writes, without counting a step.
 
         With `mode.split_dimension`, `share` is the position of the first example and the whole batch's size.
         """
+        for ref, fed in feeds.items() if mode.check_numerics else ():
+            if fed.dtype.kind == "f" and not np.isfinite(fed).all():
+                raise error_at(ref.node, f"{ref.name}: it was fed NaN or an infinity", code="not-finite")
         prepared = self.prepare(fetches, feeds, mode)
         lowered = prepared.lowered
         if missing := [variable for variable in prepared.read if variable.name not in self.variables]:
@@ -77,8 +80,9 @@ class Session:
         inputs = self._inputs(self.step, share, feeds, prepared.read)
         *results, status = prepared.plan.run(inputs, self.timings)
         _raise_failure(lowered, status)
-        fetched = len(lowered.fetched)
-        self.variables.update(zip((variable.name for variable in lowered.written), results[fetched:], strict=True))
+        if commit:
+            names = [variable.name for variable in lowered.written]
+            self.variables.update(zip(names, results[len(lowered.fetched) :], strict=True))
         return [_filled(layout, results) for layout in lowered.layout]
 
     def prepare(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode = _USUAL) -> Prepared:
@@ -131,14 +135,20 @@ class Session:
     def values(self) -> dict[str, Array]:
         """Every variable of the graph, and any optimizer state. Those that no step has needed are initialised."""
         missing = [Ref(node) for name, node in self.graph.variables.items() if name not in self.variables]
-        for ref in missing:
-            try:
-                lowered, _ = lower(self.graph, [ref], {}, _USUAL)
-                self._initialize(lowered, lowered.read, {})
-            except TflError as error:
-                if error.first.code not in ("missing-feed", "uninitialized"):
-                    raise
+        if missing and not self._try_to_initialize(missing):
+            for ref in missing:
+                self._try_to_initialize([ref])
         return {name: to_host(value) for name, value in self.variables.items()}
+
+    def _try_to_initialize(self, variables: list[Ref]) -> bool:
+        try:
+            lowered, _ = lower(self.graph, variables, {}, _USUAL)
+            self._initialize(lowered, lowered.read, {})
+        except TflError as error:
+            if error.first.code not in ("missing-feed", "uninitialized"):
+                raise
+            return False
+        return True
 
 
 class HostOnly(Devices):

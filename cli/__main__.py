@@ -1,0 +1,3 @@
+from tfl.cli.main import main
+
+main()

@@ -1,0 +1,113 @@
+"""`tfl bench`."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tfl.cli.main import CHECK_FAILED
+from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, Shared, shared_options
+from tfl.cli.rendering import note, print_json, print_table
+from tfl.devices.discovery import usable_opencl
+from tfl.engine.graph.nodes import Graph
+from tfl.engine.graph.objective import build_objective
+from tfl.engine.runtime.benchmark import Benchmark
+from tfl.engine.runtime.inputs import dimension_sizes, generate_inputs
+from tfl.engine.runtime.lowering import Mode
+from tfl.engine.runtime.session import Session
+from tfl.graphio.diagnostics import TflError, byte_size, listed
+from tfl.graphio.files import decode_text, read_bytes
+
+_EXPECTED_STEPS = 10_000  # What `auto` is told, so that it picks the faster device.
+_ATTEMPTS = 4  # Noise only ever adds time, so a device fails its baseline only if every attempt does.
+_PROFILE_ROWS = 25
+
+
+@click.command("bench")
+@click.argument("file")
+@click.option("--device", "devices", metavar="D", multiple=True, envvar="TFL_DEVICE", help="Repeatable. Default: every device.")
+@click.option("--train", is_flag=True, help="Time the training step.")
+@click.option("--seconds", metavar="S", type=click.FloatRange(0, 1e6), default=2.0, show_default=True, help="How long to time each device.")
+@click.option("--profile", is_flag=True, help="List the kernels by time, with their nodes.")
+@click.option("--baseline", metavar="OLD.json", type=PATH, help="Exit 3 if a device is slower than in this earlier --json output.")
+@click.option("--tolerance", metavar="PERCENT", type=click.FloatRange(min=0), default=10.0, show_default=True, help="How much slower is allowed.")
+@shared_options("feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
+def bench_command(
+    file: str, devices: tuple[str, ...], train: bool, seconds: float, profile: bool, baseline: Path | None, tolerance: float, **options: Any
+) -> int:
+    """Time a step on each device, from host inputs to host results.
+
+    \b
+    Example:
+      tfl bench model.yaml --train --device opencl --profile
+    """
+    shared = Shared(**options)
+    graph, checkpoint, before = shared.graph(file), shared.checkpoint(), _read_baseline(baseline) if baseline else {}
+    feeds, results = shared.feed_values(graph, checkpoint), []
+    for device in devices or ["numpy", *usable_opencl()]:
+        session = shared.session(graph, checkpoint, device)
+        session.expected_steps = _EXPECTED_STEPS
+        benchmark = Benchmark(session, _step(graph, session, shared, feeds, train))
+        result = benchmark.measure(seconds)
+        if old := before.get(result["device"]):
+            for _ in range(_ATTEMPTS - 1):
+                if result["median_ms"] > old * (1 + tolerance / 100):
+                    result = min(result, benchmark.measure(seconds), key=lambda measured: measured["median_ms"])
+            result |= {"baseline_ms": old, "change_percent": 100 * (result["median_ms"] / old - 1)}
+        results.append(result | ({"profile": benchmark.profile(seconds / 2)} if profile else {}))
+    print_json({"results": results}) if shared.as_json else _print_results(results)
+    if baseline and not any("baseline_ms" in result for result in results):
+        raise TflError(f"{baseline} has times for {listed(before)}, and none of them was measured here", code="data")
+    slower = [result for result in results if result.get("change_percent", 0) > tolerance]
+    for result in slower:
+        note(f"{result['device']} is {result['change_percent']:.0f}% slower than its baseline of {result['baseline_ms']:.3f} ms")
+    return CHECK_FAILED if slower else 0
+
+
+def _step(graph: Graph, session: Session, shared: Shared, feeds: dict[str, Any], train: bool) -> Callable[[], object]:
+    if train:
+        from tfl.engine.training.steps import TrainingStep
+
+        step = TrainingStep(session, objective := build_objective(graph, check_loss=False))
+        return functools.partial(step, generate_inputs(graph, objective.all_fetches, session.conformed(feeds), shared.dims, step.mode, session.seed))
+    fetches = [graph.require(name, "--fetch") for name in shared.fetched(graph)]
+    mode = Mode(shared.training, sizes=tuple(dimension_sizes(graph, shared.dims).items()))
+    return functools.partial(session.evaluate, fetches, generate_inputs(graph, fetches, session.conformed(feeds), shared.dims, mode, session.seed), mode)
+
+
+def _read_baseline(path: Path) -> dict[str, float]:
+    try:
+        results = json.loads(decode_text(read_bytes(path), str(path)))["results"]
+        return {str(result["device"]): float(result["median_ms"]) for result in results}
+    except (ValueError, KeyError, TypeError):
+        raise TflError(f"{path} is not the output of tfl bench --json", code="data") from None
+
+
+def _print_results(results: list[dict[str, Any]]) -> None:
+    rows = [
+        [
+            r["device"],
+            *(f"{r[key]:,.3f}" for key in ("median_ms", "min_ms", "p90_ms")),
+            *(f"{r[key]:,.0f}" for key in ("first_ms", "kernels", "host_ops")),
+            byte_size(r["peak_bytes"]),
+            f"{r['gflops']:,.1f}",
+        ]
+        for r in results
+    ]
+    print_table(["device", "median_ms", "min_ms", "p90_ms", "first_ms", "kernels", "host_ops", "peak", "GFLOP/s"], rows, range(1, 9))
+    for result in results:
+        if kernels := result.get("profile"):
+            total = sum(kernel["ms"] for kernel in kernels) or 1
+            rows = [
+                [k["kernel"], f"{k['ms']:.3f}", f"{k['ms'] / total:.0%}", str(k["launches"]), f"{k['gflops']:.0f}" * (k["gflops"] > 0.5), listed(k["nodes"], most=5), listed(k["lines"], most=2)]
+                for k in kernels[:_PROFILE_ROWS]
+            ]
+            print()
+            print_table([f"kernel on {result['device']}", "ms", "share", "launches", "GFLOP/s", "nodes", "source"], rows, range(1, 5))
+            if rest := kernels[_PROFILE_ROWS:]:
+                print(f"and {len(rest)} more, which take {sum(kernel['ms'] for kernel in rest):.3f} ms")

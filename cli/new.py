@@ -1,0 +1,49 @@
+"""`tfl new`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from tfl.cli.options import PATH, shared_options
+from tfl.cli.rendering import print_json, print_table
+from tfl.graphio.diagnostics import TflError, suggest
+from tfl.graphio.document import read_document
+from tfl.graphio.files import atomic_file, writing
+from tfl.samples import sample_files, sample_graphs
+
+
+@click.command("new")
+@click.argument("name", required=False)
+@click.argument("folder", type=PATH, required=False)
+@shared_options()
+def new_command(name: str | None, folder: Path | None, as_json: bool) -> None:
+    """Copy the sample NAME into FOLDER (default: ./NAME), or list the samples.
+
+    \b
+    Example:
+      tfl new digits && tfl train digits/digits.yaml
+    """
+    graphs = sample_graphs()
+    if name is None:
+        described = [{"name": key, "description": read_document(path).description} for key, path in graphs.items()]
+        print_json({"samples": described}) if as_json else print_table(["sample", "description"], [list(d.values()) for d in described])
+        return
+    if name not in graphs:
+        raise TflError(f"there is no sample called {name}", help=suggest(name, graphs), code="unknown-name")
+    folder = folder or Path(name)
+    copies = {folder / path.name: path for path in sample_files(name)}
+    for copy in copies:
+        if copy.exists():
+            raise TflError(f"{copy} already exists", help=f"name another folder: tfl new {name} FOLDER", code="file")
+    for copy, original in copies.items():
+        with writing(copy.parent):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(copy) as file:
+            file.write(original.read_bytes())
+    graph = folder / graphs[name].name
+    if as_json:
+        print_json({"graph": str(graph), "files": [str(copy) for copy in copies]})
+    else:
+        print("".join(f"wrote {copy}\n" for copy in copies) + f"next: tfl {'train' if read_document(graph).train else 'run'} {graph}")

@@ -1,0 +1,176 @@
+"""`tfl run`."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, Shared, pairs_option, shared_options
+from tfl.cli.rendering import print_json, printable
+from tfl.engine.program.dims import format_shape
+from tfl.engine.program.dtypes import dtype_name
+from tfl.engine.runtime.feeds import feed_target
+from tfl.engine.runtime.inputs import check_dimensions
+from tfl.engine.runtime.lowering import Mode
+from tfl.engine.runtime.session import Session
+from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.files import require_writable, write_text
+from tfl.graphio.literals import json_value, to_json
+
+Results = dict[str, Any]
+Runner = Callable[[list[str], Mapping[str, Any]], Results]
+_RESULT_FORMATS = (".npz", ".npy", ".safetensors", ".json", ".csv")
+_OPEN_ENDED_STEPS = 1000  # What `auto` expects of --until and --session.
+
+
+@click.command("run")
+@click.argument("file")
+@click.option("--steps", type=POSITIVE, metavar="N", help="Run N steps. Default: one, or with --until as many as it takes.")
+@click.option("-o", "--output", metavar="FILE", help=f"Write the last step's results as {listed(_RESULT_FORMATS, 'or')}.")
+@click.option("--batch-size", type=POSITIVE, metavar="N", help="Stream the feeds through in batches of N.")
+@pairs_option("--carry", "carried", "FEED=FETCH", "Feed a result to the next step.")
+@click.option("--until", metavar="NODE", help="Stop after the step in which NODE is true.")
+@click.option("--session", "serve", is_flag=True, help='Answer {"feed": {}, "fetch": []} lines from standard input.')
+@click.option("--save", metavar="FILE", help="Write a checkpoint after the last step.")
+@click.option("--check-numerics", is_flag=True, help="Stop at the first node that makes a NaN or an infinity.")
+@click.option("--trace", metavar="FILE", help="Write a Chrome trace of the kernels.")
+@click.option("--raw", is_flag=True, help="Print bare values, for the shell.")
+@shared_options("device", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
+def run_command(
+    file: str,
+    steps: int | None,
+    output: str | None,
+    batch_size: int | None,
+    carried: dict[str, str],
+    until: str | None,
+    serve: bool,
+    save: str | None,
+    check_numerics: bool,
+    trace: str | None,
+    raw: bool,
+    **options: Any,
+) -> None:
+    """Run a graph and print its outputs.
+
+    \b
+    Example:
+      tfl run model.yaml --feed x=[1,2,3] --fetch y
+    """
+    shared = Shared(**options)
+    if output and output != "-" and Path(output).suffix.lower() not in _RESULT_FORMATS:
+        raise click.BadParameter(f"it must end in {listed(_RESULT_FORMATS, 'or')}", param_hint="-o")
+    if raw and shared.as_json:
+        raise click.UsageError("--raw and --json cannot be used together")
+    if serve and (steps or output or carried or until or raw or file == "-"):
+        raise click.UsageError("--session takes its steps from standard input, so it cannot have --steps, -o, --carry, --until, --raw or -")
+    graph, checkpoint = shared.graph(file), shared.checkpoint()
+    check_dimensions(graph, shared.dims)
+    for path in (output, save, trace):
+        require_writable(path)
+    session, feeds = shared.session(graph, checkpoint), shared.feed_values(graph, checkpoint)
+    session.step = checkpoint.state.get("step", 0) if checkpoint else 0
+    session.expected_steps = min(steps or _OPEN_ENDED_STEPS, _OPEN_ENDED_STEPS) if until or serve else steps or 1
+    session.timings = [] if trace else None
+    runner = _runner(session, Mode(shared.training, check_numerics=check_numerics, sizes=tuple(shared.dims.items())), batch_size)
+    if serve:
+        _serve(runner, list(shared.fetches) or graph.outputs, feeds)
+    else:
+        for name in carried:
+            feed_target(graph, name, "--carry")
+        results: Results = {}
+        for results in _steps(runner, shared.fetched(graph), feeds, steps or (None if until else 1), carried, until):
+            if output is None:
+                (print_json if shared.as_json else _print_raw if raw else _print_results)(results)
+        if output:
+            from tfl.graphio.results import write_results
+
+            write_results(output, results)
+    if save:
+        from tfl.engine.runtime.restoring import snapshot
+        from tfl.graphio.checkpoint import write_checkpoint
+
+        classes = checkpoint.state.get("classes", {}) if checkpoint else {}
+        write_checkpoint(save, snapshot(graph, session.values(), step=session.step, classes=classes))
+    if trace:
+        from tfl.engine.runtime.benchmark import chrome_trace
+
+        write_text(trace, to_json(chrome_trace(session.timings or [])))
+
+
+def _runner(session: Session, mode: Mode, batch_size: int | None) -> Runner:
+    if batch_size is None:
+        return lambda fetches, feeds: session.run(fetches, feeds, mode)
+    from tfl.engine.runtime.streaming import run_in_batches
+
+    return lambda fetches, feeds: run_in_batches(session, fetches, feeds, mode, batch_size)
+
+
+def _steps(
+    run: Runner, fetches: list[str], feeds: Mapping[str, Any], count: int | None, carried: Mapping[str, str], until: str | None
+) -> Iterator[Results]:
+    everything = list(dict.fromkeys([*fetches, *carried.values(), *([until] if until else [])]))
+    for _ in itertools.count() if count is None else range(count):
+        results = run(everything, feeds)
+        stop = results[until] if until else np.array(False)
+        if not isinstance(stop, np.ndarray) or stop.dtype != bool or stop.size != 1:
+            raise TflError(f"--until needs one boolean, and {until} is not one", help="compare it, or use reduce_all", code="type")
+        yield {name: results[name] for name in fetches}
+        if stop:
+            return
+        feeds = {**feeds, **{feed: results[fetch] for feed, fetch in carried.items()}}
+
+
+def _serve(run: Runner, fetches: list[str], feeds: Mapping[str, Any]) -> None:
+    for line in filter(bytes.strip, sys.stdin.buffer):
+        try:
+            request = _request(line)
+            print_json(run(request.get("fetch") or fetches, {**feeds, **request.get("feed", {})}))
+        except TflError as error:
+            print_json({"error": str(error), "diagnostics": [diagnostic.to_json() for diagnostic in error.diagnostics]})
+
+
+def _request(line: bytes) -> dict[str, Any]:
+    try:
+        request = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise TflError(f"this line is not valid JSON: {error}", code="syntax") from None
+    if isinstance(request, dict) and request.keys() <= {"feed", "fetch"} and isinstance(request.get("feed", {}), dict):
+        fetch = [request["fetch"]] if isinstance(request.get("fetch"), str) else request.get("fetch", [])
+        if isinstance(fetch, list) and all(isinstance(name, str) for name in fetch):
+            return {**request, "fetch": fetch}
+    raise TflError('a line must have the form {"feed": {NAME: VALUE}, "fetch": [NAME]}', code="format")
+
+
+def _print_results(results: Results) -> None:
+    for name, value in results.items():
+        if isinstance(value, list):
+            _print_results({f"{name}:{i}": item for i, item in enumerate(value)})
+        elif value is None or value.ndim == 0:
+            print(printable(f"{name} = {_spelled(json_value(value), quoted=value is not None and value.dtype.kind == 'T')}"))
+        else:
+            text = np.array2string(value, separator=", ", max_line_width=110, formatter={"bool": lambda b: str(b).lower()})
+            gap = "\n" if "\n" in text else " "
+            print(printable(f"{name}: {dtype_name(value.dtype)} {format_shape(value.shape)} ={gap}{text}"))
+    sys.stdout.flush()
+
+
+def _spelled(value: Any, quoted: bool = False) -> str:
+    return value if isinstance(value, str) and not quoted else json.dumps(value, ensure_ascii=False)
+
+
+def _print_raw(results: Results) -> None:
+    """One line for a scalar or a vector, and one for each row of anything larger."""
+    for value in results.values():
+        if isinstance(value, list):
+            _print_raw(dict(zip(map(str, itertools.count()), value, strict=False)))
+        elif value is not None:
+            for row in np.ndindex(value.shape[:-1]):
+                print(" ".join(map(_spelled, json_value(np.atleast_1d(value)[row]))))
+    sys.stdout.flush()

@@ -1,0 +1,139 @@
+"""`tfl train` and `tfl eval`."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tfl.cli.options import DATA, GRAPH, PATH, POSITIVE, RESTORING, SESSION, Shared, shared_options
+from tfl.cli.rendering import format_measures, note, print_diagnostics, print_json, warn
+from tfl.engine.graph.objective import OPTIMIZER_SCOPE, build_objective
+from tfl.engine.runtime.lowering import Mode
+from tfl.engine.runtime.restoring import restored_variables
+from tfl.engine.training.folder import RunFolder
+from tfl.engine.training.job import Overrides, batch_size_for, check_data, evaluation_data, measures, plan_job
+from tfl.engine.training.steps import evaluate
+from tfl.graphio.diagnostics import TflError, counted
+
+if TYPE_CHECKING:
+    from tfl.engine.training.loop import Diverged
+
+
+def overrides_of(shared: Shared, **given: int | None) -> Overrides:
+    return Overrides(shared.sources("data"), shared.sources("validation"), shared.data_dir, **given)
+
+
+@click.command("train")
+@click.argument("file")
+@click.option("--out", metavar="DIR", type=PATH, help="The run's folder. Default: runs/NAME.")
+@click.option("--steps", metavar="N", type=click.IntRange(min=0), help="Train up to step N, counted from the very start.")
+@click.option("--epochs", metavar="N", type=POSITIVE, help="Train for N passes over the data.")
+@click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
+@click.option("--learning-rate", metavar="X", type=click.FloatRange(0, math.inf, max_open=True), help="A constant learning rate.")
+@click.option("--checkpoint-every", metavar="N", type=POSITIVE, help="Save every N steps. Default: every minute.")
+@click.option("--keep", metavar="N", type=POSITIVE, default=3, show_default=True, help="How many checkpoints to keep.")
+@click.option("--resume", is_flag=True, help="Go on from the newest sound checkpoint, if there is one.")
+@shared_options(*DATA, "device", *GRAPH, *RESTORING, *SESSION)
+def train_command(
+    file: str,
+    out: Path | None,
+    steps: int | None,
+    epochs: int | None,
+    batch_size: int | None,
+    learning_rate: float | None,
+    checkpoint_every: int | None,
+    keep: int,
+    resume: bool,
+    **options: Any,
+) -> int:
+    """Train a graph as its train section says.
+
+    \b
+    Example:
+      tfl train model.yaml --epochs 5 --out runs/first --resume
+    """
+    from tfl.cli.progress import showing_progress
+    from tfl.engine.training.loop import Diverged, Stopped, Trainer
+
+    shared = Shared(**options)
+    if steps is not None and epochs:
+        raise click.UsageError("give --steps or --epochs, not both")
+    graph = shared.graph(file)
+    objective = build_objective(graph, learning_rate)
+    folder = RunFolder(out or Path("runs", re.sub(r"[^\w.\- ]|^\.+", "_", graph.document.name)), keep)
+    with folder.locked():
+        resumed = folder.resume(warn) if resume else folder.refuse_if_used()
+        session, state = shared.session(graph, None if resumed else shared.checkpoint()), resumed.state if resumed else {}
+        if resumed:
+            session.variables |= {name: value for name, value in resumed.tensors.items() if name.startswith(OPTIMIZER_SCOPE)}
+            session.variables |= restored_variables(graph, resumed, folder.path)
+            session.seed = state.get("seed", session.seed) if shared.seed is None else shared.seed
+            note(f"resuming from step {state['step']}")
+        overrides = overrides_of(shared, batch_size=batch_size, epochs=epochs, steps=steps)
+        job = plan_job(graph, objective, overrides, state.get("classes", {}), warn)
+        print_diagnostics(job.unreached("warning"))
+        try:
+            with showing_progress() as report:
+                summary = Trainer(job, session, folder, checkpoint_every, state).run(report)
+        except Stopped as stop:
+            note(f"stopped after step {stop.step} and saved {stop.checkpoint}; go on with --resume")
+            return 128 + stop.signal
+        except Diverged as failure:
+            raise _explained(failure, file, shared, session.seed) from None
+    if shared.as_json:
+        print_json(summary)
+    else:
+        _print_summary(summary)
+    return 0
+
+
+def _explained(failure: Diverged, file: str, shared: Shared, seed: int) -> TflError:
+    command = ["tfl", "run", file, "--restore", str(failure.checkpoint), *(["--feed", str(failure.batch)] if failure.batch else [])]
+    command += [word for name, text in shared.replacements.items() for word in ("--set", f"{name}={text}")]
+    command += [word for root in shared.roots for word in ("--root", str(root))]
+    command += ["--fetch", failure.loss, "--seed", str(seed), "--training", "--check-numerics"]
+    failure.error.first.notes += ("the state before that step was saved, with its batch; a lower learning rate often helps",)
+    failure.error.first.help = f"find the node that makes it with\n  {shlex.join(command)}"
+    return failure.error
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    print(f"trained {counted(summary['steps'], 'step')} on {summary['device']} at {summary['examples_per_s']:,.0f} examples/s")
+    if summary["loss"] is not None:
+        print(f"training:   {format_measures({'loss': summary['loss'], **summary['metrics']})}")
+    if summary["validation"]:
+        print(f"validation: {format_measures(summary['validation'])}")
+    print(f"model:      {summary['model']}")
+
+
+@click.command("eval")
+@click.argument("file")
+@click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
+@shared_options(*RESTORING, *DATA, "device", *GRAPH, "training", *SESSION)
+def eval_command(file: str, batch_size: int | None, **options: Any) -> None:
+    """Average the loss and metrics over the validation data, or over --data.
+
+    \b
+    Example:
+      tfl eval model.yaml --restore runs/model
+    """
+    shared = Shared(**options)
+    if shared.restore is None:
+        raise click.UsageError("eval needs --restore PATH, the trained model to evaluate")
+    graph, checkpoint = shared.graph(file), shared.checkpoint()
+    session, mode = shared.session(graph, checkpoint), Mode(shared.training)
+    state = checkpoint.state if checkpoint else {}
+    data = evaluation_data(graph, overrides_of(shared), state.get("classes", {}))
+    batch_size = batch_size_for(graph, data, batch_size, warn)
+    check_data(graph, data, list(measures(graph).values()), batch_size, mode)
+    session.step, session.expected_steps = state.get("step", 0), math.ceil(len(data) / batch_size)
+    averages = evaluate(session, data, batch_size, mode)
+    if shared.as_json:
+        print_json({"examples": averages.examples, **averages.means})
+    else:
+        print(f"{counted(averages.examples, 'example')}: {format_measures(averages.means)}")

@@ -1,0 +1,123 @@
+"""Tries the OpenCL drivers in a child process, since a broken one can end the process that loads it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from tfl.devices.cache import recall, remember
+
+HOW_TO_GET_A_DRIVER = (
+    "install your GPU's driver, or PoCL for the CPU: pip install 'pyopencl[pocl]', apt install pocl-opencl-icd, "
+    "or conda install -c conda-forge pocl"
+)
+_NO_LINKER = "PoCL needs the linker `ld` on the PATH; install binutils"
+_TIMEOUT_SECONDS = 120
+_MOST_ATTEMPTS = 8
+
+
+class Found(NamedTuple):
+    description: str
+    is_gpu: bool
+    units: int
+    memory_bytes: int
+    problem: str | None  # Why it is unusable.
+
+
+class Survey(NamedTuple):
+    devices: list[Found]  # The one at position N is opencl:N.
+    problem: str | None  # Why there are none.
+
+
+def _surroundings() -> str:
+    """All that could change the answer."""
+    spec = importlib.util.find_spec("pyopencl")
+    folders = [Path("/etc/OpenCL/vendors"), Path(sys.prefix, "etc/OpenCL/vendors"), Path(os.environ.get("OCL_ICD_VENDORS", "/nonexistent"))]
+    folders += [Path(spec.origin).parent, Path(spec.origin).with_name(".libs")] if spec and spec.origin else []
+    prefixes = ("OCL_", "OPENCL_", "POCL_", "OCLGRIND_", "CUDA_VISIBLE", "ROCR_VISIBLE", "LD_")
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(prefixes) and item[0] != "POCL_CACHE_DIR")
+    stamps = [(str(folder), folder.stat().st_mtime) for folder in folders if folder.exists()]
+    return repr((sys.executable, shutil.which("ld"), settings, stamps, os.uname().nodename if hasattr(os, "uname") else ""))
+
+
+class Probe:
+    """The answer is remembered. While a first probe runs, its caller can get on with compiling."""
+
+    def __init__(self, again: bool = False) -> None:
+        self._key = _surroundings()
+        stored = None if again else recall("drivers", self._key)
+        self.survey: Survey | None = None
+        if stored:
+            devices, problem = json.loads(stored)
+            self.survey = Survey([Found(*device) for device in devices], problem)
+        else:
+            self._child = self._start(0)
+
+    @staticmethod
+    def _start(first: int) -> subprocess.Popen[str]:
+        command = [sys.executable, "-P", "-m", __name__, str(first)]
+        # In a session of its own, so that Ctrl-C cannot be mistaken for a fault of the driver.
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace", start_new_session=True
+        )
+
+    def result(self) -> Survey:
+        if self.survey is None:
+            self.survey = self._collect()
+            remember("drivers", self._key, json.dumps(self.survey).encode())
+        return self.survey
+
+    def _collect(self) -> Survey:
+        devices: list[Found] = []
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                output, errors = self._child.communicate(timeout=_TIMEOUT_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._child.kill()
+                output, errors = self._child.communicate()[0], "it hangs"
+            reports = [json.loads(line.removeprefix("tfl ")) for line in output.splitlines() if line.startswith("tfl ")]
+            cause = (errors.strip().splitlines() or ["it ends the process"])[-1][:300]
+            latest = {index: Found(*found) for index, found in reports}
+            devices += latest.values()
+            if self._child.returncode == 0 or not latest:
+                return Survey(devices, None if devices else "no OpenCL driver was found" if self._child.returncode == 0 else cause)
+            lacks_linker = "pocl" in devices[-1].description.lower() and not shutil.which("ld")
+            devices[-1] = devices[-1]._replace(problem=_NO_LINKER if lacks_linker else f"a test kernel failed: {cause}")
+            self._child = self._start(len(devices))
+        return Survey(devices, None)
+
+
+def _try_devices(first: int) -> None:
+    """The child's side. It reports a device before trying it, in case the try ends the process."""
+    import numpy as np
+
+    from tfl.devices.opencl import driver
+
+    devices = []
+    with contextlib.suppress(driver.DriverError):
+        devices = driver.list_devices()
+    for index, device in list(enumerate(devices))[first:]:
+        description = f"{device.name.strip()} ({device.platform.name.strip()} {device.driver_version})"
+        description = description.replace("Portable Computing Language", "PoCL")
+        found = Found(description, driver.is_gpu(device), device.max_compute_units, device.global_mem_size, None)
+        print("tfl", json.dumps([index, found]), flush=True)
+        opened = driver.Driver(device)
+        # Unlike any kernel before it, so that a driver's cache cannot hide a missing linker.
+        token = int.from_bytes(os.urandom(3))
+        kernel = driver.cl._cl.Kernel(opened.build(f"kernel void probe(global int *p) {{ p[0] = {token}; }}"), "probe")
+        result = opened.upload(np.zeros(1, np.int32))
+        kernel.set_arg(0, result.buffer)
+        driver.cl.enqueue_nd_range_kernel(opened.queue, kernel, (1,), (1,))
+        if result.to_host()[0] != token:
+            sys.exit("it gives a wrong result")
+
+
+if __name__ == "__main__":
+    _try_devices(int(sys.argv[1]))

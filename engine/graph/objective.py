@@ -1,0 +1,121 @@
+"""Turns the `train` section into nodes, so that a training step is an ordinary step."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tfl.engine.graph.nodes import Body, Graph, Node, Ref, Value, error_at, needed_by
+from tfl.engine.ops.arguments import WORDS, find_word
+from tfl.engine.ops.calculus import matches
+from tfl.engine.ops.optimizers import OPTIMIZERS
+from tfl.engine.ops.registry import OPS
+from tfl.graphio.diagnostics import Location, TflError, did_you_mean, suggest
+from tfl.graphio.train_section import Phase, TrainSection
+
+OPTIMIZER_SCOPE = "train/optimizer"  # Its state is kept under this name in checkpoints.
+LOSS_CHECK = "train/loss"
+
+
+class TrainingPhase(NamedTuple):
+    loss: Ref
+    update: Ref  # Checks the loss, minimizes it, and yields it.
+    also: list[Ref]  # The nodes tagged `updates` that run with it.
+    learning_rate: Ref | float
+
+
+@dataclass(frozen=True)
+class Freeze:
+    patterns: tuple[str, ...]
+
+    def __call__(self, name: str) -> bool:
+        return any(matches(name, pattern) for pattern in self.patterns)
+
+
+@dataclass
+class Objective:
+    section: TrainSection
+    phases: list[TrainingPhase]
+    metrics: dict[str, Ref]
+    frozen: Freeze
+
+    def fetches(self, index: int) -> list[Ref]:
+        """What a phase runs: its loss, its learning rate if that varies, in the first the metrics, then updates."""
+        phase = self.phases[index]
+        rate = [phase.learning_rate] if isinstance(phase.learning_rate, Ref) else []
+        return [phase.update, *rate, *(self.metrics.values() if index == 0 else ()), *phase.also]
+
+    @property
+    def all_fetches(self) -> list[Ref]:
+        return [ref for index in range(len(self.phases)) for ref in self.fetches(index)]
+
+
+def require_train_section(graph: Graph) -> TrainSection:
+    if graph.document.train is None:
+        help = "add one, such as train: {loss: loss, optimizer: adam}"
+        raise TflError(f"{graph.document.source.path} has no train section", help=help, code="format")
+    return graph.document.train
+
+
+def build_objective(graph: Graph, learning_rate: float | None = None, check_loss: bool = True) -> Objective:
+    """Without `check_loss`, a loss that is not finite does not stop a step, as made-up inputs need."""
+    section = require_train_section(graph)
+    for pattern, location in section.freeze:
+        if not any(matches(name, pattern) for name in graph.names):
+            help = did_you_mean(pattern, [*graph.top_level, *graph.variables])
+            raise TflError(f"freeze names {pattern}, which matches nothing", location, help, "unknown-name")
+    frozen = Freeze(tuple(pattern.name for pattern in section.freeze))
+    waiting = [node for node in graph.collection("updates") if not _is_frozen(node, frozen)]
+    phases = []
+    for index, (phase, settings) in enumerate(zip(section.phases, graph.settings, strict=True)):
+        loss = graph.require(phase.loss.name, "the loss", phase.loss.location)
+        due = _updates_for(loss, waiting)
+        waiting = [node for node in waiting if node not in due]
+        settings = settings | ({} if learning_rate is None else {"learning_rate": learning_rate})
+        phases.append(_phase(phase, loss, settings, due, f"_{index + 1}" if index else "", check_loss))
+    metrics = {name: graph.require(name, "a metric", location) for name, location in section.metrics}
+    return Objective(section, phases, metrics, frozen)
+
+
+def _node(name: str, op: str, location: Location | None, **args: Value) -> Ref:
+    return Ref(Node(name, OPS[op], args, location))
+
+
+def _phase(phase: Phase, loss: Ref, settings: dict[str, Value], updates: list[Node], suffix: str, check_loss: bool) -> TrainingPhase:
+    name, location = phase.optimizer
+    optimizer = find_word("OptimizerName", name)
+    if optimizer is None:
+        raise TflError(f"there is no optimizer called {name}", location, suggest(name, WORDS["OptimizerName"]), "argument")
+    if reserved := settings.keys() & OPS["minimize"].named.keys():
+        raise TflError(f"{reserved.pop()} is not a setting of the optimizer", location, "move it up, under train", "argument")
+    checked = _node(LOSS_CHECK + suffix, "check_numerics", phase.loss.location, tensor=loss) if check_loss else loss
+    patterns = [pattern.name for pattern in phase.variables] or None
+    update = _node(OPTIMIZER_SCOPE + suffix, "minimize", location, loss=checked, optimizer=optimizer, variables=patterns, **settings)
+    rate = settings.get("learning_rate", OPTIMIZERS[optimizer].defaults["learning_rate"])
+    rate = float(rate) if type(rate) in (int, float) else _node(f"train/learning_rate{suffix}", "identity", location, input=rate)
+    return TrainingPhase(loss, update, [_runner(node) for node in updates], rate)
+
+
+def _runner(update: Node) -> Ref:
+    """Runs an update without bringing its value to the host."""
+    body: Body | None = update.body
+    while body:
+        if body.is_loop:
+            message = f"{update.name} would write a variable inside scan or while_loop"
+            raise error_at(update, message, "use layer_norm there, or freeze it", "write-in-loop")
+        body = body.parent
+    runner = Node(f"{update.name}/run", OPS["group"], {"inputs": [Ref(update)]}, update.location)
+    return Ref(runner)
+
+
+def _is_frozen(update: Node, frozen: Freeze) -> bool:
+    target = update.args.get("ref")
+    return frozen(update.name) or (isinstance(target, Ref) and frozen(target.name))
+
+
+def _updates_for(loss: Ref, updates: list[Node]) -> list[Node]:
+    """Those at the top level, and those under a name prefix from which the loss needs some node."""
+    names = {node.owner for node in needed_by([loss]) if not node.is_variable}
+    prefixes = {"", *names, *(name[: dot.start()] for name in names for dot in re.finditer(r"\.", name))}
+    return [node for node in updates if node.owner.rpartition(".")[0] in prefixes]

@@ -1,0 +1,101 @@
+"""The JSON Schema of graph files."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tfl.engine.graph.reference import entries
+from tfl.engine.ops.optimizers import OPTIMIZERS
+from tfl.graphio.document import FORMAT_VERSION
+
+Schema = dict[str, Any]
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def _closed(required: list[str], **properties: Schema) -> Schema:
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def _mapping_of(values: Schema, description: str) -> Schema:
+    return {"type": "object", "additionalProperties": values, "description": description}
+
+
+def _names(description: str) -> Schema:
+    return {"type": ["array", "string", "null"], "items": {"type": ["string", "number"]}, "description": description}
+
+
+def _count(description: str, least: int = 1) -> Schema:
+    return {"type": "integer", "minimum": least, "description": description}
+
+
+def _long_form() -> Schema:
+    # A file's own blocks can be called too, so other names are allowed; the known ones are for completion.
+    known = [{"const": name, "description": f"{e.usage}: {e.doc}"} for e in entries() for name in (e.name, *e.aliases)]
+    properties = {
+        "op": {"anyOf": [*known, {"type": "string"}]},
+        "inputs": {"description": "The leading positional arguments. A string is a tensor's name."},
+        "device": {"type": "string"},
+        "after": _names("Nodes that must run first."),
+        "collections": _names("Collections that the node joins."),
+    }
+    return {"type": "object", "required": ["op"], "properties": properties}
+
+
+def _training() -> dict[str, Schema]:
+    name = {"anyOf": [{"enum": list(OPTIMIZERS)}, {"type": "string", "pattern": "[A-Z]"}]}
+    settings = {key: _ref("expression") for optimizer in OPTIMIZERS.values() for key in optimizer.defaults}
+    phase = {
+        "loss": {"type": "string", "description": "A scalar node."},
+        "variables": _names("Names or * patterns to train."),
+        "optimizer": {"anyOf": [name, _closed(["name"], name=name, **settings)]},
+    }
+    source = _closed(
+        ["file"],
+        file={"type": "string"},
+        key={"type": "string"},
+        columns=_names("A table's columns, by name or by number from 0."),
+        header={"type": "boolean"},
+        fill={"type": ["string", "number"], "description": "Stands in for blank cells and unseen classes."},
+        decimal={"enum": [".", ","]},
+        window=_count("Cuts the source into consecutive windows of this length."),
+        offset=_count("Where the first window starts.", 0),
+    )
+    train = _closed(
+        [],
+        **phase,
+        phases={"type": "array", "items": _closed(["loss"], **phase), "description": "Run in order on each batch."},
+        metrics=_names("Scalar nodes, averaged over examples."),
+        freeze=_names("Scopes or patterns that are not trained."),
+        summaries=_names("Nodes to log as histograms or images."),
+        data=_ref("sources"),
+        validation={"anyOf": [_ref("sources"), {"type": "number", "minimum": 0, "exclusiveMaximum": 1}]},
+        batch_size=_count("Examples in a step."),
+        epochs=_count("Passes over the data."),
+        steps=_count("Steps to train for."),
+        shuffle={"type": "boolean"},
+    )
+    return {"train": train, "sources": _mapping_of({"anyOf": [{"type": "string"}, source]}, "Placeholder to source.")}
+
+
+def graph_schema() -> Schema:
+    top = _closed(
+        [],
+        nodes=_mapping_of(_ref("node"), "Name to definition, in any order."),
+        outputs=_names("What run fetches. Default: every node that no other node uses."),
+        blocks=_mapping_of({**_mapping_of(_ref("node"), "A block's nodes."), "required": ["return"]}, "Reusable sub-graphs."),
+        include=_names("Other graph files whose blocks this one may call."),
+        train=_ref("train"),
+        seed=_count("The seed of all randomness.", 0),
+        version={"type": "integer", "minimum": 1, "maximum": FORMAT_VERSION},
+        name={"type": "string"},
+        description={"type": "string"},
+    )
+    definitions = {
+        "expression": {"type": ["string", "number", "boolean", "null", "array"], "items": _ref("expression")},
+        "node": {"anyOf": [_ref("expression"), _long_form()]},
+        **_training(),
+    }
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "tfl graph", **top, "$defs": definitions}

@@ -1,0 +1,105 @@
+"""Times steps, from host inputs to host results."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tfl.engine.program import cost
+from tfl.engine.runtime.device import Timing
+from tfl.engine.runtime.partition import Plan
+from tfl.engine.runtime.session import Session
+
+_LEAST_STEPS = 3
+_WARM_UP_SHARE = 0.1
+
+
+class Benchmark:
+    def __init__(self, session: Session, step: Callable[[], object]) -> None:
+        """Compiles and runs the first step."""
+        self.session, self.step = session, step
+        self.plans: list[Plan] = []
+        report = session.on_compile
+
+        def note(plan: Plan) -> None:
+            self.plans.append(plan)
+            report(plan)
+
+        session.on_compile = note
+        self.first = self._time_one()
+
+    def _time_one(self) -> float:
+        start = time.perf_counter()
+        self.step()
+        return time.perf_counter() - start
+
+    def _time_for(self, seconds: float, least: int) -> list[float]:
+        times, end = [], time.perf_counter() + seconds
+        while len(times) < least or time.perf_counter() < end:
+            times.append(self._time_one())
+        return times
+
+    def measure(self, seconds: float) -> dict[str, Any]:
+        self._time_for(seconds * _WARM_UP_SHARE, 2)
+        times = sorted(self._time_for(seconds, _LEAST_STEPS))
+        median, executables = statistics.median(times), [segment.executable for plan in self.plans for segment in plan.segments]
+        return {
+            "device": self.plans[0].device.name,
+            "median_ms": median * 1e3,
+            "min_ms": times[0] * 1e3,
+            "p90_ms": times[min(len(times) - 1, int(0.9 * len(times)))] * 1e3,
+            "first_ms": self.first * 1e3,
+            "kernels": sum(executable.kernels for executable in executables),
+            "host_ops": sum(len({instr.origin for instr in plan.fallbacks}) for plan in self.plans),
+            "peak_bytes": sum(executable.peak_bytes for executable in executables),
+            "gflops": sum(cost.flops(plan.program) for plan in self.plans) / median / 1e9,
+            "steps": len(times),
+        }
+
+    def profile(self, seconds: float) -> list[dict[str, Any]]:
+        """Each kernel's median time in a step, largest first. Kernels are waited for one by one."""
+        steps: list[list[Timing]] = []
+        end = time.perf_counter() + seconds
+        while len(steps) < _LEAST_STEPS or time.perf_counter() < end:
+            steps.append([])
+            self.session.timings = steps[-1]
+            self.step()
+        self.session.timings = None
+        runs: dict[tuple[str, str, tuple[str, ...]], list[list[Timing]]] = defaultdict(lambda: [[] for _ in steps])
+        for i, timings in enumerate(steps):
+            for timing in timings:
+                runs[timing.kernel, timing.device, timing.nodes][i].append(timing)
+        rows = [self._profile_row(*key, by_step) for key, by_step in runs.items()]
+        return sorted(rows, key=lambda row: -row["ms"])
+
+    def _profile_row(self, kernel: str, device: str, names: Sequence[str], by_step: list[list[Timing]]) -> dict[str, Any]:
+        seconds = statistics.median(sum(t.end - t.start for t in timings) for timings in by_step)
+        known = self.session.graph.names
+        nodes = [known[name].node for name in names if name in known]
+        owners = [known[name].node.owner.removesuffix(".return") if name in known else name for name in names]
+        return {
+            "kernel": kernel,
+            "device": device,
+            "ms": seconds * 1e3,
+            "launches": len(by_step[-1]),
+            "gflops": sum(t.flops for t in by_step[-1]) / seconds / 1e9 if seconds else 0.0,
+            "nodes": list(dict.fromkeys(owners)),
+            "lines": list(dict.fromkeys(str(node.user_location) for node in nodes if node.user_location)),
+        }
+
+
+def chrome_trace(timings: Sequence[Timing]) -> Mapping[str, Any]:
+    devices = list(dict.fromkeys(timing.device for timing in timings))
+    names = [{"ph": "M", "name": "thread_name", "pid": 0, "tid": i, "args": {"name": name}} for i, name in enumerate(devices)]
+    origin = min((timing.start for timing in timings), default=0.0)
+    events = [
+        {
+            **{"ph": "X", "name": ", ".join(t.nodes) or t.kernel, "cat": t.kernel, "pid": 0, "tid": devices.index(t.device)},
+            **{"ts": (t.start - origin) * 1e6, "dur": (t.end - t.start) * 1e6, "args": {"kernel": t.kernel, "nodes": t.nodes}},
+        }
+        for t in timings
+    ]
+    return {"traceEvents": [*events, *names], "displayTimeUnit": "ms"}

@@ -1,0 +1,128 @@
+"""Data sets: sources fitted to their placeholders, and cut into batches in a reproducible order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tfl.engine.graph.nodes import Graph, Ref
+from tfl.engine.program.dims import Shape, format_shape, is_symbolic
+from tfl.engine.program.dtypes import STRING, Array
+from tfl.engine.program.ir import Origin
+from tfl.engine.runtime.feeds import conform, convert, declared_dtype, declared_shape, feed_target, fitted_shape
+from tfl.graphio.columns import Classes
+from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.sources import open_source
+from tfl.graphio.train_section import Source
+
+_SCAN_BYTES = 32 * 2**20
+
+
+class Column(NamedTuple):
+    source: Source
+    values: Array  # As the file holds them, and mapped if they are large. Batches are converted.
+    example: Shape
+
+    def chunks(self) -> Iterator[tuple[int, Array]]:
+        step = max(1, _SCAN_BYTES // max(self.values[:1].nbytes, 1))
+        return ((start, self.values[start : start + step]) for start in range(0, len(self.values), step))
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    offset: int = 0  # Examples done in this epoch.
+
+
+class Batch(NamedTuple):
+    feeds: dict[Ref, Array]
+    size: int
+    after: Position
+
+
+@dataclass
+class Dataset:
+    columns: dict[Ref, Column]
+    rows: Array  # The examples that belong to it. A graph without placeholders has one, which is empty.
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def fixed_batch_size(self) -> int | None:
+        return next((shape[0] for ref in self.columns if (shape := declared_shape(ref)) and not is_symbolic(shape[0])), None)
+
+    def usable(self, batch_size: int) -> int:
+        """How many examples an epoch has. A fixed leading dimension drops the last, shorter batch."""
+        return len(self) - (len(self) % batch_size if self.fixed_batch_size else 0)
+
+    def take(self, rows: Array) -> dict[Ref, Array]:
+        return {ref: conform(ref, column.values[rows].reshape(len(rows), *column.example)) for ref, column in self.columns.items()}
+
+    def epoch(self, batch_size: int, start: Position, seed: int | None) -> Iterator[Batch]:
+        """The rest of one epoch. With a seed it is shuffled, in an order that only the seed and the epoch decide."""
+        rows = self.rows if seed is None else np.random.default_rng([seed, start.epoch]).permutation(self.rows)
+        end = start.offset + replace(self, rows=rows[start.offset :]).usable(batch_size)
+        for offset in range(start.offset, end, batch_size):
+            chosen = rows[offset : offset + batch_size]
+            done = offset + len(chosen)
+            yield Batch(self.take(chosen), len(chosen), Position(start.epoch, done) if done < end else Position(start.epoch + 1))
+
+    def split(self, share: float, shuffled: bool) -> tuple[Dataset, Dataset]:
+        """Holds out a share: the same examples whatever the seed, and the last ones if the data is not shuffled."""
+        held = max(1, round(len(self) * share))
+        if held >= len(self):
+            raise TflError(f"holding out {share} of {len(self)} examples leaves none to train on", code="data")
+        rows = np.random.default_rng(0).permutation(self.rows) if shuffled else self.rows
+        return replace(self, rows=np.sort(rows[:-held])), replace(self, rows=np.sort(rows[-held:]))
+
+    def check_bounds(self, bounds: Mapping[Ref, tuple[int, Origin | None]]) -> None:
+        for ref, (count, user) in bounds.items():
+            for start, chunk in self.columns[ref].chunks() if ref in self.columns else ():
+                if (wrong := np.argwhere((chunk < 0) | (chunk >= count))).size:
+                    source, user_name = self.columns[ref].source, getattr(user, "owner", "the graph")
+                    message = (
+                        f"example {start + wrong[0][0] + 1} of {source} gives {ref.name} the value {chunk[tuple(wrong[0])]}, "
+                        f"which is out of range [0, {count}) for {user_name}"
+                    )
+                    raise TflError(message, source.location, "labels and indices count from 0", "data", ref.name)
+
+
+def open_dataset(graph: Graph, sources: Mapping[str, tuple[Source, Path]], classes: dict[str, Classes]) -> Dataset:
+    """Each source comes with the folder that it is relative to. New class lists are added to `classes`."""
+    columns = {}
+    for name, (source, folder) in sources.items():
+        ref = feed_target(graph, name, "data")
+        found = classes.get(name, {})
+        columns[ref] = _column(ref, source, open_source(source, folder, declared_dtype(ref) == STRING, found))
+        classes |= {name: found} if found else {}
+    for ref, column in columns.items():
+        if column.source.window:  # Windows from one file are equally many.
+            count = min(len(other.values) for other in columns.values() if other.source.window and str(other.source) == str(column.source))
+            columns[ref] = column._replace(values=column.values[:count])
+    lengths = {len(column.values) for column in columns.values()}
+    if len(lengths) > 1 or 0 in lengths:
+        counts = listed(f"{ref.name} has {len(column.values):,} from {column.source}" for ref, column in columns.items())
+        problem = "have unequal lengths" if len(lengths) > 1 else "are empty"
+        raise TflError(f"the data sources {problem}: {counts}", [*columns.values()][-1].source.location, "give each one example a row", "data")
+    return Dataset(columns, np.arange(lengths.pop() if lengths else 1))
+
+
+def _column(ref: Ref, source: Source, values: Array) -> Column:
+    declared, dtype = declared_shape(ref), declared_dtype(ref)
+    example = values.shape[1:] if declared is None else fitted_shape(values.shape[1:], declared[1:])
+    if example is None or declared == () or values.ndim == 0:
+        found = f"the examples of {source} have shape {format_shape(values.shape[1:])}" if values.ndim else f"{source} is a scalar"
+        message = f"{ref.name} has shape {format_shape(declared or ())}, and {found}"
+        raise TflError(message, source.location, "a placeholder's first axis is the batch, and the rest is one example", "data", ref.name)
+    column = Column(source, values, example)
+    if dtype is not None and dtype.kind != "f" and not np.can_cast(values.dtype, dtype):
+        for _, chunk in column.chunks():
+            try:
+                convert(chunk, dtype, f"{source}, which feeds {ref.name},")
+            except TflError as error:
+                raise error.at(source.location) from None
+    return column

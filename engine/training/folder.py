@@ -1,0 +1,108 @@
+"""A training run's folder: its lock, its checkpoints and its log of metrics."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from tfl.engine.runtime.restoring import CHECKPOINTS, MODEL, Warn, checkpoint_path, list_checkpoints, newest_sound
+from tfl.graphio.checkpoint import Checkpoint, write_checkpoint
+from tfl.graphio.diagnostics import TflError
+from tfl.graphio.files import PARTIAL_SUFFIX, writing
+from tfl.graphio.literals import to_json
+
+METRICS = "metrics.jsonl"
+
+
+class RunFolder:
+    def __init__(self, path: Path, keep: int) -> None:
+        self.path, self.keep = path, keep
+        self._metrics: IO[bytes] | None = None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its holder dies, so a killed run never blocks its own resume."""
+        with contextlib.ExitStack() as stack:
+            with writing(self.path):
+                (self.path / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(open(self.path / ".lock", "ab"))
+                if not os.access(self.path / CHECKPOINTS, os.W_OK):
+                    raise PermissionError(f"{CHECKPOINTS} is read-only")
+            if not _try_lock(lock):
+                raise TflError(f"another tfl process is training in {self.path}", help="stop it, or choose another --out", code="locked")
+            stack.callback(self._close_metrics)
+            yield
+
+    def refuse_if_used(self) -> None:
+        log = self.path / METRICS
+        if list_checkpoints(self.path) or (self.path / MODEL).exists() or (log.exists() and log.stat().st_size):
+            raise TflError(f"{self.path} already holds a run", help="go on with --resume, or choose another --out", code="used-folder")
+
+    def resume(self, warn: Warn) -> Checkpoint | None:
+        checkpoint, damaged = newest_sound(self.path, warn)
+        with writing(self.path):
+            for path in damaged:  # Or they would count as the newest when old ones are removed.
+                path.replace(path.with_suffix(".damaged"))
+            for partial in (*self.path.glob(f".*{PARTIAL_SUFFIX}"), *self.path.glob(f"{CHECKPOINTS}/.*{PARTIAL_SUFFIX}")):
+                partial.unlink()
+        return checkpoint
+
+    def records(self) -> Iterator[tuple[dict[str, Any], int]]:
+        """The log's whole lines, each with the offset of its end."""
+        end = 0
+        with contextlib.suppress(FileNotFoundError, ValueError), open(self.path / METRICS, "rb") as file:
+            for line in file:
+                record = json.loads(line)
+                if not line.endswith(b"\n") or not isinstance(record, dict) or "step" not in record:
+                    return
+                end += len(line)
+                yield record, end
+
+    def open_metrics(self, step: int) -> None:
+        """Opens the log for the steps after `step`, and cuts off whatever it already says about them."""
+        with writing(self.path / METRICS):
+            end = max((end for record, end in self.records() if record["step"] <= step), default=0)
+            self._metrics = open(self.path / METRICS, "ab", buffering=0)  # noqa: SIM115
+            self._metrics.truncate(end)
+
+    def log(self, record: Mapping[str, Any]) -> None:
+        assert self._metrics
+        line = to_json(record).encode() + b"\n"
+        with writing(self.path / METRICS):
+            if (written := self._metrics.write(line)) < len(line):
+                self._metrics.truncate(self._metrics.tell() - written)
+                raise OSError("no space left on device")
+
+    def _close_metrics(self) -> None:
+        if self._metrics:
+            self._metrics.close()
+
+    def save(self, checkpoint: Checkpoint) -> Path:
+        """Old checkpoints go only once the new one, and the log up to it, are on disk."""
+        path = checkpoint_path(self.path, checkpoint.state["step"])
+        with writing(path):
+            if self._metrics:
+                os.fsync(self._metrics.fileno())
+            write_checkpoint(path, checkpoint)
+            for old in list_checkpoints(self.path)[self.keep :]:
+                old.unlink()
+        return path
+
+
+def _try_lock(file: IO[bytes]) -> bool:
+    try:
+        if os.name == "nt":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)  # type: ignore[attr-defined]
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True

@@ -1,0 +1,33 @@
+import io
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import Outcome
+
+os.environ.pop("TFL_DEVICE", None)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def tfl(folder, capsys, monkeypatch):
+    """Runs a command line in this process, in an empty folder. `graph` is written to g.yaml first."""
+    from tfl.cli.main import invoke
+
+    def run(*arguments, graph=None, stdin=""):
+        if graph is not None:
+            Path("g.yaml").write_text(graph, "utf-8")
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin if isinstance(stdin, bytes) else stdin.encode())))
+        outcome = Outcome(invoke([str(argument) for argument in arguments]), *capsys.readouterr())
+        assert "internal error" not in outcome.err
+        return outcome
+
+    return run

@@ -1,0 +1,82 @@
+"""The op table against TensorFlow, on both devices."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+
+from support import DEVICES, assert_close
+from support.op_runs import differentiable, results_of, tolerance, weights
+from support.op_table import ROWS
+from tfl.engine.program.dtypes import DTYPES
+
+pytestmark = pytest.mark.oracle
+
+
+@functools.cache
+def namespace():
+    """TensorFlow's functions under tfl's names, with the defaults that tfl documents as its own."""
+    import tensorflow as tf
+
+    names = {name: getattr(module, name) for module in (tf.strings, tf.debugging, tf.linalg, tf.nn, tf.math, tf) for name in dir(module)}
+
+    def convolution(function, rank):
+        def call(x, filters, strides=1, padding="VALID", **options):
+            return function(x, filters, [1, *[strides] * (rank - 2), 1] if isinstance(strides, int) else strides, padding, **options)
+
+        return call
+
+    def pool(function):
+        return lambda x, size, strides=None, padding="VALID": function(x, size, strides or size, padding)
+
+    return names | {
+        **{name: getattr(tf, name) for name in DTYPES},
+        **{word: word for word in ("SAME", "VALID", "CONSTANT", "REFLECT", "SYMMETRIC", "DESCENDING")},
+        **{"inf": math.inf, "nan": math.nan, "sub": tf.subtract, "mul": tf.multiply, "div": tf.divide, "mod": tf.math.mod},
+        **{"matrix_inverse": tf.linalg.inv, "string_length": tf.strings.length, "string_to_number": tf.strings.to_number},
+        "argmax": lambda x, axis=-1, output_type=tf.int32: tf.argmax(x, axis, output_type),
+        "argmin": lambda x, axis=-1, output_type=tf.int32: tf.argmin(x, axis, output_type),
+        "conv1d": convolution(tf.nn.conv1d, 3),
+        "conv2d": convolution(tf.nn.conv2d, 4),
+        "conv3d": convolution(tf.nn.conv3d, 5),
+        "depthwise_conv2d": convolution(tf.nn.depthwise_conv2d, 4),
+        "conv2d_transpose": lambda x, w, shape, strides=1, padding="VALID": tf.nn.conv2d_transpose(x, w, shape, strides, padding),
+        "max_pool": pool(tf.nn.max_pool),
+        "avg_pool": pool(tf.nn.avg_pool),
+    }
+
+
+def _array(tensor):
+    array = np.asarray(tensor.numpy())
+    return np.strings.decode(array.astype("S")).astype("T") if array.dtype.kind in "OS" else array
+
+
+@functools.cache
+def expected_of(number):
+    import tensorflow as tf
+
+    row = ROWS[number]
+    inputs = {name: tf.constant(a.tolist() if a.dtype.kind == "T" else a) for name, a in row.inputs.items()}
+    watched = [inputs[name] for name in differentiable(row)]
+    with tf.GradientTape() as tape:
+        tape.watch(watched)
+        out = eval(row.oracle or row.expression, namespace() | inputs)
+        results = list(out) if isinstance(out, list | tuple) else [out]
+        terms = [tf.reduce_sum(r * weights(r.shape, r.dtype.name)) for r in results if r.dtype.is_floating]
+    slopes = None
+    if terms and watched and row.tensorflow_gradient:
+        slopes = [_array(tf.convert_to_tensor(g)) for g in tape.gradient(terms, watched, unconnected_gradients="zero")]
+    return [_array(result) for result in results], slopes
+
+
+@pytest.mark.parametrize("number", range(len(ROWS)), ids=lambda number: str(ROWS[number]))
+@pytest.mark.parametrize("device", DEVICES)
+def test_values_and_gradients(device, number):
+    row, (results, slopes, _), (expected, expected_slopes) = ROWS[number], results_of(number, device), expected_of(number)
+    for i, (ours, theirs) in enumerate(zip(results, expected, strict=True)):
+        assert_close(ours, theirs, tolerance(row, theirs), f"result {i}")
+    # Where TensorFlow has no gradient on a CPU, test_ops.py checks it by finite differences.
+    assert row.tensorflow_gradient or row.smooth
+    for i, (ours, theirs) in enumerate(zip(slopes, expected_slopes, strict=True) if expected_slopes else ()):
+        assert_close(ours, theirs, tolerance(row, theirs), f"gradient {i}")
