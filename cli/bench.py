@@ -30,15 +30,40 @@ _PROFILE_ROWS = 25
 
 @click.command("bench")
 @click.argument("file")
-@click.option("--device", "devices", metavar="D", multiple=True, envvar="TFL_DEVICE", help="Repeatable. Default: every device.")
+@click.option(
+    "--device", "devices", metavar="D", multiple=True, envvar="TFL_DEVICE", help="Repeatable. Default: every device."
+)
 @click.option("--train", is_flag=True, help="Time the training step.")
-@click.option("--seconds", metavar="S", type=click.FloatRange(0, 1e6), default=2.0, show_default=True, help="How long to time each device.")
+@click.option(
+    "--seconds",
+    metavar="S",
+    type=click.FloatRange(0, 1e6),
+    default=2.0,
+    show_default=True,
+    help="How long to time each device.",
+)
 @click.option("--profile", is_flag=True, help="List the kernels by time, with their nodes.")
-@click.option("--baseline", metavar="OLD.json", type=PATH, help="Exit 3 if a device is slower than in this earlier --json output.")
-@click.option("--tolerance", metavar="PERCENT", type=click.FloatRange(min=0), default=10.0, show_default=True, help="How much slower is allowed.")
+@click.option(
+    "--baseline", metavar="OLD.json", type=PATH, help="Exit 3 if a device is slower than in this earlier --json output."
+)
+@click.option(
+    "--tolerance",
+    metavar="PERCENT",
+    type=click.FloatRange(min=0),
+    default=10.0,
+    show_default=True,
+    help="How much slower is allowed.",
+)
 @shared_options("feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
 def bench_command(
-    file: str, devices: tuple[str, ...], train: bool, seconds: float, profile: bool, baseline: Path | None, tolerance: float, **options: Any
+    file: str,
+    devices: tuple[str, ...],
+    train: bool,
+    seconds: float,
+    profile: bool,
+    baseline: Path | None,
+    tolerance: float,
+    **options: Any,
 ) -> int:
     """Time a step on each device, from host inputs to host results.
 
@@ -48,7 +73,8 @@ def bench_command(
     """
     shared = Shared(**options)
     graph, checkpoint, before = shared.graph(file), shared.checkpoint(), _read_baseline(baseline) if baseline else {}
-    feeds, results = shared.feed_values(graph, checkpoint), []
+    feeds = shared.feed_values(graph, checkpoint)
+    results: list[dict[str, Any]] = []
     for device in devices or ["numpy", *usable_opencl()]:
         session = shared.session(graph, checkpoint, device)
         session.expected_steps = _EXPECTED_STEPS
@@ -65,7 +91,10 @@ def bench_command(
         raise TflError(f"{baseline} has times for {listed(before)}, and none of them was measured here", code="data")
     slower = [result for result in results if result.get("change_percent", 0) > tolerance]
     for result in slower:
-        note(f"{result['device']} is {result['change_percent']:.0f}% slower than its baseline of {result['baseline_ms']:.3f} ms")
+        note(
+            f"{result['device']} is {result['change_percent']:.0f}% slower "
+            f"than its baseline of {result['baseline_ms']:.3f} ms"
+        )
     return CHECK_FAILED if slower else 0
 
 
@@ -74,10 +103,20 @@ def _step(graph: Graph, session: Session, shared: Shared, feeds: dict[str, Any],
         from tfl.engine.training.steps import TrainingStep
 
         step = TrainingStep(session, objective := build_objective(graph, check_loss=False))
-        return functools.partial(step, generate_inputs(graph, objective.all_fetches, session.conformed(feeds), shared.dims, step.mode, session.seed))
+        return functools.partial(
+            step,
+            generate_inputs(
+                graph, objective.all_fetches, session.conformed(feeds), shared.dims, step.mode, session.seed
+            ),
+        )
     fetches = [graph.require(name, "--fetch") for name in shared.fetched(graph)]
     mode = Mode(shared.training, sizes=tuple(dimension_sizes(graph, shared.dims).items()))
-    return functools.partial(session.evaluate, fetches, generate_inputs(graph, fetches, session.conformed(feeds), shared.dims, mode, session.seed), mode)
+    return functools.partial(
+        session.evaluate,
+        fetches,
+        generate_inputs(graph, fetches, session.conformed(feeds), shared.dims, mode, session.seed),
+        mode,
+    )
 
 
 def _read_baseline(path: Path) -> dict[str, float]:
@@ -99,15 +138,31 @@ def _print_results(results: list[dict[str, Any]]) -> None:
         ]
         for r in results
     ]
-    print_table(["device", "median_ms", "min_ms", "p90_ms", "first_ms", "kernels", "host_ops", "peak", "GFLOP/s"], rows, range(1, 9))
+    print_table(
+        ["device", "median_ms", "min_ms", "p90_ms", "first_ms", "kernels", "host_ops", "peak", "GFLOP/s"],
+        rows,
+        range(1, 9),
+    )
     for result in results:
         if kernels := result.get("profile"):
             total = sum(kernel["ms"] for kernel in kernels) or 1
             rows = [
-                [k["kernel"], f"{k['ms']:.3f}", f"{k['ms'] / total:.0%}", str(k["launches"]), f"{k['gflops']:.0f}" * (k["gflops"] > 0.5), listed(k["nodes"], most=5), listed(k["lines"], most=2)]
+                [
+                    k["kernel"],
+                    f"{k['ms']:.3f}",
+                    f"{k['ms'] / total:.0%}",
+                    str(k["launches"]),
+                    f"{k['gflops']:.0f}" * (k["gflops"] > 0.5),
+                    listed(k["nodes"], most=5),
+                    listed(k["lines"], most=2),
+                ]
                 for k in kernels[:_PROFILE_ROWS]
             ]
             print()
-            print_table([f"kernel on {result['device']}", "ms", "share", "launches", "GFLOP/s", "nodes", "source"], rows, range(1, 5))
+            print_table(
+                [f"kernel on {result['device']}", "ms", "share", "launches", "GFLOP/s", "nodes", "source"],
+                rows,
+                range(1, 5),
+            )
             if rest := kernels[_PROFILE_ROWS:]:
                 print(f"and {len(rest)} more, which take {sum(kernel['ms'] for kernel in rest):.3f} ms")

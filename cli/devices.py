@@ -26,7 +26,13 @@ def devices_command(as_json: bool) -> None:
         print_json(report)
         return
     rows = [
-        [d["name"], d["kind"], str(d["units"]), byte_size(d["memory_bytes"]), d["description"] + (f"; unusable: {d['problem']}" if d["problem"] else "")]
+        [
+            d["name"],
+            d["kind"],
+            str(d["units"]),
+            byte_size(d["memory_bytes"]),
+            d["description"] + (f"; unusable: {d['problem']}" if d["problem"] else ""),
+        ]
         for d in report["devices"]
     ]
     print_table(["device", "kind", "units", "memory", "description"], rows, (2, 3))

@@ -37,7 +37,9 @@ class _LazyGroup(click.Group):
             if ctx.resilient_parsing:
                 return None
             ctx.fail(f"there is no command called {cmd_name}; {suggest(cmd_name, COMMANDS)}")
-        command: click.Command = getattr(importlib.import_module(f"tfl.cli.{COMMANDS[cmd_name]}"), f"{cmd_name}_command")
+        command: click.Command = getattr(
+            importlib.import_module(f"tfl.cli.{COMMANDS[cmd_name]}"), f"{cmd_name}_command"
+        )
         return command
 
 
@@ -77,7 +79,13 @@ def invoke(arguments: list[str] | None = None) -> int:
         if isinstance(error, TflError):
             print_diagnostics(error.diagnostics)
         elif isinstance(error, MemoryError | OSError):
-            print_diagnostics([Diagnostic(f"{error.strerror or error}" if isinstance(error, OSError) else "there is not enough memory")])
+            print_diagnostics(
+                [
+                    Diagnostic(
+                        f"{error.strerror or error}" if isinstance(error, OSError) else "there is not enough memory"
+                    )
+                ]
+            )
         else:
             help = "this is a fault in tfl; run again with TFL_DEBUG=1 and report what that prints"
             print_diagnostics([Diagnostic(f"internal error: {type(error).__name__}: {error}", help=help)])

@@ -38,7 +38,7 @@ def _pairs(ctx: click.Context, parameter: click.Parameter, values: Iterable[str]
 
 
 def _sizes(ctx: click.Context, parameter: click.Parameter, values: Iterable[str]) -> dict[str, int]:
-    return {name: click.IntRange(min=0).convert(text, parameter, ctx) for name, text in _pairs(ctx, parameter, values).items()}
+    return {name: click.IntRange(min=0)(text, parameter, ctx) for name, text in _pairs(ctx, parameter, values).items()}
 
 
 def pairs_option(flag: str, name: str, metavar: str, help: str) -> Callable[[_F], _F]:
@@ -47,25 +47,45 @@ def pairs_option(flag: str, name: str, metavar: str, help: str) -> Callable[[_F]
 
 OPTIONS: dict[str, Callable[[Any], Any]] = {
     "json": click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
-    "device": click.option("--device", default="auto", envvar="TFL_DEVICE", metavar="D", help="auto, numpy, opencl or opencl:N."),
+    "device": click.option(
+        "--device", default="auto", envvar="TFL_DEVICE", metavar="D", help="auto, numpy, opencl or opencl:N."
+    ),
     "feed": click.option(
-        "--feed", "feeds", metavar="NAME=VALUE", multiple=True,
+        "--feed",
+        "feeds",
+        metavar="NAME=VALUE",
+        multiple=True,
         help="Replace a tensor by a literal, @SOURCE or @-. With a file in place of NAME=VALUE, feed all its entries.",
     ),
-    "fetch": click.option("--fetch", "fetches", metavar="NAME", multiple=True, help="What to compute. Default: the graph's outputs."),
+    "fetch": click.option(
+        "--fetch", "fetches", metavar="NAME", multiple=True, help="What to compute. Default: the graph's outputs."
+    ),
     "set": pairs_option("--set", "replacements", "NODE=EXPRESSION", "Replace a top-level node before blocks expand."),
-    "root": click.option("--root", "roots", metavar="DIR", type=PATH, multiple=True, help="Let load and include read below DIR too."),
-    "dim": click.option("--dim", "dims", metavar="NAME=N", multiple=True, callback=_sizes, help="Size a named dimension."),
-    "restore": click.option("--restore", metavar="PATH", type=PATH, help="Take variables from a checkpoint, a tensor file or a training folder."),
-    "restore-skip": click.option("--restore-skip", metavar="PATTERN", multiple=True, help="Start the variables that match afresh."),
+    "root": click.option(
+        "--root", "roots", metavar="DIR", type=PATH, multiple=True, help="Let load and include read below DIR too."
+    ),
+    "dim": click.option(
+        "--dim", "dims", metavar="NAME=N", multiple=True, callback=_sizes, help="Size a named dimension."
+    ),
+    "restore": click.option(
+        "--restore",
+        metavar="PATH",
+        type=PATH,
+        help="Take variables from a checkpoint, a tensor file or a training folder.",
+    ),
+    "restore-skip": click.option(
+        "--restore-skip", metavar="PATTERN", multiple=True, help="Start the variables that match afresh."
+    ),
     "seed": click.option("--seed", metavar="N", type=click.IntRange(0, 2**63 - 1), help="Override the file's seed."),
     "training": click.option("--training", is_flag=True, help="Make training() true."),
     "no-optimize": click.option("--no-optimize", is_flag=True, help="Run the graph as written."),
-    "verbose": click.option("-v", "--verbose", is_flag=True, help="Say which device runs the step, and what falls back to numpy."),
+    "verbose": click.option(
+        "-v", "--verbose", is_flag=True, help="Say which device runs the step, and what falls back to numpy."
+    ),
     "data": pairs_option("--data", "data", "NAME=SOURCE", "A placeholder's data, in place of the file's."),
     "validation": pairs_option("--validation", "validation", "NAME=SOURCE", "A placeholder's held-out data."),
     "data-dir": click.option("--data-dir", metavar="DIR", type=PATH, help="Where relative sources are found."),
-}  # fmt: skip
+}
 GRAPH = ("set", "root")
 RESTORING = ("restore", "restore-skip")
 SESSION = ("seed", "no-optimize", "verbose")
@@ -124,7 +144,11 @@ class Shared:
 
         if names := list(dict.fromkeys(self.fetches)) or graph.outputs:
             return names
-        raise TflError(f"{graph.document.source.path} has nothing to compute", help="add nodes, or pass --fetch NAME", code="format")
+        raise TflError(
+            f"{graph.document.source.path} has nothing to compute",
+            help="add nodes, or pass --fetch NAME",
+            code="format",
+        )
 
     def checkpoint(self) -> Checkpoint | None:
         if self.restore is None:
@@ -160,12 +184,16 @@ class Shared:
         values = {name: archive.get(name) for archive in map(read_archive, files) for name in archive.entries}
         classes = checkpoint.state.get("classes", {}) if checkpoint else {}
         pairs = [text.split("=", 1) for text in self.feeds if text not in files]
-        return values | {name.strip(): parse_feed(graph, name.strip(), text, classes.get(name.strip(), {})) for name, text in pairs}
+        return values | {
+            name.strip(): parse_feed(graph, name.strip(), text, classes.get(name.strip(), {})) for name, text in pairs
+        }
 
     def sources(self, key: str) -> dict[str, Source]:
         from tfl.graphio.sources import parse_source
 
-        return {name: parse_source(text.removeprefix("@"), f"--{key} {name}") for name, text in getattr(self, key).items()}
+        return {
+            name: parse_source(text.removeprefix("@"), f"--{key} {name}") for name, text in getattr(self, key).items()
+        }
 
 
 def _describe(plan: Plan) -> None:

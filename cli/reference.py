@@ -34,7 +34,9 @@ def ops_command(name: str | None, as_markdown: bool, as_json: bool) -> None:
         print(f"{entry.usage}\n\n{textwrap.fill(entry.doc + also, 100, initial_indent='  ', subsequent_indent='  ')}")
     else:
         for family in dict.fromkeys(entry.family for entry in entries()):
-            names = " ".join(word for entry in entries() if entry.family == family for word in (entry.name, *entry.aliases))
+            names = " ".join(
+                word for entry in entries() if entry.family == family for word in (entry.name, *entry.aliases)
+            )
             print(f"{family}\n{textwrap.fill(names, 100, initial_indent='  ', subsequent_indent='  ')}")
 
 

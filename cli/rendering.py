@@ -35,7 +35,11 @@ def _excerpt(location: Location) -> tuple[str, int, int]:
     line, start = location.source.line(location.line).replace("\t", " "), location.column - 1
     if len(line) > _LONGEST_LINE:
         cut = max(0, start - _LONGEST_LINE // 3)
-        line = ("..." if cut else "") + line[cut : cut + _LONGEST_LINE] + ("..." if cut + _LONGEST_LINE < len(line) else "")
+        line = (
+            ("..." if cut else "")
+            + line[cut : cut + _LONGEST_LINE]
+            + ("..." if cut + _LONGEST_LINE < len(line) else "")
+        )
         start += (3 if cut else 0) - cut
     marked = line[start : start + location.width] if location.width else line[start:]
     return printable(line), _columns(line[:start]), max(1, _columns(marked))
@@ -78,9 +82,17 @@ def github_annotation(diagnostic: Diagnostic) -> str:
         return "".join(f"%{ord(c):02X}" if c in "%\r\n" + special else c for c in text)
 
     at = diagnostic.location
-    fields = {"file": at.source.path, "line": at.line, "col": at.column, "endColumn": at.column + max(at.width, 1)} if at else {}
-    properties = ",".join(f"{key}={escaped(str(value), ':,')}" for key, value in {**fields, "title": diagnostic.code}.items())
-    text = "\n".join([diagnostic.message, *diagnostic.notes, *([f"help: {diagnostic.help}"] if diagnostic.help else [])])
+    fields = (
+        {"file": at.source.path, "line": at.line, "col": at.column, "endColumn": at.column + max(at.width, 1)}
+        if at
+        else {}
+    )
+    properties = ",".join(
+        f"{key}={escaped(str(value), ':,')}" for key, value in {**fields, "title": diagnostic.code}.items()
+    )
+    text = "\n".join(
+        [diagnostic.message, *diagnostic.notes, *([f"help: {diagnostic.help}"] if diagnostic.help else [])]
+    )
     return f"::{diagnostic.severity} {properties}::{escaped(text)}"
 
 
@@ -90,7 +102,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Ite
     widths = [max(_columns(row[i]) for row in cells) for i in range(len(header))]
     for number, row in enumerate(cells):
         padded = [(" " * (width - _columns(cell)), cell) for cell, width in zip(row, widths, strict=True)]
-        line = "  ".join(space + cell if i in numeric else cell + space for i, (space, cell) in enumerate(padded)).rstrip()
+        line = "  ".join(
+            space + cell if i in numeric else cell + space for i, (space, cell) in enumerate(padded)
+        ).rstrip()
         print(click.style(line, bold=True) if number == 0 and use_colour(sys.stdout) else line)
 
 

@@ -32,8 +32,12 @@ _OPEN_ENDED_STEPS = 1000  # What `auto` expects of --until and --session.
 
 @click.command("run")
 @click.argument("file")
-@click.option("--steps", type=POSITIVE, metavar="N", help="Run N steps. Default: one, or with --until as many as it takes.")
-@click.option("-o", "--output", metavar="FILE", help=f"Write the last step's results as {listed(_RESULT_FORMATS, 'or')}.")
+@click.option(
+    "--steps", type=POSITIVE, metavar="N", help="Run N steps. Default: one, or with --until as many as it takes."
+)
+@click.option(
+    "-o", "--output", metavar="FILE", help=f"Write the last step's results as {listed(_RESULT_FORMATS, 'or')}."
+)
 @click.option("--batch-size", type=POSITIVE, metavar="N", help="Stream the feeds through in batches of N.")
 @pairs_option("--carry", "carried", "FEED=FETCH", "Feed a result to the next step.")
 @click.option("--until", metavar="NODE", help="Stop after the step in which NODE is true.")
@@ -69,7 +73,9 @@ def run_command(
     if raw and shared.as_json:
         raise click.UsageError("--raw and --json cannot be used together")
     if serve and (steps or output or carried or until or raw or file == "-"):
-        raise click.UsageError("--session takes its steps from standard input, so it cannot have --steps, -o, --carry, --until, --raw or -")
+        raise click.UsageError(
+            "--session takes its steps from standard input, so it cannot have --steps, -o, --carry, --until, --raw or -"
+        )
     graph, checkpoint = shared.graph(file), shared.checkpoint()
     check_dimensions(graph, shared.dims)
     for path in (output, save, trace):
@@ -78,7 +84,9 @@ def run_command(
     session.step = checkpoint.state.get("step", 0) if checkpoint else 0
     session.expected_steps = min(steps or _OPEN_ENDED_STEPS, _OPEN_ENDED_STEPS) if until or serve else steps or 1
     session.timings = [] if trace else None
-    runner = _runner(session, Mode(shared.training, check_numerics=check_numerics, sizes=tuple(shared.dims.items())), batch_size)
+    runner = _runner(
+        session, Mode(shared.training, check_numerics=check_numerics, sizes=tuple(shared.dims.items())), batch_size
+    )
     if serve:
         _serve(runner, list(shared.fetches) or graph.outputs, feeds)
     else:
@@ -113,14 +121,21 @@ def _runner(session: Session, mode: Mode, batch_size: int | None) -> Runner:
 
 
 def _steps(
-    run: Runner, fetches: list[str], feeds: Mapping[str, Any], count: int | None, carried: Mapping[str, str], until: str | None
+    run: Runner,
+    fetches: list[str],
+    feeds: Mapping[str, Any],
+    count: int | None,
+    carried: Mapping[str, str],
+    until: str | None,
 ) -> Iterator[Results]:
     everything = list(dict.fromkeys([*fetches, *carried.values(), *([until] if until else [])]))
     for _ in itertools.count() if count is None else range(count):
         results = run(everything, feeds)
         stop = results[until] if until else np.array(False)
         if not isinstance(stop, np.ndarray) or stop.dtype != bool or stop.size != 1:
-            raise TflError(f"--until needs one boolean, and {until} is not one", help="compare it, or use reduce_all", code="type")
+            raise TflError(
+                f"--until needs one boolean, and {until} is not one", help="compare it, or use reduce_all", code="type"
+            )
         yield {name: results[name] for name in fetches}
         if stop:
             return
@@ -153,9 +168,15 @@ def _print_results(results: Results) -> None:
         if isinstance(value, list):
             _print_results({f"{name}:{i}": item for i, item in enumerate(value)})
         elif value is None or value.ndim == 0:
-            print(printable(f"{name} = {_spelled(json_value(value), quoted=value is not None and value.dtype.kind == 'T')}"))
+            print(
+                printable(
+                    f"{name} = {_spelled(json_value(value), quoted=value is not None and value.dtype.kind == 'T')}"
+                )
+            )
         else:
-            text = np.array2string(value, separator=", ", max_line_width=110, formatter={"bool": lambda b: str(b).lower()})
+            text = np.array2string(
+                value, separator=", ", max_line_width=110, formatter={"bool": lambda b: str(b).lower()}
+            )
             gap = "\n" if "\n" in text else " "
             print(printable(f"{name}: {dtype_name(value.dtype)} {format_shape(value.shape)} ={gap}{text}"))
     sys.stdout.flush()

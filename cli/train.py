@@ -31,10 +31,14 @@ def overrides_of(shared: Shared, **given: int | None) -> Overrides:
 @click.command("train")
 @click.argument("file")
 @click.option("--out", metavar="DIR", type=PATH, help="The run's folder. Default: runs/NAME.")
-@click.option("--steps", metavar="N", type=click.IntRange(min=0), help="Train up to step N, counted from the very start.")
+@click.option(
+    "--steps", metavar="N", type=click.IntRange(min=0), help="Train up to step N, counted from the very start."
+)
 @click.option("--epochs", metavar="N", type=POSITIVE, help="Train for N passes over the data.")
 @click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
-@click.option("--learning-rate", metavar="X", type=click.FloatRange(0, math.inf, max_open=True), help="A constant learning rate.")
+@click.option(
+    "--learning-rate", metavar="X", type=click.FloatRange(0, math.inf, max_open=True), help="A constant learning rate."
+)
 @click.option("--checkpoint-every", metavar="N", type=POSITIVE, help="Save every N steps. Default: every minute.")
 @click.option("--keep", metavar="N", type=POSITIVE, default=3, show_default=True, help="How many checkpoints to keep.")
 @click.option("--resume", is_flag=True, help="Go on from the newest sound checkpoint, if there is one.")
@@ -67,10 +71,17 @@ def train_command(
     objective = build_objective(graph, learning_rate)
     folder = RunFolder(out or Path("runs", re.sub(r"[^\w.\- ]|^\.+", "_", graph.document.name)), keep)
     with folder.locked():
-        resumed = folder.resume(warn) if resume else folder.refuse_if_used()
-        session, state = shared.session(graph, None if resumed else shared.checkpoint()), resumed.state if resumed else {}
+        if not resume:
+            folder.refuse_if_used()
+        resumed = folder.resume(warn) if resume else None
+        session, state = (
+            shared.session(graph, None if resumed else shared.checkpoint()),
+            resumed.state if resumed else {},
+        )
         if resumed:
-            session.variables |= {name: value for name, value in resumed.tensors.items() if name.startswith(OPTIMIZER_SCOPE)}
+            session.variables |= {
+                name: value for name, value in resumed.tensors.items() if name.startswith(OPTIMIZER_SCOPE)
+            }
             session.variables |= restored_variables(graph, resumed, folder.path)
             session.seed = state.get("seed", session.seed) if shared.seed is None else shared.seed
             note(f"resuming from step {state['step']}")
@@ -93,17 +104,29 @@ def train_command(
 
 
 def _explained(failure: Diverged, file: str, shared: Shared, seed: int) -> TflError:
-    command = ["tfl", "run", file, "--restore", str(failure.checkpoint), *(["--feed", str(failure.batch)] if failure.batch else [])]
+    command = [
+        "tfl",
+        "run",
+        file,
+        "--restore",
+        str(failure.checkpoint),
+        *(["--feed", str(failure.batch)] if failure.batch else []),
+    ]
     command += [word for name, text in shared.replacements.items() for word in ("--set", f"{name}={text}")]
     command += [word for root in shared.roots for word in ("--root", str(root))]
     command += ["--fetch", failure.loss, "--seed", str(seed), "--training", "--check-numerics"]
-    failure.error.first.notes += ("the state before that step was saved, with its batch; a lower learning rate often helps",)
+    failure.error.first.notes += (
+        "the state before that step was saved, with its batch; a lower learning rate often helps",
+    )
     failure.error.first.help = f"find the node that makes it with\n  {shlex.join(command)}"
     return failure.error
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
-    print(f"trained {counted(summary['steps'], 'step')} on {summary['device']} at {summary['examples_per_s']:,.0f} examples/s")
+    print(
+        f"trained {counted(summary['steps'], 'step')} on {summary['device']} "
+        f"at {summary['examples_per_s']:,.0f} examples/s"
+    )
     if summary["loss"] is not None:
         print(f"training:   {format_measures({'loss': summary['loss'], **summary['metrics']})}")
     if summary["validation"]:

@@ -17,7 +17,9 @@ from tfl.graphio.diagnostics import Diagnostic, counted
 @click.command("validate")
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
-@click.option("--format", "style", type=click.Choice(["text", "github"]), default="text", help="github prints CI annotations.")
+@click.option(
+    "--format", "style", type=click.Choice(["text", "github"]), default="text", help="github prints CI annotations."
+)
 @click.option("--train", is_flag=True, help="Also check the data, and that a gradient reaches every trained variable.")
 @shared_options(*GRAPH, *RESTORING, *DATA)
 def validate_command(files: tuple[str, ...], strict: bool, style: str, train: bool, **options: Any) -> int:
@@ -67,4 +69,6 @@ def _check_training(graph: Graph, shared: Shared, diagnostics: list[Diagnostic])
     from tfl.engine.graph.objective import build_objective
     from tfl.engine.training.job import plan_job
 
-    diagnostics += plan_job(graph, build_objective(graph), overrides_of(shared), {}, diagnostics.append).unreached("error")
+    diagnostics += plan_job(graph, build_objective(graph), overrides_of(shared), {}, diagnostics.append).unreached(
+        "error"
+    )

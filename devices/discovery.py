@@ -51,7 +51,9 @@ def usable_opencl() -> list[str]:
 def _open(name: str) -> Device:
     match = re.fullmatch(r"(numpy|opencl)(?::(\d{1,4}))?", name)
     if match is None:
-        raise TflError(f"there is no device called {name}", help=suggest(name, ["auto", "numpy", "opencl"]), code="device")
+        raise TflError(
+            f"there is no device called {name}", help=suggest(name, ["auto", "numpy", "opencl"]), code="device"
+        )
     if match[1] == "numpy":
         return _open("numpy") if name == "numpy:0" else NumpyDevice(name)
     if match[2] is None:
@@ -77,11 +79,21 @@ def _require_usable(index: int) -> None:
 
     devices, problem = _probe().result()
     if problem:
-        raise TflError(f"there is no OpenCL device: {problem}", help=f"use --device numpy, or {HOW_TO_GET_A_DRIVER}", code="device")
+        raise TflError(
+            f"there is no OpenCL device: {problem}", help=f"use --device numpy, or {HOW_TO_GET_A_DRIVER}", code="device"
+        )
     if index >= len(devices):
-        raise TflError(f"there is no device called opencl:{index}", help=f"there are {listed(['numpy', *usable_opencl()])}", code="device")
+        raise TflError(
+            f"there is no device called opencl:{index}",
+            help=f"there are {listed(['numpy', *usable_opencl()])}",
+            code="device",
+        )
     if devices[index].problem:
-        raise TflError(f"opencl:{index} is unusable: {devices[index].problem}", help="use --device numpy; `tfl devices` checks again", code="device")
+        raise TflError(
+            f"opencl:{index} is unusable: {devices[index].problem}",
+            help="use --device numpy; `tfl devices` checks again",
+            code="device",
+        )
 
 
 def describe_devices() -> dict[str, Any]:

@@ -27,11 +27,17 @@ def _seconds(program: Program, rates: _Rates) -> float:
     total = 0.0
     for instr in program.instrs:
         if inner := bodies(instr):
-            repeats = cost.iterations(instr) if instr.prim != "while" else min(instr.attrs["limit"] or 2**31, _UNKNOWN_ITERATIONS)
+            repeats = (
+                cost.iterations(instr)
+                if instr.prim != "while"
+                else min(instr.attrs["limit"] or 2**31, _UNKNOWN_ITERATIONS)
+            )
             waits = rates.step / 4 if instr.prim != "scan" else 0.0
             total += repeats * (waits + max(_seconds(body, rates) for body in inner))
         elif instr.prim != "constant":
-            elements = 0 if instr.prim in cost.VIEWS else sum(tensor.size for tensor in (*instr.inputs, instr.output)) / 2
+            elements = (
+                0 if instr.prim in cost.VIEWS else sum(tensor.size for tensor in (*instr.inputs, instr.output)) / 2
+            )
             total += rates.instruction + elements * rates.element + cost.contraction_flops(instr) * rates.flop
     return total
 

@@ -5,7 +5,16 @@ from __future__ import annotations
 import re
 
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "?", "-", "--", "–", "—"})  # noqa: RUF001
-_WORDS = {"true": "1", "false": "0", "nan": "nan", "inf": "inf", "+inf": "inf", "-inf": "-inf", "infinity": "inf", "-infinity": "-inf"}
+_WORDS = {
+    "true": "1",
+    "false": "0",
+    "nan": "nan",
+    "inf": "inf",
+    "+inf": "inf",
+    "-inf": "-inf",
+    "infinity": "inf",
+    "-infinity": "-inf",
+}
 _SPACERS = " '\u00a0\u202f\u2009\u2019"
 
 
@@ -15,7 +24,9 @@ def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
-_WITH_UNIT = re.compile(r"[-+(]?\s*[$€£¥]?\s*-?[0-9][0-9.,\s]*(?:[%$€£¥)-]|\s[A-Za-z]{1,3})?|[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}.*")
+_WITH_UNIT = re.compile(
+    r"[-+(]?\s*[$€£¥]?\s*-?[0-9][0-9.,\s]*(?:[%$€£¥)-]|\s[A-Za-z]{1,3})?|[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}.*"
+)
 
 
 def is_missing(cell: str) -> bool:
@@ -24,7 +35,11 @@ def is_missing(cell: str) -> bool:
 
 def decimal_marks(cell: str) -> str:
     """The decimal marks under which the cell is a number: none, one or both of `.` and `,`."""
-    return ".," if cell.lower() in _WORDS else "".join(mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(cell))
+    return (
+        ".,"
+        if cell.lower() in _WORDS
+        else "".join(mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(cell))
+    )
 
 
 def is_number(cell: str) -> bool:

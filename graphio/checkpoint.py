@@ -34,10 +34,14 @@ def _checksum(tensors: Mapping[str, Array], record: Mapping[str, Any]) -> str:
 
 def write_checkpoint(path: str | Path, checkpoint: Checkpoint) -> None:
     numeric = {name: array for name, array in checkpoint.tensors.items() if array.dtype.kind != "T"}
-    strings = {name: [array.shape, array.ravel().tolist()] for name, array in checkpoint.tensors.items() if name not in numeric}
+    strings = {
+        name: [array.shape, array.ravel().tolist()] for name, array in checkpoint.tensors.items() if name not in numeric
+    }
     record = {"format_version": CHECKPOINT_VERSION, "state": checkpoint.state, "strings": strings}
     # One key, because safetensors writes several in an order that changes from run to run.
-    write_safetensors(path, numeric, {"tfl": json.dumps({**record, "checksum": _checksum(numeric, record)}, sort_keys=True)})
+    write_safetensors(
+        path, numeric, {"tfl": json.dumps({**record, "checksum": _checksum(numeric, record)}, sort_keys=True)}
+    )
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
@@ -46,11 +50,15 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
     tensors = {name: native(archive.get(name)) for name in archive.entries}
     if "tfl" not in archive.metadata:
         return Checkpoint(tensors)
-    damaged = TflError(f"{path} is damaged: its checksum does not match", help="use an earlier checkpoint", code="damaged")
+    damaged = TflError(
+        f"{path} is damaged: its checksum does not match", help="use an earlier checkpoint", code="damaged"
+    )
     try:
         record = json.loads(archive.metadata["tfl"])
         if record["format_version"] > CHECKPOINT_VERSION:
-            message = f"{path} has format version {record['format_version']}, and this tfl reads up to {CHECKPOINT_VERSION}"
+            message = (
+                f"{path} has format version {record['format_version']}, and this tfl reads up to {CHECKPOINT_VERSION}"
+            )
             raise TflError(message, help="upgrade tfl", code="version")
         if record.pop("checksum") != _checksum(tensors, record):
             raise damaged

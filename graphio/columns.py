@@ -44,7 +44,9 @@ class _Column:
 
     def _fill(self, cell: str) -> str:
         if self.source.fill is None:
-            raise self._error(cell, f"has no value: {cell}" if cell else "is blank", "fill it in, or give the source a fill value")
+            raise self._error(
+                cell, f"has no value: {cell}" if cell else "is blank", "fill it in, or give the source a fill value"
+            )
         return self.source.fill
 
     def _values(self) -> dict[str, float]:
@@ -54,22 +56,32 @@ class _Column:
         decimal, values = self._decimal_mark(), {}
         for cell, marks in self.marks.items():
             if marks and decimal not in marks:
-                raise self._error(cell, f"holds {cell}, where the decimal mark is {decimal!r}", "use one decimal mark throughout")
+                raise self._error(
+                    cell, f"holds {cell}, where the decimal mark is {decimal!r}", "use one decimal mark throughout"
+                )
             if not marks and "." not in decimal_marks(self._fill(cell)):
-                raise TflError(f"fill must be a number for this column, not {self.source.fill}", self.source.location, code="data")
+                raise TflError(
+                    f"fill must be a number for this column, not {self.source.fill}", self.source.location, code="data"
+                )
             text = plain_number(cell, decimal) if marks else plain_number(self._fill(cell), ".")
-            values[cell] = int(text) if len(text) < 20 and text.lstrip("+-").isdigit() and abs(int(text)) < 2**63 else float(text)
+            values[cell] = (
+                int(text) if len(text) < 20 and text.lstrip("+-").isdigit() and abs(int(text)) < 2**63 else float(text)
+            )
         return values
 
     def _decimal_mark(self) -> str:
-        doubtful = next((cell for cell, marks in self.marks.items() if marks == ".," and ("." in cell or "," in cell)), None)
+        doubtful = next(
+            (cell for cell, marks in self.marks.items() if marks == ".," and ("." in cell or "," in cell)), None
+        )
         sure = next((marks for marks in self.marks.values() if len(marks) == 1), None)
         if self.source.decimal or sure or doubtful is None:
             return self.source.decimal or sure or "."
         # Such as 1,234. The other columns may settle it, or else the way that the cells are separated.
         elsewhere = {marks for row in self.table.rows for cell in row.cells if len(marks := decimal_marks(cell)) == 1}
         usual = "," if self.table.delimiter == ";" else "."
-        if len(elsewhere) == 1 or not any(usual not in cell and len(cell) > 4 and cell[-4] in ".," for cell in self.marks):
+        if len(elsewhere) == 1 or not any(
+            usual not in cell and len(cell) > 4 and cell[-4] in ".," for cell in self.marks
+        ):
             return elsewhere.pop() if len(elsewhere) == 1 else usual
         help = "say which is the decimal mark, with decimal: '.' or decimal: ',' in the source"
         raise self._error(doubtful, f"holds {doubtful}, which could be thousands or a fraction", help)
@@ -81,17 +93,26 @@ class _Column:
         number = {name: i for i, name in enumerate(classes[key])}
         for cell in [cell for cell in self.marks if cell not in number]:
             if cell and fill is None:
-                raise self._error(cell, f"holds {cell!r}, a class that training did not see", suggest(cell, classes[key]))
+                raise self._error(
+                    cell, f"holds {cell!r}, a class that training did not see", suggest(cell, classes[key])
+                )
             fill = self._fill(cell)
             if fill not in number and not fill.lstrip("-").isdecimal():
-                raise TflError(f"fill must be a class or a number, not {fill}", self.source.location, suggest(fill, classes[key]), "data")
+                raise TflError(
+                    f"fill must be a class or a number, not {fill}",
+                    self.source.location,
+                    suggest(fill, classes[key]),
+                    "data",
+                )
             number[cell] = number[fill] if fill in number else int(fill)
         return number
 
     def _new_classes(self) -> list[str]:
         names, fill = [cell for cell in self.marks if cell], self.source.fill
         if all(is_quantity(name) or is_missing(name) for name in names):
-            raise self._error(names[0], f"holds {names[0]!r}, an amount or date that is no plain number", "save it as a number")
+            raise self._error(
+                names[0], f"holds {names[0]!r}, an amount or date that is no plain number", "save it as a number"
+            )
         spellings: dict[str, str] = {}
         for name in names:
             if len(name) > 1 and (other := spellings.setdefault(name.casefold(), name)) != name:

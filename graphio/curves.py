@@ -17,8 +17,14 @@ def draw_curves(charts: Mapping[str, Mapping[str, Points]]) -> str:
     drawn = [chart for title, lines in charts.items() if (chart := _chart(title, lines))]
     columns = max(1, min(2, len(drawn)))
     width, height = columns * _WIDTH, max(1, math.ceil(len(drawn) / columns)) * _HEIGHT
-    body = [f'<g transform="translate({i % columns * _WIDTH} {i // columns * _HEIGHT})">{chart}</g>' for i, chart in enumerate(drawn)]
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" font-size="11">'
+    body = [
+        f'<g transform="translate({i % columns * _WIDTH} {i // columns * _HEIGHT})">{chart}</g>'
+        for i, chart in enumerate(drawn)
+    ]
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" '
+        f'height="{height}" font-family="sans-serif" font-size="11">'
+    )
     return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *body, "</svg>\n"])
 
 
@@ -55,7 +61,9 @@ def _chart(title: str, lines: Mapping[str, Points]) -> str:
     for tick in up:
         parts.append(f'<path d="M{_LEFT} {y(tick)}H{_WIDTH - _RIGHT}" stroke="#e5e7eb"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y(tick)}" dy="4" text-anchor="end">{tick:.6g}</text>')
-    parts += [f'<text x="{x(tick)}" y="{_HEIGHT - _BOTTOM + 16}" text-anchor="middle">{tick:.8g}</text>' for tick in across]
+    parts += [
+        f'<text x="{x(tick)}" y="{_HEIGHT - _BOTTOM + 16}" text-anchor="middle">{tick:.8g}</text>' for tick in across
+    ]
     parts.append(f'<text x="{_WIDTH - _RIGHT}" y="{_HEIGHT - 8}" text-anchor="end">step</text>')
     for i, (name, points) in enumerate(lines.items()):
         path, colour = " ".join(f"{x(step)},{y(value)}" for step, value in points), _COLOURS[name]

@@ -45,7 +45,9 @@ class Document:
                 definition.expression = parse_argument(text, f"--set {name}")
                 return
         names = [definition.names[0] for definition in self.definitions if len(definition.names) == 1]
-        raise TflError(f"--set names {name}, which is no top-level node", help=suggest(name, names), code="unknown-name")
+        raise TflError(
+            f"--set names {name}, which is no top-level node", help=suggest(name, names), code="unknown-name"
+        )
 
 
 def read_document(path: str | Path, roots: Sequence[Path] = ()) -> Document:

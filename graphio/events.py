@@ -95,7 +95,9 @@ def _fill_image(image: Any, values: Array, least: float, most: float) -> None:
     from PIL import Image
 
     least, most = (0, 1) if least >= 0 and most <= 1 else (least, max(most, least + 1e-9))
-    pixels = (np.nan_to_num((values.astype(np.float64) - least) / (most - least)).clip(0, 1) * 255).round().astype(np.uint8)
+    pixels = (
+        (np.nan_to_num((values.astype(np.float64) - least) / (most - least)).clip(0, 1) * 255).round().astype(np.uint8)
+    )
     sheet, png = np.concatenate(list(pixels), axis=1), io.BytesIO()
     Image.fromarray(sheet[..., 0] if sheet.shape[-1] == 1 else sheet).save(png, "PNG")
     image.height, image.width, image.colorspace = sheet.shape

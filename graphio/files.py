@@ -102,7 +102,11 @@ def _sync_folder(folder: Path) -> None:
 
 def require_writable(path: str | Path | None) -> None:
     """Finds out before the work, and not after it, that its result has nowhere to go."""
-    if path is not None and str(path) != "-" and (os.path.isfile(path) or not os.path.exists(path) or os.path.isdir(path)):
+    if (
+        path is not None
+        and str(path) != "-"
+        and (os.path.isfile(path) or not os.path.exists(path) or os.path.isdir(path))
+    ):
         with writing(path):
             if os.path.isdir(path):
                 raise IsADirectoryError("it is a folder")

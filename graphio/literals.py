@@ -40,7 +40,8 @@ def _literal(expression: Expression, origin: str) -> Any:
 
 def array_of(value: Any, what: str, as_text: bool = False) -> NDArray[Any]:
     """Nested lists as an array. Unless `as_text`, the strings "nan", "inf" and "-inf" among numbers are numbers."""
-    shape, items = [], [value]
+    shape: list[int] = []
+    items = [value]
     while items and all(isinstance(item, list) for item in items) and len(shape) < MAX_RANK:
         if len({len(item) for item in items}) > 1:
             raise TflError(f"the rows of {what} are not equally long", code="data")
@@ -48,10 +49,16 @@ def array_of(value: Any, what: str, as_text: bool = False) -> NDArray[Any]:
         items = [element for item in items for element in item]
     kinds = set(map(type, items))
     if str in kinds and not as_text and all(item.lower() in _NON_FINITE for item in items if type(item) is str):
-        items, kinds = [_NON_FINITE[item.lower()] if type(item) is str else item for item in items], kinds - {str} | {float}
+        items, kinds = (
+            [_NON_FINITE[item.lower()] if type(item) is str else item for item in items],
+            kinds - {str} | {float},
+        )
     if kinds != {str} and not kinds <= {bool, int, float}:
         odd = next(item for item in items if type(item) not in (bool, int, float))
-        raise TflError(f"{what} must hold numbers or text, evenly nested, and it holds {json.dumps(odd, default=str)[:40]}", code="data")
+        raise TflError(
+            f"{what} must hold numbers or text, evenly nested, and it holds {json.dumps(odd, default=str)[:40]}",
+            code="data",
+        )
     dtype = "T" if kinds == {str} else "?" if kinds == {bool} else "f8" if float in kinds or not kinds else "i8"
     try:
         return np.array(items, "u8" if dtype == "i8" and max(items) >= 2**63 else dtype).reshape(shape)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 _ENTRY = re.compile(r"""(\s*(?:- )?(?:"[^"]*"|'[^']*'|[^:{\["'][^:]*):\s+|\s*- )(.*)""")
 _NEEDS_QUOTES = re.compile(r"[,\[\]{}]|: | #|^[*&!%@`|>]")
-_PLAIN_LIST = re.compile(r"\[[\w\s.,+\-]*\]")
+_PLAIN_LIST = re.compile(r"\[(?!.*\bfor\b)[\w\s.,+\-]*\]")
 _QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 
 

@@ -18,7 +18,6 @@ from tfl.graphio.literals import json_value, to_json
 from tfl.graphio.tensors import Array
 
 
-
 def flattened(results: Mapping[str, Any]) -> dict[str, Array]:
     """One entry an array: a list's are `name:0`, `name:1`, ..., and a group has none."""
     arrays: dict[str, Array] = {}
@@ -43,7 +42,9 @@ def write_results(path: str, results: Mapping[str, Any]) -> None:
     elif suffix == ".npz":
         write_npz(path, arrays)
     elif len(arrays) != 1:
-        raise TflError(f"a .npy file holds one tensor, and there are {len(arrays)}", help="use .npz, or --fetch one", code="output")
+        raise TflError(
+            f"a .npy file holds one tensor, and there are {len(arrays)}", help="use .npz, or --fetch one", code="output"
+        )
     else:
         with atomic_file(path) as file:
             np.save(file, _storable(*arrays.values()), allow_pickle=False)
@@ -65,7 +66,9 @@ def write_safetensors(path: str | Path, arrays: Mapping[str, Array], metadata: d
     import safetensors.numpy
 
     if texts := [name for name, array in arrays.items() if array.dtype.kind == "T"]:
-        raise TflError(f"a .safetensors file cannot hold the text of {listed(texts)}", help="use .npz or .json", code="output")
+        raise TflError(
+            f"a .safetensors file cannot hold the text of {listed(texts)}", help="use .npz or .json", code="output"
+        )
     data = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()}, metadata)
     with atomic_file(path) as file:
         file.write(data)
@@ -80,7 +83,9 @@ def _csv_text(arrays: Mapping[str, Array]) -> str:
     lengths = {name: len(array) for name, array in arrays.items() if array.ndim}
     if len(set(lengths.values())) > 1:
         found = listed(f"{name} has {length}" for name, length in lengths.items())
-        raise TflError(f"a table needs equally many rows of each result, and {found}", help="use .npz or .json", code="output")
+        raise TflError(
+            f"a table needs equally many rows of each result, and {found}", help="use .npz or .json", code="output"
+        )
     count, header, columns = next(iter(lengths.values()), 1), [], []
     for name, array in arrays.items():
         array = array if array.ndim else np.broadcast_to(array, (count,))

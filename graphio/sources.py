@@ -21,7 +21,11 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 def parse_source(text: str, origin: str) -> Source:
     """A source on the command line: `FILE`, `FILE:KEY` or `{file: FILE, ...}`."""
     tree = read_tree(SourceFile(origin, text)) if text.startswith("{") else None
-    return read_source(tree) if tree else Source(*split_key(text), location=Location(SourceFile(origin, text), 1, 1, len(text)))
+    return (
+        read_source(tree)
+        if tree
+        else Source(*split_key(text), location=Location(SourceFile(origin, text), 1, 1, len(text)))
+    )
 
 
 def open_source(source: Source, folder: Path, as_text: bool, classes: Classes) -> Array:
@@ -40,7 +44,9 @@ def _read(source: Source, path: str, as_text: bool, classes: Classes) -> Array:
         raise TflError(f"{source.file!r} is not a file name", code="path")
     data, name = file_contents(path), "standard input" if path == "-" else path
     suffix = Path(path.lower().removesuffix(".gz")).suffix
-    looks_like_json = suffix not in _TABLE_SUFFIXES and not source.window and bytes(data[:64]).lstrip()[:1] in (b"[", b"{")
+    looks_like_json = (
+        suffix not in _TABLE_SUFFIXES and not source.window and bytes(data[:64]).lstrip()[:1] in (b"[", b"{")
+    )
     if binary_format(data) or suffix in _TENSOR_SUFFIXES or looks_like_json:
         values = pick(parse_tensors(data, name), name, source.key)
         return _numbered_columns(values, source) if source.columns else values
@@ -52,7 +58,9 @@ def _read(source: Source, path: str, as_text: bool, classes: Classes) -> Array:
 
 def _numbered_columns(values: Array, source: Source) -> Array:
     if values.ndim != 2 or not all(name.isdecimal() and int(name) < values.shape[1] for name in source.columns):
-        raise TflError(f"{source} has shape {list(values.shape)}, so columns must be numbers from 0 that fit it", code="data")
+        raise TflError(
+            f"{source} has shape {list(values.shape)}, so columns must be numbers from 0 that fit it", code="data"
+        )
     return values[:, [int(name) for name in source.columns]]
 
 
@@ -61,13 +69,17 @@ def _class_numbers(values: Array, source: Source, classes: Classes) -> Array:
     number = {name: i for i, name in enumerate(names)}
     for position, name in enumerate(values.ravel().tolist()):
         if name not in number:
-            raise TflError(f"element {position} of {source} is {name!r}, a class that training did not see", code="data")
+            raise TflError(
+                f"element {position} of {source} is {name!r}, a class that training did not see", code="data"
+            )
     return np.array([number[name] for name in values.ravel().tolist()], np.int64).reshape(values.shape)
 
 
 def _windows(values: Array, source: Source, window: int) -> Array:
     if values.ndim == 0 or values.size != len(values):
-        raise TflError(f"window needs a one-dimensional source, and {source} has shape {list(values.shape)}", code="data")
+        raise TflError(
+            f"window needs a one-dimensional source, and {source} has shape {list(values.shape)}", code="data"
+        )
     count = (len(values) - source.offset) // window
     if count <= 0:
         raise TflError(f"{source} has {len(values)} elements, too few for a window of {window}", code="data")

@@ -40,14 +40,20 @@ class Table:
         """Columns by name, or by number from 0. All of them if none are named."""
         width = len(self.rows[0].cells)
         if not wanted:
-            if self.header and not self.header[0] and [row.cells[0] for row in self.rows[:3]] == ["0", "1", "2"][: len(self.rows)]:
+            if (
+                self.header
+                and not self.header[0]
+                and [row.cells[0] for row in self.rows[:3]] == ["0", "1", "2"][: len(self.rows)]
+            ):
                 return list(range(1, width))  # The row numbers that pandas writes.
             return list(range(width))
         return [self._find(name, width) for name in wanted]
 
     def _find(self, name: str, width: int) -> int:
         header = self.header or []
-        found = [i for i, cell in enumerate(header) if cell == name] or [i for i, cell in enumerate(header) if _key(cell) == _key(name)]
+        found = [i for i, cell in enumerate(header) if cell == name] or [
+            i for i, cell in enumerate(header) if _key(cell) == _key(name)
+        ]
         if len(found) > 1:
             raise TflError(f"{self.source.path} has {len(found)} columns called {name}", help="rename one", code="data")
         if found or (name.isdecimal() and int(name) < width):
@@ -61,7 +67,11 @@ def _key(name: str) -> str:
 
 
 def _clean(cell: str) -> str:
-    return cell.strip().strip("\ufeff\u200b") if cell.isascii() else unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b")
+    return (
+        cell.strip().strip("\ufeff\u200b")
+        if cell.isascii()
+        else unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b")
+    )
 
 
 def _split(source: SourceFile, delimiter: str, most: int | None = None) -> list[Row]:
@@ -75,12 +85,14 @@ def _split(source: SourceFile, delimiter: str, most: int | None = None) -> list[
                 break
             line = reader.line_num + 1
     except csv.Error as error:
-        raise TflError(f"cannot read row {line}: {error}", Location(source, line, 1), "check its quotes", "data") from None
+        raise TflError(
+            f"cannot read row {line}: {error}", Location(source, line, 1), "check its quotes", "data"
+        ) from None
     return rows
 
 
 def _usual_width(rows: Sequence[Row]) -> tuple[int, float]:
-    """The commonest number of cells, and the share of rows that have it. Later rows win a tie, since titles come first."""
+    """The commonest number of cells, and the share of rows that have it. Later rows win a tie over titles."""
     width, count = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0] if rows else (0, 0)
     return width, count / max(len(rows), 1)
 
@@ -97,7 +109,9 @@ def _choose_delimiter(source: SourceFile, names: Sequence[str]) -> str:
         rows = _split(source, delimiter, _SAMPLE)
         width, share = _usual_width(rows)
         last_fits = bool(rows) and len(rows[-1].cells) == width
-        return any(_holds(row, names) and len(row.cells) == width for row in rows), width > 1 and (share > 0.5 or last_fits)
+        return any(_holds(row, names) and len(row.cells) == width for row in rows), width > 1 and (
+            share > 0.5 or last_fits
+        )
 
     return max(_DELIMITERS, key=merit)
 
@@ -111,7 +125,9 @@ def read_table(source: SourceFile, columns: Sequence[str] = (), has_header: bool
     first, is_header = _find_start(rows, names, has_header)
     table = Table(source, delimiter, rows[first].cells if is_header else None, rows[first + is_header :])
     if not table.rows:
-        raise TflError(f"{source.path} has a header and no rows", help="if that row is data, say header: false", code="data")
+        raise TflError(
+            f"{source.path} has a header and no rows", help="if that row is data, say header: false", code="data"
+        )
     _even_out(table, rows[first:])
     if has_header is None and not is_header and not columns and _may_be_header(table):
         help = "say header: true or header: false in the source"
@@ -142,8 +158,12 @@ def _find_start(rows: list[Row], names: Sequence[str], has_header: bool | None) 
     while first + 1 < len(sample):
         row, lone = sample[first], _filled(sample[first]) == 1 and width > 1
         before_header = any(map(heads, sample[first + 1 : first + 12])) and not any(map(is_number, row.cells[:1]))
-        is_title = (lone and not is_number("".join(row.cells))) or row.cells[0].startswith("# ") and _filled(row) < width
-        if not is_title and not (before_header and (_filled(row) < width or width == 1) and (width == 1 or not heads(row))):
+        is_title = (lone and not is_number("".join(row.cells))) or (
+            row.cells[0].startswith("# ") and _filled(row) < width
+        )
+        if not is_title and not (
+            before_header and (_filled(row) < width or width == 1) and (width == 1 or not heads(row))
+        ):
             break
         first += 1
     return first, (heads(sample[first]) and first + 1 < len(rows)) or bool(names) if has_header is None else has_header
@@ -158,9 +178,16 @@ def _even_out(table: Table, rows: list[Row]) -> None:
     """Drops the columns that are empty throughout, and refuses a row of another width."""
     width = _usual_width(rows)[0]
     for row in rows:
-        if any(row.cells[width:]) or len(row.cells) < width - (not any(r.cells[width - 1 :] != [""] for r in rows[-3:])):
+        if any(row.cells[width:]) or len(row.cells) < width - (
+            not any(r.cells[width - 1 :] != [""] for r in rows[-3:])
+        ):
             message = f"row {row.line} has {counted(len(row.cells), 'cell')}, and the others have {width}"
-            raise TflError(message, table.place(row), f"quote a cell that holds {table.delimiter!r}, and remove notes and totals", "data")
+            raise TflError(
+                message,
+                table.place(row),
+                f"quote a cell that holds {table.delimiter!r}, and remove notes and totals",
+                "data",
+            )
     used = [column for column in range(width) if any(column < len(row.cells) and row.cells[column] for row in rows)]
     for row in rows:
         row.cells[:] = [row.cells[column] if column < len(row.cells) else "" for column in used]
@@ -172,4 +199,6 @@ def _may_be_header(table: Table) -> bool:
     if any(map(is_number, first.cells)):
         return False
     columns = [[row.cells[column] for row in others] for column in range(len(first.cells))]
-    return all(cell not in column and len(set(column)) < len(column) for cell, column in zip(first.cells, columns, strict=True))
+    return all(
+        cell not in column and len(set(column)) < len(column) for cell, column in zip(first.cells, columns, strict=True)
+    )

@@ -32,7 +32,8 @@ Contents = bytes | memoryview | mmap.mmap
 _IN_MEMORY = 128 * 2**20  # What is unpacked beyond this goes to a temporary file.
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _SAFETENSORS_TYPES = {
-    **{"BOOL": "?", "BF16": "<u2"},
+    "BOOL": "?",
+    "BF16": "<u2",
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
 }
@@ -66,7 +67,9 @@ def _parsing(name: str) -> Iterator[None]:
         *(ValueError, TypeError, KeyError, IndexError, EOFError, OSError, OverflowError, RuntimeError, SyntaxError),
         *(struct.error, zlib.error, zipfile.BadZipFile, tokenize.TokenError),
     ) as error:
-        raise TflError(f"{name} is damaged or cut short: {error}", help="get or save it again", code="damaged") from None
+        raise TflError(
+            f"{name} is damaged or cut short: {error}", help="get or save it again", code="damaged"
+        ) from None
 
 
 def file_contents(path: str | Path) -> Contents:
@@ -145,7 +148,9 @@ def parse_tensors(data: Contents, name: str) -> Array | Archive:
 def read_archive(path: str | Path) -> Archive:
     found = parse_tensors(file_contents(path), str(path))
     if not isinstance(found, Archive):
-        raise TflError(f"{path} holds one tensor with no name", help="use .npz, .safetensors or a JSON mapping", code="data")
+        raise TflError(
+            f"{path} holds one tensor with no name", help="use .npz, .safetensors or a JSON mapping", code="data"
+        )
     return found
 
 
@@ -182,12 +187,16 @@ def _view(data: Contents, offset: int, dtype: np.dtype[Any], shape: tuple[int, .
 
 def _read_npy(data: Contents, name: str) -> Array:
     stream, formats = _stream(data), np.lib.format
-    read_header: Any = formats.read_array_header_1_0 if formats.read_magic(stream) == (1, 0) else formats.read_array_header_2_0
+    read_header: Any = (
+        formats.read_array_header_1_0 if formats.read_magic(stream) == (1, 0) else formats.read_array_header_2_0
+    )
     shape, column_major, dtype = read_header(stream)
     if dtype.kind not in "fiubUS" or (dtype.kind == "f" and dtype.itemsize > 8):
         what = "pickled Python objects, which tfl never loads" if dtype.hasobject else f"values of type {dtype}"
         raise TflError(f"{name} holds {what}", help="save it as an array of numbers or text", code="data")
-    return _view(data, stream.tell(), dtype, shape[::-1]).T if column_major else _view(data, stream.tell(), dtype, shape)
+    return (
+        _view(data, stream.tell(), dtype, shape[::-1]).T if column_major else _view(data, stream.tell(), dtype, shape)
+    )
 
 
 def _read_npz(data: Contents, name: str) -> Archive:
@@ -219,7 +228,9 @@ def _read_safetensors(data: Contents, name: str) -> Archive:
         if entry["dtype"] not in _SAFETENSORS_TYPES:
             raise TflError(f"{name} holds values of type {entry['dtype']}, which tfl lacks", code="data")
         first, last = (start + offset for offset in entry["data_offsets"])
-        array = _view(data, max(first, start), np.dtype(_SAFETENSORS_TYPES[entry["dtype"]]), tuple(entry["shape"]), last)
+        array = _view(
+            data, max(first, start), np.dtype(_SAFETENSORS_TYPES[entry["dtype"]]), tuple(entry["shape"]), last
+        )
         return (array.astype(np.uint32) << 16).view(np.float32) if entry["dtype"] == "BF16" else array
 
     return Archive(name, {key: functools.partial(read, entry) for key, entry in header.items()}, metadata)
@@ -234,9 +245,13 @@ def _read_json(data: Contents, name: str) -> Array | Archive:
     try:
         value = json.loads(decode_text(bytes(data), name))
     except json.JSONDecodeError as error:
-        raise TflError(f"{name} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}", code="data") from None
+        raise TflError(
+            f"{name} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}", code="data"
+        ) from None
     if isinstance(value, dict):
-        return Archive(name, {key: functools.partial(array_of, item, f"{name}:{key}") for key, item in value.items()}, {})
+        return Archive(
+            name, {key: functools.partial(array_of, item, f"{name}:{key}") for key, item in value.items()}, {}
+        )
     return array_of(value, name)
 
 

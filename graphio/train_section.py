@@ -76,7 +76,9 @@ def read_train_section(tree: Tree) -> TrainSection:
     section = TrainSection(
         train.location,
         [_read_phase(phase, entries.get("optimizer")) for phase in phases or [train]],
-        *(fields.references(entries.get(key), key) for key in ("metrics", "freeze", "summaries")),
+        fields.references(entries.get("metrics"), "metrics"),
+        fields.references(entries.get("freeze"), "freeze"),
+        fields.references(entries.get("summaries"), "summaries"),
     )
     for key in ("batch_size", "epochs", "steps"):
         if key in entries:
@@ -90,8 +92,8 @@ def read_train_section(tree: Tree) -> TrainSection:
             section.validation = _read_sources(sources, "validation")
         case Scalar(int() | float() as share) if 0 <= share < 1:
             section.held_out_share = share
-        case other if other is not None:
-            raise fields.wrong_value(other, "validation", "a mapping like data, or a share between 0 and 1")
+        case wrong if wrong is not None:
+            raise fields.wrong_value(wrong, "validation", "a mapping like data, or a share between 0 and 1")
     return section
 
 

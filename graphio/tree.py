@@ -76,13 +76,19 @@ def read_tree(source: SourceFile) -> Tree | None:
     return builder.root
 
 
+def _too_deep(location: Location) -> TflError:
+    return TflError(f"nesting is deeper than the limit of {MAX_NESTING}", location, code="limit")
+
+
 def _syntax_error(source: SourceFile, error: yaml.MarkedYAMLError, language: str) -> TflError:
     mark, opened = error.problem_mark, error.context_mark
     assert mark is not None
     problem = error.problem or "it cannot be read"
     unclosed = opened is not None and ("flow" in (error.context or "") or "quoted" in (error.context or ""))
-    if opened and (mark.line >= len(source.lines) - 1 or "simple key" in (error.context or "")):
-        mark = opened if not source.line(mark.line + 1).strip() or not unclosed else mark
+    if opened and ((unclosed and not source.line(mark.line + 1).strip()) or "simple key" in (error.context or "")):
+        mark = opened
+    if "nesting depth" in problem:
+        return _too_deep(Location(source, mark.line + 1, mark.column + 1))
     line = source.line(mark.line + 1)
     if "\t" in line[: len(line) - len(line.lstrip())]:
         help = "indent with spaces, not tabs"
@@ -149,7 +155,7 @@ class _TreeBuilder:
 
     def _check_depth(self, height: int, location: Location) -> None:
         if len(self.open) + height > MAX_NESTING:
-            raise TflError(f"nesting is deeper than the limit of {MAX_NESTING}", location, code="limit")
+            raise _too_deep(location)
 
     def _scalar(self, event: Any) -> Scalar:
         text, location = event.value, self._locate(event)

@@ -17,5 +17,9 @@ def sample_files(name: str) -> list[Path]:
     files = [sample_graphs()[name]]
     for path in files:
         words = re.findall(r"[\w-]+\.\w+", path.read_text("utf-8")) if path.suffix == ".yaml" else []
-        files += [_FOLDER / word for word in dict.fromkeys(words) if (_FOLDER / word).is_file() and _FOLDER / word not in files]
+        files += [
+            _FOLDER / word
+            for word in dict.fromkeys(words)
+            if (_FOLDER / word).is_file() and _FOLDER / word not in files
+        ]
     return files

@@ -25,7 +25,9 @@ def tfl(folder, capsys, monkeypatch):
     def run(*arguments, graph=None, stdin=""):
         if graph is not None:
             Path("g.yaml").write_text(graph, "utf-8")
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin if isinstance(stdin, bytes) else stdin.encode())))
+        monkeypatch.setattr(
+            sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin if isinstance(stdin, bytes) else stdin.encode()))
+        )
         outcome = Outcome(invoke([str(argument) for argument in arguments]), *capsys.readouterr())
         assert "internal error" not in outcome.err
         return outcome

@@ -65,13 +65,17 @@ class Interpreter(Executable):
                 is_list = len(instr.outputs) > 1 or instr.prim in ("split", "scan", "while", "cond")
                 target = slice(first, first + len(instr.outputs)) if is_list else first
                 dead = [slots[tensor] for tensor in instr.inputs if last_use[tensor] is instr and tensor not in kept]
-                self.steps.append((instr, self._kernel(instr), [slots[tensor] for tensor in instr.inputs], target, dead))
+                self.steps.append(
+                    (instr, self._kernel(instr), [slots[tensor] for tensor in instr.inputs], target, dead)
+                )
         self.outputs = [slots[tensor] for tensor in program.outputs]
         self.kernels = len(self.steps)
 
     def _kernel(self, instr: Instr) -> Kernel:
         if instr.prim in _CONTROL:
-            return functools.partial(_CONTROL[instr.prim], instr, *(Interpreter(body, self.device) for body in bodies(instr)))
+            return functools.partial(
+                _CONTROL[instr.prim], instr, *(Interpreter(body, self.device) for body in bodies(instr))
+            )
         return functools.partial(HOST_KERNELS[instr.prim], instr) if instr.prim in HOST_KERNELS else kernel_for(instr)
 
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
@@ -91,7 +95,9 @@ class Interpreter(Executable):
                 values[slot] = None
             if timings is not None:
                 nodes = (instr.origin.name,) if instr.origin else ()
-                timings.append(Timing(instr.prim, self.device, nodes, start, time.perf_counter(), cost.instr_flops(instr)))
+                timings.append(
+                    Timing(instr.prim, self.device, nodes, start, time.perf_counter(), cost.instr_flops(instr))
+                )
         return [values[slot] for slot in self.outputs]
 
 

@@ -60,7 +60,9 @@ def _parse(instr: Instr, texts: Array) -> list[Array]:
     def number(text: str) -> float | None:
         with contextlib.suppress(ValueError, OverflowError):
             value = float(text) if dtype.kind == "f" else int(text)
-            if "_" not in text and (dtype.kind == "f" or misfit(np.array(value, np.uint64 if value > 0 else np.int64), dtype) is None):
+            if "_" not in text and (
+                dtype.kind == "f" or misfit(np.array(value, np.uint64 if value > 0 else np.int64), dtype) is None
+            ):
                 return value
         return None
 
@@ -76,5 +78,7 @@ HOST_KERNELS: dict[str, Kernel] = {
     "eigh": _decomposition(lambda instr, matrix: np.linalg.eigh(matrix), needs_finite=True),
     "format": _format,
     "parse": _parse,
-    "string_length": lambda instr, x: _each(lambda text: len(text.encode() if instr.attrs["in_bytes"] else text), x, np.int32),
+    "string_length": lambda instr, x: _each(
+        lambda text: len(text.encode() if instr.attrs["in_bytes"] else text), x, np.int32
+    ),
 }

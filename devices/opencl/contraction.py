@@ -8,7 +8,7 @@ from tfl.devices.opencl.nests import Nest
 
 
 def stride_of(load: Expr, var: Var) -> int:
-    return abs(load.index and load.index.stride(var) or 0)
+    return abs((load.index and load.index.stride(var)) or 0)
 
 
 class Contraction:

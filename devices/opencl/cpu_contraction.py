@@ -117,7 +117,10 @@ class _Item:
             # Read in the order of memory.
             loops.enter_context(contextlib.nullcontext() if across_memory else self._inner_loops())
             panel = loops.enter_context(self._block_loop(t.panels, self.across, self.s.all_panels))
-            vector, lane = loops.enter_context(w.loop(Var(t.width), unroll=1 if across_memory else t.width)), loops.enter_context(w.vectors(t.lanes))
+            vector, lane = (
+                loops.enter_context(w.loop(Var(t.width), unroll=1 if across_memory else t.width)),
+                loops.enter_context(w.vectors(t.lanes)),
+            )
             (value,) = x.substitute([self.b], self._columns(panel * t.width + vector, lane))
             loops.enter_context(self._inner_loops() if across_memory else contextlib.nullcontext())
             w.store(self.packed_b, self._packed_index(panel, vector, joint(along)) + lane, w.value(value, t.lanes))
@@ -146,7 +149,11 @@ class _Item:
             rows = [w.value(x.substitute([value], {column: number(i), last: start + lane})[0]) for i in range(t.lanes)]
             for _ in range(t.lanes.bit_length() - 1):
                 pairs = list(zip(rows[::2], rows[1::2], strict=True))
-                rows = [w.declare(c_type, f"({c_type})({a}.{half}, {b}.{half})") for half in ("even", "odd") for a, b in pairs]
+                rows = [
+                    w.declare(c_type, f"({c_type})({a}.{half}, {b}.{half})")
+                    for half in ("even", "odd")
+                    for a, b in pairs
+                ]
             for i, row in enumerate(rows):
                 position = joint(self.s.along).substitute({last: start + i})
                 w.store(self.packed_b, self._packed_index(panel, vector, position) + lane, row)
@@ -177,11 +184,15 @@ class _Item:
         with w.vectors(t.lanes) as lane:
             if self.packed_b:
                 step = joint(self.s.along)
-                columns = [x.load(self.packed_b, self._packed_index(panel, number(j), step) + lane) for j in range(t.width)]
+                columns = [
+                    x.load(self.packed_b, self._packed_index(panel, number(j), step) + lane) for j in range(t.width)
+                ]
             else:
                 columns = [x.substitute([self.b], self._columns(panel * t.width + j, lane))[0] for j in range(t.width)]
             columns = [self._anchored(column) for column in columns]
-            places = {(i, j): sums + i * self.row_size + j * t.lanes + lane for i in range(t.height) for j in range(t.width)}
+            places = {
+                (i, j): sums + i * self.row_size + j * t.lanes + lane for i in range(t.height) for j in range(t.width)
+            }
             totals = {cell: w.declare(c_type, "0", "total") for cell in places}
             if self.s.passes > 1:
                 with w.block(f"if ({w.index(current)} > 0)"):
@@ -199,6 +210,9 @@ class _Item:
         with w.loop(Var(t.height)) as row:
             stores = moved(self.c.nest.stores, self.batch | spread(first + row, self.c.rows))
             w.hoist([store.value for store in stores], frozenset(self.c.columns))
-            with self._block_loop(t.panels * t.width, self.across, self.s.vectors) as vector, w.vectors(t.lanes) as lane:
+            with (
+                self._block_loop(t.panels * t.width, self.across, self.s.vectors) as vector,
+                w.vectors(t.lanes) as lane,
+            ):
                 total = x.load(self.sums, sums + row * self.row_size + vector * t.lanes + lane)
                 w.store_all(with_accumulator(moved(stores, self._columns(vector, lane)), total))

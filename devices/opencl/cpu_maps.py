@@ -73,7 +73,8 @@ class MapSchedule:
         w.hoist(exprs, frozenset(self.nest.axes))
         with contextlib.ExitStack() as loops:
             # The innermost of the outer axes get loops of their own, which saves dividing for every row.
-            shared, own = list(self.outer), []
+            shared = list(self.outer)
+            own: list[Var] = []
             while shared and self.runs == 1 and extent(shared[:-1]) % self.items == 0:
                 own.insert(0, shared.pop())
             row = loops.enter_context(share(w, extent(shared) * self.runs, item, self.items))

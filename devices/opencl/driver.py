@@ -108,7 +108,9 @@ class Driver:
         # PoCL has a cache of its own, and asking it for a binary compiles every kernel a second time.
         caches_itself, key = "PoCL" in self.identity or "pocl" in self.identity, self.identity + source
         binary = None if caches_itself else recall("program", key)
-        program = cl._cl._Program(self.context, [self.device], [binary]) if binary else cl._cl._Program(self.context, source)
+        program = (
+            cl._cl._Program(self.context, [self.device], [binary]) if binary else cl._cl._Program(self.context, source)
+        )
         program._build(options, [self.device])
         if not caches_itself and not binary:
             remember("program", key, bytes(program.get_info(cl.program_info.BINARIES)[0]))

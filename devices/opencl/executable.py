@@ -53,7 +53,10 @@ class CompiledStep(Executable):
         self.actions = self._actions(steps, kernels)
         read = {region for step in all_steps([steps]) for region in step.reads}
         self.inputs = [(i, home.region) for i, home in enumerate(inputs) if home.region in read]
-        self.outputs = [(tensor, home.region, i in resident) for i, (tensor, home) in enumerate(zip(program.outputs, outputs, strict=True))]
+        self.outputs = [
+            (tensor, home.region, i in resident)
+            for i, (tensor, home) in enumerate(zip(program.outputs, outputs, strict=True))
+        ]
         self.staging: dict[Region, Buffer] = {}
         self.counters: dict[Var, int] = {}
         self._allocate(steps, read, [home.region for home in inputs + outputs])
@@ -95,7 +98,9 @@ class CompiledStep(Executable):
         try:
             return self._run(inputs, timings)
         except DriverError as error:
-            raise TflError(f"{self.name} failed: {error}", help="try a smaller batch, or --device numpy", code="device") from None
+            raise TflError(
+                f"{self.name} failed: {error}", help="try a smaller batch, or --device numpy", code="device"
+            ) from None
 
     def _run(self, inputs: Sequence[Stored], timings: list[Timing] | None) -> list[Stored]:
         driver, pending = self.driver, []

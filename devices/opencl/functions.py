@@ -16,12 +16,27 @@ from tfl.engine.program.dtypes import BOOL, FLOAT16, FLOAT32, INT32, DType
 from tfl.engine.program.reference import ERF_POLYNOMIAL, THREEFRY_PARITY, THREEFRY_ROTATIONS
 
 _STORAGE = {
-    **{"f2": "half", "f4": "float", "f8": "double", "b1": "uchar"},
-    **{f"{kind}{size}": prefix + name for kind, prefix in (("i", ""), ("u", "u")) for size, name in ((1, "char"), (2, "short"), (4, "int"), (8, "long"))},
+    "f2": "half",
+    "f4": "float",
+    "f8": "double",
+    "b1": "uchar",
+    **{
+        f"{kind}{size}": prefix + name
+        for kind, prefix in (("i", ""), ("u", "u"))
+        for size, name in ((1, "char"), (2, "short"), (4, "int"), (8, "long"))
+    },
 }
 _OPERATORS = {
-    **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&", "or": "|"},
-    **{"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="},
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "and": "&",
+    "or": "|",
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
 }
 _BUILTINS = {"abs": "fabs", "round": "rint"}
 _OWN = ("exp", "sigmoid", "tanh", "erf")  # In float32; library.cl has them.
@@ -48,7 +63,13 @@ def literal(value: float, dtype: DType) -> str:
     if dtype.kind != "f":
         suffix = ("u" if dtype.kind == "u" and dtype.itemsize >= 4 else "") + ("L" if dtype.itemsize == 8 else "")
         return f"({int(value) + 1}{suffix} - 1)" if value < 0 else f"{int(value)}{suffix}"  # The lowest has no literal.
-    text = "NAN" if math.isnan(value) else "INFINITY" if math.isinf(value) else repr(abs(float(value))) + "f" * (dtype.itemsize < 8)
+    text = (
+        "NAN"
+        if math.isnan(value)
+        else "INFINITY"
+        if math.isinf(value)
+        else repr(abs(float(value))) + "f" * (dtype.itemsize < 8)
+    )
     text = text if math.isfinite(value) or dtype.itemsize < 8 else f"(double){text}"
     return f"(-{text})" if math.copysign(1, value) < 0 else f"({text})" if text[0] == "(" else text
 
@@ -66,7 +87,11 @@ def narrowed(text: str, dtype: DType, lanes: int) -> str:
     """Rounds or wraps a register's value to what `dtype` holds."""
     if dtype == FLOAT16:
         return f"to_half_{widen('float', lanes)}({text})"
-    return convert(convert(text, storage_type(dtype), lanes), "int", lanes) if dtype.kind in "iu" and dtype.itemsize < 4 else text
+    return (
+        convert(convert(text, storage_type(dtype), lanes), "int", lanes)
+        if dtype.kind in "iu" and dtype.itemsize < 4
+        else text
+    )
 
 
 def apply(op: str, expr: Expr, args: Sequence[str], lanes: int) -> str:
@@ -77,7 +102,9 @@ def apply(op: str, expr: Expr, args: Sequence[str], lanes: int) -> str:
     if op == "cast":
         return _cast(args[0], dtype, expr.dtype, lanes)
     if op in ("maximum", "minimum"):
-        ordinary = len(args) == len(expr.args) and expr.args[1].op == "constant" and not math.isnan(value_of(expr.args[1]))
+        ordinary = (
+            len(args) == len(expr.args) and expr.args[1].op == "constant" and not math.isnan(value_of(expr.args[1]))
+        )
         return _extreme(op, args[0], args[1], dtype.kind == "f" and not ordinary, dtype)
     if op == "not":
         return f"{args[0]} == 0"
@@ -102,7 +129,12 @@ def _float_function(op: str, args: Sequence[str], dtype: DType, lanes: int) -> s
         return f"{args[0]} {_OPERATORS[op]} {args[1]}"
     if op in ("floormod", "sign") or (op in _OWN and dtype.itemsize < 8):
         return f"{op}_{c_type}({', '.join(args)})"
-    written_out = {"negative": "-{0}", "floordiv": "floor({0} / {1})", "rsqrt": "1 / sqrt({0})", "sigmoid": "1 / (1 + exp(-{0}))"}
+    written_out = {
+        "negative": "-{0}",
+        "floordiv": "floor({0} / {1})",
+        "rsqrt": "1 / sqrt({0})",
+        "sigmoid": "1 / (1 + exp(-{0}))",
+    }
     return written_out[op].format(*args) if op in written_out else f"{_BUILTINS.get(op, op)}({', '.join(args)})"
 
 
@@ -112,7 +144,12 @@ def _integer_function(op: str, expr: Expr, args: Sequence[str], lanes: int) -> s
         unsigned = "u" + c_type.removeprefix("u")
         *first, last = (f"as_{unsigned}({arg})" if c_type != unsigned else arg for arg in args)
         return f"as_{c_type}({''.join(first)} {_OPERATORS.get(op, '-')} {last})"
-    if op in ("floordiv", "floormod") and expr.dtype.kind == "u" and expr.args[1].op == "constant" and value_of(expr.args[1]):
+    if (
+        op in ("floordiv", "floormod")
+        and expr.dtype.kind == "u"
+        and expr.args[1].op == "constant"
+        and value_of(expr.args[1])
+    ):
         return f"{args[0]} {'/' if op == 'floordiv' else '%'} {args[1]}"
     return f"{op}_{c_type}({', '.join(args)})"
 
@@ -123,7 +160,8 @@ def _cast(text: str, source: DType, target: DType, lanes: int) -> str:
     if source == BOOL:
         text = f"({text} & 1)"
     if source.kind == "f" and target.kind != "f":
-        text = f"saturate_{register_type(target if target.itemsize >= 4 else INT32)}_{register_type(source, lanes)}({text})"
+        whole = register_type(target if target.itemsize >= 4 else INT32)
+        text = f"saturate_{whole}_{register_type(source, lanes)}({text})"
     elif source.itemsize == 8 and source.kind == "f" and target == FLOAT16:
         return f"to_half_{widen('double', lanes)}({text})"  # Through float it would round twice.
     else:

@@ -22,7 +22,9 @@ def fuse(steps: Sequence[Step], outputs: Collection[Region]) -> list[Step]:
         latest = max((writer.get(region, -1) for region in step.reads), default=-1)
         position = len(fused)
         if isinstance(step, Nest) and not step.product and not step.sweep:
-            for candidate in dict.fromkeys([latest, *range(len(fused) - 1, max(latest, len(fused) - _SIBLING_REACH), -1)]):
+            for candidate in dict.fromkeys(
+                [latest, *range(len(fused) - 1, max(latest, len(fused) - _SIBLING_REACH), -1)]
+            ):
                 host = fused[candidate] if candidate >= 0 else None
                 if isinstance(host, Nest) and (joined := _join(host, step, candidate == latest)):
                     fused[position := candidate] = joined
@@ -65,7 +67,9 @@ def _join(host: Nest, guest: Nest, guest_uses_host: bool) -> Nest | None:
     if host.sweep or extent(host.axes) != extent(guest.axes):
         return None
     reductions = _reductions(guest)
-    if (reductions and reductions != _reductions(host)) or len({*host.reads, *host.writes, *guest.reads}) >= MOST_BUFFERS:
+    if (reductions and reductions != _reductions(host)) or len(
+        {*host.reads, *host.writes, *guest.reads}
+    ) >= MOST_BUFFERS:
         return None
     made = {store.region: store for store in host.stores}
     loads = x.loads_in(guest.exprs)

@@ -49,7 +49,10 @@ def schedule_map(nest: Nest, target: Target, choice: MapChoice) -> Kernel:
     w, count, size = _writer(nest, target), extent(nest.axes), choice.group_size
     kind = "reduce" if reductions_in(nest.exprs) else "map"
     if choice.as_team:
-        stores, member = moved(nest.stores, spread(w.let(count, "get_group_id(0)"), nest.axes)), w.let(size, "get_local_id(0)")
+        stores, member = (
+            moved(nest.stores, spread(w.let(count, "get_group_id(0)"), nest.axes)),
+            w.let(size, "get_local_id(0)"),
+        )
         write_team_reductions(w, [store.value for store in stores], member, size)
         with w.block(f"if ({w.index(member)} == 0)"):
             w.store_all(stores)
@@ -119,7 +122,10 @@ def schedule_contraction(c: Contraction, target: Target, t: TileChoice) -> Kerne
         with w.loop(Var(t.depth)) as k:
             for i in range(t.height):
                 for j in range(t.width):
-                    factors = x.load(tile_a, k * (rows + 1) + down + i * t.down), x.load(tile_b, k * (columns + 1) + across + j * t.across)
+                    factors = (
+                        x.load(tile_a, k * (rows + 1) + down + i * t.down),
+                        x.load(tile_b, k * (columns + 1) + across + j * t.across),
+                    )
                     w.line(f"totals[{i * t.width + j}] += {w.value(factors[0])} * {w.value(factors[1])};")
         w.line(_BARRIER)
     with w.loop(Var(t.height), unroll=t.height) as down_step, w.loop(Var(t.width), unroll=t.width) as across_step:

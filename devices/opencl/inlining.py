@@ -33,7 +33,9 @@ def taps(instr: Instr) -> int:
 def _can_inline(instr: Instr) -> bool:
     if instr.prim == "overlap_add":
         return taps(instr) == 1
-    return instr.prim in ELEMENTWISE or instr.prim in VIEWS or instr.prim in ("pad", "concat", "take", "iota", "constant")
+    return (
+        instr.prim in ELEMENTWISE or instr.prim in VIEWS or instr.prim in ("pad", "concat", "take", "iota", "constant")
+    )
 
 
 def choose_stored(program: Program) -> set[Tensor]:
@@ -90,5 +92,3 @@ def _pays_to_store(
     # A product's result is in registers anyway, so what is made of it alone is as cheap to store as it is.
     finishes_product = any(source.prim == "dot" and len(users[source]) == 1 and reads[source] <= 1 for source in large)
     return inlined.cost > _MOST_RECOMPUTED or len(large) > 1 or finishes_product
-
-

@@ -29,8 +29,8 @@ static inline $T tanh_$T($T x) {
 
 // erf for float
 static inline $T erf_$T($T x) {
-  x = x < -4.0f ? ($T)(-4.0f) : x;
-  x = x > 4.0f ? ($T)(4.0f) : x;
+  x = x < -4.5f ? ($T)(-4.5f) : x;
+  x = x > 4.5f ? ($T)(4.5f) : x;
   $T s = x * x;
   return tanh_$T(x * $ERF);
 }

@@ -69,7 +69,9 @@ class _Lowering:
             if instr.prim == "pad" and padded in self.stored and padded not in self.homes and inner.size:
                 before, fill = instr.attrs["before"], instr.attrs["value"]
                 frame = (padded.dtype, padded.shape, inner.shape, before, repr(fill))
-                home = self.homes[padded] = dense_home(Region(padded.dtype, padded.size, frame=frame, fill=fill), padded.shape)
+                home = self.homes[padded] = dense_home(
+                    Region(padded.dtype, padded.size, frame=frame, fill=fill), padded.shape
+                )
                 self.framed.add(padded)
                 if inner not in self.homes and (inner.prim in ELEMENTWISE or inner.prim in ("dot", "reduce")):
                     self.stored.add(inner)
@@ -119,7 +121,7 @@ class _Lowering:
             value = self._scatter(instr, nest, axes[0], at)
         else:
             value = self.value(tensor, at)
-        nest.stores.append(Store(home.region, home.index(at), value))
+        nest.stores.append(Store(home.region, home.at(at), value))
         self.steps.append(nest)
 
     def _note(self, instr: Instr | None) -> None:
@@ -162,7 +164,9 @@ class _Lowering:
                 start = sum(part.shape[axis] for part in instr.outputs[: instr.outputs.index(tensor)])
                 return self.value(source, _replaced(at, axis, 1, at[axis] + start))
             case "windows":
-                return self.value(source, _replaced(at, axis, 2, at[axis] * attrs["stride"] + at[axis + 1] * attrs["dilation"]))
+                return self.value(
+                    source, _replaced(at, axis, 2, at[axis] * attrs["stride"] + at[axis + 1] * attrs["dilation"])
+                )
             case "take":
                 count = instr.inputs[1].rank
                 row = Index({Loaded(self.value(instr.inputs[1], at[:count]), source.shape[0]): 1})
@@ -197,7 +201,9 @@ class _Lowering:
         else:
             start, tap = at[axis] - step.index * dilation, step.index
             window, valid = start // stride, x.within(start % stride, 1)
-        term = x.branch(_all([valid, x.within(window, count)]), self.value(source, _replaced(at, axis, 1, window, tap)), zero)
+        term = x.branch(
+            _all([valid, x.within(window, count)]), self.value(source, _replaced(at, axis, 1, window, tap)), zero
+        )
         return x.reduction("add", term, [step])
 
     def _reduce(self, instr: Instr, at: Coordinates) -> Expr:
@@ -205,7 +211,9 @@ class _Lowering:
         if source.size == 0:
             return x.scalar(reduction_identity(kind, source.dtype), source.dtype)
         over, kept = {axis: Var(source.shape[axis]) for axis in instr.attrs["axes"]}, iter(at)
-        term = self.value(source, tuple(over[axis].index if axis in over else next(kept) for axis in range(source.rank)))
+        term = self.value(
+            source, tuple(over[axis].index if axis in over else next(kept) for axis in range(source.rank))
+        )
         return x.reduction(kind, term, list(over.values()))
 
     def _store_operands(self, instr: Instr) -> None:
@@ -227,17 +235,22 @@ class _Lowering:
 
     def _product(self, instr: Instr, nest: Nest, at: Coordinates) -> Expr:
         (left, right, result), dtype = instr.attrs["labels"], instr.output.dtype
-        inner = {label: Var(size) for label, size in zip(left, instr.inputs[0].shape, strict=True) if label not in result}
+        inner = {
+            label: Var(size) for label, size in zip(left, instr.inputs[0].shape, strict=True) if label not in result
+        }
         if extent(inner.values()) == 0:
             return x.scalar(0, dtype)
         where = dict(zip(result, at, strict=True)) | {label: var.index for label, var in inner.items()}
-        a, b = (self.value(t, tuple(where[label] for label in labels)) for t, labels in zip(instr.inputs, (left, right), strict=True))
+        a, b = (
+            self.value(t, tuple(where[label] for label in labels))
+            for t, labels in zip(instr.inputs, (left, right), strict=True)
+        )
         last = nest.axes[-1] if nest.axes else None
         a, b = (b, a) if last in a.vars else (a, b)
         if last is None or last in a.vars or last not in b.vars or extent(inner.values()) == 1 or dtype.kind != "f":
             return x.reduction("add", x.make("multiply", dtype, (a, b)), list(inner.values()))
         # Walking `a` in the order of its memory makes the innermost loop long and contiguous.
-        order = sorted(inner.values(), key=lambda var: -abs(a.index and a.index.stride(var) or 0))
+        order = sorted(inner.values(), key=lambda var: -abs((a.index and a.index.stride(var)) or 0))
         merged, values = x.merge_axes(order, x.indices_in([a, b]))
         a, b = x.substitute([a, b], values)
         nest.product = Product(a, b, merged)
@@ -263,8 +276,12 @@ class _Lowering:
         for initial, pair in zip(instr.inputs, pairs, strict=False):
             self.copy(initial, pair.row(ZERO))
         current = [pair.row(counter.index % 2) for pair in pairs]
-        following = [p._replace(region=Region(p.region.dtype, 0, within=p.region)).row((counter.index + 1) % 2) for p in pairs]
-        control = Control(instr.prim, [], [home.region for home in pairs + results], counter, carried=[p.region for p in pairs])
+        following = [
+            p._replace(region=Region(p.region.dtype, 0, within=p.region)).row((counter.index + 1) % 2) for p in pairs
+        ]
+        control = Control(
+            instr.prim, [], [home.region for home in pairs + results], counter, carried=[p.region for p in pairs]
+        )
         if instr.prim == "cond":
             control.flag = operands[0]
             control.bodies = [lower(body, operands[1:], results) for body in bodies(instr)]
@@ -284,7 +301,7 @@ class _Lowering:
 
 
 def _inside(padded: Home, before: Sequence[int]) -> Home:
-    return padded._replace(offset=padded.index([number(count) for count in before]))
+    return padded._replace(offset=padded.at([number(count) for count in before]))
 
 
 def _all(conditions: Sequence[Expr]) -> Expr:

@@ -46,7 +46,11 @@ class _Planner:
 
     def _take(self, region: Region) -> Slot:
         # The closest fit wastes least, and of equal ones the last freed is likeliest to be in cache.
-        fitting = [slot for slot in reversed(self.free[region.frame][-64:]) if region.nbytes / 2 <= slot.nbytes <= 8 * region.nbytes]
+        fitting = [
+            slot
+            for slot in reversed(self.free[region.frame][-64:])
+            if region.nbytes / 2 <= slot.nbytes <= 8 * region.nbytes
+        ]
         if not fitting:
             return Slot(region.nbytes, region)
         slot = min(fitting, key=lambda slot: (slot.nbytes < region.nbytes, abs(slot.nbytes - region.nbytes)))

@@ -19,11 +19,11 @@ class Home(NamedTuple):
     strides: Sequence[int]
     offset: Index = ZERO
 
-    def index(self, coordinates: Sequence[Index]) -> Index:
+    def at(self, coordinates: Sequence[Index]) -> Index:
         return weighted([*coordinates, self.offset], [*self.strides, 1])
 
     def load(self, coordinates: Sequence[Index]) -> Expr:
-        return load(self.region, self.index(coordinates))
+        return load(self.region, self.at(coordinates))
 
     def row(self, position: Index) -> Home:
         return Home(self.region, self.strides[1:], self.offset + position * self.strides[0])
@@ -33,7 +33,8 @@ def dense_home(region: Region, shape: Shape) -> Home:
     return Home(region, dense_strides(shape))
 
 
-class Store(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Store:
     region: Region
     index: Index
     value: Expr
@@ -88,7 +89,9 @@ class Nest:
 
     def substituted(self, axes: Sequence[Var], values: Mapping[Var, Index]) -> Nest:
         exprs = substitute(self.exprs, values)
-        stores = [Store(s.region, s.index.substitute(values), value) for s, value in zip(self.stores, exprs, strict=False)]
+        stores = [
+            Store(s.region, s.index.substitute(values), value) for s, value in zip(self.stores, exprs, strict=False)
+        ]
         product = self.product and Product(exprs[-2], exprs[-1], self.product.inner)
         return replace(self, axes=list(axes), stores=stores, product=product)
 

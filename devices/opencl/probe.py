@@ -39,12 +39,20 @@ class Survey(NamedTuple):
 def _surroundings() -> str:
     """All that could change the answer."""
     spec = importlib.util.find_spec("pyopencl")
-    folders = [Path("/etc/OpenCL/vendors"), Path(sys.prefix, "etc/OpenCL/vendors"), Path(os.environ.get("OCL_ICD_VENDORS", "/nonexistent"))]
+    folders = [
+        Path("/etc/OpenCL/vendors"),
+        Path(sys.prefix, "etc/OpenCL/vendors"),
+        Path(os.environ.get("OCL_ICD_VENDORS", "/nonexistent")),
+    ]
     folders += [Path(spec.origin).parent, Path(spec.origin).with_name(".libs")] if spec and spec.origin else []
     prefixes = ("OCL_", "OPENCL_", "POCL_", "OCLGRIND_", "CUDA_VISIBLE", "ROCR_VISIBLE", "LD_")
-    settings = sorted(item for item in os.environ.items() if item[0].startswith(prefixes) and item[0] != "POCL_CACHE_DIR")
+    settings = sorted(
+        item for item in os.environ.items() if item[0].startswith(prefixes) and item[0] != "POCL_CACHE_DIR"
+    )
     stamps = [(str(folder), folder.stat().st_mtime) for folder in folders if folder.exists()]
-    return repr((sys.executable, shutil.which("ld"), settings, stamps, os.uname().nodename if hasattr(os, "uname") else ""))
+    return repr(
+        (sys.executable, shutil.which("ld"), settings, stamps, os.uname().nodename if hasattr(os, "uname") else "")
+    )
 
 
 class Probe:
@@ -65,7 +73,13 @@ class Probe:
         command = [sys.executable, "-P", "-m", __name__, str(first)]
         # In a session of its own, so that Ctrl-C cannot be mistaken for a fault of the driver.
         return subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace", start_new_session=True
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
         )
 
     def result(self) -> Survey:
@@ -87,7 +101,9 @@ class Probe:
             latest = {index: Found(*found) for index, found in reports}
             devices += latest.values()
             if self._child.returncode == 0 or not latest:
-                return Survey(devices, None if devices else "no OpenCL driver was found" if self._child.returncode == 0 else cause)
+                return Survey(
+                    devices, None if devices else "no OpenCL driver was found" if self._child.returncode == 0 else cause
+                )
             lacks_linker = "pocl" in devices[-1].description.lower() and not shutil.which("ld")
             devices[-1] = devices[-1]._replace(problem=_NO_LINKER if lacks_linker else f"a test kernel failed: {cause}")
             self._child = self._start(len(devices))

@@ -50,7 +50,9 @@ def _start(w: Writer, reduction: Expr, lanes: int) -> str:
     return w.declare(f.register_type(reduction.dtype, lanes), w.value(_identity(reduction), lanes), "total")
 
 
-def _accumulate(w: Writer, batch: Sequence[Expr], totals: Sequence[str], terms: Sequence[Expr], lanes: Sequence[int]) -> None:
+def _accumulate(
+    w: Writer, batch: Sequence[Expr], totals: Sequence[str], terms: Sequence[Expr], lanes: Sequence[int]
+) -> None:
     for reduction, total, term, count in zip(batch, totals, terms, lanes, strict=True):
         w.line(f"{total} = {_combined(reduction, total, w.value(term, count), count)};")
 
@@ -87,7 +89,10 @@ def _along_vectors(w: Writer, batch: Sequence[Expr], lanes: int) -> list[str]:
     with contextlib.ExitStack() as loops:
         for var in outer:
             loops.enter_context(w.loop(var))
-        vector, lane = loops.enter_context(w.loop(Var(ceil_div(inner.size, lanes)))), loops.enter_context(w.vectors(lanes))
+        vector, lane = (
+            loops.enter_context(w.loop(Var(ceil_div(inner.size, lanes)))),
+            loops.enter_context(w.vectors(lanes)),
+        )
         # The last vector moves back to fit, and the lanes that it repeats are left out.
         position = w.at_most(vector * lanes, inner.size - lanes) + lane
         terms = x.substitute(terms, {inner: position})
@@ -103,7 +108,9 @@ def _along_vectors(w: Writer, batch: Sequence[Expr], lanes: int) -> list[str]:
 def _across_lanes(w: Writer, reduction: Expr, total: str, lanes: int) -> str:
     while lanes > 1:
         lanes //= 2
-        total = w.declare(f.register_type(reduction.dtype, lanes), _combined(reduction, f"{total}.lo", f"{total}.hi", lanes))
+        total = w.declare(
+            f.register_type(reduction.dtype, lanes), _combined(reduction, f"{total}.lo", f"{total}.hi", lanes)
+        )
     return w.declare("int", f"{total} & 1") if reduction.dtype == BOOL else total
 
 
@@ -121,7 +128,10 @@ def write_team_reductions(w: Writer, exprs: Sequence[Expr], member: Index, size:
         with w.block(f"for (int span = {size // 2}; span > 0; span /= 2)"):
             w.line("barrier(CLK_LOCAL_MEM_FENCE);")
             for reduction, array in zip(batch, arrays, strict=True):
-                w.line(f"if ({me} < span) {array}[{me}] = {_combined(reduction, f'{array}[{me}]', f'{array}[{me} + span]', 1)};")
+                w.line(
+                    f"if ({me} < span) {array}[{me}] = "
+                    f"{_combined(reduction, f'{array}[{me}]', f'{array}[{me} + span]', 1)};"
+                )
         w.line("barrier(CLK_LOCAL_MEM_FENCE);")
         for reduction, array in zip(batch, arrays, strict=True):
             w.known[reduction] = w.declare(f.register_type(reduction.dtype), f"{array}[0]")

@@ -71,7 +71,11 @@ def _reduce_in_parts(x: Tensor, kind: str, axes: Sequence[int], target: Target) 
     parts = p.reduce(p.reshape(x, p.with_size(x.shape, axis, count, length // count)), kind, [axis + 1, *later])
     if parts.size == x.size:
         return p.reduce(x, kind, axes)
-    return _reduce_in_parts(parts, kind, axes[: cut + 1], target) if along_memory else p.reduce(parts, kind, axes[: cut + 1])
+    return (
+        _reduce_in_parts(parts, kind, axes[: cut + 1], target)
+        if along_memory
+        else p.reduce(parts, kind, axes[: cut + 1])
+    )
 
 
 def _dot_in_parts(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
@@ -81,7 +85,9 @@ def _dot_in_parts(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
     terms, results = math.prod(size for _, size in inner), instr.output.size
     if results == 1 or not result or (result[-1] in left and result[-1] in right):  # No matrix product: a plain sum.
         return _dot_as_reduction(a, b, instr, target) if terms > _LONGEST_SUM else p.dot(a, b, left, right, result)
-    wanted = min(terms // 256, 64 * 64 * target.units // results) if target.is_gpu else min(terms // 512, 2 * target.units)
+    wanted = (
+        min(terms // 256, 64 * 64 * target.units // results) if target.is_gpu else min(terms // 512, 2 * target.units)
+    )
     worthwhile = wanted > 1 and (target.is_gpu or (terms >= 2048 and results * 4 <= 160 * 1024))
     count = _divisor_near(inner[0][1], min(wanted, inner[0][1])) if worthwhile else None
     if count is None:
@@ -90,7 +96,12 @@ def _dot_in_parts(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
     operands = []
     for operand, labels in ((a, left), (b, right)):
         axis = labels.index(label)
-        operands.append((p.reshape(operand, p.with_size(operand.shape, axis, count, length // count)), p.with_size(labels, axis, part, label)))
+        operands.append(
+            (
+                p.reshape(operand, p.with_size(operand.shape, axis, count, length // count)),
+                p.with_size(labels, axis, part, label),
+            )
+        )
     (a, left), (b, right) = operands
     return p.total(p.dot(a, b, left, right, (part, *result)), [0])
 
@@ -104,4 +115,6 @@ def _dot_as_reduction(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Ten
         moved = p.transpose(x, [labels.index(label) for label in order if label in labels])
         return p.reshape(moved, [x.shape[labels.index(label)] if label in labels else 1 for label in order])
 
-    return _reduce_in_parts(aligned(a, left) * aligned(b, right), "add", [order.index(label) for label in inner], target)
+    return _reduce_in_parts(
+        aligned(a, left) * aligned(b, right), "add", [order.index(label) for label in inner], target
+    )

@@ -36,5 +36,9 @@ def schedule_sweep(nest: Nest, target: Target) -> Kernel:
                 w.store(store.region, store.index.substitute({rows: each}), w.value(total, lanes))
             with w.loop(along):
                 index = store.index.substitute({rows: row})
-                w.store(store.region, index, w.value(x.make("add", total.dtype, (x.load(store.region, index), store.value)), lanes))
+                w.store(
+                    store.region,
+                    index,
+                    w.value(x.make("add", total.dtype, (x.load(store.region, index), store.value)), lanes),
+                )
     return w.finish("cumsum" if rows is None else "scatter", ceil_div(count, group), group, nest.nodes)

@@ -54,7 +54,9 @@ class Writer:
         self.line("}")
 
     @contextlib.contextmanager
-    def loop(self, var: Var, start: object = 0, stop: object = None, step: object = 1, unroll: int = 1) -> Iterator[Index]:
+    def loop(
+        self, var: Var, start: object = 0, stop: object = None, step: object = 1, unroll: int = 1
+    ) -> Iterator[Index]:
         """A loop over `var`, or over part of its range."""
         name = self._vars[var] = self.name("i")
         if var.size == 1 and start == 0 and stop is None:
@@ -64,7 +66,9 @@ class Writer:
             return
         if unroll > 1 or not self.target.is_gpu:  # Left to itself, the driver unrolls at great cost in compile time.
             self.line(f"#pragma unroll {unroll}")
-        with self.block(f"for ({self.index_type} {name} = {start}; {name} < {var.size if stop is None else stop}; {name} += {step})"):
+        with self.block(
+            f"for ({self.index_type} {name} = {start}; {name} < {var.size if stop is None else stop}; {name} += {step})"
+        ):
             yield var.index
 
     def let(self, size: int, text: str) -> Index:
@@ -103,13 +107,19 @@ class Writer:
         return shifted
 
     def pointer(self, region: Region) -> str:
-        return self._inner[region][0] if region in self._inner else self.regions.setdefault(region, f"p{len(self.regions)}")
+        return (
+            self._inner[region][0]
+            if region in self._inner
+            else self.regions.setdefault(region, f"p{len(self.regions)}")
+        )
 
     def space(self, region: Region) -> str:
         return self._inner[region][1] if region in self._inner else "global"
 
     def index(self, index: Index) -> str:
-        terms = [(scale, self._atom(atom)) for atom, scale in sorted(index.terms.items(), key=lambda term: -abs(term[1]))]
+        terms = [
+            (scale, self._atom(atom)) for atom, scale in sorted(index.terms.items(), key=lambda term: -abs(term[1]))
+        ]
         parts = [name if scale == 1 else f"{name} * {scale}" for scale, name in terms]
         parts += [str(index.constant)] if index.constant or not parts else []
         return parts[0] if len(parts) == 1 and " " not in parts[0] else f"({' + '.join(parts)})"
@@ -159,7 +169,9 @@ class Writer:
         position = self._position(expr.index, lanes)
         if expr.op == "within":
             return self.declare(c_type, f.convert(f"({position} >= 0) & ({position} < {expr.data})", "int", lanes))
-        return self.declare(c_type, f.narrowed(f.convert(position, f.register_type(expr.dtype), lanes), expr.dtype, lanes))
+        return self.declare(
+            c_type, f.narrowed(f.convert(position, f.register_type(expr.dtype), lanes), expr.dtype, lanes)
+        )
 
     def _is_vectorizable(self, expr: Expr) -> bool:
         assert self.lane
@@ -211,7 +223,9 @@ class Writer:
             for lane in range(lanes):
                 self.store(region, index.substitute({self.lane: number(lane)}), f"({value}).s{lane:x}")
         elif region.dtype == FLOAT16:
-            self.line(f"{f.widen('vstore_half', lanes)}({value}, 0, {self.pointer(region)} + {self._first_lane(index)});")
+            self.line(
+                f"{f.widen('vstore_half', lanes)}({value}, 0, {self.pointer(region)} + {self._first_lane(index)});"
+            )
         else:
             value = f"{value} & 1" if region.dtype == BOOL else value
             value = f.convert(value, f.storage_type(region.dtype), lanes) if region.dtype.itemsize < 4 else value
@@ -229,7 +243,9 @@ class Writer:
             expr = pending.pop()
             if expr not in seen and expr not in self.known:
                 seen.add(expr)
-                if expr.vars.isdisjoint(varying) and not any(part.op in ("reduce", "accumulator") and part not in self.known for part in x.walk([expr])):
+                if expr.vars.isdisjoint(varying) and not any(
+                    part.op in ("reduce", "accumulator") and part not in self.known for part in x.walk([expr])
+                ):
                     self.value(expr)
                 elif expr.op not in ("branch", "reduce"):
                     pending += expr.args
@@ -239,16 +255,20 @@ class Writer:
             f"global {'' if region in self.written else 'const '}{f.storage_type(region.dtype)} *restrict {name}"
             for region, name in self.regions.items()
         ] + [f"const int counter{i}" for i in range(len(self.counters))]
-        header = f"kernel __attribute__((reqd_work_group_size({group_size}, 1, 1))) void KERNEL({', '.join(parameters)}) {{"
+        header = (
+            f"kernel __attribute__((reqd_work_group_size({group_size}, 1, 1))) void KERNEL({', '.join(parameters)}) {{"
+        )
         source = "\n".join([header, *self.declarations, *self.lines, "}"])
         return Kernel(kind, source, list(self.regions), self.counters, groups, group_size, tuple(nodes), flops)
 
 
 def moved(stores: Sequence[Store], values: Mapping[Var, Index]) -> list[Store]:
     exprs = x.substitute([store.value for store in stores], values)
-    return [Store(store.region, store.index.substitute(values), expr) for store, expr in zip(stores, exprs, strict=True)]
+    return [
+        Store(store.region, store.index.substitute(values), expr) for store, expr in zip(stores, exprs, strict=True)
+    ]
 
 
 def with_accumulator(stores: Sequence[Store], accumulator: Expr) -> list[Store]:
     exprs = x.transform([s.value for s in stores], lambda expr: accumulator if expr.op == "accumulator" else None, {})
-    return [store._replace(value=expr) for store, expr in zip(stores, exprs, strict=True)]
+    return [Store(store.region, store.index, expr) for store, expr in zip(stores, exprs, strict=True)]

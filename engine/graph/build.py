@@ -41,7 +41,10 @@ def expand(document: Document) -> tuple[Graph, list[Diagnostic]]:
         with _reporting(ex):
             tasks = ex.define(list(unique.values()), top)
         phases = document.train.phases if document.train else []
-        settings = [Task("train", p.optimizer.location or tasks[0].location, _settings(ex, p, top, i)) for i, p in enumerate(phases)]
+        settings = [
+            Task("train", p.optimizer.location or tasks[0].location, _settings(ex, p, top, i))
+            for i, p in enumerate(phases)
+        ]
         ex.scheduler.start(tasks + settings)
         ex.scheduler.run()
         graph.settings = [task.value for task in settings]
@@ -86,7 +89,9 @@ def _check_reuse(ex: Expander) -> None:
     for scope, location, place in ex.reused_scopes:
         if scope not in ex.scopes and not ex.builder.errors:
             help = did_you_mean(scope, ex.scopes) or "name another call's scope, or drop reuse=true"
-            ex.builder.report(TflError(f"no other call creates the scope {scope} to reuse", location, help, "scope"), place)
+            ex.builder.report(
+                TflError(f"no other call creates the scope {scope} to reuse", location, help, "scope"), place
+            )
 
 
 def _check_references(ex: Expander) -> None:
@@ -99,7 +104,10 @@ def _check_references(ex: Expander) -> None:
         with _reporting(ex):
             result = ex.graph.require(reference.name, purpose, reference.location).checked
             if scalar and (result is None or isinstance(result, list) or (isinstance(result, Tensor) and result.rank)):
-                message = f"{purpose} must be a scalar, and {reference.name} is {result if isinstance(result, Tensor) else 'not one tensor'}"
+                message = (
+                    f"{purpose} must be a scalar, and {reference.name} is "
+                    f"{result if isinstance(result, Tensor) else 'not one tensor'}"
+                )
                 raise TflError(message, reference.location, "average it with reduce_mean", "shape", reference.name)
 
     document = ex.graph.document

@@ -78,7 +78,9 @@ def _find(function: str, location: Location, place: Place) -> Op | Callee:
     known = [*(op.name for op in public_ops()), *ALIASES, *(name for document in documents for name in document.blocks)]
     bare = function.rpartition(".")[2]
     help = did_you_mean(f"reduce_{bare}" if find_op(f"reduce_{bare}") else bare, known) or "`tfl ops` lists them all"
-    raise TflError(f"there is no op or block called {function}", location._replace(width=len(function)), help, "unknown-op")
+    raise TflError(
+        f"there is no op or block called {function}", location._replace(width=len(function)), help, "unknown-op"
+    )
 
 
 def _lookup(function: str, document: Document) -> Op | Callee | None:
@@ -108,19 +110,25 @@ def _carrying(ex: Expander, options: Mapping[str, Expression], place: Place) -> 
         place = place._replace(after=(*place.after, *refs_in(value)))
     for device in (yield from _words(ex, options.get("device"), place, "device")):
         if not _DEVICE.fullmatch(device.lower()):
-            raise TflError(f"{device} is not a device's name", options["device"].location, "write numpy or 'opencl:0'", "device")
+            raise TflError(
+                f"{device} is not a device's name", options["device"].location, "write numpy or 'opencl:0'", "device"
+            )
         place = place._replace(device=device.lower())
     return place
 
 
-def _match(call: Call, keywords: Mapping[str, Any], args: Sequence[Any], names: Sequence[str], usage: str) -> dict[str, Any]:
+def _match(
+    call: Call, keywords: Mapping[str, Any], args: Sequence[Any], names: Sequence[str], usage: str
+) -> dict[str, Any]:
     """Pairs arguments with the parameters `names`."""
     if len(args) > len(names):
         message = f"{call.function} takes at most {counted(len(names), 'argument')}, not {len(args)}"
         raise TflError(message, call.location, f"it is called as {usage}", "argument")
     matched = dict(zip(names, args, strict=False))
     for twice in matched.keys() & keywords.keys():
-        raise TflError(f"{call.function} was given {twice} twice", call.location, f"it is called as {usage}", "argument")
+        raise TflError(
+            f"{call.function} was given {twice} twice", call.location, f"it is called as {usage}", "argument"
+        )
     return {**matched, **keywords}
 
 
@@ -130,10 +138,14 @@ def _check_names(call: Call, given: Mapping[str, Any], known: Collection[str], r
             help = did_you_mean(key, [*known, *_EVERY_CALL]) or f"it is called as {usage}"
             raise TflError(f"{call.function} has no parameter called {key}", call.location, help, "argument")
     if missing := [key for key in required if key not in given]:
-        raise TflError(f"{call.function} needs {listed(missing)}", call.location, f"it is called as {usage}", "argument")
+        raise TflError(
+            f"{call.function} needs {listed(missing)}", call.location, f"it is called as {usage}", "argument"
+        )
 
 
-def _op_arguments(op: Op, call: Call, keywords: Mapping[str, Expression], open_ended: bool = False) -> dict[str, Expression]:
+def _op_arguments(
+    op: Op, call: Call, keywords: Mapping[str, Expression], open_ended: bool = False
+) -> dict[str, Expression]:
     names = [parameter.name for parameter in op.positional]
     if not keywords and len(call.args) == len(names) and not op.rest:
         return dict(zip(names, call.args, strict=True))
@@ -183,7 +195,9 @@ def _is_text(expression: Expression) -> bool:
 
 
 def _is_fixed(key: Value) -> bool:
-    return isinstance(key, slice) or type(key) is int or (isinstance(key, Ref) and getattr(key.checked, "known", 2) == 0)
+    return (
+        isinstance(key, slice) or type(key) is int or (isinstance(key, Ref) and getattr(key.checked, "known", 2) == 0)
+    )
 
 
 def _item(ex: Expander, items: list[Value], key: Value, location: Location) -> Value:
@@ -204,7 +218,9 @@ def _claim_scope(place: Place) -> bool:
     return claimed
 
 
-def _scope(ex: Expander, call: Call, options: Mapping[str, Expression], place: Place, outermost: bool) -> Evaluation[Naming]:
+def _scope(
+    ex: Expander, call: Call, options: Mapping[str, Expression], place: Place, outermost: bool
+) -> Evaluation[Naming]:
     scope = place.owner.path if outermost else place.owner.path.child(place.owner.next(call.function))
     for word in (yield from _words(ex, options.get("scope"), place, "scope")):
         scope = scope._replace(shared=word[1:] if word.startswith("/") else place.frame.scope.child(word).shared)
@@ -228,13 +244,22 @@ def _block_call(
 
 
 def _enter(
-    ex: Expander, callee: Callee, call: Call, args: list[Value], keywords: dict[str, Value], scope: Naming, place: Place, name: str | None
+    ex: Expander,
+    callee: Callee,
+    call: Call,
+    args: list[Value],
+    keywords: dict[str, Value],
+    scope: Naming,
+    place: Place,
+    name: str | None,
 ) -> Evaluation[Value]:
     """Expands one call of a block."""
     block, outer = callee.block, place.frame
     if any(block is active for active in outer.blocks):
         chain = " -> ".join(active.name for active in (*outer.blocks, block))
-        raise TflError(f"the block {block.name} calls itself: {chain}", call.location, "use repeat or while_loop", "cycle")
+        raise TflError(
+            f"the block {block.name} calls itself: {chain}", call.location, "use repeat or while_loop", "cycle"
+        )
     if len(outer.blocks) >= MAX_NESTING:
         raise TflError(f"blocks are nested deeper than the limit of {MAX_NESTING}", call.location, code="limit")
     ex.builder.expect(_least_size(ex, callee), call.location)
@@ -242,7 +267,9 @@ def _enter(
     parameters = _match(as_call, keywords, args, list(block.parameters), usage)
     required = [key for key, default in block.parameters.items() if default is None]
     _check_names(as_call, parameters, block.parameters, required, usage)
-    frame = Frame(callee.document, scope, parameters, CallSite(block.name, call.location, outer.calls), (*outer.blocks, block))
+    frame = Frame(
+        callee.document, scope, parameters, CallSite(block.name, call.location, outer.calls), (*outer.blocks, block)
+    )
     inside = place._replace(frame=frame, locals={})
     defaults_place = inside._replace(frame=Frame(callee.document, scope, dict(parameters), frame.calls, frame.blocks))
     for key, default in block.parameters.items():
@@ -290,7 +317,9 @@ def _callee(word: str, location: Location, place: Place, arity: int) -> Callee:
         return target
     names = [f"x{i}" for i in range(arity)]
     call = Call(target.name, [Name(name, location) for name in names], {}, location)
-    return Callee(Block(word, dict.fromkeys(names), [Definition((RETURN,), call, location)], location), place.frame.document)
+    return Callee(
+        Block(word, dict.fromkeys(names), [Definition((RETURN,), call, location)], location), place.frame.document
+    )
 
 
 def _control_call(
@@ -308,10 +337,17 @@ def _control_call(
             extra[key] = yield from ex.evaluate(expression, place, None, AS_PASSED)
         elif op.named[key].kind != "Body":
             args[key] = yield from ex.evaluate(expression, place)
-        elif isinstance(expression, Name | Literal) and (word := expression.text if isinstance(expression, Name) else expression.value):
+        elif isinstance(expression, Name | Literal) and (
+            word := expression.text if isinstance(expression, Name) else expression.value
+        ):
             callees[key] = _callee(str(word), expression.location, place, arity)
         else:
-            raise TflError(f"{op.name} needs the name of a block for {key}", expression.location, "leave out the brackets", "argument")
+            raise TflError(
+                f"{op.name} needs the name of a block for {key}",
+                expression.location,
+                "leave out the brackets",
+                "argument",
+            )
     scope = yield from _scope(ex, call, options, place, outermost)
     if has_failed(list(args.values())):
         return FAILED

@@ -64,7 +64,9 @@ class Expander:
             namings = [frame.scope.child(name) for name in definition.names]
             here = place._replace(owner=Owner(namings[0], (*order, position)), locals={})
             name = returned_as if definition.names == (RETURN,) and frame.calls else None
-            tasks.append(Task(name or namings[0].name, definition.location, self._define(definition, here, namings, name)))
+            tasks.append(
+                Task(name or namings[0].name, definition.location, self._define(definition, here, namings, name))
+            )
             for item, (short, naming) in enumerate(zip(definition.names, namings, strict=True)):
                 if naming.name in self.bindings:
                     help = f"the other is at {self.bindings[naming.name].task.location}; rename one"
@@ -74,7 +76,9 @@ class Expander:
                 self.builder.reserved.add(naming.name)
         return tasks
 
-    def _define(self, definition: Definition, place: Place, namings: list[Naming], name: str | None) -> Evaluation[Value]:
+    def _define(
+        self, definition: Definition, place: Place, namings: list[Naming], name: str | None
+    ) -> Evaluation[Value]:
         expression, own = definition.expression, namings[0].name
         if expression is None:
             return FAILED
@@ -86,7 +90,10 @@ class Expander:
                     self.graph.names.setdefault(own, self.graph.names[name])
                 return value
             items = self.unpack(value, len(namings), expression.location, place)
-            return [self._named(item, naming.name, expression.location, place) for item, naming in zip(items, namings, strict=True)]
+            return [
+                self._named(item, naming.name, expression.location, place)
+                for item, naming in zip(items, namings, strict=True)
+            ]
         except TflError as error:
             return self.builder.report(error, place)
 
@@ -117,7 +124,9 @@ class Expander:
             raise TflError(f"there are {count} names here, and {found}", location, help, "argument")
         return value
 
-    def evaluate(self, expression: Expression, place: Place, name: str | None = None, reading: str = "") -> Evaluation[Value]:
+    def evaluate(
+        self, expression: Expression, place: Place, name: str | None = None, reading: str = ""
+    ) -> Evaluation[Value]:
         """An expression's value. Its outermost node takes `name`, and `reading` says what a bare word is."""
         try:
             match expression:
@@ -128,7 +137,9 @@ class Expander:
                 case Call():
                     return (yield from expand_call(self, expression, place, name))
                 case ListOf():
-                    return (yield from self.evaluate_all(expression.items, place, "" if reading == AS_PASSED else reading))
+                    return (
+                        yield from self.evaluate_all(expression.items, place, "" if reading == AS_PASSED else reading)
+                    )
                 case Slice():
                     return slice(*(yield from self.evaluate_all(expression.bounds, place)))
                 case Conditional():
@@ -152,7 +163,9 @@ class Expander:
             return value and FAILED
         known = self.builder.static(value, "Static", "this condition", condition.location)
         if isinstance(known, list) and isinstance(value, Ref):
-            raise TflError("this condition must be one value", condition.location, "choose by element with where", "type")
+            raise TflError(
+                "this condition must be one value", condition.location, "choose by element with where", "type"
+            )
         return bool(known)
 
     def _comprehension(self, expression: Comprehension, place: Place) -> Evaluation[Value]:
@@ -239,9 +252,9 @@ class Expander:
         if text in self.graph.dimensions:
             return Dimension(text)
         # If it lies in a call that could not be expanded, that is the mistake to report.
-        if "." in text and (binding := self._binding(text.partition(".")[0], place.frame)):
-            if has_failed((yield from binding.task.result())):
-                return FAILED
+        binding = self._binding(text.partition(".")[0], place.frame)
+        if binding and has_failed((yield from binding.task.result())):
+            return FAILED
         if self.builder.errors and text in self._undeclared_dimensions():
             return FAILED
         raise TflError(f"there is no node called {text}", name.location, self._advice(text, place), "unknown-name")

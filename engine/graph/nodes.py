@@ -189,7 +189,9 @@ class Graph:
         """The tensor called `name`, which `purpose`, such as "--fetch", names."""
         ref = self.find(name)
         if ref is None:
-            help = did_you_mean(name, (key for key, ref in self.names.items() if key == ref.node.label or "/" not in key))
+            help = did_you_mean(
+                name, (key for key, ref in self.names.items() if key == ref.node.label or "/" not in key)
+            )
             raise TflError(f"{purpose} names {name}, and there is no such node", location, help, "unknown-name", name)
         if ref.node.body is not None:
             help = "use the result of the loop or cond"
@@ -203,7 +205,9 @@ class Graph:
 
     def placeholders(self, roots: Iterable[Ref], fed: Container[Ref] = ()) -> list[Node]:
         """The placeholders without a default that `roots` need, in file order."""
-        found = [node for node in needed_by(roots, fed) if node.op.name == "placeholder" and node.args.get("default") is None]
+        found = [
+            node for node in needed_by(roots, fed) if node.op.name == "placeholder" and node.args.get("default") is None
+        ]
         return sorted(found, key=lambda node: node.order)
 
     def collection(self, name: str) -> list[Node]:

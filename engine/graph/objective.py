@@ -82,18 +82,36 @@ def _node(name: str, op: str, location: Location | None, **args: Value) -> Ref:
     return Ref(Node(name, OPS[op], args, location))
 
 
-def _phase(phase: Phase, loss: Ref, settings: dict[str, Value], updates: list[Node], suffix: str, check_loss: bool) -> TrainingPhase:
+def _phase(
+    phase: Phase, loss: Ref, settings: dict[str, Value], updates: list[Node], suffix: str, check_loss: bool
+) -> TrainingPhase:
     name, location = phase.optimizer
     optimizer = find_word("OptimizerName", name)
     if optimizer is None:
-        raise TflError(f"there is no optimizer called {name}", location, suggest(name, WORDS["OptimizerName"]), "argument")
+        raise TflError(
+            f"there is no optimizer called {name}", location, suggest(name, WORDS["OptimizerName"]), "argument"
+        )
     if reserved := settings.keys() & OPS["minimize"].named.keys():
-        raise TflError(f"{reserved.pop()} is not a setting of the optimizer", location, "move it up, under train", "argument")
+        raise TflError(
+            f"{reserved.pop()} is not a setting of the optimizer", location, "move it up, under train", "argument"
+        )
     checked = _node(LOSS_CHECK + suffix, "check_numerics", phase.loss.location, tensor=loss) if check_loss else loss
     patterns = [pattern.name for pattern in phase.variables] or None
-    update = _node(OPTIMIZER_SCOPE + suffix, "minimize", location, loss=checked, optimizer=optimizer, variables=patterns, **settings)
-    rate = settings.get("learning_rate", OPTIMIZERS[optimizer].defaults["learning_rate"])
-    rate = float(rate) if type(rate) in (int, float) else _node(f"train/learning_rate{suffix}", "identity", location, input=rate)
+    update = _node(
+        OPTIMIZER_SCOPE + suffix,
+        "minimize",
+        location,
+        loss=checked,
+        optimizer=optimizer,
+        variables=patterns,
+        **settings,
+    )
+    rate: Value = settings.get("learning_rate", OPTIMIZERS[optimizer].defaults["learning_rate"])
+    rate = (
+        float(rate)
+        if type(rate) in (int, float)
+        else _node(f"train/learning_rate{suffix}", "identity", location, input=rate)
+    )
     return TrainingPhase(loss, update, [_runner(node) for node in updates], rate)
 
 

@@ -32,14 +32,23 @@ class Entry(NamedTuple):
 @functools.cache
 def entries() -> list[Entry]:
     found = [
-        Entry(op.name, op.family, op.usage, op.doc, list(op.named), [alias for alias, name in ALIASES.items() if name == op.name])
+        Entry(
+            op.name,
+            op.family,
+            op.usage,
+            op.doc,
+            list(op.named),
+            [alias for alias, name in ALIASES.items() if name == op.name],
+        )
         for op in public_ops()
     ]
     source = shipped_blocks().source
     for block in shipped_blocks().blocks.values():
         if not block.name.startswith("_"):
             usage, comment = source.line(block.location.line), source.line(block.location.line - 1)
-            found.append(Entry(block.name, "Blocks", usage.strip(" :"), comment.strip(" #"), list(block.parameters), []))
+            found.append(
+                Entry(block.name, "Blocks", usage.strip(" :"), comment.strip(" #"), list(block.parameters), [])
+            )
     families = list(dict.fromkeys(entry.family for entry in found))
     return sorted(found, key=lambda entry: families.index(entry.family))
 

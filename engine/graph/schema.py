@@ -85,7 +85,9 @@ def graph_schema() -> Schema:
         [],
         nodes=_mapping_of(_ref("node"), "Name to definition, in any order."),
         outputs=_names("What run fetches. Default: every node that no other node uses."),
-        blocks=_mapping_of({**_mapping_of(_ref("node"), "A block's nodes."), "required": ["return"]}, "Reusable sub-graphs."),
+        blocks=_mapping_of(
+            {**_mapping_of(_ref("node"), "A block's nodes."), "required": ["return"]}, "Reusable sub-graphs."
+        ),
         include=_names("Other graph files whose blocks this one may call."),
         train=_ref("train"),
         seed=_count("The seed of all randomness.", 0),
@@ -98,4 +100,9 @@ def graph_schema() -> Schema:
         "node": {"anyOf": [_ref("expression"), _long_form()]},
         **_training(),
     }
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "tfl graph", **top, "$defs": definitions}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "tfl graph",
+        **top,
+        "$defs": definitions,
+    }

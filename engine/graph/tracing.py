@@ -1,4 +1,4 @@
-"""Runs nodes' ops on tensors, which builds the Program. Checking does it with symbolic sizes, lowering with real ones."""
+"""Runs nodes' ops on tensors, which builds the Program: with symbolic sizes to check, and real ones to lower."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class Tracer:
 
     def _apply(self, node: Node) -> Any:
         op, since = node.op, next_serial()
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for name, value in node.args.items():
             parameter, value = op.parameter(name), self.resolve(value)
             convert = CONVERTERS[parameter.kind]
@@ -107,7 +107,11 @@ class Tracer:
         elif isinstance(result, list) and op.name != "list":
             result = [self._finish(node, to_tensor(item), since) for item in result]
         if self.check_numerics and op.name not in _WRITTEN_OUT:
-            sources = [] if node.is_variable else _floats(self.resolve([v for v in node.args.values() if not isinstance(v, Body)]))
+            sources = (
+                []
+                if node.is_variable
+                else _floats(self.resolve([v for v in node.args.values() if not isinstance(v, Body)]))
+            )
             for tensor in _floats(result):
                 fail_unless_finite(settle(tensor), "it holds" if node.is_variable else f"{op.name} makes", sources)
         return result
@@ -115,11 +119,16 @@ class Tracer:
     def _finish(self, node: Node, result: Tensor, since: int) -> Tensor:
         require(result.rank <= MAX_RANK, f"makes a tensor past the limit of rank {MAX_RANK}")
         size = result.size
-        require(is_symbolic(size) or size < _MOST_ELEMENTS, f"makes a tensor too large to allocate, {format_shape(result.shape)}")
+        require(
+            is_symbolic(size) or size < _MOST_ELEMENTS,
+            f"makes a tensor too large to allocate, {format_shape(result.shape)}",
+        )
         if result.weak and not node.op.adapts:
             result = settle(result)
         # Each node needs a tensor of its own, so that a gradient with respect to it counts only its own uses.
-        if result.origin is not None or (result.producer.serial < since if result.producer else result not in self.step.unfed):
+        if result.origin is not None or (
+            result.producer.serial < since if result.producer else result not in self.step.unfed
+        ):
             result = identity(result)
         result.origin = node
         return result
@@ -127,7 +136,7 @@ class Tracer:
     def resolve(self, value: Value) -> Any:
         """An argument with tensors in place of references."""
         if isinstance(value, Ref):
-            result = self.fed.get(value) or self.values[value.node]
+            result: Any = self.fed.get(value) or self.values[value.node]
             if result is UNKNOWN:
                 raise NotKnownYet
             if value.item is None or value in self.fed:
@@ -182,11 +191,13 @@ class _BodyCall:
         before = step.seen
         tracer.values, tracer.seen = ChainMap({}, tracer.values), ChainMap({}, tracer.seen)
         try:
-            given = {}
+            given: dict[Node, Tensor] = {}
             for parameter, argument in zip(body.parameters, arguments, strict=True):
                 tensors = argument if isinstance(argument, list) else [argument]
                 given |= {ref.node: tensor for ref, tensor in zip(refs_in(parameter), tensors, strict=True)}
-            roots = [ref.node for ref in refs_in(body.result)] + [node for node in body.updates if node in tracer.running]
+            roots = [ref.node for ref in refs_in(body.result)] + [
+                node for node in body.updates if node in tracer.running
+            ]
             self._trace(roots, given, before)
             step.seen = before
             for root in roots:

@@ -28,7 +28,11 @@ def roots(graph: Graph) -> list[Ref]:
         references = (*(phase.loss for phase in train.phases), *train.metrics, *train.summaries)
         names += [*(reference.name for reference in references), *train.data, *train.validation]
     found = [ref for name in names if (ref := graph.find(name))]
-    return found + [Ref(node) for node in graph.collection("updates")] + list(refs_in([list(s.values()) for s in graph.settings]))
+    return (
+        found
+        + [Ref(node) for node in graph.collection("updates")]
+        + list(refs_in([list(s.values()) for s in graph.settings]))
+    )
 
 
 def _unused_nodes(graph: Graph) -> Iterator[Diagnostic]:

@@ -30,7 +30,10 @@ Dimensions = Sequence[Any]  # A placeholder's shape: sizes, names and nulls.
 Tensors = Tensor | list[Tensor]
 Raw = Any  # Left as it is.
 Padding = Any  # SAME, VALID or [[before, after], ...].
-PadMode = Direction = DataFormat = OptimizerName = str
+PadMode = str
+Direction = str
+DataFormat = str
+OptimizerName = str
 Word = Any  # A word if it is no node.
 
 
@@ -97,7 +100,11 @@ def _data_tensor(value: Any, name: str) -> Tensor:
         return literal(np.array(items, object).reshape(shape)) if float not in kinds else _unknown_floats(value)
     least, most = (min(items), max(items)) if kinds == {int} else (0, 0)
     dtype = FLOAT64 if kinds != {int} else UINT64 if most >= 2**63 else INT64
-    if most >= 2**64 or least < (0 if dtype == UINT64 else -(2**63)) or any(type(x) is int and abs(x) > 1e308 for x in items):
+    if (
+        most >= 2**64
+        or least < (0 if dtype == UINT64 else -(2**63))
+        or any(type(x) is int and abs(x) > 1e308 for x in items)
+    ):
         raise OpError("was given an integer too large for any type", help="write it as a float", code="type")
     return constant(np.array(items, dtype).reshape(shape), weak=True)
 

@@ -46,7 +46,9 @@ def gradients(ys: Tensors, xs: Raw) -> Tensors:
     if current_step().types_only:
         results = [emit("unknown", [*ys, x.like()], x.dtype, x.shape, x.weak) for x in likes]
     else:
-        results = [e.cast(g or p.zeros_like(x), x.dtype, x.weak) for g, x in zip(_gradients(ys, targets), likes, strict=True)]
+        results = [
+            e.cast(g or p.zeros_like(x), x.dtype, x.weak) for g, x in zip(_gradients(ys, targets), likes, strict=True)
+        ]
     return results if isinstance(xs, list) else results[0]
 
 

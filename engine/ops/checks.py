@@ -27,7 +27,9 @@ def fail_unless_finite(x: Tensor, subject: str, sources: Sequence[Tensor] = ()) 
 def check_numerics(tensor: Tensor, message: str = "") -> Tensor:
     """The same value. The step fails if it holds NaN or an infinity."""
     tensor = settle(typed(tensor, FLOATS))
-    fail_unless_finite(tensor, f"{message + ': ' if message else ''}{tensor.origin.label if tensor.origin else 'it'} holds")
+    fail_unless_finite(
+        tensor, f"{message + ': ' if message else ''}{tensor.origin.label if tensor.origin else 'it'} holds"
+    )
     return tensor
 
 

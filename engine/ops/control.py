@@ -57,7 +57,9 @@ class _State:
         if any(x.weak for x in self.initial):
             with _iteration(Tensor(INT32, ())), separate_checks():
                 after = self._returned(body(self.argument([x.like() for x in self.initial])))
-            self.initial = [settle(same_type(x, y)[0]) if x.weak else x for x, y in zip(self.initial, after, strict=True)]
+            self.initial = [
+                settle(same_type(x, y)[0]) if x.weak else x for x, y in zip(self.initial, after, strict=True)
+            ]
 
     def following(self, value: Tensors) -> list[Tensor]:
         flat = self._returned(value)
@@ -158,10 +160,15 @@ def cond(predicate: Tensor, if_true: Body, if_false: Body, x: Raw = None) -> Ten
         with separate_checks() as checks:
             results.append(block())
         statuses.append(checks.status())
-        writes.append({variable: write.value for variable, write in step.seen.items() if seen.get(variable) is not write})
+        writes.append(
+            {variable: write.value for variable, write in step.seen.items() if seen.get(variable) is not write}
+        )
         step.seen, step.latest = seen, dict(latest)
     first, second = _flat(results[0]), _flat(results[1])
-    require(len(first) == len(second), f"needs its blocks to return equally many tensors, not {len(first)} and {len(second)}")
+    require(
+        len(first) == len(second),
+        f"needs its blocks to return equally many tensors, not {len(first)} and {len(second)}",
+    )
     pairs = [[cast(x, x.dtype, a.weak and b.weak) for x in same_type(a, b)] for a, b in zip(first, second, strict=True)]
     for a, b in pairs:
         require(not shapes_differ(a.shape, b.shape), "needs its blocks to return one shape", a, b)

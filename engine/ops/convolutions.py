@@ -10,7 +10,16 @@ from tfl.engine.ops.registry import op
 from tfl.engine.ops.shapes import padding_pairs
 from tfl.engine.program import primitives as p
 from tfl.engine.program.convolution import merge_windows, spatial_windows
-from tfl.engine.program.dims import Shape, at_least, ceil_div, differ, format_shape, is_negative, is_symbolic, shapes_differ
+from tfl.engine.program.dims import (
+    Shape,
+    at_least,
+    ceil_div,
+    differ,
+    format_shape,
+    is_negative,
+    is_symbolic,
+    shapes_differ,
+)
 from tfl.engine.program.dtypes import FLOATS, INT32, NUMBERS, lowest
 from tfl.engine.program.elementwise import equal, not_equal, same_type, select, settle, typed
 from tfl.engine.program.errors import require, require_equal, require_rank
@@ -52,13 +61,23 @@ class _Layout:
         axes = list(zip(x.shape[1:-1], spans, steps, strict=True))
         if padding == "SAME":
             counts = [ceil_div(length, step) for length, _, step in axes]
-            needed = [at_least((n - 1) * step + span - length, 0) for n, (length, span, step) in zip(counts, axes, strict=True)]
+            needed = [
+                at_least((n - 1) * step + span - length, 0)
+                for n, (length, span, step) in zip(counts, axes, strict=True)
+            ]
             return p.Sliding(steps, gaps, tuple((n // 2, n - n // 2) for n in needed)), tuple(counts)
         pairs = [(0, 0)] * x.rank if padding == "VALID" else padding_pairs(padding, x)
         require(pairs[0] == pairs[self.channels] == (0, 0), "cannot pad the batch or the channels")
         pairs = [pairs[axis] for axis in self.spatial]
-        counts = [(length + sum(pair) - span + step) // step for pair, (length, span, step) in zip(pairs, axes, strict=True)]
-        require(not any(map(is_negative, counts)), f"cannot fit a window of {format_shape(spans)}", x, help="use padding=SAME")
+        counts = [
+            (length + sum(pair) - span + step) // step for pair, (length, span, step) in zip(pairs, axes, strict=True)
+        ]
+        require(
+            not any(map(is_negative, counts)),
+            f"cannot fit a window of {format_shape(spans)}",
+            x,
+            help="use padding=SAME",
+        )
         return p.Sliding(steps, gaps, tuple(pairs)), tuple(counts)
 
 
@@ -69,7 +88,13 @@ def _operands(images: Tensor, filters: Tensor, rank: int) -> list[Tensor]:
 
 
 def _convolve(
-    rank: int, images: Tensor, filters: Tensor, strides: Ints, padding: Padding, data_format: str | None, dilations: Ints | None
+    rank: int,
+    images: Tensor,
+    filters: Tensor,
+    strides: Ints,
+    padding: Padding,
+    data_format: str | None,
+    dilations: Ints | None,
 ) -> Tensor:
     layout, (x, w) = _Layout(rank, data_format), _operands(images, filters, rank)
     x = layout.inward(x)
@@ -130,7 +155,9 @@ def depthwise_conv2d(
     """Convolves each channel with its own filters, [height, width, in, multiplier]."""
     x, w = _operands(input, filter, 4)
     require_equal(x.shape[_Layout(4, data_format).channels], w.shape[2], "the channels", input, filter)
-    return _convolve(4, x, p.reshape(w, (*w.shape[:2], 1, w.shape[2] * w.shape[3])), strides, padding, data_format, dilations)
+    return _convolve(
+        4, x, p.reshape(w, (*w.shape[:2], 1, w.shape[2] * w.shape[3])), strides, padding, data_format, dilations
+    )
 
 
 @op
@@ -177,7 +204,11 @@ class _Pool:
 
 @op
 def max_pool(
-    input: Tensor, ksize: Ints, strides: Ints | None = None, padding: Padding = "VALID", data_format: DataFormat | None = None
+    input: Tensor,
+    ksize: Ints,
+    strides: Ints | None = None,
+    padding: Padding = "VALID",
+    data_format: DataFormat | None = None,
 ) -> Tensor:
     """The largest value in each window. `strides` defaults to `ksize`."""
     pool = _Pool(input, ksize, strides, padding, data_format)
@@ -188,7 +219,11 @@ def max_pool(
 
 @op
 def avg_pool(
-    input: Tensor, ksize: Ints, strides: Ints | None = None, padding: Padding = "VALID", data_format: DataFormat | None = None
+    input: Tensor,
+    ksize: Ints,
+    strides: Ints | None = None,
+    padding: Padding = "VALID",
+    data_format: DataFormat | None = None,
 ) -> Tensor:
     """The mean of each window, not counting padding. `strides` defaults to `ksize`."""
     pool = _Pool(input, ksize, strides, padding, data_format)

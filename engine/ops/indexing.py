@@ -72,7 +72,10 @@ def _bounds(key: slice) -> list[Any]:
 
 def _position(index: int, length: int, what: str) -> int:
     position = index + length if is_negative(index) else index
-    require(not is_negative(position) and not is_negative(length - 1 - position), f"{index} is out of range for {what} of {length}")
+    require(
+        not is_negative(position) and not is_negative(length - 1 - position),
+        f"{index} is out of range for {what} of {length}",
+    )
     return position
 
 
@@ -96,19 +99,27 @@ def _slice_range(x: Tensor, axis: int, start: int | None, stop: int | None, step
     if start is None and stop is None:
         return p.slice_axis(x, axis, 0, ceil_div(length, abs(step)), step)
     # Only the size matters here, and clamping keeps it from being known.
-    first, last = (bound + length if is_negative(bound) else bound for bound in (start or 0, length if stop is None else stop))
+    first, last = (
+        bound + length if is_negative(bound) else bound for bound in (start or 0, length if stop is None else stop)
+    )
     return p.slice_axis(x, axis, 0, at_least(last - first + length, length) - length, step)
 
 
 @op(adapts=True)
 def slice_(input_: Tensor, begin: Tensor, size: Ints) -> Tensor:
-    """The block of `size` that starts at `begin`. A size of -1 runs to the end. `begin` may change from step to step."""
+    """The block of `size` that starts at `begin`. A size of -1 runs to the end. `begin` may vary by step."""
     begin = as_indices(begin)
-    require(begin.shape == (input_.rank,) and len(size) == input_.rank, "needs a begin and a size for each axis", input_)
+    require(
+        begin.shape == (input_.rank,) and len(size) == input_.rank, "needs a begin and a size for each axis", input_
+    )
     x, starts = input_, [p.reshape(start, ()) for start in p.split(begin, [1] * len(size), 0)] if size else []
     for axis, (start, count) in enumerate(zip(starts, size, strict=True)):
         length = x.shape[axis]
-        require(count == -1 or not (is_negative(count) or is_negative(length - count)), f"cannot take {count} from axis {axis}", input_)
+        require(
+            count == -1 or not (is_negative(count) or is_negative(length - count)),
+            f"cannot take {count} from axis {axis}",
+            input_,
+        )
         if start.known == Known.ALWAYS or count == -1:
             first = to_int(start, "begin")
             count = length - first if count == -1 else count
@@ -116,14 +127,20 @@ def slice_(input_: Tensor, begin: Tensor, size: Ints) -> Tensor:
             require(fits, f"cannot take {count} from {first} along axis {axis}", input_)
             x = p.slice_axis(x, axis, first, count)
         else:
-            fail_if((start < 0) | (start > length - count), f"a slice of {count} from {DETAIL} does not fit in {length}", start)
+            fail_if(
+                (start < 0) | (start > length - count),
+                f"a slice of {count} from {DETAIL} does not fit in {length}",
+                start,
+            )
             x = x if count == length else _take_along(x, start + p.iota(count, start.dtype), axis)
     return x
 
 
 def _flat_rows(x: Tensor, indices: Tensor, coordinates: list[Tensor], batch_dims: int) -> Tensor:
     """Row numbers in `x` with its indexed axes joined, where the first `batch_dims` axes go with those of `indices`."""
-    fits = batch_dims <= min(indices.rank, x.rank) and not shapes_differ(x.shape[:batch_dims], indices.shape[:batch_dims])
+    fits = batch_dims <= min(indices.rank, x.rank) and not shapes_differ(
+        x.shape[:batch_dims], indices.shape[:batch_dims]
+    )
     require(batch_dims >= 0 and fits, f"needs the first {batch_dims} axes to agree", x, indices)
     shape = coordinates[0].shape if coordinates else indices.shape[:-1]
     rows = p.broadcast(constant(0, indices.dtype), shape)
@@ -149,7 +166,9 @@ def gather(
     params: Tensor, indices: Tensor, validate_indices: Raw = None, axis: int | None = None, batch_dims: int = 0
 ) -> Tensor:
     """The slices of `params` at `indices` along `axis`. Indices are always validated."""
-    require(validate_indices is None or isinstance(validate_indices, bool), "takes its axis by name", help="write axis=...")
+    require(
+        validate_indices is None or isinstance(validate_indices, bool), "takes its axis by name", help="write axis=..."
+    )
     indices = as_indices(indices)
     batch_dims += indices.rank if batch_dims < 0 else 0
     axis = normalize_axis(batch_dims if axis is None else axis, params)
@@ -159,7 +178,10 @@ def gather(
     x = p.move_axis(params, axis, batch_dims)
     taken = p.take(_joined(x, batch_dims + 1), _flat_rows(x, indices, [indices], batch_dims))
     end = indices.rank + axis - batch_dims
-    return p.transpose(taken, [*range(batch_dims), *range(indices.rank, end), *range(batch_dims, indices.rank), *range(end, taken.rank)])
+    return p.transpose(
+        taken,
+        [*range(batch_dims), *range(indices.rank, end), *range(batch_dims, indices.rank), *range(end, taken.rank)],
+    )
 
 
 @op
@@ -181,7 +203,9 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Sizes) -> Tensor:
     expected = (*indices.shape[:-1], *shape[depth:])
     fits = depth <= len(shape) and not shapes_differ(updates.shape, expected)
     require(fits, f"needs updates of shape {format_shape(expected)}", indices, updates)
-    return p.reshape(p.scatter_add(updates, _flat_rows(target, indices, coordinates, 0), math.prod(shape[:depth])), shape)
+    return p.reshape(
+        p.scatter_add(updates, _flat_rows(target, indices, coordinates, 0), math.prod(shape[:depth])), shape
+    )
 
 
 @op

@@ -12,7 +12,17 @@ from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import fail_if
 from tfl.engine.program.dims import at_least, differ
 from tfl.engine.program.dtypes import FLOAT16, FLOATS, NUMBERS
-from tfl.engine.program.elementwise import absolute, broadcast_pair, equal, is_finite, same_type, select, settle, sqrt, typed
+from tfl.engine.program.elementwise import (
+    absolute,
+    broadcast_pair,
+    equal,
+    is_finite,
+    same_type,
+    select,
+    settle,
+    sqrt,
+    typed,
+)
 from tfl.engine.program.errors import OpError, normalize_axes, normalize_axis, require, require_equal
 from tfl.engine.program.ir import Tensor
 
@@ -99,7 +109,9 @@ def einsum(equation: str, *inputs: Tensor) -> Tensor:
         operands.append(_diagonal(x, names))
     present = {name for _, names in operands for name in names}
     if not arrow:
-        target = "..." + "".join(sorted(letter for letter in sources if letter.isalpha() and sources.count(letter) == 1))
+        target = "..." + "".join(
+            sorted(letter for letter in sources if letter.isalpha() and sources.count(letter) == 1)
+        )
     result = _labels(target, len(target.replace("...", "")) + sum(name < 0 for name in present))
     sound = len(set(result)) == len(result) and present >= set(result) >= {name for name in present if name < 0}
     require(sound, f"cannot give {target} from {sources}")
@@ -149,7 +161,9 @@ def solve(matrix: Tensor, rhs: Tensor, adjoint: bool = False) -> Tensor:
     a, b = same_type(matrix, rhs, family=FLOATS)
     a, b = _matrices(a), _matrices(b, square=False)
     batch = broadcast_pair(a.shape[:-2], b.shape[:-2])
-    require(batch is not None and not differ(a.shape[-1], b.shape[-2]), "needs rhs to have the matrix's rows", matrix, rhs)
+    require(
+        batch is not None and not differ(a.shape[-1], b.shape[-2]), "needs rhs to have the matrix's rows", matrix, rhs
+    )
     a, b = (p.broadcast(x, (*(batch or ()), *x.shape[-2:])) for x in (a, b))
     return _checked_solution(d.solve(p.matrix_transpose(a) if adjoint else a, b), a, b)
 

@@ -51,7 +51,9 @@ def leaky_relu(features: Tensor, alpha: Operand = 0.2) -> Tensor:
 def elu(features: Tensor) -> Tensor:
     """`features` where it is positive, and `exp(features) - 1` elsewhere."""
     x = typed(features, FLOATS)
-    return p.composite(select(x < 0, elementwise("expm1", x), x), [x], lambda g, out, x: [select(out < 0, g * (out + 1), g)])
+    return p.composite(
+        select(x < 0, elementwise("expm1", x), x), [x], lambda g, out, x: [select(out < 0, g * (out + 1), g)]
+    )
 
 
 @op

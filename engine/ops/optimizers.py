@@ -11,7 +11,18 @@ from tfl.engine.ops.arguments import CONVERTERS, to_tensor
 from tfl.engine.ops.step import Variable, current_step
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, NUMBERS, DType
-from tfl.engine.program.elementwise import cast, elementwise, is_finite, literal, log, maximum, minimum, select, sqrt, typed
+from tfl.engine.program.elementwise import (
+    cast,
+    elementwise,
+    is_finite,
+    literal,
+    log,
+    maximum,
+    minimum,
+    select,
+    sqrt,
+    typed,
+)
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.folding import constant_value
 from tfl.engine.program.ir import Tensor
@@ -137,7 +148,10 @@ def _clipped(gradients: list[Tensor], settings: Mapping[str, Any]) -> list[Tenso
     if settings["clipvalue"]:
         return [maximum(minimum(g, limit("clipvalue", g.dtype)), -limit("clipvalue", g.dtype)) for g in gradients]
     if settings["clipnorm"]:
-        return [g * limit("clipnorm", g.dtype) / maximum(sqrt(p.total(g * g)), limit("clipnorm", g.dtype)) for g in gradients]
+        return [
+            g * limit("clipnorm", g.dtype) / maximum(sqrt(p.total(g * g)), limit("clipnorm", g.dtype))
+            for g in gradients
+        ]
     if settings["global_clipnorm"]:
         dtype = max(g.dtype for g in gradients)
         norm = sqrt(functools.reduce(operator.add, [cast(p.total(g * g), dtype) for g in gradients]))

@@ -46,7 +46,10 @@ def reduce_mean(input_tensor: Tensor, axis: Ints | None = None, keepdims: bool =
     x, axes = typed(input_tensor, NUMBERS), normalize_axes(axis, input_tensor)
     if x.dtype.kind == "f":
         return p.mean(x, axes, keepdims)
-    total, count = p.total(cast(x, INT64) if x.dtype.itemsize < 8 else x, axes, keepdims), math.prod(x.shape[i] for i in axes)
+    total, count = (
+        p.total(cast(x, INT64) if x.dtype.itemsize < 8 else x, axes, keepdims),
+        math.prod(x.shape[i] for i in axes),
+    )
     return cast(elementwise("sign", total) * (absolute(total) // count), x.dtype, x.weak)
 
 

@@ -50,7 +50,9 @@ def _fill_in(sizes: Ints, remaining: int | None) -> list[int]:
 def reshape(tensor: Tensor, shape: Ints) -> Tensor:
     """The same elements in another shape. One size may be -1, and is worked out."""
     given = [size for size in shape if size != -1]
-    require(len(shape) - len(given) <= 1 and not any(map(is_negative, given)), "takes one -1 and no other negative size")
+    require(
+        len(shape) - len(given) <= 1 and not any(map(is_negative, given)), "takes one -1 and no other negative size"
+    )
     message = f"cannot fit {tensor.size} elements into {format_shape(shape)}"
     if len(given) < len(shape):
         # With no elements, TensorFlow matches the axes that are not empty.
@@ -104,7 +106,9 @@ def squeeze(input: Tensor, axis: Ints | None = None) -> Tensor:
 def broadcast_to(input: Tensor, shape: Sizes) -> Tensor:
     """Repeats `input` to fill `shape`."""
     together = broadcast_pair(tuple(shape), input.shape)
-    require(together is not None and not shapes_differ(together, tuple(shape)), f"cannot reach {format_shape(shape)}", input)
+    require(
+        together is not None and not shapes_differ(together, tuple(shape)), f"cannot reach {format_shape(shape)}", input
+    )
     return p.broadcast(input, shape)
 
 
@@ -183,8 +187,13 @@ def _mirrored(x: Tensor, axis: int, before: int, after: int, skip: int) -> Tenso
     if before == after == 0:
         return x
     length = x.shape[axis]
-    require(not any(is_negative(length - skip - n) for n in (before, after)), f"cannot mirror so much of axis {axis}", x)
-    start, end = p.slice_axis(x, axis, before - 1 + skip, before, -1), p.slice_axis(x, axis, length - 1 - skip, after, -1)
+    require(
+        not any(is_negative(length - skip - n) for n in (before, after)), f"cannot mirror so much of axis {axis}", x
+    )
+    start, end = (
+        p.slice_axis(x, axis, before - 1 + skip, before, -1),
+        p.slice_axis(x, axis, length - 1 - skip, after, -1),
+    )
     return p.concat([start, x, end], axis)
 
 

@@ -161,7 +161,9 @@ def one_hot(
         require(value.rank == 0, "needs scalars for on_value and off_value", value)
     dtype = dtype or (settle(same_type(*given)[0]).dtype if given else FLOAT32)
     require(dtype != STRING or len(given) == 2, "needs both on_value and off_value for strings")
-    on, off = (adapt(value, dtype) if value else constant(usual, dtype) for value, usual in ((on_value, 1), (off_value, 0)))
+    on, off = (
+        adapt(value, dtype) if value else constant(usual, dtype) for value, usual in ((on_value, 1), (off_value, 0))
+    )
     axis = normalize_axis(-1 if axis is None else axis, indices, indices.rank + 1)
     column = p.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
     column = cast(column, INT64) if column.dtype.itemsize < 4 else column

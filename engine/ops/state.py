@@ -34,7 +34,9 @@ def variable(
 
 def _fitted(value: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A scalar fills the shape; anything else must have it."""
-    require(value.rank == 0 or not shapes_differ(value.shape, shape), f"needs a value of shape {format_shape(shape)}", value)
+    require(
+        value.rank == 0 or not shapes_differ(value.shape, shape), f"needs a value of shape {format_shape(shape)}", value
+    )
     return p.broadcast(value, shape)
 
 
@@ -45,7 +47,12 @@ def _write(ref: Variable, value: Tensor) -> Tensor:
 
 def _change(ref: Variable, value: Tensor) -> Tensor:
     value = same_type(ref.start, value)[1]
-    require(not shapes_differ(ref.start.shape, value.shape) or value.rank == 0, "needs a value of the variable's shape", ref.start, value)
+    require(
+        not shapes_differ(ref.start.shape, value.shape) or value.rank == 0,
+        "needs a value of the variable's shape",
+        ref.start,
+        value,
+    )
     return p.broadcast(value, ref.start.shape)
 
 
@@ -87,5 +94,5 @@ def training() -> Tensor:
 
 @op
 def collection(name: str) -> list[Tensor]:
-    """The list of nodes tagged `collections=[name]`, in file order. `variables` and `trainable_variables` are built in."""
+    """The nodes tagged `collections=[name]`, in file order. `variables` and `trainable_variables` are built in."""
     raise AssertionError("collections are expanded while the graph is built")

@@ -53,7 +53,9 @@ class Step:
     # The step's inputs, besides variables and feeds.
     number: Tensor = field(default_factory=lambda: Tensor(INT64, (), weak=True))
     seed: Tensor = field(default_factory=lambda: Tensor(UINT32, (2,)))
-    share: Tensor = field(default_factory=lambda: Tensor(UINT32, (2,)))  # Its first example, and the whole batch's size.
+    share: Tensor = field(
+        default_factory=lambda: Tensor(UINT32, (2,))
+    )  # Its first example, and the whole batch's size.
 
     variables: dict[str, Variable] = field(default_factory=dict)
     unfed: dict[Tensor, Origin] = field(default_factory=dict)
@@ -66,7 +68,9 @@ class Step:
     acting: bool = False  # It runs in this step, so its writes count.
     types_only: bool = True  # Nothing will use its values.
     iterations: tuple[Tensor, ...] = ()  # The counters of the loops around it.
-    batch_axes: Mapping[int, int] = field(default_factory=dict)  # Axes of its result that are a multiple of a split batch.
+    batch_axes: Mapping[int, int] = field(
+        default_factory=dict
+    )  # Axes of its result that are a multiple of a split batch.
 
     @property
     def node(self) -> Origin:

@@ -23,7 +23,9 @@ def as_string(
 ) -> Tensor:
     """Numbers or booleans as text. `fill` pads to `width`, and is one of ` `, `0`, `+` and `-`."""
     x = settle(input)
-    require(fill in ("", " ", "0", "+", "-") and max(width, precision) <= 1000, "cannot use this fill, width or precision")
+    require(
+        fill in ("", " ", "0", "+", "-") and max(width, precision) <= 1000, "cannot use this fill, width or precision"
+    )
     require(x.dtype.kind == "f" or not (scientific or shortest or precision >= 0), "formats only floats so")
     require(not (scientific and shortest), "cannot be both scientific and shortest")
     if x.dtype == STRING:
@@ -46,6 +48,8 @@ def string_to_number(input: Tensor, out_type: DType = FLOAT32) -> Tensor:
     """Reads each string as a number."""
     require_family(input, STRINGS)
     require(out_type.kind in NUMBERS.kinds, "needs a numeric out_type")
-    numbers, unreadable = Instr("parse", [input], [Tensor(out_type, input.shape), Tensor(BOOL, input.shape)], {}).outputs
+    numbers, unreadable = Instr(
+        "parse", [input], [Tensor(out_type, input.shape), Tensor(BOOL, input.shape)], {}
+    ).outputs
     fail_if(unreadable, f"a string cannot be read as {out_type}")
     return numbers

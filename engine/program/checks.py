@@ -33,7 +33,9 @@ class Check(NamedTuple):
 @dataclass
 class Checks:
     described: list[Check] = field(default_factory=list)  # Shared by a program and its bodies.
-    ranges: list[tuple[Tensor, int, Origin | None]] = field(default_factory=list)  # Indices and their bounds. Shared likewise.
+    ranges: list[tuple[Tensor, int, Origin | None]] = field(
+        default_factory=list
+    )  # Indices and their bounds. Shared likewise.
     statuses: list[Tensor] = field(default_factory=list)
 
     def status(self) -> Tensor | None:

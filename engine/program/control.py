@@ -81,7 +81,9 @@ def cond(predicate: Tensor, if_true: Sequence[Tensor], if_false: Sequence[Tensor
     used = [*(tensor for instr in ancestors(results, since=since) for tensor in instr.inputs), *results]
     captured = list(dict.fromkeys(t for t in used if t.producer is None or t.producer.serial < since))
     outputs = [tensor.like() for tensor in if_true]
-    Instr("cond", [predicate, *captured], outputs, {"bodies": [Program(captured, if_true), Program(captured, if_false)]})
+    Instr(
+        "cond", [predicate, *captured], outputs, {"bodies": [Program(captured, if_true), Program(captured, if_false)]}
+    )
     return outputs
 
 

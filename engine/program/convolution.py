@@ -13,7 +13,9 @@ _BATCH, _GROUP, _CHANNEL, _FILTER = range(4)
 CONVOLUTIONS = ("conv", "conv_input_grad", "conv_filter_grad")
 
 
-def spatial_windows(x: Tensor, sizes: Sequence[int], counts: Sequence[int], sliding: p.Sliding, fill: float = 0) -> Tensor:
+def spatial_windows(
+    x: Tensor, sizes: Sequence[int], counts: Sequence[int], sliding: p.Sliding, fill: float = 0
+) -> Tensor:
     """Images as [batch, position, tap, position, tap, ..., channels]."""
     x = p.pad(x, [(0, 0), *sliding.padding, (0, 0)], fill)
     for i, (size, count) in enumerate(zip(sizes, counts, strict=True)):

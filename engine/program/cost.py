@@ -54,5 +54,7 @@ def peak_bytes(program: Program) -> tuple[int, Instr | None]:
             if held[output] > largest:
                 largest, maker = held[output], instr
         peak = max(peak, now + max((peak_bytes(body)[0] for body in bodies(instr)), default=0))
-        now -= sum(held.pop(tensor, 0) for tensor in instr.inputs if last_use[tensor] is instr and tensor not in outputs)
+        now -= sum(
+            held.pop(tensor, 0) for tensor in instr.inputs if last_use[tensor] is instr and tensor not in outputs
+        )
     return peak, maker

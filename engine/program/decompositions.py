@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import Shape
-from tfl.engine.program.elementwise import cast, equal, select
+from tfl.engine.program.elementwise import cast, equal, literal, select
 from tfl.engine.program.errors import OpError
 from tfl.engine.program.ir import Instr, Tensor
 
@@ -74,7 +74,8 @@ def _lower_with_half_diagonal(x: Tensor) -> Tensor:
 
 
 def _safe_reciprocal(x: Tensor) -> Tensor:
-    return x / (x * x + 1e-20)
+    """0 at 0, as on the diagonal of a matrix of differences, and with finite derivatives there."""
+    return select(equal(x, 0), 0, x / (x * x + select(equal(x, 0), cast(literal(1), x.dtype), 1e-20)))
 
 
 def _solve(g: Tensor, out: Tensor, matrix: Tensor, right: Tensor) -> Gradients:

@@ -104,7 +104,9 @@ def _overlap_add(g: Tensor, out: Tensor, x: Tensor, axis: int, stride: int, dila
 
 
 def _conv(g: Tensor, out: Tensor, x: Tensor, w: Tensor, sliding: p.Sliding) -> Gradients:
-    return p.convolution(g, w, "conv_input_grad", x.shape, sliding), p.convolution(x, g, "conv_filter_grad", w.shape, sliding)
+    return p.convolution(g, w, "conv_input_grad", x.shape, sliding), p.convolution(
+        x, g, "conv_filter_grad", w.shape, sliding
+    )
 
 
 def _conv_input_grad(g: Tensor, out: Tensor, dy: Tensor, w: Tensor, sliding: p.Sliding) -> Gradients:

@@ -18,7 +18,12 @@ _FLOAT_FUNCTIONS = (
     *("divide", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "asin", "acos", "atan"),
     *("atan2", "sinh", "cosh", "tanh", "erf", "sigmoid", "floor", "ceil", "round"),
 )
-COMPARISONS = {"equal": dtypes.ANYTHING, "not_equal": dtypes.ANYTHING, "less": dtypes.NUMBERS, "less_equal": dtypes.NUMBERS}
+COMPARISONS = {
+    "equal": dtypes.ANYTHING,
+    "not_equal": dtypes.ANYTHING,
+    "less": dtypes.NUMBERS,
+    "less_equal": dtypes.NUMBERS,
+}
 # What each function accepts. Its result has the operands' type, or is boolean for a comparison.
 FUNCTIONS: dict[str, Family] = {
     "add": dtypes.NUMBERS_OR_STRINGS,

@@ -72,7 +72,9 @@ def _run(instr: Instr) -> list[Array]:
 def _run_symbolic(instr: Instr, values: list[Array]) -> list[Array]:
     if instr.prim == "cast" and instr.output.dtype.kind in "iu":
         return values
-    if instr.prim not in _SYMBOLIC or (instr.prim in ("take", "select") and values[instr.prim == "take"].dtype == object):
+    if instr.prim not in _SYMBOLIC or (
+        instr.prim in ("take", "select") and values[instr.prim == "take"].dtype == object
+    ):
         raise NotKnownYet
     if instr.prim == "reduce":
         results = getattr(np, instr.attrs["kind"]).reduce(values[0], instr.attrs["axes"])

@@ -99,7 +99,10 @@ def _scan_gradient(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gra
     varying = carried + instr.attrs["sliced"]
     kept = dict(zip(body.outputs[carried:], instr.outputs[carried:], strict=True))
     since = next_serial()
-    sliced = [control.slice_of(whole) for whole in (*map(kept.__getitem__, body.inputs[:carried]), *instr.inputs[carried:varying])]
+    sliced = [
+        control.slice_of(whole)
+        for whole in (*map(kept.__getitem__, body.inputs[:carried]), *instr.inputs[carried:varying])
+    ]
     inputs = [identity(tensor) for tensor in (*(item.parameter for item in sliced), *instr.inputs[varying:])]
     outputs = _replay_with_kept(body, inputs, kept, sliced)
 

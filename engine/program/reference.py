@@ -16,6 +16,7 @@ from tfl.engine.program.ir import Instr
 Kernel = Callable[..., Any]
 
 # erf(x) is tanh(x * P(x * x)) on [-4, 4], where this least-squares fit of P is exact to float32's last bits.
+# By 4.5 it has reached 1.
 ERF_POLYNOMIAL = (1.12837927, 0.102769054, -1.91825093e-4, -6.19791713e-4, 8.76408579e-5, -5.66921519e-6, 1.41905599e-7)
 THREEFRY_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 THREEFRY_PARITY = 0x1BD11BDA
@@ -24,9 +25,11 @@ THREEFRY_PARITY = 0x1BD11BDA
 def _erf(x: Array) -> Array:
     if x.dtype == FLOAT64:
         return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), FLOAT64)
-    clipped = np.clip(x.astype(np.float32), -4, 4)
+    clipped = np.clip(x.astype(np.float32), -4.5, 4.5)
     square = clipped * clipped
-    polynomial = functools.reduce(lambda total, c: total * square + c, ERF_POLYNOMIAL[-2::-1], ERF_POLYNOMIAL[-1])
+    polynomial = np.full_like(square, ERF_POLYNOMIAL[-1])
+    for coefficient in ERF_POLYNOMIAL[-2::-1]:
+        polynomial = polynomial * square + coefficient
     return np.asarray(np.tanh(clipped * polynomial), x.dtype)
 
 
@@ -140,7 +143,7 @@ def _overlap_add(instr: Instr, x: Array) -> Array:
     axis, stride, dilation = (instr.attrs[key] for key in ("axis", "stride", "dilation"))
     result = np.zeros(instr.output.shape, x.dtype)
     for tap in range(x.shape[axis + 1]):
-        result[_along(axis, tap * dilation, x.shape[axis], stride)] += x[(*[slice(None)] * (axis + 1), tap)]
+        result[_along(axis, tap * dilation, x.shape[axis], stride)] += np.moveaxis(x, axis + 1, 0)[tap]
     return result
 
 
@@ -160,7 +163,7 @@ def _reduce(instr: Instr, x: Array) -> Any:
 def _argsort(instr: Instr, x: Array) -> Array:
     if not instr.attrs["descending"]:
         return np.argsort(x, kind="stable").astype(INT32)
-    return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]).astype(INT32)
+    return np.asarray(x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1], INT32)
 
 
 def _dot(instr: Instr, a: Array, b: Array) -> Array:

@@ -11,7 +11,17 @@ import numpy as np
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.elementwise import ELEMENTWISE, broadcast_shape
-from tfl.engine.program.ir import Instr, Program, Tensor, bodies, constant, copy_instr, current_origin, replay, rewritten
+from tfl.engine.program.ir import (
+    Instr,
+    Program,
+    Tensor,
+    bodies,
+    constant,
+    copy_instr,
+    current_origin,
+    replay,
+    rewritten,
+)
 from tfl.engine.program.pruning import prune_loops
 from tfl.engine.program.reference import REFERENCE, kernel_for
 
@@ -78,7 +88,9 @@ class _Simplifier:
             inner = _Simplifier()
             parameters = [tensor.like() for tensor in body.inputs]
             arguments = [
-                inner.constant(operand.value) if i >= fixed and _value(operand) is not None and operand.size == 1 else parameter
+                inner.constant(operand.value)
+                if i >= fixed and _value(operand) is not None and operand.size == 1
+                else parameter
                 for i, (operand, parameter) in enumerate(zip(operands, parameters, strict=True))
             ]
             new_bodies.append(Program(parameters, replay(body, arguments, inner.rewrite)))
@@ -98,24 +110,38 @@ class _Simplifier:
             # Work on the few distinct values, and repeat the result instead.
             inputs = [_operand(tensor) if tensor.prim == "broadcast" else tensor for tensor in inputs]
             return self.grown(self.make(prim, inputs, Tensor(like.dtype, broadcast_shape(inputs))), like.shape)
-        if prim in _MOVES and (source := _operand(inputs[0]) if inputs[0].prim == "broadcast" else None) and source.size == 1:
+        if (
+            prim in _MOVES
+            and (source := _operand(inputs[0]) if inputs[0].prim == "broadcast" else None)
+            and source.size == 1
+        ):
             return self.grown(self.make("reshape", [source], Tensor(like.dtype, ())), like.shape)
         if (rule := _RULES.get(prim)) and (simpler := rule(self, inputs, like, **attrs)):
             return self.grown(simpler, like.shape)
-        if inputs and prim in REFERENCE and all(tensor.prim == "constant" for tensor in inputs):
-            if like.size <= max(_SMALL, sum(tensor.size for tensor in inputs)):
-                with np.errstate(all="ignore"):
-                    value = kernel_for(Instr(prim, inputs, [like.like()], attrs))(*map(_value, inputs))
-                return self.constant(np.asarray(value))
+        foldable = inputs and prim in REFERENCE and all(tensor.prim == "constant" for tensor in inputs)
+        if foldable and like.size <= max(_SMALL, sum(tensor.size for tensor in inputs)):
+            with np.errstate(all="ignore"):
+                value = kernel_for(Instr(prim, inputs, [like.like()], attrs))(*map(_value, inputs))
+            return self.constant(np.asarray(value))
         return self._shared(prim, inputs, [like], attrs)[0]
 
     def grown(self, tensor: Tensor, shape: Shape) -> Tensor:
         return tensor if tensor.shape == shape else self.make("broadcast", [tensor], Tensor(tensor.dtype, shape))
 
-    def _shared(self, prim: str, inputs: Sequence[Tensor], like: Sequence[Tensor], attrs: dict[str, Any]) -> Sequence[Tensor]:
+    def _shared(
+        self, prim: str, inputs: Sequence[Tensor], like: Sequence[Tensor], attrs: dict[str, Any]
+    ) -> Sequence[Tensor]:
         origin = current_origin.get()
         operands = frozenset(inputs) if prim in _COMMUTATIVE and like[0].dtype.kind != "T" else tuple(inputs)
-        key = (prim, operands, like[0].dtype, like[-1].shape, like[0].shape, repr(attrs) if attrs else "", origin and origin.device)
+        key = (
+            prim,
+            operands,
+            like[0].dtype,
+            like[-1].shape,
+            like[0].shape,
+            repr(attrs) if attrs else "",
+            origin and origin.device,
+        )
         if key not in self.seen:
             self.seen[key] = Instr(prim, inputs, [Tensor(x.dtype, x.shape) for x in like], attrs).outputs
         return self.seen[key]
@@ -177,7 +203,9 @@ _RULES: dict[str, Callable[..., Tensor | None]] = {
     "transpose": _transpose,
     "broadcast": _broadcast,
     "slice": lambda s, inputs, like, step, **_: inputs[0] if step == 1 and inputs[0].shape == like.shape else None,
-    "reduce": lambda s, inputs, like, **_: s.make("reshape", inputs, like) if inputs[0].size == like.size != 0 else None,
+    "reduce": lambda s, inputs, like, **_: (
+        s.make("reshape", inputs, like) if inputs[0].size == like.size != 0 else None
+    ),
     "select": _select,
     "add": _neutral(0, "iu"),  # With floats, -0.0 + 0.0 is 0.0.
     "multiply": _neutral(1),

@@ -37,7 +37,8 @@ class Benchmark:
         return time.perf_counter() - start
 
     def _time_for(self, seconds: float, least: int) -> list[float]:
-        times, end = [], time.perf_counter() + seconds
+        times: list[float] = []
+        end = time.perf_counter() + seconds
         while len(times) < least or time.perf_counter() < end:
             times.append(self._time_one())
         return times
@@ -45,7 +46,10 @@ class Benchmark:
     def measure(self, seconds: float) -> dict[str, Any]:
         self._time_for(seconds * _WARM_UP_SHARE, 2)
         times = sorted(self._time_for(seconds, _LEAST_STEPS))
-        median, executables = statistics.median(times), [segment.executable for plan in self.plans for segment in plan.segments]
+        median, executables = (
+            statistics.median(times),
+            [segment.executable for plan in self.plans for segment in plan.segments],
+        )
         return {
             "device": self.plans[0].device.name,
             "median_ms": median * 1e3,
@@ -75,7 +79,9 @@ class Benchmark:
         rows = [self._profile_row(*key, by_step) for key, by_step in runs.items()]
         return sorted(rows, key=lambda row: -row["ms"])
 
-    def _profile_row(self, kernel: str, device: str, names: Sequence[str], by_step: list[list[Timing]]) -> dict[str, Any]:
+    def _profile_row(
+        self, kernel: str, device: str, names: Sequence[str], by_step: list[list[Timing]]
+    ) -> dict[str, Any]:
         seconds = statistics.median(sum(t.end - t.start for t in timings) for timings in by_step)
         known = self.session.graph.names
         nodes = [known[name].node for name in names if name in known]
@@ -93,12 +99,20 @@ class Benchmark:
 
 def chrome_trace(timings: Sequence[Timing]) -> Mapping[str, Any]:
     devices = list(dict.fromkeys(timing.device for timing in timings))
-    names = [{"ph": "M", "name": "thread_name", "pid": 0, "tid": i, "args": {"name": name}} for i, name in enumerate(devices)]
+    names = [
+        {"ph": "M", "name": "thread_name", "pid": 0, "tid": i, "args": {"name": name}} for i, name in enumerate(devices)
+    ]
     origin = min((timing.start for timing in timings), default=0.0)
     events = [
         {
-            **{"ph": "X", "name": ", ".join(t.nodes) or t.kernel, "cat": t.kernel, "pid": 0, "tid": devices.index(t.device)},
-            **{"ts": (t.start - origin) * 1e6, "dur": (t.end - t.start) * 1e6, "args": {"kernel": t.kernel, "nodes": t.nodes}},
+            "ph": "X",
+            "name": ", ".join(t.nodes) or t.kernel,
+            "cat": t.kernel,
+            "pid": 0,
+            "tid": devices.index(t.device),
+            "ts": (t.start - origin) * 1e6,
+            "dur": (t.end - t.start) * 1e6,
+            "args": {"kernel": t.kernel, "nodes": t.nodes},
         }
         for t in timings
     ]

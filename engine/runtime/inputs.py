@@ -21,7 +21,11 @@ _KEEP_EVERY_VALUE = ("identity", "cast", "reshape", "transpose", "broadcast")
 
 def check_dimensions(graph: Graph, given: Mapping[str, int]) -> None:
     for name in given.keys() - graph.dimensions.keys():
-        raise TflError(f"--dim names {name}, and there is no such dimension", help=suggest(name, graph.dimensions), code="unknown-name")
+        raise TflError(
+            f"--dim names {name}, and there is no such dimension",
+            help=suggest(name, graph.dimensions),
+            code="unknown-name",
+        )
 
 
 def dimension_sizes(graph: Graph, given: Mapping[str, int]) -> dict[str, int]:
@@ -29,7 +33,9 @@ def dimension_sizes(graph: Graph, given: Mapping[str, int]) -> dict[str, int]:
     check_dimensions(graph, given)
     shapes = [declared_shape(Ref(node)) for node in graph.nodes if node.op.name == "placeholder"]
     leading = {dimension_name(shape[0]) for shape in shapes if shape}
-    return {name: given.get(name, _batch_size(graph) if name in leading else _DEFAULT_SIZE) for name in graph.dimensions}
+    return {
+        name: given.get(name, _batch_size(graph) if name in leading else _DEFAULT_SIZE) for name in graph.dimensions
+    }
 
 
 def _batch_size(graph: Graph) -> int:
@@ -39,12 +45,22 @@ def _batch_size(graph: Graph) -> int:
 def concrete_shape(graph: Graph, ref: Ref, sizes: Mapping[str, int]) -> Shape:
     shape = declared_shape(ref)
     if shape is None:
-        raise error_at(ref.node, f"{ref.name} has no shape, so no input can be made up for it", "give it a shape, or feed it", "missing-feed")
+        raise error_at(
+            ref.node,
+            f"{ref.name} has no shape, so no input can be made up for it",
+            "give it a shape, or feed it",
+            "missing-feed",
+        )
     defaults = [_batch_size(graph), *[_DEFAULT_SIZE] * len(shape)]
-    return tuple(sizes.get(dimension_name(size) or "", defaults[axis]) if is_symbolic(size) else size for axis, size in enumerate(shape))
+    return tuple(
+        sizes.get(dimension_name(size) or "", defaults[axis]) if is_symbolic(size) else size
+        for axis, size in enumerate(shape)
+    )
 
 
-def blank_inputs(graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], dims: Mapping[str, int]) -> dict[Ref, Array]:
+def blank_inputs(
+    graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], dims: Mapping[str, int]
+) -> dict[Ref, Array]:
     """Ones, which take no memory, for each placeholder that is needed and not fed."""
     sizes = bind_dimensions({ref: value.shape for ref, value in feeds.items()}, dimension_sizes(graph, dims))
     refs = [Ref(node) for node in graph.placeholders(fetches, feeds)]
@@ -66,7 +82,9 @@ def generate_inputs(
         try:
             generated[ref] = _draw(generator, blank.shape, blank.dtype, bounds.get(ref))
         except MemoryError:
-            raise error_at(ref.node, f"there is not enough memory for {ref.name}", "use a smaller --dim", "memory") from None
+            raise error_at(
+                ref.node, f"there is not enough memory for {ref.name}", "use a smaller --dim", "memory"
+            ) from None
     return {**feeds, **generated}
 
 
@@ -75,7 +93,9 @@ def _draw(generator: np.random.Generator, shape: Shape, dtype: DType, bound: int
         return np.asarray(np.minimum(generator.random(shape).astype(dtype), np.nextafter(dtype.type(1), dtype.type(0))))
     # An integer that is no index may be a divisor or a count, so it is small and not 0.
     low, high = (0, 2) if dtype.kind == "b" else (1, 4) if bound is None else (0, max(bound, 1))
-    return np.asarray(generator.integers(low, min(high, int(highest(dtype)) + 1) if dtype.kind in "iu" else high, shape)).astype(dtype)
+    return np.asarray(
+        generator.integers(low, min(high, int(highest(dtype)) + 1) if dtype.kind in "iu" else high, shape)
+    ).astype(dtype)
 
 
 def index_bounds(lowered: Lowered) -> dict[Ref, tuple[int, Origin | None]]:
@@ -92,7 +112,7 @@ def index_bounds(lowered: Lowered) -> dict[Ref, tuple[int, Origin | None]]:
 
 def _loose_bounds(lowered: Lowered) -> dict[Ref, int]:
     """Cautious bounds for the feeds from which indices are computed."""
-    bounds = {}
+    bounds: dict[Ref, int] = {}
     for tensor, count, _ in sorted(lowered.checks.ranges, key=lambda entry: -entry[1]):
         used: set[Tensor] = {operand for instr in ancestors([tensor]) for operand in instr.inputs}
         bounds |= {ref: count // 2 for ref, fed in lowered.feeds.items() if fed in used}

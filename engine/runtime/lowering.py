@@ -75,13 +75,19 @@ class Lowered:
         step = self.tracer.step
         names = {*step.unsized, *(dimension_name(size) for tensor in step.unfed for size in tensor.shape)}
         sources = [node.name for name, node in self.graph.dimensions.items() if name in names]
-        sources += [node.name for node, value in self.tracer.values.items() if node.op.name == "placeholder" and value is UNKNOWN]
+        sources += [
+            node.name
+            for node, value in self.tracer.values.items()
+            if node.op.name == "placeholder" and value is UNKNOWN
+        ]
         sources += [other.name for other in step.unfed.values()]
         name = sources[0] if sources else "NAME"
         message = f"{origin.name if origin else 'the step'} depends on the shape of {name}, which was not fed"
         return error_at(origin, message, f"feed it with --feed {name}=VALUE", "missing-feed")
 
-    def initializer(self, missing: Collection[Variable], stored: Callable[[Variable], bool]) -> tuple[Program, list[Variable], list[Variable]]:
+    def initializer(
+        self, missing: Collection[Variable], stored: Callable[[Variable], bool]
+    ) -> tuple[Program, list[Variable], list[Variable]]:
         """The program that gives `missing` their initial values, what it reads, and the variables that it gives.
 
         An initial value may use other variables, which are then initialised too unless they are `stored`.
@@ -94,7 +100,9 @@ class Lowered:
             if variable in wanted and not stored(variable):
                 if variable.initial is None:
                     message = f"{variable.name} is read before it has a value"
-                    raise error_at(variable.start.origin, message, "assign it first, or restore it with --restore", "uninitialized")
+                    raise error_at(
+                        variable.start.origin, message, "assign it first, or restore it with --restore", "uninitialized"
+                    )
                 program, read = self.program([variable.initial], [])
                 if any(other in initial for other in read):
                     inputs = program.inputs[: -len(read)] + [initial.get(other, other.start) for other in read]
@@ -106,7 +114,12 @@ class Lowered:
 
 def missing_feeds(placeholders: Sequence[Origin]) -> TflError:
     errors = [
-        error_at(node, f"the placeholder {node.name} was not fed", f"pass --feed {node.name}=VALUE or --feed {node.name}=@FILE, or give it a default", "missing-feed")
+        error_at(
+            node,
+            f"the placeholder {node.name} was not fed",
+            f"pass --feed {node.name}=VALUE or --feed {node.name}=@FILE, or give it a default",
+            "missing-feed",
+        )
         for node in placeholders
     ]
     return TflError.of([error.first for error in errors])
@@ -119,7 +132,10 @@ def lower(graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode
     tracer = Tracer(graph, training=mode.training, frozen=mode.frozen, sizes=sizes)
     tracer.check_numerics, tracer.split_dimension = mode.check_numerics, mode.split_dimension
     lowered = Lowered(graph, tracer, {ref: _fed_tensor(ref, value) for ref, value in feeds.items()})
-    tracer.fed = {ref: _fed_variable(tracer, ref, tensor) if ref.node.is_variable else tensor for ref, tensor in lowered.feeds.items()}
+    tracer.fed = {
+        ref: _fed_variable(tracer, ref, tensor) if ref.node.is_variable else tensor
+        for ref, tensor in lowered.feeds.items()
+    }
     token = fed_values.set({lowered.feeds[ref]: value for ref, value in feeds.items()})
     try:
         with tracer.active():
@@ -160,7 +176,9 @@ def _trace(lowered: Lowered, fetches: Sequence[Ref], with_values: bool) -> list[
     roots = unfed(fetches, fed)
     running = tracer.running = set(needed_by(fetches, fed))
     valued = set(in_order(roots, lambda node: unfed(node.inputs if node.is_variable else node.needs(), fed)))
-    order = in_order(roots, lambda node: [*dependencies(node, fed), *(other for other in node.follows if other in running)])
+    order = in_order(
+        roots, lambda node: [*dependencies(node, fed), *(other for other in node.follows if other in running)]
+    )
     token = current_checks.set(None)
     try:
         for node in order:
@@ -182,5 +200,7 @@ def _lay_out(lowered: Lowered, value: Any, node: Node) -> Any:
     if isinstance(value, list):
         return [_lay_out(lowered, item, node) for item in value]
     with on_behalf_of(node):
-        lowered.fetched.append(lowered.tracer.step.final(value) if isinstance(value, Variable) else settle(to_tensor(value)))
+        lowered.fetched.append(
+            lowered.tracer.step.final(value) if isinstance(value, Variable) else settle(to_tensor(value))
+        )
     return len(lowered.fetched) - 1

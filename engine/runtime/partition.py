@@ -42,7 +42,11 @@ class Plan:
             device = self.device if not asked or self.device.name.split(":")[0] == asked else devices.named(asked)
         except TflError as error:
             raise error_at(instr.origin, error.first.message, error.first.help, "device") from None
-        lacking = [inner for inner in (instr, *(i for body in bodies(instr) for i in all_instrs(body))) if not device.supports(inner)]
+        lacking = [
+            inner
+            for inner in (instr, *(i for body in bodies(instr) for i in all_instrs(body)))
+            if not device.supports(inner)
+        ]
         self.fallbacks += lacking
         return devices.host if lacking else device
 
@@ -56,7 +60,9 @@ class Plan:
         return [values[tensor] for tensor in self.program.outputs]
 
 
-def _cut(program: Program, placement: Mapping[Instr, Device], preferred: Device, host: Device) -> list[tuple[Device, Program]]:
+def _cut(
+    program: Program, placement: Mapping[Instr, Device], preferred: Device, host: Device
+) -> list[tuple[Device, Program]]:
     """Puts each instruction in the earliest segment of its device that has its inputs, which keeps segments few."""
     sources = [tensor for tensor in program.outputs if tensor.prim in _SOURCES]
     if set(placement.values()) <= {preferred} and all(preferred.supports(t.producer) for t in sources if t.producer):
@@ -76,7 +82,9 @@ def _cut(program: Program, placement: Mapping[Instr, Device], preferred: Device,
     for tensor in dict.fromkeys([*(tensor for needed in inputs for tensor in needed), *program.outputs]):
         if tensor in segment_of:
             outputs[segment_of[tensor]].append(tensor)
-    parts = [(device, Program(list(needs), gives)) for device, needs, gives in zip(devices, inputs, outputs, strict=True)]
+    parts = [
+        (device, Program(list(needs), gives)) for device, needs, gives in zip(devices, inputs, outputs, strict=True)
+    ]
     return [*parts, (host, Program([], sources))] if sources else parts
 
 

@@ -33,7 +33,7 @@ def list_checkpoints(folder: Path) -> list[Path]:
 
 def newest_sound(folder: Path, warn: Warn) -> tuple[Checkpoint | None, list[Path]]:
     """The newest checkpoint that is whole, and the damaged ones that are newer."""
-    damaged = []
+    damaged: list[Path] = []
     for path in list_checkpoints(folder):
         try:
             checkpoint = read_checkpoint(path)
@@ -54,7 +54,9 @@ def open_checkpoint(path: Path, warn: Warn) -> Checkpoint:
         return read_checkpoint(path)
     checkpoint = newest_sound(path, warn)[0]
     if checkpoint is None and not (path / MODEL).exists():
-        raise TflError(f"{path} holds no sound checkpoint", help="name a training folder or a .safetensors file", code="file")
+        raise TflError(
+            f"{path} holds no sound checkpoint", help="name a training folder or a .safetensors file", code="file"
+        )
     return checkpoint or read_checkpoint(path / MODEL)
 
 
@@ -62,9 +64,16 @@ def restored_variables(graph: Graph, checkpoint: Checkpoint, path: Path, skip: S
     """The graph's variables, and the state of its `minimize` nodes, as the checkpoint holds them."""
     for pattern in skip:
         if not any(matches(name, pattern) for name in graph.variables):
-            raise TflError(f"--restore-skip {pattern} matches no variable", help=did_you_mean(pattern, graph.variables), code="unknown-name")
-    values, errors, tensors = {}, [], checkpoint.tensors
-    wanted = {name: node for name, node in graph.variables.items() if not any(matches(name, pattern) for pattern in skip)}
+            raise TflError(
+                f"--restore-skip {pattern} matches no variable",
+                help=did_you_mean(pattern, graph.variables),
+                code="unknown-name",
+            )
+    values, tensors = {}, checkpoint.tensors
+    errors: list[Diagnostic] = []
+    wanted = {
+        name: node for name, node in graph.variables.items() if not any(matches(name, pattern) for pattern in skip)
+    }
     for name, node in wanted.items():
         shape, dtype = declared_shape(Ref(node)), declared_dtype(Ref(node))
         help = f"to start it afresh, pass --restore-skip {name}"
@@ -72,10 +81,14 @@ def restored_variables(graph: Graph, checkpoint: Checkpoint, path: Path, skip: S
             if name not in tensors:
                 if name in checkpoint.state.get("unset", ()):
                     continue
-                similar = did_you_mean(name, tensors.keys() - graph.variables.keys()) if len(errors) < _MOST_ERRORS else None
+                similar = (
+                    did_you_mean(name, tensors.keys() - graph.variables.keys()) if len(errors) < _MOST_ERRORS else None
+                )
                 raise TflError(f"{path} has no variable called {name}" + (f" ({similar})" if similar else ""))
             if shape is not None and shapes_differ(shape, tensors[name].shape):
-                raise TflError(f"{name} is {format_shape(shape)} in the graph and {format_shape(tensors[name].shape)} in {path}")
+                raise TflError(
+                    f"{name} is {format_shape(shape)} in the graph and {format_shape(tensors[name].shape)} in {path}"
+                )
             values[name] = tensors[name] if dtype is None else convert(tensors[name], dtype, f"{name} in {path}")
         except TflError as error:
             errors.append(error_at(node, str(error), help, "restore").first)
@@ -83,7 +96,11 @@ def restored_variables(graph: Graph, checkpoint: Checkpoint, path: Path, skip: S
         more = [Diagnostic(f"{len(errors) - _MOST_ERRORS} more variables do not match", code="restore")]
         raise TflError.of(errors[:_MOST_ERRORS] + (more if len(errors) > _MOST_ERRORS else []))
     optimizers = tuple(f"{node.name}/" for node in graph.nodes if node.op.name == "minimize")
-    return values | ({} if skip else {name: array for name, array in tensors.items() if name.startswith(optimizers) and name not in values})
+    return values | (
+        {}
+        if skip
+        else {name: array for name, array in tensors.items() if name.startswith(optimizers) and name not in values}
+    )
 
 
 def snapshot(graph: Graph, values: dict[str, Array], **state: object) -> Checkpoint:

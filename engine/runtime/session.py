@@ -50,7 +50,9 @@ class Session:
         self.on_compile: Callable[[Plan], None] = lambda plan: None
         self._prepared: dict[Hashable, list[Prepared]] = {}
 
-    def run(self, fetches: Sequence[str], feeds: Mapping[str, Any] | None = None, mode: Mode = _USUAL) -> dict[str, Any]:
+    def run(
+        self, fetches: Sequence[str], feeds: Mapping[str, Any] | None = None, mode: Mode = _USUAL
+    ) -> dict[str, Any]:
         """Runs one step. Each result is an array, a list of them for an op with several, or None for a group."""
         refs = [self.graph.require(name, "--fetch") for name in fetches]
         results = self.evaluate(refs, self.conformed(feeds or {}), mode)
@@ -61,7 +63,12 @@ class Session:
         return {(ref := feed_target(self.graph, name)): conform(ref, value) for name, value in feeds.items()}
 
     def evaluate(
-        self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode = _USUAL, share: tuple[int, int] = (0, 0), commit: bool = True
+        self,
+        fetches: Sequence[Ref],
+        feeds: Mapping[Ref, Array],
+        mode: Mode = _USUAL,
+        share: tuple[int, int] = (0, 0),
+        commit: bool = True,
     ) -> list[Any]:
         """Computes the fetches and commits the writes, without counting a step.
 
@@ -104,7 +111,9 @@ class Session:
         first_read = len(program.inputs) - len(lowered.read)
         used = program.used_inputs()[first_read:]
         read = [variable for variable, is_used in zip(lowered.read, used, strict=True) if is_used]
-        program.inputs[first_read:] = [t for t, is_used in zip(program.inputs[first_read:], used, strict=True) if is_used]
+        program.inputs[first_read:] = [
+            t for t, is_used in zip(program.inputs[first_read:], used, strict=True) if is_used
+        ]
         if self.device is None or self.device is self.devices.host:
             self.device = self.devices.preferred(program, self.expected_steps)
         plan = Plan(program, self.devices, self.device, range(len(lowered.fetched), len(program.outputs) - 1))
@@ -112,7 +121,9 @@ class Session:
         fixed = {ref: feeds[ref].copy() for ref, tensor in lowered.feeds.items() if tensor.value is not None}
         return Prepared(lowered, plan, fixed, read)
 
-    def _inputs(self, step: int, share: tuple[int, int], feeds: Mapping[Ref, Array], read: list[Variable]) -> list[Stored]:
+    def _inputs(
+        self, step: int, share: tuple[int, int], feeds: Mapping[Ref, Array], read: list[Variable]
+    ) -> list[Stored]:
         values = [self.variables[variable.name] for variable in read]
         for variable, value in zip(read, values, strict=True):
             if value.shape != variable.start.shape or value.dtype != variable.start.dtype:

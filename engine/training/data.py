@@ -53,14 +53,19 @@ class Dataset:
 
     @property
     def fixed_batch_size(self) -> int | None:
-        return next((shape[0] for ref in self.columns if (shape := declared_shape(ref)) and not is_symbolic(shape[0])), None)
+        return next(
+            (shape[0] for ref in self.columns if (shape := declared_shape(ref)) and not is_symbolic(shape[0])), None
+        )
 
     def usable(self, batch_size: int) -> int:
         """How many examples an epoch has. A fixed leading dimension drops the last, shorter batch."""
         return len(self) - (len(self) % batch_size if self.fixed_batch_size else 0)
 
     def take(self, rows: Array) -> dict[Ref, Array]:
-        return {ref: conform(ref, column.values[rows].reshape(len(rows), *column.example)) for ref, column in self.columns.items()}
+        return {
+            ref: conform(ref, column.values[rows].reshape(len(rows), *column.example))
+            for ref, column in self.columns.items()
+        }
 
     def epoch(self, batch_size: int, start: Position, seed: int | None) -> Iterator[Batch]:
         """The rest of one epoch. With a seed it is shuffled, in an order that only the seed and the epoch decide."""
@@ -69,7 +74,9 @@ class Dataset:
         for offset in range(start.offset, end, batch_size):
             chosen = rows[offset : offset + batch_size]
             done = offset + len(chosen)
-            yield Batch(self.take(chosen), len(chosen), Position(start.epoch, done) if done < end else Position(start.epoch + 1))
+            yield Batch(
+                self.take(chosen), len(chosen), Position(start.epoch, done) if done < end else Position(start.epoch + 1)
+            )
 
     def split(self, share: float, shuffled: bool) -> tuple[Dataset, Dataset]:
         """Holds out a share: the same examples whatever the seed, and the last ones if the data is not shuffled."""
@@ -85,7 +92,8 @@ class Dataset:
                 if (wrong := np.argwhere((chunk < 0) | (chunk >= count))).size:
                     source, user_name = self.columns[ref].source, getattr(user, "owner", "the graph")
                     message = (
-                        f"example {start + wrong[0][0] + 1} of {source} gives {ref.name} the value {chunk[tuple(wrong[0])]}, "
+                        f"example {start + wrong[0][0] + 1} of {source} gives "
+                        f"{ref.name} the value {chunk[tuple(wrong[0])]}, "
                         f"which is out of range [0, {count}) for {user_name}"
                     )
                     raise TflError(message, source.location, "labels and indices count from 0", "data", ref.name)
@@ -101,13 +109,24 @@ def open_dataset(graph: Graph, sources: Mapping[str, tuple[Source, Path]], class
         classes |= {name: found} if found else {}
     for ref, column in columns.items():
         if column.source.window:  # Windows from one file are equally many.
-            count = min(len(other.values) for other in columns.values() if other.source.window and str(other.source) == str(column.source))
+            count = min(
+                len(other.values)
+                for other in columns.values()
+                if other.source.window and str(other.source) == str(column.source)
+            )
             columns[ref] = column._replace(values=column.values[:count])
     lengths = {len(column.values) for column in columns.values()}
     if len(lengths) > 1 or 0 in lengths:
-        counts = listed(f"{ref.name} has {len(column.values):,} from {column.source}" for ref, column in columns.items())
+        counts = listed(
+            f"{ref.name} has {len(column.values):,} from {column.source}" for ref, column in columns.items()
+        )
         problem = "have unequal lengths" if len(lengths) > 1 else "are empty"
-        raise TflError(f"the data sources {problem}: {counts}", [*columns.values()][-1].source.location, "give each one example a row", "data")
+        raise TflError(
+            f"the data sources {problem}: {counts}",
+            [*columns.values()][-1].source.location,
+            "give each one example a row",
+            "data",
+        )
     return Dataset(columns, np.arange(lengths.pop() if lengths else 1))
 
 
@@ -115,9 +134,19 @@ def _column(ref: Ref, source: Source, values: Array) -> Column:
     declared, dtype = declared_shape(ref), declared_dtype(ref)
     example = values.shape[1:] if declared is None else fitted_shape(values.shape[1:], declared[1:])
     if example is None or declared == () or values.ndim == 0:
-        found = f"the examples of {source} have shape {format_shape(values.shape[1:])}" if values.ndim else f"{source} is a scalar"
+        found = (
+            f"the examples of {source} have shape {format_shape(values.shape[1:])}"
+            if values.ndim
+            else f"{source} is a scalar"
+        )
         message = f"{ref.name} has shape {format_shape(declared or ())}, and {found}"
-        raise TflError(message, source.location, "a placeholder's first axis is the batch, and the rest is one example", "data", ref.name)
+        raise TflError(
+            message,
+            source.location,
+            "a placeholder's first axis is the batch, and the rest is one example",
+            "data",
+            ref.name,
+        )
     column = Column(source, values, example)
     if dtype is not None and dtype.kind != "f" and not np.can_cast(values.dtype, dtype):
         for _, chunk in column.chunks():

@@ -33,21 +33,32 @@ class RunFolder:
                 if not os.access(self.path / CHECKPOINTS, os.W_OK):
                     raise PermissionError(f"{CHECKPOINTS} is read-only")
             if not _try_lock(lock):
-                raise TflError(f"another tfl process is training in {self.path}", help="stop it, or choose another --out", code="locked")
+                raise TflError(
+                    f"another tfl process is training in {self.path}",
+                    help="stop it, or choose another --out",
+                    code="locked",
+                )
             stack.callback(self._close_metrics)
             yield
 
     def refuse_if_used(self) -> None:
         log = self.path / METRICS
         if list_checkpoints(self.path) or (self.path / MODEL).exists() or (log.exists() and log.stat().st_size):
-            raise TflError(f"{self.path} already holds a run", help="go on with --resume, or choose another --out", code="used-folder")
+            raise TflError(
+                f"{self.path} already holds a run",
+                help="go on with --resume, or choose another --out",
+                code="used-folder",
+            )
 
     def resume(self, warn: Warn) -> Checkpoint | None:
         checkpoint, damaged = newest_sound(self.path, warn)
         with writing(self.path):
             for path in damaged:  # Or they would count as the newest when old ones are removed.
                 path.replace(path.with_suffix(".damaged"))
-            for partial in (*self.path.glob(f".*{PARTIAL_SUFFIX}"), *self.path.glob(f"{CHECKPOINTS}/.*{PARTIAL_SUFFIX}")):
+            for partial in (
+                *self.path.glob(f".*{PARTIAL_SUFFIX}"),
+                *self.path.glob(f"{CHECKPOINTS}/.*{PARTIAL_SUFFIX}"),
+            ):
                 partial.unlink()
         return checkpoint
 

@@ -63,20 +63,37 @@ def training_mode(objective: Objective) -> Mode:
 def measures(graph: Graph) -> dict[str, Ref]:
     """The losses and metrics by name."""
     section = require_train_section(graph)
-    return {name: graph.require(name, "train", at) for name, at in (*(phase.loss for phase in section.phases), *section.metrics)}
-
-
-def _located(graph: Graph, in_file: Mapping[str, Source], given: Mapping[str, Source], folder: Path | None) -> dict[str, tuple[Source, Path]]:
-    """A file's sources are relative to it, and the command line's to the working directory."""
-    return {name: (source, folder or graph.document.folder) for name, source in in_file.items()} | {
-        name: (source, folder if folder and (folder / source.file).exists() else Path()) for name, source in given.items()
+    return {
+        name: graph.require(name, "train", at)
+        for name, at in (*(phase.loss for phase in section.phases), *section.metrics)
     }
 
 
-def _open(graph: Graph, sources: Mapping[str, tuple[Source, Path]], fetches: Sequence[Ref], classes: dict[str, Classes], key: str) -> Dataset:
+def _located(
+    graph: Graph, in_file: Mapping[str, Source], given: Mapping[str, Source], folder: Path | None
+) -> dict[str, tuple[Source, Path]]:
+    """A file's sources are relative to it, and the command line's to the working directory."""
+    return {name: (source, folder or graph.document.folder) for name, source in in_file.items()} | {
+        name: (source, folder if folder and (folder / source.file).exists() else Path())
+        for name, source in given.items()
+    }
+
+
+def _open(
+    graph: Graph,
+    sources: Mapping[str, tuple[Source, Path]],
+    fetches: Sequence[Ref],
+    classes: dict[str, Classes],
+    key: str,
+) -> Dataset:
     fed = {graph.require(name, key, source.location) for name, (source, _) in sources.items()}
     errors = [
-        error_at(node, f"{key} has no source for {node.name}", f"add it under train: {key}:, or pass --{key} {node.name}=FILE", "missing-feed").first
+        error_at(
+            node,
+            f"{key} has no source for {node.name}",
+            f"add it under train: {key}:, or pass --{key} {node.name}=FILE",
+            "missing-feed",
+        ).first
         for node in graph.placeholders(fetches, fed)
     ]
     if errors:
@@ -90,10 +107,25 @@ def batch_size_for(graph: Graph, data: Dataset, given: int | None, warn: Warn, w
         return asked or DEFAULT_BATCH_SIZE
     help = "name the placeholders' first dimension, as in [batch, ...]"
     if asked not in (None, fixed) or not 0 < fixed <= len(data):
-        cause = f"the batch size is {asked}" if asked not in (None, fixed) else f"the {what} has {counted(len(data), 'example')}"
-        raise TflError(f"the placeholders take exactly {fixed} examples, and {cause}", require_train_section(graph).location, help, "data")
+        cause = (
+            f"the batch size is {asked}"
+            if asked not in (None, fixed)
+            else f"the {what} has {counted(len(data), 'example')}"
+        )
+        raise TflError(
+            f"the placeholders take exactly {fixed} examples, and {cause}",
+            require_train_section(graph).location,
+            help,
+            "data",
+        )
     if dropped := len(data) % fixed:
-        warn(warning(f"the placeholders take exactly {fixed} examples, so the last {dropped} of the {what} are dropped", help=help, code="dropped"))
+        warn(
+            warning(
+                f"the placeholders take exactly {fixed} examples, so the last {dropped} of the {what} are dropped",
+                help=help,
+                code="dropped",
+            )
+        )
     return fixed
 
 
@@ -113,19 +145,32 @@ def plan_job(graph: Graph, objective: Objective, overrides: Overrides, classes: 
     elif section.held_out_share:
         data, validation = data.split(section.held_out_share, section.shuffle)
     batch_size = batch_size_for(graph, data, overrides.batch_size, warn)
-    lowered = [check_data(graph, data, objective.fetches(i), batch_size, training_mode(objective)) for i in range(len(objective.phases))]
+    lowered = [
+        check_data(graph, data, objective.fetches(i), batch_size, training_mode(objective))
+        for i in range(len(objective.phases))
+    ]
     if validation:
-        check_data(graph, validation, measured, batch_size_for(graph, validation, batch_size, warn, "validation data"), Mode())
-    steps, epochs = (overrides.steps, overrides.epochs) if overrides.epochs or overrides.steps is not None else (section.steps, section.epochs)
+        check_data(
+            graph, validation, measured, batch_size_for(graph, validation, batch_size, warn, "validation data"), Mode()
+        )
+    steps, epochs = (
+        (overrides.steps, overrides.epochs)
+        if overrides.epochs or overrides.steps is not None
+        else (section.steps, section.epochs)
+    )
     idle = [variable.name for step in lowered for variable in step.tracer.step.without_gradient]
-    return Job(graph, objective, data, validation, classes, batch_size, steps, None if steps is not None else epochs or 1, idle)
+    return Job(
+        graph, objective, data, validation, classes, batch_size, steps, None if steps is not None else epochs or 1, idle
+    )
 
 
 def evaluation_data(graph: Graph, overrides: Overrides, classes: dict[str, Classes]) -> Dataset:
     """`--data` if it is given, and else what training validates on."""
     section, folder, measured = require_train_section(graph), overrides.data_folder, list(measures(graph).values())
     if given := {**overrides.validation, **overrides.data}:
-        return _open(graph, _located(graph, section.validation or section.data, given, folder), measured, classes, "data")
+        return _open(
+            graph, _located(graph, section.validation or section.data, given, folder), measured, classes, "data"
+        )
     if section.validation:
         return _open(graph, _located(graph, section.validation, {}, folder), measured, classes, "validation")
     if section.data and not section.held_out_share:

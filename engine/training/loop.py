@@ -62,7 +62,9 @@ class Diverged(Exception):
 
 
 class Trainer:
-    def __init__(self, job: Job, session: Session, folder: RunFolder, checkpoint_every: int | None, state: dict[str, Any]) -> None:
+    def __init__(
+        self, job: Job, session: Session, folder: RunFolder, checkpoint_every: int | None, state: dict[str, Any]
+    ) -> None:
         """`state` is that of the checkpoint to go on from, or empty."""
         self.job, self.session, self.folder, self.checkpoint_every = job, session, folder, checkpoint_every
         self.position = Position(*state.get("position", ()))
@@ -95,7 +97,9 @@ class Trainer:
                 raise Stopped(self.signal, session.step, checkpoint)
             self.validation = self.validation or self._validate() or {}
             values = {name: value for name, value in session.values().items() if name in self.job.graph.variables}
-            write_checkpoint(folder.path / MODEL, snapshot(self.job.graph, values, step=session.step, classes=self.job.classes))
+            write_checkpoint(
+                folder.path / MODEL, snapshot(self.job.graph, values, step=session.step, classes=self.job.classes)
+            )
             write_text(folder.path / "curves.svg", curves_svg(record for record, _ in folder.records()))
         metrics = self.averages.means
         return {
@@ -134,7 +138,11 @@ class Trainer:
             self._log(events, epoch, values, validation)
             report(Progress(session.step, self.total, epoch + 1, self.averages.means, validation, self._rate()))
             clock = now if validation is None else time.perf_counter()
-            due = session.step % self.checkpoint_every == 0 if self.checkpoint_every else now - saved > _CHECKPOINT_SECONDS
+            due = (
+                session.step % self.checkpoint_every == 0
+                if self.checkpoint_every
+                else now - saved > _CHECKPOINT_SECONDS
+            )
             if due or now - flushed > _FLUSH_SECONDS:
                 events.flush()
                 flushed = now
@@ -147,7 +155,9 @@ class Trainer:
 
         def in_order(position: Position) -> Iterator[Batch]:
             while True:
-                yield from job.data.epoch(job.batch_size, position, self.session.seed if job.objective.section.shuffle else None)
+                yield from job.data.epoch(
+                    job.batch_size, position, self.session.seed if job.objective.section.shuffle else None
+                )
                 position = Position(position.epoch + 1)
 
         job, batches = self.job, in_order(self.position)
@@ -168,7 +178,9 @@ class Trainer:
                     self._save()
                 raise
             loss, path = checks[error.first.node or ""], self.folder.path / "failed-batch.npz"
-            error.first.message = f"the loss is not finite in step {self.session.step + 1}: {error.first.message.partition(': ')[2]}"
+            error.first.message = (
+                f"the loss is not finite in step {self.session.step + 1}: {error.first.message.partition(': ')[2]}"
+            )
             checkpoint = self._save()
             if batch.feeds:
                 write_npz(path, {ref.name: value for ref, value in batch.feeds.items()})
@@ -187,17 +199,26 @@ class Trainer:
             if values.dtype.kind != "T":
                 events.tensor(self.session.step + 1, name, values, may_be_images=name not in self.job.graph.variables)
 
-    def _log(self, events: EventFile, epoch: int, values: dict[str, float], validation: dict[str, float] | None) -> None:
+    def _log(
+        self, events: EventFile, epoch: int, values: dict[str, float], validation: dict[str, float] | None
+    ) -> None:
         step = self.session.step
         scalars = {f"metrics/{name}" if name in RECORD_KEYS else name: value for name, value in values.items()}
         scalars["learning_rate"] = self.step.learning_rate
-        self.folder.log({"step": step, "epoch": epoch + 1, **scalars, **({"validation": validation} if validation else {})})
+        self.folder.log(
+            {"step": step, "epoch": epoch + 1, **scalars, **({"validation": validation} if validation else {})}
+        )
         if validation or step == self.total or step % ceil_div(self.total, _SCALAR_POINTS) == 0:
             events.scalars(step, scalars | {f"validation/{name}": value for name, value in (validation or {}).items()})
 
     def _save(self) -> Path:
         session = self.session
-        state = {"step": session.step, "seed": session.seed, "position": list(self.position), "classes": self.job.classes}
+        state = {
+            "step": session.step,
+            "seed": session.seed,
+            "position": list(self.position),
+            "classes": self.job.classes,
+        }
         return self.folder.save(snapshot(self.job.graph, session.values(), averages=vars(self.averages), **state))
 
     @contextlib.contextmanager

@@ -48,22 +48,31 @@ class TrainingStep:
         session, objective = self.session, self.objective
         before = dict(session.variables) if len(self.fetches) > 1 else session.variables
         try:
-            results = [dict(zip(fetches, session.evaluate(fetches, feeds, self.mode), strict=True)) for fetches in self.fetches]
+            results = [
+                dict(zip(fetches, session.evaluate(fetches, feeds, self.mode), strict=True)) for fetches in self.fetches
+            ]
         except BaseException:
             session.variables = before
             raise
         session.step += 1
         rate = objective.phases[0].learning_rate
         self.learning_rate = float(results[0][rate]) if isinstance(rate, Ref) else rate
-        losses = {phase.loss.name: float(result[phase.update]) for phase, result in zip(objective.phases, results, strict=True)}
+        losses = {
+            phase.loss.name: float(result[phase.update])
+            for phase, result in zip(objective.phases, results, strict=True)
+        }
         return _with_total(losses, {name: float(results[0][ref]) for name, ref in objective.metrics.items()})
 
 
-def evaluate(session: Session, data: Dataset, batch_size: int, mode: Mode, stop: Callable[[], object] = bool) -> Averages:
+def evaluate(
+    session: Session, data: Dataset, batch_size: int, mode: Mode, stop: Callable[[], object] = bool
+) -> Averages:
     """The loss and metrics over a data set. No variable changes. It ends early once `stop()` is true."""
     section, refs, averages = require_train_section(session.graph), measures(session.graph), Averages()
     for batch in data.epoch(batch_size, Position(), None):
-        values = dict(zip(refs, map(float, session.evaluate(list(refs.values()), batch.feeds, mode, commit=False)), strict=True))
+        values = dict(
+            zip(refs, map(float, session.evaluate(list(refs.values()), batch.feeds, mode, commit=False)), strict=True)
+        )
         losses = {phase.loss.name: values[phase.loss.name] for phase in section.phases}
         averages.add(_with_total(losses, {name: values[name] for name, _ in section.metrics}), batch.size)
         if stop():

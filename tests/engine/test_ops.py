@@ -8,7 +8,21 @@ from support.op_runs import differentiable, nodes_and_feeds, results_of, toleran
 from support.op_table import ROWS, TESTED_ELSEWHERE
 from tfl.engine.ops.registry import ALIASES, public_ops
 
-MAY_FALL_BACK = {"matrix_inverse", "inv", "det", "solve", "cholesky", "qr", "svd", "eigh", "norm", "sort", "argsort", "top_k", "as_string"}
+MAY_FALL_BACK = {
+    "matrix_inverse",
+    "inv",
+    "det",
+    "solve",
+    "cholesky",
+    "qr",
+    "svd",
+    "eigh",
+    "norm",
+    "sort",
+    "argsort",
+    "top_k",
+    "as_string",
+}
 
 
 def test_every_op_has_a_row():
@@ -20,13 +34,17 @@ def test_every_op_has_a_row():
 
 
 def _in_float64(row):
-    return row._replace(inputs={name: a.astype(np.float64) if a.dtype.kind == "f" else a for name, a in row.inputs.items()})
+    return row._replace(
+        inputs={name: a.astype(np.float64) if a.dtype.kind == "f" else a for name, a in row.inputs.items()}
+    )
 
 
 SMOOTH = [row for row in ROWS if row.smooth and differentiable(row) and not row.ops & {"placeholder", "cast_like"}]
 
 
-@pytest.mark.parametrize("row", [row for row in SMOOTH if all(a.dtype != np.float16 for a in row.inputs.values())], ids=str)
+@pytest.mark.parametrize(
+    "row", [row for row in SMOOTH if all(a.dtype != np.float16 for a in row.inputs.values())], ids=str
+)
 def test_first_and_second_derivatives_match_finite_differences(row):
     nodes, feeds = nodes_and_feeds(_in_float64(row))
     if "slopes" not in nodes:
@@ -36,7 +54,11 @@ def test_first_and_second_derivatives_match_finite_differences(row):
     nodes["curvatures"] = f"gradients(steepness, [{', '.join(names)}])"
     session = session_of(nodes)
     for scalar, gradients in (("total", "slopes"), ("steepness", "curvatures")):
-        if scalar == "steepness" and row.ops & {"elu", "sigmoid_cross_entropy_with_logits"} and 0 in feeds.get("y", [1]):
+        if (
+            scalar == "steepness"
+            and row.ops & {"elu", "sigmoid_cross_entropy_with_logits"}
+            and 0 in feeds.get("y", [1])
+        ):
             continue  # The second derivative is taken at a seam.
         for name, gradient in zip(names, session.run([gradients], feeds)[gradients], strict=True):
             positions = np.random.default_rng(0).permutation(gradient.size)[:5]
@@ -45,7 +67,9 @@ def test_first_and_second_derivatives_match_finite_differences(row):
                 return session.run([scalar], feeds | {name: value})[scalar]
 
             expected = finite_differences(function, feeds[name], positions)
-            np.testing.assert_allclose(gradient.ravel()[positions], expected, rtol=1e-4, atol=1e-5 * max(1, np.abs(gradient).max(initial=0)))
+            np.testing.assert_allclose(
+                gradient.ravel()[positions], expected, rtol=1e-4, atol=1e-5 * max(1, np.abs(gradient).max(initial=0))
+            )
 
 
 def _first_rows():
@@ -59,7 +83,11 @@ def _first_rows():
 
 
 def _agrees_with_numpy(number, device, among=None):
-    row, (*expected, _), (*actual, fallbacks) = ROWS[number], results_of(number, "numpy"), results_of(number, device, among)
+    row, (*expected, _), (*actual, fallbacks) = (
+        ROWS[number],
+        results_of(number, "numpy"),
+        results_of(number, device, among),
+    )
     for ours, theirs in zip(actual, expected, strict=True):
         for one, other in zip(ours, theirs, strict=True):
             assert_close(one, other, tolerance(row, other))

@@ -12,6 +12,7 @@ from support.op_table import ROWS
 from tfl.engine.program.dtypes import DTYPES
 
 pytestmark = pytest.mark.oracle
+LAYOUTS = {3: "NWC", 4: "NHWC", 5: "NDHWC"}
 
 
 @functools.cache
@@ -19,29 +20,46 @@ def namespace():
     """TensorFlow's functions under tfl's names, with the defaults that tfl documents as its own."""
     import tensorflow as tf
 
-    names = {name: getattr(module, name) for module in (tf.strings, tf.debugging, tf.linalg, tf.nn, tf.math, tf) for name in dir(module)}
+    names = {
+        name: getattr(module, name)
+        for module in (tf.strings, tf.debugging, tf.linalg, tf.nn, tf.math, tf)
+        for name in dir(module)
+    }
 
     def convolution(function, rank):
         def call(x, filters, strides=1, padding="VALID", **options):
-            return function(x, filters, [1, *[strides] * (rank - 2), 1] if isinstance(strides, int) else strides, padding, **options)
+            return function(
+                x, filters, [1, *[strides] * (rank - 2), 1] if isinstance(strides, int) else strides, padding, **options
+            )
 
         return call
 
     def pool(function):
-        return lambda x, size, strides=None, padding="VALID": function(x, size, strides or size, padding)
+        return lambda x, size, strides=None, padding="VALID": function(
+            x, size, strides or size, padding, LAYOUTS[len(x.shape)]
+        )
 
     return names | {
         **{name: getattr(tf, name) for name in DTYPES},
         **{word: word for word in ("SAME", "VALID", "CONSTANT", "REFLECT", "SYMMETRIC", "DESCENDING")},
-        **{"inf": math.inf, "nan": math.nan, "sub": tf.subtract, "mul": tf.multiply, "div": tf.divide, "mod": tf.math.mod},
-        **{"matrix_inverse": tf.linalg.inv, "string_length": tf.strings.length, "string_to_number": tf.strings.to_number},
+        "inf": math.inf,
+        "nan": math.nan,
+        "sub": tf.subtract,
+        "mul": tf.multiply,
+        "div": tf.divide,
+        "mod": tf.math.mod,
+        "matrix_inverse": tf.linalg.inv,
+        "string_length": tf.strings.length,
+        "string_to_number": tf.strings.to_number,
         "argmax": lambda x, axis=-1, output_type=tf.int32: tf.argmax(x, axis, output_type),
         "argmin": lambda x, axis=-1, output_type=tf.int32: tf.argmin(x, axis, output_type),
         "conv1d": convolution(tf.nn.conv1d, 3),
         "conv2d": convolution(tf.nn.conv2d, 4),
         "conv3d": convolution(tf.nn.conv3d, 5),
         "depthwise_conv2d": convolution(tf.nn.depthwise_conv2d, 4),
-        "conv2d_transpose": lambda x, w, shape, strides=1, padding="VALID": tf.nn.conv2d_transpose(x, w, shape, strides, padding),
+        "conv2d_transpose": lambda x, w, shape, strides=1, padding="VALID": tf.nn.conv2d_transpose(
+            x, w, shape, strides, padding
+        ),
         "max_pool": pool(tf.nn.max_pool),
         "avg_pool": pool(tf.nn.avg_pool),
     }
@@ -49,7 +67,11 @@ def namespace():
 
 def _array(tensor):
     array = np.asarray(tensor.numpy())
-    return np.strings.decode(array.astype("S")).astype("T") if array.dtype.kind in "OS" else array
+    return (
+        np.array([item.decode() for item in array.flat], "T").reshape(array.shape)
+        if array.dtype.kind in "OS"
+        else array
+    )
 
 
 @functools.cache
@@ -73,7 +95,11 @@ def expected_of(number):
 @pytest.mark.parametrize("number", range(len(ROWS)), ids=lambda number: str(ROWS[number]))
 @pytest.mark.parametrize("device", DEVICES)
 def test_values_and_gradients(device, number):
-    row, (results, slopes, _), (expected, expected_slopes) = ROWS[number], results_of(number, device), expected_of(number)
+    row, (results, slopes, _), (expected, expected_slopes) = (
+        ROWS[number],
+        results_of(number, device),
+        expected_of(number),
+    )
     for i, (ours, theirs) in enumerate(zip(results, expected, strict=True)):
         assert_close(ours, theirs, tolerance(row, theirs), f"result {i}")
     # Where TensorFlow has no gradient on a CPU, test_ops.py checks it by finite differences.

@@ -43,7 +43,9 @@ class Outcome(NamedTuple):
 
 def tfl_process(*arguments, env=None, prefix=(), **options):
     command = [*prefix, *TFL, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})}, timeout=600, **options)
+    done = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, **(env or {})}, timeout=600, **options
+    )
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 
@@ -91,7 +93,10 @@ def error_of(graph, feeds=None, device="numpy"):
 
 
 def placeholders(feeds):
-    return {name: f"placeholder({'string' if a.dtype.kind in 'TU' else a.dtype}, {list(a.shape)})" for name, a in feeds.items()}
+    return {
+        name: f"placeholder({'string' if a.dtype.kind in 'TU' else a.dtype}, {list(a.shape)})"
+        for name, a in feeds.items()
+    }
 
 
 def assert_close(actual, expected, tolerance=1e-5, note=""):

@@ -29,7 +29,9 @@ def differentiable(row):
 def nodes_and_feeds(row, prefix=""):
     """Defines `out`, and where gradients apply, `total` (a weighted sum of the results) and `slopes`."""
     feeds = {prefix + name: array for name, array in row.inputs.items()}
-    expression = re.sub(r"'[^']*'|\b([xyzuv])\b", lambda match: prefix + match[1] if match[1] else match[0], row.expression)
+    expression = re.sub(
+        r"'[^']*'|\b([xyzuv])\b", lambda match: prefix + match[1] if match[1] else match[0], row.expression
+    )
     nodes = placeholders(feeds) | {f"{prefix}out": expression}
     graph = graph_of(nodes)
     several = isinstance(graph.names[f"{prefix}out"].checked, list)
@@ -42,7 +44,9 @@ def nodes_and_feeds(row, prefix=""):
     if terms:
         wide = "float64" if any(array.dtype == np.float64 for array in feeds.values()) else "float32"
         nodes[f"{prefix}total"] = " + ".join(f"cast({term}, {wide})" for term in terms)
-        nodes[f"{prefix}slopes"] = f"gradients({prefix}total, [{', '.join(prefix + name for name in differentiable(row))}])"
+        nodes[f"{prefix}slopes"] = (
+            f"gradients({prefix}total, [{', '.join(prefix + name for name in differentiable(row))}])"
+        )
     return placeholders(feeds) | nodes, feeds
 
 
@@ -64,4 +68,8 @@ def results_of(number, device, among=None):
     start = among.index(number) // _BATCH * _BATCH
     results, fallbacks = _batch((number,) if device == "numpy" else tuple(among[start : start + _BATCH]), device)
     out, slopes = results[f"r{number}_out"], results.get(f"r{number}_slopes", [])
-    return out if isinstance(out, list) else [out], slopes, {op for owner, op in fallbacks.items() if owner.startswith(f"r{number}_")}
+    return (
+        out if isinstance(out, list) else [out],
+        slopes,
+        {op for owner, op in fallbacks.items() if owner.startswith(f"r{number}_")},
+    )
