@@ -20,7 +20,7 @@ from tfl.engine.runtime.benchmark import Benchmark
 from tfl.engine.runtime.inputs import dimension_sizes, generate_inputs
 from tfl.engine.runtime.lowering import Mode
 from tfl.engine.runtime.session import Session
-from tfl.graphio.diagnostics import TflError, byte_size, listed
+from tfl.graphio.diagnostics import TflError, byte_size, counted, listed
 from tfl.graphio.files import decode_text, read_bytes
 
 _EXPECTED_STEPS = 10_000  # What `auto` is told, so that it picks the faster device.
@@ -42,6 +42,7 @@ _PROFILE_ROWS = 25
     show_default=True,
     help="How long to time each device.",
 )
+@click.option("--tune", is_flag=True, help="First search for faster kernel schedules, and cache the winners.")
 @click.option("--profile", is_flag=True, help="List the kernels by time, with their nodes.")
 @click.option(
     "--baseline", metavar="OLD.json", type=PATH, help="Exit 3 if a device is slower than in this earlier --json output."
@@ -60,6 +61,7 @@ def bench_command(
     devices: tuple[str, ...],
     train: bool,
     seconds: float,
+    tune: bool,
     profile: bool,
     baseline: Path | None,
     tolerance: float,
@@ -79,6 +81,8 @@ def bench_command(
         session = shared.session(graph, checkpoint, device)
         session.expected_steps = _EXPECTED_STEPS
         benchmark = Benchmark(session, _step(graph, session, shared, feeds, train))
+        if tune:
+            note(f"{device}: tuning found faster schedules for {counted(benchmark.tune(seconds), 'kernel')}")
         result = benchmark.measure(seconds)
         if old := before.get(result["device"]):
             for _ in range(_ATTEMPTS - 1):

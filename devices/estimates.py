@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tfl.engine.program import cost
 from tfl.engine.program.ir import Program, bodies
 
+_NO_PASS = (*cost.VIEWS, "dot")  # These make no pass over memory of their own.
 _UNKNOWN_ITERATIONS = 100  # Of a while loop.
 
 
@@ -17,10 +18,10 @@ class _Rates(NamedTuple):
     flop: float
 
 
-_NUMPY = _Rates(2e-5, 2e-6, 1e-9, 1.5e-11)
-_OPENCL = _Rates(1.5e-4, 1.5e-6, 1.5e-10, 0.7e-11)
-_START_SECONDS = 1.2
-_COMPILE_SECONDS_PER_INSTRUCTION = 0.01
+_NUMPY = _Rates(2e-5, 2e-6, 1e-9, 0.8e-11)
+_OPENCL = _Rates(7e-5, 0.3e-6, 1.5e-10, 0.6e-11)
+_START_SECONDS = 0.9
+_COMPILE_SECONDS_PER_INSTRUCTION = 0.004
 
 
 def _seconds(program: Program, rates: _Rates) -> float:
@@ -32,12 +33,10 @@ def _seconds(program: Program, rates: _Rates) -> float:
                 if instr.prim != "while"
                 else min(instr.attrs["limit"] or 2**31, _UNKNOWN_ITERATIONS)
             )
-            waits = rates.step / 4 if instr.prim != "scan" else 0.0
+            waits = rates.step / 2 if instr.prim != "scan" else 0.0
             total += repeats * (waits + max(_seconds(body, rates) for body in inner))
         elif instr.prim != "constant":
-            elements = (
-                0 if instr.prim in cost.VIEWS else sum(tensor.size for tensor in (*instr.inputs, instr.output)) / 2
-            )
+            elements = 0 if instr.prim in _NO_PASS else sum(tensor.size for tensor in (*instr.inputs, instr.output)) / 2
             total += rates.instruction + elements * rates.element + cost.contraction_flops(instr) * rates.flop
     return total
 

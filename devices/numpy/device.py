@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from tfl.engine.program.convolution import CONVOLUTIONS, expand_convolution
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies, rewritten
 from tfl.engine.program.reference import Kernel, kernel_for
-from tfl.engine.runtime.device import Device, Executable, Stored, Timing, to_host
+from tfl.engine.runtime.device import Device, Executable, Lifetimes, Stored, Timing, to_host
 
 
 class NumpyDevice(Device):
@@ -28,7 +28,7 @@ class NumpyDevice(Device):
     def supports(self, instr: Instr) -> bool:
         return True
 
-    def compile(self, program: Program, resident: Collection[int] = ()) -> Executable:
+    def compile(self, program: Program, lifetimes: Lifetimes) -> Executable:
         return Interpreter(program, self.name)
 
 

@@ -24,3 +24,7 @@ class Contraction:
         self.rows = [axis for axis in nest.axes if axis not in self.b.vars]
         self.columns = [axis for axis in nest.axes if axis in self.b.vars and axis not in self.a.vars]
         self.m, self.n, self.k = extent(self.rows), extent(self.columns), extent(self.inner)
+
+    def __str__(self) -> str:
+        groups = (self.batch, self.rows, self.inner, self.columns)
+        return " x ".join("*".join(str(axis.size) for axis in axes) for axes in groups if axes)

@@ -12,15 +12,13 @@ from tfl.devices.opencl import expr as x
 from tfl.devices.opencl import functions as f
 from tfl.devices.opencl.contraction import Contraction, stride_of
 from tfl.devices.opencl.cpu_tiling import Tiling, count_vectors
-from tfl.devices.opencl.expr import Expr
+from tfl.devices.opencl.expr import Expr, Region
 from tfl.devices.opencl.index import ZERO, Index, Var, extent, joint, number, spread, unflatten
 from tfl.devices.opencl.writer import Writer, moved, with_accumulator
 from tfl.engine.program.dims import ceil_div
 
 
 class ContractionSchedule:
-    kind = "contraction"
-
     def __init__(self, c: Contraction, tiling: Tiling) -> None:
         self.c, self.t, self.nest = c, tiling, c.nest
         self.vectors = count_vectors(c, tiling.lanes)
@@ -34,53 +32,79 @@ class ContractionSchedule:
         self.along = [Var(ceil_div(length, self.parts)), *c.inner[self.cut + 1 :]]
         self.parts = ceil_div(length, self.along[0].size)
         self.passes = extent(c.inner[: self.cut]) * self.parts
+        self.block_size = extent(self.along) * tiling.panels * tiling.width * tiling.lanes  # Of `b`, in one pass.
+        self.packing_items = self.grid[0] * self.grid[2] * self.passes
+        self.shared_b = Region(c.dtype, self.packing_items * self.block_size) if tiling.share_b else None
+
+    def __str__(self) -> str:
+        t = self.t
+        packed = ", a packed" * t.pack_a + ", b packed" * t.pack_b + " apart" * t.share_b
+        return f"{self.c}, tile {t.height}x{t.width}, block {t.tiles}x{t.panels}x{extent(self.along)}{packed}"
 
     def write(self, w: Writer, item: Index) -> None:
-        _Item(self, w, item).write()
+        _Item(self, w, *unflatten(item, self.grid)).write()
+
+    def write_packing(self, w: Writer, item: Index) -> None:
+        batch, across, current = unflatten(item, [self.grid[0], self.grid[2], self.passes])
+        writer = _Item(self, w, batch, ZERO, across)
+        writer.start_pass(current)
+        writer.pack_b()
 
 
 class _Item:
     """Writes the code of one work-item."""
 
-    def __init__(self, schedule: ContractionSchedule, w: Writer, item: Index) -> None:
+    def __init__(self, schedule: ContractionSchedule, w: Writer, batch: Index, down: Index, across: Index) -> None:
         self.s, self.c, self.t, self.w = schedule, schedule.c, schedule.t, w
-        t, c = self.t, self.c
-        batch, self.down, self.across = unflatten(item, schedule.grid)
-        self.batch = spread(batch, c.batch)
-        self.depth, self.panel_size = extent(schedule.along), t.width * t.lanes
-        self.row_size = t.panels * self.panel_size
-        self.sums = w.local_array(c.dtype, t.height * self.row_size * (t.tiles if schedule.passes > 1 else 1))
-        self.packed_b = w.local_array(c.dtype, self.depth * self.row_size) if t.pack_b else None
-        self.packed_a = w.local_array(c.dtype, self.depth * t.height) if t.pack_a else None
-        self.a, self.b, self.stop = c.a, c.b, str(schedule.along[0].size)
+        self.batch, self.down, self.across = spread(batch, self.c.batch), down, across
+        self.depth, self.panel_size = extent(schedule.along), self.t.width * self.t.lanes
+        self.row_size = self.t.panels * self.panel_size
+        self.first_block = (batch * schedule.grid[2] + across) * schedule.passes
+        self.packed_b, self.packed_start = schedule.shared_b, ZERO
+        self.a, self.b, self.stop = self.c.a, self.c.b, str(schedule.along[0].size)
 
     def write(self) -> None:
-        w, s, t = self.w, self.s, self.t
+        w, s, t, dtype = self.w, self.s, self.t, self.c.dtype
+        self.sums = w.local_array(dtype, t.height * self.row_size * (t.tiles if s.passes > 1 else 1))
+        self.packed_a = w.local_array(dtype, self.depth * t.height * t.lanes) if t.pack_a else None
+        if t.pack_b and not t.share_b:
+            self.packed_b = w.local_array(dtype, s.block_size)
         with w.loop(Var(s.passes)) as current:
-            self._start_pass(current)
-            if self.packed_b:
-                self._pack_b()
+            self.start_pass(current)
+            if t.pack_b and not t.share_b:
+                self.pack_b()
             with self._block_loop(t.tiles, self.down, s.all_tiles) as tile:
                 first = w.at_most((self.down * t.tiles + tile) * t.height, self.c.m - t.height)
                 sums = tile * (t.height * self.row_size) if s.passes > 1 else ZERO
-                rows = self._rows(first)
-                with self._block_loop(t.panels, self.across, s.all_panels) as panel:
-                    self._multiply(rows, panel, sums + panel * self.panel_size, current)
+                self._multiply_panels(self._rows(tile, first), sums, current)
                 with w.block(f"if ({w.index(current)} == {s.passes - 1})"):
                     self._finish(first, sums)
 
-    def _start_pass(self, current: Index) -> None:
+    def _multiply_panels(self, rows: list[Expr], sums: Index, current: Index) -> None:
+        w, t = self.w, self.t
+        whole, rest = divmod(self.s.vectors, t.width)
+        with self._block_loop(t.panels, self.across, whole) as panel:
+            self._multiply(rows, panel, t.width, sums + panel * self.panel_size, current)
+        if rest:  # The last panel is narrower.
+            with w.block(f"if ({w.index(self.across)} == {whole // t.panels})"):
+                last = number(whole % t.panels)
+                self._multiply(rows, last, rest, sums + last * self.panel_size, current)
+
+    def start_pass(self, current: Index) -> None:
         c, s, part = self.c, self.s, self.s.along[0]
         start, length = current % s.parts * part.size, c.inner[s.cut].size
         values = self.batch | spread(current // s.parts, c.inner[: s.cut]) | {c.inner[s.cut]: start + part.index}
         self.a, self.b = x.substitute([c.a, c.b], values)
+        if s.shared_b:
+            self.packed_start = (self.first_block + current) * s.block_size
         if length % part.size:
             self.stop = self.w.index(self.w.at_most(number(length) - start, part.size))
 
     @contextlib.contextmanager
     def _block_loop(self, count: int, block: Index, total: int) -> Iterator[Index]:
         """Over the `count` things of one block, the last of which may be short."""
-        stop = self.w.index(self.w.at_most(number(total) - block * count, count)) if total % count else None
+        is_short = (block.highest + 1) * count > total
+        stop = self.w.index(self.w.at_most(number(total) - block * count, count)) if is_short else None
         with self.w.loop(Var(count), stop=stop) as index:
             yield index
 
@@ -104,9 +128,9 @@ class _Item:
         return spread(vector // per_row, outer) | {last: start + lane}
 
     def _packed_index(self, panel: Index, vector: Index, step: Index) -> Index:
-        return (panel * self.depth + step) * self.panel_size + vector * self.t.lanes
+        return self.packed_start + (panel * self.depth + step) * self.panel_size + vector * self.t.lanes
 
-    def _pack_b(self) -> None:
+    def pack_b(self) -> None:
         w, t, along = self.w, self.t, self.s.along
         assert self.packed_b
         across_memory = stride_of(self.c.b, self.c.columns[-1]) != 1
@@ -158,18 +182,28 @@ class _Item:
                 position = joint(self.s.along).substitute({last: start + i})
                 w.store(self.packed_b, self._packed_index(panel, vector, position) + lane, row)
 
-    def _rows(self, first: Index) -> list[Expr]:
+    def _rows(self, tile: Index, first: Index) -> list[Expr]:
         """The tile's elements of `a`, at the inner loops' position."""
-        w, height = self.w, self.t.height
-        rows = [self._anchored(x.substitute([self.a], spread(first + i, self.c.rows))[0]) for i in range(height)]
+        w, t, c = self.w, self.t, self.c
         if self.packed_a is None:
-            return rows
-        position = joint(self.s.along) * height
-        with self._inner_loops():
-            values = [w.value(row) for row in rows]
-            for i, value in enumerate(values):
-                w.store(self.packed_a, position + i, value)
-        return [x.load(self.packed_a, position + i) for i in range(height)]
+            return [self._anchored(x.substitute([self.a], spread(first + i, c.rows))[0]) for i in range(t.height)]
+        span = t.height * t.lanes
+        vectors, position = (self.down * (t.tiles // t.lanes) + tile // t.lanes) * t.height, joint(self.s.along) * span
+        start = (
+            w.at_most(vectors, c.m // t.lanes - t.height) * t.lanes
+            if c.m % t.lanes == 0
+            else w.at_most(vectors * t.lanes, c.m - span)
+        )
+        with w.block(f"if ({w.index(tile % t.lanes)} == 0)"), w.vectors(t.lanes) as lane:
+            sources = [
+                self._anchored(x.substitute([self.a], spread(start + i + lane, c.rows))[0])
+                for i in range(0, span, t.lanes)
+            ]
+            with self._inner_loops():
+                for i, value in enumerate([w.value(source) for source in sources]):
+                    w.store(self.packed_a, position + i * t.lanes + lane, value)
+        own = w.offset_pointer(self.packed_a, first - start)
+        return [x.load(own, position + i) for i in range(t.height)]
 
     def _anchored(self, load: Expr) -> Expr:
         """The same load, with all that the inner loops do not change worked out before them."""
@@ -178,29 +212,29 @@ class _Item:
         fixed = Index({atom: scale for atom, scale in load.index.terms.items() if atom not in moving})
         return x.load(self.w.offset_pointer(load.data, fixed), load.index - fixed)
 
-    def _multiply(self, rows: list[Expr], panel: Index, sums: Index, current: Index) -> None:
+    def _multiply(self, rows: list[Expr], panel: Index, width: int, sums: Index, current: Index) -> None:
         w, t = self.w, self.t
         c_type = f.register_type(self.c.dtype, t.lanes)
         with w.vectors(t.lanes) as lane:
             if self.packed_b:
                 step = joint(self.s.along)
                 columns = [
-                    x.load(self.packed_b, self._packed_index(panel, number(j), step) + lane) for j in range(t.width)
+                    x.load(self.packed_b, self._packed_index(panel, number(j), step) + lane) for j in range(width)
                 ]
             else:
-                columns = [x.substitute([self.b], self._columns(panel * t.width + j, lane))[0] for j in range(t.width)]
+                columns = [x.substitute([self.b], self._columns(panel * t.width + j, lane))[0] for j in range(width)]
             columns = [self._anchored(column) for column in columns]
             places = {
-                (i, j): sums + i * self.row_size + j * t.lanes + lane for i in range(t.height) for j in range(t.width)
+                (i, j): sums + i * self.row_size + j * t.lanes + lane for i in range(t.height) for j in range(width)
             }
             totals = {cell: w.declare(c_type, "0", "total") for cell in places}
             if self.s.passes > 1:
                 with w.block(f"if ({w.index(current)} > 0)"):
                     for cell, place in places.items():
                         w.line(f"{totals[cell]} = {w.value(x.load(self.sums, place))};")
-            with self._inner_loops(unroll=2):
+            with self._inner_loops(unroll=4 if self.depth >= 64 else 2):
                 # The shorter side stays in registers while the other passes through one.
-                for i, j in sorted(places, key=lambda cell: cell if t.width <= t.height else cell[::-1]):
+                for i, j in sorted(places, key=lambda cell: cell if width <= t.height else cell[::-1]):
                     w.line(f"{totals[i, j]} += {w.value(rows[i])} * {w.value(columns[j])};")
             for cell, place in places.items():
                 w.store(self.sums, place, totals[cell])

@@ -13,7 +13,6 @@ from tfl.devices.opencl.target import Target
 from tfl.devices.opencl.writer import Writer, moved
 from tfl.engine.program.dims import ceil_div
 
-_LEAST_WORK = 60_000  # Operations worth waking another core for.
 _ITEMS_PER_CORE = 4  # So that a core which starts late does not hold up the others.
 
 
@@ -57,16 +56,21 @@ def share(w: Writer, count: int, item: Index, items: int) -> Iterator[Index]:
 
 
 class MapSchedule:
-    def __init__(self, nest: Nest, target: Target, cores: int) -> None:
+    def __init__(self, nest: Nest, target: Target) -> None:
         self.nest = nest = nest.merged()
         self.kind = "reduce" if reductions_in(nest.exprs) else "map"
         *self.outer, self.inner = nest.axes or [Var(1)]
         self.lanes = lanes_for(nest.stores, self.inner, target)
         self.vectors = ceil_div(self.inner.size, self.lanes)
-        wanted = 1 if cores == 1 else max(1, min(cores * _ITEMS_PER_CORE, work_of(nest) // _LEAST_WORK))
+        least_work = 10_000 if target.is_ticketed else 60_000  # Operations worth handing to another core.
+        wanted = widest(max(1, work_of(nest) // least_work), target.units * _ITEMS_PER_CORE)
         # Rows are shared out whole if there are enough of them. Otherwise each is cut into runs.
         self.runs = min(self.vectors, wanted) if extent(self.outer) < 2 * wanted else 1
         self.items = min(wanted, extent(self.outer) * self.runs)
+
+    def __str__(self) -> str:
+        over = [f"over {'*'.join(str(var.size) for var in r.data[1])}" for r in reductions_in(self.nest.exprs)[:1]]
+        return ", ".join(["*".join(str(axis.size) for axis in (*self.outer, self.inner)), *over, f"{self.lanes} lanes"])
 
     def write(self, w: Writer, item: Index) -> None:
         exprs = self.nest.exprs

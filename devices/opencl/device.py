@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from tfl.devices.opencl.compiling import Compiled
 from tfl.devices.opencl.driver import Driver, DriverError, describe_target
-from tfl.devices.opencl.executable import CompiledStep
+from tfl.devices.opencl.host_memory import HostArray
 from tfl.devices.opencl.inlining import VIEWS
-from tfl.devices.opencl.rewrites import prepare
+from tfl.devices.opencl.queued import QueuedStep
+from tfl.devices.opencl.ticketed import TicketedStep
+from tfl.devices.opencl.tuning import Tuning
 from tfl.engine.program.convolution import CONVOLUTIONS
 from tfl.engine.program.dtypes import FLOAT64, Array
 from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program
-from tfl.engine.runtime.device import Device, Executable, Stored
+from tfl.engine.runtime.device import Device, Executable, Lifetimes, Stored, Timing
 from tfl.graphio.diagnostics import TflError
 
 _PRIMITIVES = frozenset({
@@ -29,6 +32,7 @@ class OpenCLDevice(Device):
         self.require_usable = require_usable
         self.driver = Driver(device)
         self.target = describe_target(device)
+        self.tuning = Tuning(self.driver.identity)
         self.memory_bytes = device.global_mem_size
         self.largest_tensor_bytes = device.max_mem_alloc_size
 
@@ -38,14 +42,24 @@ class OpenCLDevice(Device):
         return instr.prim in _PRIMITIVES and not lacking
 
     def keep(self, array: Array) -> Stored:
-        return array if array.dtype.kind == "T" else self.driver.upload(array)
+        if array.dtype.kind == "T":
+            return array
+        return HostArray.of(array) if self.target.is_ticketed else self.driver.upload(array)
 
-    def compile(self, program: Program, resident: Collection[int] = ()) -> Executable:
+    def compile(self, program: Program, lifetimes: Lifetimes) -> Executable:
+        compiled = Compiled(program, lifetimes, self.target, self.tuning.chooser())
+        step: Executable
         try:
-            step = CompiledStep(prepare(program, self.target), resident, self.driver, self.target, self.name)
+            if self.target.is_ticketed:
+                step = TicketedStep(compiled, self.driver, self.name, self.target.units)
+            else:
+                step = QueuedStep(compiled, self.driver, self.name)
         except DriverError as error:
             self.require_usable()
             message = f"{self.name} could not compile this step: {str(error)[:2000]}"
             raise TflError(message, help="--device numpy needs no driver", code="device") from None
         self.require_usable()
         return step
+
+    def tune(self, time_kernels: Callable[[], Sequence[Timing]]) -> int:
+        return self.tuning.search(time_kernels)

@@ -11,15 +11,17 @@ import numpy as np
 
 from tfl.devices.cache import cache_folder, recall, remember
 from tfl.devices.opencl.target import Target
+from tfl.devices.opencl.threads import configure_pocl, usable_cores
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.runtime.device import Resident
 
-# Both are read when the libraries load. pyopencl's own caches would be outside ours, and take locks.
+# These are read when the libraries load. pyopencl's own caches would be outside ours, and take locks.
 os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
 os.environ.setdefault("POCL_CACHE_DIR", str(cache_folder() / "pocl"))
+configure_pocl()
 
-import pyopencl
+import pyopencl  # noqa: E402
 
 cl: Any = pyopencl
 Buffer = Any
@@ -41,14 +43,16 @@ def is_gpu(device: Any) -> bool:
     return bool(device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR))
 
 
+def is_pocl(device: Any) -> bool:
+    return "pocl" in device.platform.version.lower()
+
+
 def describe_target(device: Any) -> Target:
     """TFL_OPENCL_SCHEDULE=gpu or cpu overrides the device's kind, so that either schedule can be tested anywhere."""
     schedule = os.environ.get("TFL_OPENCL_SCHEDULE", "").lower()
     vector_bytes = 4 * max(device.native_vector_width_float, device.preferred_vector_width_float)
     is_arm = os.uname().machine in ("arm64", "aarch64") if hasattr(os, "uname") else False
-    cores = device.max_compute_units
-    if not is_gpu(device) and hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
+    cores = device.max_compute_units if is_gpu(device) else min(device.max_compute_units, usable_cores())
     return Target(
         is_gpu=schedule == "gpu" or (schedule != "cpu" and is_gpu(device)),
         units=cores,
@@ -57,6 +61,9 @@ def describe_target(device: Any) -> Target:
         local_bytes=device.local_mem_size,
         group_size=1 << (min(256, device.max_work_group_size, device.max_work_item_sizes[0]).bit_length() - 1),
         has_double=bool(device.double_fp_config) and os.environ.get("TFL_OPENCL_DOUBLE") != "0",
+        in_process=not schedule
+        and is_pocl(device)
+        and bool(device.type & cl.device_type.CPU and device.host_unified_memory),
     )
 
 
@@ -106,7 +113,7 @@ class Driver:
         exact = self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         options = b"-w -cl-std=CL1.2" + b" -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact and is_gpu(self.device))
         # PoCL has a cache of its own, and asking it for a binary compiles every kernel a second time.
-        caches_itself, key = "PoCL" in self.identity or "pocl" in self.identity, self.identity + source
+        caches_itself, key = is_pocl(self.device), self.identity + source
         binary = None if caches_itself else recall("program", key)
         program = (
             cl._cl._Program(self.context, [self.device], [binary]) if binary else cl._cl._Program(self.context, source)

@@ -33,6 +33,9 @@ class Region:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    def initial(self) -> Array:
+        return np.full(self.size, self.fill, self.dtype) if self.data is None else self.data
+
 
 class Expr:
     """`op` is an elementwise primitive, or one of these, with what `data` holds:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tfl.devices.opencl import expr as x
@@ -12,13 +12,14 @@ from tfl.devices.opencl.nests import Nest, Step, Store
 
 MOST_BUFFERS = 48  # Drivers need allow only 1,024 bytes of arguments.
 _MOST_OPERATIONS = 256
+_SMALL = 2048
 _SIBLING_REACH = 6  # How far back a nest looks for another that reads the same data.
 
 
 def fuse(steps: Sequence[Step], outputs: Collection[Region]) -> list[Step]:
     fused: list[Step] = []
     writer: dict[Region, int] = {}
-    for step in _scalars_first(steps):
+    for step in _small_first(steps):
         latest = max((writer.get(region, -1) for region in step.reads), default=-1)
         position = len(fused)
         if isinstance(step, Nest) and not step.product and not step.sweep:
@@ -35,17 +36,39 @@ def fuse(steps: Sequence[Step], outputs: Collection[Region]) -> list[Step]:
     return _without_dead_stores(fused, outputs)
 
 
-def _scalars_first(steps: Sequence[Step]) -> list[Step]:
-    """Moves up the scalars that need only inputs, such as a learning rate, so that they hold back no fusion."""
+def _moved_up(steps: Sequence[Step], may_move: Callable[[Nest], bool]) -> tuple[list[Step], list[Step]]:
+    """The nests that may move and need nothing from those that stay, and the steps that stay."""
     late: set[Region] = set()
-    first, rest = [], []
+    first: list[Step] = []
+    rest: list[Step] = []
     for step in steps:
-        if isinstance(step, Nest) and not step.axes and late.isdisjoint(step.reads):
+        if isinstance(step, Nest) and not step.product and late.isdisjoint(step.reads) and may_move(step):
             first.append(step)
         else:
             rest.append(step)
             late.update(step.writes)
+    return first, rest
+
+
+def _small_first(steps: Sequence[Step]) -> list[Step]:
+    """Moves up what is small and needs only inputs, such as a learning rate, so that it holds back no fusion."""
+    first, rest = _moved_up(steps, lambda nest: extent(nest.axes) <= _SMALL)
     return [*first, *rest]
+
+
+def split_steady(
+    steps: Sequence[Step], steady: Collection[Region], outputs: Collection[Region]
+) -> tuple[list[Step], list[Step]]:
+    """The elementwise nests that need only constants and the `steady` inputs, and the other steps."""
+    known = set(steady)
+    changed = {region for step in steps if not isinstance(step, Nest) for region in step.writes}.union(outputs)
+
+    def is_steady(nest: Nest) -> bool:
+        if all(region in known or region.data is not None for region in nest.reads) and changed.isdisjoint(nest.writes):
+            known.update(nest.writes if not nest.sweep and not _reductions(nest) else ())
+        return known.issuperset(nest.writes)
+
+    return _moved_up(steps, is_steady)
 
 
 def _without_dead_stores(steps: list[Step], outputs: Collection[Region]) -> list[Step]:

@@ -17,6 +17,7 @@ from tfl.devices.opencl.target import Kernel, Target
 from tfl.devices.opencl.writer import Writer, moved, with_accumulator
 from tfl.engine.program.dims import ceil_div
 
+_CHOICES = 8
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 
 
@@ -91,7 +92,7 @@ def tile_choices(c: Contraction, target: Target) -> list[TileChoice]:
         if across <= size and height * width <= 32
         if (size // across * height + across * width + 2) * depth * c.dtype.itemsize <= target.local_bytes
     ]
-    return sorted(choices, key=cost)
+    return sorted(choices, key=cost)[:_CHOICES]
 
 
 def schedule_contraction(c: Contraction, target: Target, t: TileChoice) -> Kernel:
@@ -136,4 +137,4 @@ def schedule_contraction(c: Contraction, target: Target, t: TileChoice) -> Kerne
             w.known[total] = f"totals[{w.index(cell)}]"
             place = spread(batch, c.batch) | spread(row, c.rows) | spread(column, c.columns)
             w.store_all(with_accumulator(moved(c.nest.stores, place), total))
-    return w.finish("contraction", groups, size, c.nest.nodes, c.nest.flops)
+    return w.finish("contraction", groups, size, c.nest.nodes, c.nest.flops, f"{c}, {t}")

@@ -3,17 +3,14 @@
 
 // exp for float
 static inline $T exp_$T($T x) {
-  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n and leaves it in the low bits.
-  x = x < -104.0f ? ($T)(-104.0f) : x;
-  x = x > 89.0f ? ($T)(89.0f) : x;
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n and leaves it in the low bits, from where it joins the exponent.
   $T shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f;
   $T r = x - n * 0.693359375f;
   r = r + n * 2.12194440e-4f;
-  $T p = (((((r * 1.98412698e-4f + 1.39336411e-3f) * r + 8.33333333e-3f) * r + 4.16664653e-2f) * r + 1.66666667e-1f) * r + 0.5f);
-  p = p * (r * r) + r + 1.0f;
-  // 2^n in two factors, so that overflow and the subnormals come out right.
-  int$N whole = as_int$N(shifted) - 0x4b400000, first = whole >> 1;
-  return p * as_$T((first + 127) << 23) * as_$T((whole - first + 127) << 23);
+  $T p = (((r * 1.39336411e-3f + 8.36314808e-3f) * r + 4.16664653e-2f) * r + 1.66665759e-1f) * r + 0.5f;
+  p = as_$T(as_uint$N(p * (r * r) + r + 1.0f) + (as_uint$N(shifted) << 23));
+  // Results too small for a normal float are 0: a processor takes many times longer over the others.
+  return x < -87.3365f ? ($T)(0) : x <= 88.72283f ? p : x * INFINITY;
 }
 
 // sigmoid for float

@@ -26,7 +26,7 @@ def new_home(tensor: Tensor) -> Home:
 
 
 def lower(program: Program, inputs: Sequence[Home], outputs: Sequence[Home]) -> list[Step]:
-    """Fused steps that leave each of the program's outputs in the home given for it."""
+    """Steps that leave each of the program's outputs in the home given for it."""
     lowering = _Lowering(program, dict(zip(program.inputs, inputs, strict=True)))
     copies = []
     for tensor, home in zip(program.outputs, outputs, strict=True):
@@ -39,7 +39,11 @@ def lower(program: Program, inputs: Sequence[Home], outputs: Sequence[Home]) -> 
         lowering.add(instr)
     for tensor, home in copies:
         lowering.copy(tensor, home)
-    return fuse(lowering.steps, {home.region for home in outputs})
+    return lowering.steps
+
+
+def _body(program: Program, inputs: Sequence[Home], outputs: Sequence[Home]) -> list[Step]:
+    return fuse(lower(program, inputs, outputs), {home.region for home in outputs})
 
 
 def _axes(shape: Sequence[int]) -> tuple[list[Var], Coordinates]:
@@ -279,21 +283,21 @@ class _Lowering:
         following = [
             p._replace(region=Region(p.region.dtype, 0, within=p.region)).row((counter.index + 1) % 2) for p in pairs
         ]
-        control = Control(
+        control = Control[Nest](
             instr.prim, [], [home.region for home in pairs + results], counter, carried=[p.region for p in pairs]
         )
         if instr.prim == "cond":
             control.flag = operands[0]
-            control.bodies = [lower(body, operands[1:], results) for body in bodies(instr)]
+            control.bodies = [_body(body, operands[1:], results) for body in bodies(instr)]
         elif instr.prim == "while":
             control.flag, control.limit = current[0], instr.attrs["limit"]
-            control.bodies = [lower(bodies(instr)[0], current + operands, following)]
+            control.bodies = [_body(bodies(instr)[0], current + operands, following)]
         else:
             row = number(counter.size - 1) - counter.index if instr.attrs["reverse"] else counter.index
             sliced = [home.row(row) for home in operands[: varying - carried]]
             homes = following + [home.row(row) for home in results]
             control.limit = length
-            control.bodies = [lower(bodies(instr)[0], current + sliced + operands[varying - carried :], homes)]
+            control.bodies = [_body(bodies(instr)[0], current + sliced + operands[varying - carried :], homes)]
             current = [pair.row(number(instr.attrs["length"] % 2)) for pair in pairs]
         self.steps.append(control)
         self.homes.update(zip(instr.outputs, current + results, strict=True))

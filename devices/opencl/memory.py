@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from tfl.devices.opencl.expr import Region
-from tfl.devices.opencl.nests import Control, Step
+from tfl.devices.opencl.nests import Control, Touches
 
 
 @dataclass(eq=False)
@@ -18,9 +18,10 @@ class Slot:
     first: Region
 
 
-def plan_memory(steps: Sequence[Step], external: Collection[Region]) -> dict[Region, Slot]:
-    """A slot for each region that the steps write, apart from the `external` ones."""
+def plan_memory(setup: Sequence[Touches], steps: Sequence[Touches], external: Collection[Region]) -> dict[Region, Slot]:
+    """A slot for each region that is written, apart from the `external` ones. What `setup` writes is kept for good."""
     planner = _Planner(set(external))
+    planner.slots = {region: Slot(region.nbytes, region) for step in setup for region in step.writes}
     planner.plan(steps)
     return planner.slots
 
@@ -31,9 +32,9 @@ class _Planner:
         self.slots: dict[Region, Slot] = {}
         self.free: dict[Hashable, list[Slot]] = defaultdict(list)  # By frame, most recently freed last.
 
-    def plan(self, steps: Sequence[Step]) -> None:
+    def plan(self, steps: Sequence[Touches]) -> None:
         last_use = {region.buffer: step for step in steps for region in (*step.writes, *step.reads)}
-        ending: dict[Step, list[Region]] = defaultdict(list)
+        ending: dict[Touches, list[Region]] = defaultdict(list)
         for step in steps:
             for region in step.writes:
                 if region.buffer not in self.slots and region.buffer not in self.external:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tfl.devices.opencl.expr import Expr, Region, indices_in, load, loads_in, make, merge_axes, substitute
 from tfl.devices.opencl.index import ZERO, Index, Var, dense_strides, extent, weighted
@@ -100,12 +100,24 @@ class Nest:
         return self.substituted(*merge_axes(self.axes, self.indices))
 
 
+class Touches(Protocol):
+    """A nest, or the kernel that it becomes."""
+
+    @property
+    def reads(self) -> Sequence[Region]: ...
+    @property
+    def writes(self) -> Sequence[Region]: ...
+
+
+_Leaf = TypeVar("_Leaf", bound=Touches)
+
+
 @dataclass(eq=False)
-class Control:
+class Control(Generic[_Leaf]):
     """A loop or branch, which the host drives."""
 
     kind: str  # scan, while or cond
-    bodies: list[list[Step]]
+    bodies: list[list[_Leaf | Control[_Leaf]]]
     writes: list[Region]
     counter: Var
     limit: int | None = None
@@ -114,16 +126,20 @@ class Control:
 
     @property
     def reads(self) -> list[Region]:
-        inner = [region for step in all_steps(self.bodies) for region in step.reads]
+        inner = [region for body in self.bodies for step in body for region in step.reads]
         return inner + self.carried + ([self.flag.region] if self.flag else [])
 
 
-Step = Nest | Control
+Step = Nest | Control[Nest]
 
 
-def all_steps(bodies: Sequence[Sequence[Step]]) -> Iterator[Step]:
+def all_steps(bodies: Sequence[Sequence[_Leaf | Control[_Leaf]]]) -> Iterator[_Leaf | Control[_Leaf]]:
     for body in bodies:
         for step in body:
             yield step
             if isinstance(step, Control):
                 yield from all_steps(step.bodies)
+
+
+def read_by(steps: Iterable[Touches]) -> dict[Region, None]:
+    return dict.fromkeys(region for step in steps for region in step.reads)

@@ -21,6 +21,7 @@ HOW_TO_GET_A_DRIVER = (
 _NO_LINKER = "PoCL needs the linker `ld` on the PATH; install binutils"
 _TIMEOUT_SECONDS = 120
 _MOST_ATTEMPTS = 8
+_OWN_SETTINGS = ("POCL_CACHE_DIR", "POCL_AFFINITY", "POCL_MAX_PTHREAD_COUNT")  # tfl sets these itself.
 
 
 class Found(NamedTuple):
@@ -47,7 +48,7 @@ def _surroundings() -> str:
     folders += [Path(spec.origin).parent, Path(spec.origin).with_name(".libs")] if spec and spec.origin else []
     prefixes = ("OCL_", "OPENCL_", "POCL_", "OCLGRIND_", "CUDA_VISIBLE", "ROCR_VISIBLE", "LD_")
     settings = sorted(
-        item for item in os.environ.items() if item[0].startswith(prefixes) and item[0] != "POCL_CACHE_DIR"
+        item for item in os.environ.items() if item[0].startswith(prefixes) and item[0] not in _OWN_SETTINGS
     )
     stamps = [(str(folder), folder.stat().st_mtime) for folder in folders if folder.exists()]
     return repr(

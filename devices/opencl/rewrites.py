@@ -86,9 +86,9 @@ def _dot_in_parts(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
     if results == 1 or not result or (result[-1] in left and result[-1] in right):  # No matrix product: a plain sum.
         return _dot_as_reduction(a, b, instr, target) if terms > _LONGEST_SUM else p.dot(a, b, left, right, result)
     wanted = (
-        min(terms // 256, 64 * 64 * target.units // results) if target.is_gpu else min(terms // 512, 2 * target.units)
+        min(terms // 256, 64 * 64 * target.units // results) if target.is_gpu else min(terms // 256, 2 * target.units)
     )
-    worthwhile = wanted > 1 and (target.is_gpu or (terms >= 2048 and results * 4 <= 160 * 1024))
+    worthwhile = wanted > 1 and (target.is_gpu or (terms >= 1024 and results <= min(32 * terms, 40 * 1024)))
     count = _divisor_near(inner[0][1], min(wanted, inner[0][1])) if worthwhile else None
     if count is None:
         return p.dot(a, b, left, right, result)

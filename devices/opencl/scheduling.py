@@ -1,32 +1,97 @@
-"""Picks a schedule for each nest, and writes its kernel."""
+"""Picks a schedule for each nest, writes its kernels, and moves the packing of fixed operands out of loops."""
 
 from __future__ import annotations
 
-from tfl.devices.opencl import gpu_schedules
+import hashlib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+
+from tfl.devices.opencl import gpu_schedules as gpu
 from tfl.devices.opencl.contraction import Contraction
 from tfl.devices.opencl.cpu_contraction import ContractionSchedule
 from tfl.devices.opencl.cpu_maps import MapSchedule
-from tfl.devices.opencl.cpu_tiling import choose_tiling
-from tfl.devices.opencl.nests import Nest
+from tfl.devices.opencl.cpu_tiling import Tiling, tilings
+from tfl.devices.opencl.expr import Region
+from tfl.devices.opencl.index import Index
+from tfl.devices.opencl.nests import Control, Nest, Step, all_steps
 from tfl.devices.opencl.sweeps import schedule_sweep
 from tfl.devices.opencl.target import Kernel, Target
 from tfl.devices.opencl.writer import Writer
 
+Task = Kernel | Control[Kernel]
+Choose = Callable[[str], int]  # Which of a nest's schedules to use, by its key. 0 is the rules' own choice.
 
-def write_kernel(nest: Nest, target: Target) -> Kernel:
-    if nest.sweep:
-        return schedule_sweep(nest, target)
-    if target.is_gpu and nest.product:
+
+class Scheduler:
+    def __init__(self, target: Target, steady: Collection[Region], choose: Choose | None) -> None:
+        self.target, self.steady, self.choose = target, steady, choose
+        self.setup: list[Task] = []  # To be run again only when a steady input changes.
+
+    def schedule(
+        self, steps: Sequence[Step], varying: Collection[Region] | None = None, before: list[Task] | None = None
+    ) -> list[Task]:
+        """Inside a loop, `varying` is what the loop writes, and `before` is the list of tasks that it will join."""
+        tasks: list[Task] = []
+        for step in steps:
+            if isinstance(step, Control):
+                written = {region.buffer for inner in all_steps([[step]]) for region in inner.writes}
+                outside = (varying, before) if step.kind == "cond" else (written, tasks)
+                bodies = [self.schedule(body, *outside) for body in step.bodies]
+                tasks.append(replace(step, bodies=bodies))  # type: ignore[arg-type]
+                continue
+            b = step.product.b if step.product else None
+            is_fixed = b and step.product and b.vars <= {*step.axes, *step.product.inner}
+            home = tasks
+            if b and is_fixed and (b.data in self.steady or b.data.data is not None):
+                home = self.setup
+            elif b and is_fixed and before is not None and varying is not None and b.data.buffer not in varying:
+                home = before
+            *packing, kernel = self._kernels(step, home is not tasks)
+            home += packing
+            tasks.append(kernel)
+        return tasks
+
+    def _kernels(self, nest: Nest, b_is_fixed: bool) -> list[Kernel]:
+        options = self._options(nest, b_is_fixed)
+        kernels = options[0]()
+        if self.choose and len(options) > 1:
+            key = hashlib.sha256(kernels[-1].source.encode()).hexdigest()[:24]
+            if 0 < (choice := self.choose(key)) < len(options):
+                kernels = options[choice]()
+            kernels[-1].tuning_key = key
+        return kernels
+
+    def _options(self, nest: Nest, b_is_fixed: bool) -> list[Callable[[], list[Kernel]]]:
+        """The ways to write a nest, likeliest best first."""
+        target = self.target
+        if nest.sweep:
+            return [lambda: [schedule_sweep(nest, target)]]
+        if nest.product is None:
+            if target.is_gpu:
+                return [partial(_one, gpu.schedule_map, nest, target, way) for way in gpu.map_choices(nest, target)]
+            return [partial(self._cpu_map, nest)]
         c = Contraction(nest)
-        return gpu_schedules.schedule_contraction(c, target, gpu_schedules.tile_choices(c, target)[0])
-    if target.is_gpu:
-        return gpu_schedules.schedule_map(nest, target, gpu_schedules.map_choices(nest, target)[0])
-    schedule: MapSchedule | ContractionSchedule
-    if nest.product:
-        c = Contraction(nest)
-        schedule = ContractionSchedule(c, choose_tiling(c, target, target.units))
-    else:
-        schedule = MapSchedule(nest, target, target.units)
-    w = Writer(target)
-    schedule.write(w, w.let(schedule.items, "get_group_id(0)"))
-    return w.finish(schedule.kind, schedule.items, 1, nest.nodes, nest.flops)
+        if target.is_gpu:
+            return [partial(_one, gpu.schedule_contraction, c, target, way) for way in gpu.tile_choices(c, target)]
+        return [partial(self._cpu_contraction, c, tiling) for tiling in tilings(c, target, b_is_fixed)]
+
+    def _cpu_map(self, nest: Nest) -> list[Kernel]:
+        schedule = MapSchedule(nest, self.target)
+        return [self._cpu_kernel(schedule.kind, schedule.write, schedule.items, nest, 0, str(schedule))]
+
+    def _cpu_contraction(self, c: Contraction, tiling: Callable[[], Tiling]) -> list[Kernel]:
+        s = ContractionSchedule(c, tiling())
+        packing = [self._cpu_kernel("pack", s.write_packing, s.packing_items, c.nest, 0, str(s))] if s.shared_b else []
+        return [*packing, self._cpu_kernel("contraction", s.write, s.items, c.nest, c.nest.flops, str(s))]
+
+    def _cpu_kernel(
+        self, kind: str, write: Callable[[Writer, Index], None], items: int, nest: Nest, flops: int, schedule: str
+    ) -> Kernel:
+        w = Writer(self.target)
+        write(w, w.work_item(items))
+        return w.finish(kind, items, 1, nest.nodes, flops, schedule)
+
+
+def _one(schedule: Callable[..., Kernel], *arguments: object) -> list[Kernel]:
+    return [schedule(*arguments)]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from tfl.devices.opencl import expr as x
 from tfl.devices.opencl import functions as f
+from tfl.devices.opencl.cpu_maps import share
 from tfl.devices.opencl.index import Var, extent, spread
 from tfl.devices.opencl.nests import Nest
 from tfl.devices.opencl.reductions import widest
@@ -22,9 +25,15 @@ def schedule_sweep(nest: Nest, target: Target) -> Kernel:
         lanes = widest(columns[-1].size & -columns[-1].size, 16)  # A divisor: columns must not overlap here.
     count = extent(columns) // lanes
     group = target.group_size if target.is_gpu else 1
-    w.line(f"if (get_global_id(0) >= {count}) return;")
-    with w.vectors(lanes) as lane:
-        (store,) = moved([store], spread(w.let(count, "get_global_id(0)") * lanes + lane, columns))
+    groups = ceil_div(count, group) if target.is_gpu else min(count, 2 * target.units)
+    with contextlib.ExitStack() as scopes:
+        if target.is_gpu:
+            w.line(f"if (get_global_id(0) >= {count}) return;")
+            column = w.let(count, "get_global_id(0)")
+        else:
+            column = scopes.enter_context(share(w, count, w.work_item(groups), groups))
+        lane = scopes.enter_context(w.vectors(lanes))
+        (store,) = moved([store], spread(column * lanes + lane, columns))
         total, plus = x.scalar(0, store.value.dtype), x.make("add", store.value.dtype, [store.value] * 2)
         if rows is None:
             running = w.declare(f.register_type(total.dtype, lanes), w.value(total, lanes), "total")
@@ -41,4 +50,4 @@ def schedule_sweep(nest: Nest, target: Target) -> Kernel:
                     index,
                     w.value(x.make("add", total.dtype, (x.load(store.region, index), store.value)), lanes),
                 )
-    return w.finish("cumsum" if rows is None else "scatter", ceil_div(count, group), group, nest.nodes)
+    return w.finish("cumsum" if rows is None else "scatter", groups, group, nest.nodes)

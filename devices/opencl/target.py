@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tfl.devices.opencl.expr import Region
@@ -17,19 +18,33 @@ class Target(NamedTuple):
     local_bytes: int
     group_size: int  # The work-group that the GPU schedule uses: a power of two.
     has_double: bool
+    in_process: bool  # Kernels run on this process's threads and see its memory, so ticketed.py can run them.
+
+    @property
+    def is_ticketed(self) -> bool:
+        return self.in_process and not self.is_gpu
 
     def lanes(self, dtype: DType) -> int:
         return 1 if self.is_gpu else max(1, min(16, self.vector_bytes // max(dtype.itemsize, 4)))
 
 
-class Kernel(NamedTuple):
-    """One launch. `source` calls itself KERNEL, so that equal kernels have equal text."""
+@dataclass(eq=False)
+class Kernel:
+    """`source` calls itself KERNEL, so that equal kernels have equal text."""
 
     kind: str
     source: str
-    regions: list[Region]
-    counters: list[Var]  # Of the loops around it, passed after the buffers.
+    regions: list[Region]  # Its arguments, which the counters follow.
+    writes: list[Region]
+    counters: list[Var]  # Of the loops around it.
     groups: int
     group_size: int
+    scratch_bytes: int
     nodes: tuple[str, ...]
     flops: int
+    schedule: str = ""  # For people who read a profile.
+    tuning_key: str | None = None  # Set if there are other schedules to try.
+
+    @property
+    def reads(self) -> list[Region]:
+        return [region for region in self.regions if region not in self.writes]

@@ -28,6 +28,7 @@ class Writer:
         self.regions: dict[Region, str] = {}  # The arguments.
         self._inner: dict[Region, tuple[str, str]] = {}  # The kernel's own pointers, and their address spaces.
         self.written: set[Region] = set()
+        self.scratch_bytes = 0
         self.counters: list[Var] = []
         self.known: ChainMap[Any, str] = ChainMap()  # The names of what has been computed in the enclosing scopes.
         self._vars: dict[Var, str] = {}
@@ -91,10 +92,20 @@ class Writer:
         yield lane.index
         self.lane = outer
 
+    def work_item(self, count: int) -> Index:
+        """In the CPU schedule, which of the kernel's `count` work-items this is."""
+        return self.let(count, "item" if self.target.is_ticketed else "get_group_id(0)")
+
     def local_array(self, dtype: DType, size: int) -> Region:
-        region, name = Region(dtype, size), self.name("shared")
-        self._inner[region] = (name, "local")
-        self.declarations.append(f"  local {f.storage_type(dtype)} {name}[{size}] __attribute__((aligned(64)));")
+        region, name, c_type = Region(dtype, size), self.name("shared"), f.storage_type(dtype)
+        if self.target.is_ticketed:
+            self.declarations.append(
+                f"  global {c_type} *{name} = (global {c_type} *)(scratch + {self.scratch_bytes});"
+            )
+            self.scratch_bytes += (region.nbytes // 64 + 1) * 64
+        else:
+            self.declarations.append(f"  local {c_type} {name}[{size}] __attribute__((aligned(64)));")
+        self._inner[region] = (name, "global" if self.target.is_ticketed else "local")
         return region
 
     def offset_pointer(self, region: Region, offset: Index) -> Region:
@@ -250,16 +261,34 @@ class Writer:
                 elif expr.op not in ("branch", "reduce"):
                     pending += expr.args
 
-    def finish(self, kind: str, groups: int, group_size: int, nodes: Mapping[str, None], flops: int = 0) -> Kernel:
+    def finish(
+        self, kind: str, groups: int, group_size: int, nodes: Mapping[str, None], flops: int = 0, schedule: str = ""
+    ) -> Kernel:
         parameters = [
             f"global {'' if region in self.written else 'const '}{f.storage_type(region.dtype)} *restrict {name}"
             for region, name in self.regions.items()
         ] + [f"const int counter{i}" for i in range(len(self.counters))]
-        header = (
-            f"kernel __attribute__((reqd_work_group_size({group_size}, 1, 1))) void KERNEL({', '.join(parameters)}) {{"
+        qualifiers = f"kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))"
+        if self.target.is_ticketed:
+            qualifiers = "static __attribute__((noinline))"
+            parameters += ["const long item", "global char *restrict scratch"]
+        source = "\n".join(
+            [f"{qualifiers} void KERNEL({', '.join(parameters)}) {{", *self.declarations, *self.lines, "}"]
         )
-        source = "\n".join([header, *self.declarations, *self.lines, "}"])
-        return Kernel(kind, source, list(self.regions), self.counters, groups, group_size, tuple(nodes), flops)
+        regions, writes = list(self.regions), [region for region in self.regions if region in self.written]
+        return Kernel(
+            kind,
+            source,
+            regions,
+            writes,
+            self.counters,
+            groups,
+            group_size,
+            self.scratch_bytes,
+            tuple(nodes),
+            flops,
+            schedule,
+        )
 
 
 def moved(stores: Sequence[Store], values: Mapping[Var, Index]) -> list[Store]:

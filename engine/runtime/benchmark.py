@@ -63,8 +63,23 @@ class Benchmark:
             "steps": len(times),
         }
 
-    def profile(self, seconds: float) -> list[dict[str, Any]]:
-        """Each kernel's median time in a step, largest first. Kernels are waited for one by one."""
+    def tune(self, seconds: float) -> int:
+        """Lets the device search for faster kernels, and says how many it found."""
+
+        def recompile() -> None:
+            self.plans.clear()
+            self.session.forget_plans()
+            self.step()
+
+        def time_kernels() -> list[Timing]:
+            recompile()
+            return [timing for timings in self._timed_steps(seconds / 4) for timing in timings]
+
+        found = self.plans[0].device.tune(time_kernels)
+        recompile()
+        return found
+
+    def _timed_steps(self, seconds: float) -> list[list[Timing]]:
         steps: list[list[Timing]] = []
         end = time.perf_counter() + seconds
         while len(steps) < _LEAST_STEPS or time.perf_counter() < end:
@@ -72,6 +87,11 @@ class Benchmark:
             self.session.timings = steps[-1]
             self.step()
         self.session.timings = None
+        return steps
+
+    def profile(self, seconds: float) -> list[dict[str, Any]]:
+        """Each kernel's median time in a step, largest first. Kernels are waited for one by one."""
+        steps = self._timed_steps(seconds)
         runs: dict[tuple[str, str, tuple[str, ...]], list[list[Timing]]] = defaultdict(lambda: [[] for _ in steps])
         for i, timings in enumerate(steps):
             for timing in timings:
@@ -92,6 +112,7 @@ class Benchmark:
             "ms": seconds * 1e3,
             "launches": len(by_step[-1]),
             "gflops": sum(t.flops for t in by_step[-1]) / seconds / 1e9 if seconds else 0.0,
+            "schedule": next((timing.schedule for timing in by_step[-1]), ""),
             "nodes": list(dict.fromkeys(owners)),
             "lines": list(dict.fromkeys(str(node.user_location) for node in nodes if node.user_location)),
         }

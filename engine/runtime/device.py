@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,15 @@ class Timing(NamedTuple):
     start: float
     end: float
     flops: int = 0
+    schedule: str = ""
+    tuning_key: str | None = None
+
+
+class Lifetimes(NamedTuple):
+    """What a device may assume about a program's inputs and outputs, by their positions."""
+
+    resident: Collection[int] = ()  # Outputs that may stay on the device. The others come back as arrays.
+    steady: Collection[int] = ()  # Inputs that seldom change, and that are unchanged if they are the same object.
 
 
 class Executable(ABC):
@@ -64,8 +73,11 @@ class Device(ABC):
         return array
 
     @abstractmethod
-    def compile(self, program: Program, resident: Collection[int] = ()) -> Executable:
-        """The outputs at the positions in `resident` may stay on the device. The others come back as arrays."""
+    def compile(self, program: Program, lifetimes: Lifetimes) -> Executable: ...
+
+    def tune(self, time_kernels: Callable[[], Sequence[Timing]]) -> int:
+        """Searches for faster kernels, and says how many it found. `time_kernels` compiles afresh and times a step."""
+        return 0
 
 
 class Devices(ABC):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tfl.engine.graph.nodes import error_at
 from tfl.engine.program.cost import peak_bytes
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.ir import Instr, Program, Tensor, all_instrs, bodies
-from tfl.engine.runtime.device import Device, Devices, Executable, Stored, Timing
+from tfl.engine.runtime.device import Device, Devices, Executable, Lifetimes, Stored, Timing
 from tfl.graphio.diagnostics import TflError, byte_size
 
 _SOURCES = ("constant", "iota")  # Made again in each segment that uses them.
@@ -24,17 +24,19 @@ class Segment(NamedTuple):
 class Plan:
     """Compiled segments, in an order in which they can run."""
 
-    def __init__(self, program: Program, devices: Devices, preferred: Device, resident: Collection[int] = ()) -> None:
+    def __init__(self, program: Program, devices: Devices, preferred: Device, lifetimes: Lifetimes) -> None:
         self.program = program
         self.device = preferred
         self.fallbacks: list[Instr] = []  # What the chosen device lacks.
         placement = {instr: self._place(instr, devices) for instr in program.instrs if instr.prim not in _SOURCES}
         self.segments = []
-        fetched = {tensor for i, tensor in enumerate(program.outputs) if i not in resident}
+        fetched = {tensor for i, tensor in enumerate(program.outputs) if i not in lifetimes.resident}
+        steady = {program.inputs[i] for i in lifetimes.steady}
         for device, part in _cut(program, placement, preferred, devices.host):
             _check_memory(part, device)
             stays = [i for i, tensor in enumerate(part.outputs) if tensor not in fetched]
-            self.segments.append(Segment(device, part, device.compile(part, resident if part is program else stays)))
+            own = Lifetimes(stays, [i for i, tensor in enumerate(part.inputs) if tensor in steady])
+            self.segments.append(Segment(device, part, device.compile(part, lifetimes if part is program else own)))
 
     def _place(self, instr: Instr, devices: Devices) -> Device:
         asked = instr.origin and instr.origin.device

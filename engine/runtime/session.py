@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import INT64, UINT32, Array, dtype_name
 from tfl.engine.program.ir import Program
 from tfl.engine.program.simplify import simplify
-from tfl.engine.runtime.device import Device, Devices, Stored, Timing, to_host
+from tfl.engine.runtime.device import Device, Devices, Lifetimes, Stored, Timing, to_host
 from tfl.engine.runtime.feeds import conform, feed_target
 from tfl.engine.runtime.lowering import Lowered, Mode, lower
 from tfl.engine.runtime.partition import Plan
@@ -104,6 +105,9 @@ class Session:
             del self._prepared[next(iter(self._prepared))]
         return candidates[0]
 
+    def forget_plans(self) -> None:
+        self._prepared.clear()
+
     def _compile(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> Prepared:
         lowered, program = lower(self.graph, fetches, feeds, mode)
         program = simplify(program, self.optimize)
@@ -116,7 +120,9 @@ class Session:
         ]
         if self.device is None or self.device is self.devices.host:
             self.device = self.devices.preferred(program, self.expected_steps)
-        plan = Plan(program, self.devices, self.device, range(len(lowered.fetched), len(program.outputs) - 1))
+        steady = [first_read + i for i, variable in enumerate(read) if variable not in lowered.tracer.step.latest]
+        lifetimes = Lifetimes(range(len(lowered.fetched), len(program.outputs) - 1), steady)
+        plan = Plan(program, self.devices, self.device, lifetimes)
         self.on_compile(plan)
         fixed = {ref: feeds[ref].copy() for ref, tensor in lowered.feeds.items() if tensor.value is not None}
         return Prepared(lowered, plan, fixed, read)
@@ -130,8 +136,13 @@ class Session:
                 kinds = [f"{dtype_name(x.dtype)} {format_shape(x.shape)}" for x in (value, variable.start)]
                 message = f"the variable {variable.name} holds {kinds[0]}, and this step needs {kinds[1]}"
                 raise error_at(variable.start.origin, message, "a variable keeps its type and shape", "shape")
-        seed = np.array([self.seed % 2**32, self.seed // 2**32 % 2**32], UINT32)
-        return [np.array(step, INT64), seed, np.array(share, UINT32), *feeds.values(), *values]
+        return [
+            np.array(step, INT64),
+            _pair(self.seed % 2**32, self.seed // 2**32),
+            _pair(*share),
+            *feeds.values(),
+            *values,
+        ]
 
     def _initialize(self, lowered: Lowered, missing: list[Variable], feeds: Mapping[Ref, Array]) -> None:
         """Computes initial values on the host and as at step 0, so that they never depend on device or timing."""
@@ -141,7 +152,7 @@ class Session:
         self.variables.update({variable.name: value for variable, value in zip(given, values, strict=True)})
 
     def _on_host(self, program: Program) -> Plan:
-        return Plan(simplify(program), HostOnly(self.devices.host), self.devices.host)
+        return Plan(simplify(program), HostOnly(self.devices.host), self.devices.host, Lifetimes())
 
     def values(self) -> dict[str, Array]:
         """Every variable of the graph, and any optimizer state. Those that no step has needed are initialised."""
@@ -171,6 +182,11 @@ class HostOnly(Devices):
 
     def named(self, name: str) -> Device:
         return self.host
+
+
+@functools.lru_cache(maxsize=4)
+def _pair(first: int, second: int) -> Array:
+    return np.array([first, second], UINT32)
 
 
 def _raise_failure(lowered: Lowered, status: Stored) -> None:

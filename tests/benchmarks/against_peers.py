@@ -27,7 +27,10 @@ def serve(name, pipe):
     warnings.simplefilter("ignore")
     framework, step = Tfl() if name == "tfl" else PEERS[name](), None
     while True:
-        request, case = pipe.recv()
+        try:
+            request, case = pipe.recv()
+        except EOFError:
+            return
         if request == "time":
             times, end = [], time.perf_counter() + ROUND_SECONDS
             while len(times) < 2 or time.perf_counter() < end:
