@@ -17,7 +17,11 @@ COMMANDS = {
     "run": "run",
     "train": "train",
     "eval": "train",
+    "optimize": "optimize",
+    "compare": "optimize",
+    "convert": "optimize",
     "bench": "bench",
+    "show": "show",
     "devices": "devices",
     "ops": "reference",
     "schema": "reference",
@@ -46,7 +50,7 @@ class _LazyGroup(click.Group):
 @click.group("tfl", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="tfl-graph", prog_name="tfl")
 def cli() -> None:
-    """Validate, run, train and benchmark dataflow graphs written in YAML or JSON.
+    """Validate, optimize, run, train and benchmark dataflow graphs written in YAML or JSON.
 
     \b
     Example:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tfl.graphio import fields
 from tfl.graphio.diagnostics import Diagnostic, Location, TflError
-from tfl.graphio.expressions import Call, Expression, ListOf, Literal, Name, parse_expression
+from tfl.graphio.expressions import Call, Expression, ListOf, Literal, Name, Slice, parse_expression
 from tfl.graphio.quoting import quoting_help
 from tfl.graphio.tree import Mapping, Scalar, Sequence, Tree
 
@@ -79,6 +79,7 @@ def _long_form(tree: Mapping) -> Call:
     args = [_argument(item) for item in fields.items(tree.entries.get("inputs"))]
     keywords = {key: _argument(value) for key, value in tree.entries.items() if key not in ("op", "inputs")}
     call = Call(fields.text(op, "op"), args, keywords, op.location)
+    call.operator = call.function in ("index", "literal", "list")  # What expressions write without a name.
     if call.function == "constant" and "value" in keywords:
         dtype = keywords.get("dtype")
         keywords["value"] = _data(keywords["value"], isinstance(dtype, Name) and dtype.text.lower() != "string")
@@ -89,6 +90,8 @@ def _data(value: Expression, numeric: bool) -> Expression:
     """A constant's strings are text, except that JSON has no other way to spell `nan` and `inf`."""
     if isinstance(value, ListOf):
         return _list([_data(item, numeric) for item in value.items], value.location)
+    if isinstance(value, Literal) and value.value is ...:
+        return Literal("...", value.location)
     if isinstance(value, Name):
         return Literal(float(value.text) if numeric and value.text in NON_FINITE else value.text, value.location)
     return value
@@ -96,7 +99,14 @@ def _data(value: Expression, numeric: bool) -> Expression:
 
 def _argument(tree: Tree) -> Expression:
     """An argument in the long form, where a string is a name or a word and is never parsed."""
+    if isinstance(tree, Scalar) and tree.value == "...":
+        return Literal(..., tree.location)
     if isinstance(tree, Mapping):
+        match list(tree.entries.items()):
+            case [("text", Scalar() as text)]:
+                return Literal(text.text, tree.location)
+            case [("slice", Sequence([_, _, _] as bounds))]:
+                return Slice([_argument(bound) for bound in bounds], tree.location)
         raise TflError("the long form holds one op", tree.location, "give this one a node of its own", "format")
     if isinstance(tree, Sequence):
         return _list([_argument(item) for item in tree.items], tree.location)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tfl.graphio import fields
 from tfl.graphio.definitions import Block, Definition, read_block, read_definitions
@@ -37,6 +38,12 @@ class Document:
     train: TrainSection | None = None
     # Faults that left the rest readable. They are reported together with those that checking finds.
     errors: list[Diagnostic] = field(default_factory=list)
+    # Files of tensors that `load` should find although they are not written yet, by name.
+    unsaved: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def keep_only(self, names: Sequence[str]) -> None:
+        """Makes `names` the outputs, if there are any."""
+        self.outputs = tuple(map(Reference, names)) or self.outputs
 
     def replace_node(self, name: str, text: str) -> None:
         """Gives a top-level node another expression, as `--set` does."""

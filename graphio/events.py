@@ -5,15 +5,16 @@ from __future__ import annotations
 import io
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.graph_pb2 import GraphDef
 from tensorboardX.record_writer import RecordWriter
 
+from tfl.graphio.drawing.scopes import DrawnNode
 from tfl.graphio.files import writing
 from tfl.graphio.tensors import Array
 
@@ -21,22 +22,15 @@ _MOST_IMAGES = 16
 _BUCKETS = 30
 
 
-class DrawnNode(NamedTuple):
-    name: str
-    op: str
-    inputs: Sequence[str]
-    after: Sequence[str]
-    shape: Sequence[int] | None  # With -1 for a size that is not fixed.
-
-
 class EventFile:
-    def __init__(self, folder: Path, first_step: int = 0) -> None:
+    def __init__(self, folder: Path, first_step: int | None = None) -> None:
         self.path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
         with writing(self.path):
             self._records = RecordWriter(str(self.path.absolute()))
         self._write(Event(file_version="brain.Event:2"))
         # TensorBoard drops what earlier files say from this step on, so a resumed run draws one line.
-        self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
+        if first_step is not None:
+            self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
     def _write(self, event: Any) -> None:
         event.wall_time = time.time()

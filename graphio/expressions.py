@@ -22,6 +22,11 @@ class Literal:
 
 
 @dataclass(slots=True)
+class Text(Literal):
+    """A string for a parameter that takes only text, which the long form therefore need not mark."""
+
+
+@dataclass(slots=True)
 class Name:
     text: str
     location: Location
@@ -93,7 +98,7 @@ KEYWORD_VALUES = {
     **dict.fromkeys(("null", "Null", "NULL")),
 }
 # These yield to a node of the same name.
-NAMED_NUMBERS = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
+NAMED_NUMBERS = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan, "pi": math.pi}
 
 _LOGIC_HELP = "write (a) & (b), (a) | (b) or ~(a)"
 _REFUSED: dict[type[ast.AST], tuple[str, str | None]] = {

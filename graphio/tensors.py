@@ -145,6 +145,17 @@ def parse_tensors(data: Contents, name: str) -> Array | Archive:
         return _READERS[kind or "json"](data, name)
 
 
+def holds_tensors(path: Path) -> bool:
+    """Whether a file is one of tensors, and not a graph. JSON can be either."""
+    if path.suffix.lower() == ".json" and path.is_file():
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(decode_text(read_bytes(path), str(path)))
+            return (
+                isinstance(value, dict) and bool(value) and not any(isinstance(item, dict) for item in value.values())
+            )
+    return path.suffix.lower() in (".npy", ".npz", ".safetensors")
+
+
 def read_archive(path: str | Path) -> Archive:
     found = parse_tensors(file_contents(path), str(path))
     if not isinstance(found, Archive):

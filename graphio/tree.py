@@ -76,6 +76,11 @@ def read_tree(source: SourceFile) -> Tree | None:
     return builder.root
 
 
+def is_plain_text(text: str) -> bool:
+    """Whether `text`, written without quotes, is read as text."""
+    return text not in _WORDS and not _FLOAT.fullmatch(text) and not _BASED_INTEGER.fullmatch(text)
+
+
 def _too_deep(location: Location) -> TflError:
     return TflError(f"nesting is deeper than the limit of {MAX_NESTING}", location, code="limit")
 

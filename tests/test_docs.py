@@ -4,9 +4,11 @@ import json
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from support import ROOT, SAMPLES
 
@@ -39,3 +41,17 @@ def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_commands_of_the_ci_job(tfl):
+    tfl("new", "digits")
+    tfl("new", "digits", "base/digits")
+    steps = yaml.safe_load(examples("docs/ci.md", "yaml")[0])["jobs"]["model"]["steps"]
+    for line in (step["run"] for step in steps if step.get("run", "").startswith("tfl")):
+        command, _, file = line.partition(" > ")
+        outcome = tfl(*shlex.split(command)[1:], *["--seconds", "0.1"] * ("bench" in line))
+        # No test depends on time, so the last command may find either.
+        assert outcome.code in ((0, 3) if "--baseline" in line else (0,)), outcome.err
+        if file:
+            Path(file).write_text(outcome.out)
+    assert Path("optimized.yaml").exists()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ _PRIMITIVES = frozenset({
     *ELEMENTWISE, *VIEWS, *CONVOLUTIONS, "constant", "iota", "pad", "concat", "take", "scatter_add", "overlap_add",
     "reduce", "cumsum", "dot", "scan", "while", "cond",
 })  # fmt: skip
+_LARGE_BYTES = 32 * 2**20
 
 
 class OpenCLDevice(Device):
@@ -48,6 +50,8 @@ class OpenCLDevice(Device):
 
     def compile(self, program: Program, lifetimes: Lifetimes) -> Executable:
         compiled = Compiled(program, lifetimes, self.target, self.tuning.chooser())
+        if compiled.peak_bytes > _LARGE_BYTES:
+            gc.collect()  # Compiling leaves many cycles, whose memory the step can use.
         step: Executable
         try:
             if self.target.is_ticketed:

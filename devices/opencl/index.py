@@ -67,9 +67,11 @@ class Index:
         self.terms = {atom: scale for atom, scale in terms.items() if scale and atom.size > 1}
         self.constant = constant
         self.vars: frozenset[Var] = frozenset().union(*[atom.vars for atom in self.terms])
-        self._hash = hash((frozenset(self.terms.items()), constant))
+        self._hash: int | None = None
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash((frozenset(self.terms.items()), self.constant))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -108,6 +110,8 @@ class Index:
         return None
 
     def __floordiv__(self, divisor: int) -> Index:
+        if divisor == 1:
+            return self
         whole, rest = self._split(divisor)
         if rest.highest < divisor:
             return whole
@@ -177,6 +181,8 @@ def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
 
 
 def unflatten(position: Index, shape: Sequence[int]) -> list[Index]:
+    if len(shape) == 1 and 0 <= position.lowest <= position.highest < shape[0]:
+        return [position]
     return [position // stride % size for stride, size in zip(dense_strides(shape), shape, strict=True)]
 
 

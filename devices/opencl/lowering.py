@@ -299,7 +299,7 @@ class _Lowering:
             control.limit = length
             control.bodies = [_body(bodies(instr)[0], current + sliced + operands[varying - carried :], homes)]
             current = [pair.row(number(instr.attrs["length"] % 2)) for pair in pairs]
-        self.steps.append(control)
+        self.steps += [control] if length != 0 else []
         self.homes.update(zip(instr.outputs, current + results, strict=True))
         self.ready.update(instr.outputs)
 

@@ -138,7 +138,7 @@ def all_steps(bodies: Sequence[Sequence[_Leaf | Control[_Leaf]]]) -> Iterator[_L
         for step in body:
             yield step
             if isinstance(step, Control):
-                yield from all_steps(step.bodies)
+                yield from all_steps(step.bodies)  # type: ignore[misc]
 
 
 def read_by(steps: Iterable[Touches]) -> dict[Region, None]:

@@ -54,7 +54,7 @@ def _reduce_in_parts(x: Tensor, kind: str, axes: Sequence[int], target: Target) 
     if along_memory or target.is_gpu:
         longest = _LONGEST_SUM * (4 if along_memory else 1) if results < 64 * target.units or kind == "add" else terms
     else:  # Each vector of columns passes over all the rows, so a part's rows should stay in the nearest cache.
-        longest = max(64, min(_LONGEST_SUM, 8192 // results)) if x.nbytes > 128 * 1024 else _LONGEST_SUM
+        longest = max(16, min(_LONGEST_SUM, 8192 // results)) if x.nbytes > 128 * 1024 else _LONGEST_SUM
     if terms < 2 * longest:
         return p.reduce(x, kind, axes)
     # The parts are the first few axes, and some of the next.

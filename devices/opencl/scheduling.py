@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from tfl.devices.opencl import gpu_schedules as gpu
 from tfl.devices.opencl.contraction import Contraction
@@ -15,6 +16,7 @@ from tfl.devices.opencl.cpu_tiling import Tiling, tilings
 from tfl.devices.opencl.expr import Region
 from tfl.devices.opencl.index import Index
 from tfl.devices.opencl.nests import Control, Nest, Step, all_steps
+from tfl.devices.opencl.signatures import Signature
 from tfl.devices.opencl.sweeps import schedule_sweep
 from tfl.devices.opencl.target import Kernel, Target
 from tfl.devices.opencl.writer import Writer
@@ -27,6 +29,7 @@ class Scheduler:
     def __init__(self, target: Target, steady: Collection[Region], choose: Choose | None) -> None:
         self.target, self.steady, self.choose = target, steady, choose
         self.setup: list[Task] = []  # To be run again only when a steady input changes.
+        self._written: dict[Hashable, tuple[list[Any], list[Kernel]]] = {}
 
     def schedule(
         self, steps: Sequence[Step], varying: Collection[Region] | None = None, before: list[Task] | None = None
@@ -35,7 +38,8 @@ class Scheduler:
         tasks: list[Task] = []
         for step in steps:
             if isinstance(step, Control):
-                written = {region.buffer for inner in all_steps([[step]]) for region in inner.writes}
+                inner: list[Step] = [step, *all_steps(step.bodies)]
+                written = {region.buffer for part in inner for region in part.writes}
                 outside = (varying, before) if step.kind == "cond" else (written, tasks)
                 bodies = [self.schedule(body, *outside) for body in step.bodies]
                 tasks.append(replace(step, bodies=bodies))  # type: ignore[arg-type]
@@ -53,6 +57,30 @@ class Scheduler:
         return tasks
 
     def _kernels(self, nest: Nest, b_is_fixed: bool) -> list[Kernel]:
+        signature = Signature(nest)
+        if (signature.key, b_is_fixed) not in self._written:
+            self._written[signature.key, b_is_fixed] = (list(signature.parts), self._write(nest, b_is_fixed))
+        parts, kernels = self._written[signature.key, b_is_fixed]
+        own: dict[Any, Any] = {
+            region: replace(region) for kernel in kernels if kernel.kind == "pack" for region in kernel.writes
+        }
+        own |= zip(parts, signature.parts, strict=True)
+
+        def moved(things: Sequence[object]) -> list[Any]:
+            return [own[thing] for thing in things]
+
+        return [
+            replace(
+                kernel,
+                nodes=tuple(nest.nodes),
+                regions=moved(kernel.regions),
+                writes=moved(kernel.writes),
+                counters=moved(kernel.counters),
+            )
+            for kernel in kernels
+        ]
+
+    def _write(self, nest: Nest, b_is_fixed: bool) -> list[Kernel]:
         options = self._options(nest, b_is_fixed)
         kernels = options[0]()
         if self.choose and len(options) > 1:

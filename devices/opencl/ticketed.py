@@ -169,7 +169,8 @@ class TicketedStep(CompiledStep):
         for part in self.plans[id(tasks)]:
             if isinstance(part, Batch):
                 self._launch(part)
-            elif (batch := self.batches.get(part)) and part.limit is not None:
+            elif part in self.batches and part.limit is not None:
+                batch = self.batches[part]
                 most = max(1, _MOST_TICKETS // batch.tickets)
                 for first in range(0, part.limit, most):
                     self._launch(batch, min(most, part.limit - first), first)

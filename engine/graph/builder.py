@@ -6,6 +6,8 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfl.engine.graph.nodes import UNKNOWN, Body, Graph, Node, Ref, Value, diagnostic_at, needed_by, refs_in
 from tfl.engine.graph.scopes import FAILED, Naming, Place, has_failed
 from tfl.engine.graph.tracing import Tracer
@@ -36,6 +38,8 @@ class GraphBuilder:
             return read_constant(confined_path(file, Path(source).parent, document.roots), key)
 
         def load(node: Node, file: str, key: str | None) -> Array:
+            if key in document.unsaved.get(file, ()):
+                return np.asarray(document.unsaved[file][key or ""])
             return load_from(node.location.source.path if node.location else document.source.path, file, key)
 
         self.graph = Graph(document, load)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from tfl.engine.ops.registry import Op
 from tfl.engine.ops.step import Variable
 from tfl.engine.program.dtypes import Array
-from tfl.engine.program.ir import Origin, Tensor
+from tfl.engine.program.ir import Origin
 from tfl.graphio.diagnostics import Diagnostic, Location, TflError, did_you_mean
 from tfl.graphio.document import Document
 
@@ -104,6 +105,11 @@ class Node(Origin):
         if self.op.type_of:
             return (*refs_in([value for key, value in self.args.items() if key != self.op.type_of]), *self.after)
         return (*self.inputs, *self.after)
+
+
+def is_automatic(name: str) -> bool:
+    """Whether it is a name that tfl gives, to a result inside an expression or to a block's `return`."""
+    return bool(re.search(r"(/\w+_\d+|\.return)$", name))
 
 
 def refs_in(value: Value) -> Iterator[Ref]:
@@ -220,7 +226,3 @@ class Graph:
 
 def _is_trainable(node: Node) -> bool:
     return node.result.trainable if isinstance(node.result, Variable) else node.args.get("trainable") is not False
-
-
-def is_tensor(ref: Ref) -> bool:
-    return isinstance(ref.checked, Tensor) or ref.checked is UNKNOWN

@@ -70,7 +70,7 @@ def build_objective(graph: Graph, learning_rate: float | None = None, check_loss
     phases = []
     for index, (phase, settings) in enumerate(zip(section.phases, graph.settings, strict=True)):
         loss = graph.require(phase.loss.name, "the loss", phase.loss.location)
-        due = _updates_for(loss, waiting)
+        due = updates_for(loss, waiting)
         waiting = [node for node in waiting if node not in due]
         settings = settings | ({} if learning_rate is None else {"learning_rate": learning_rate})
         phases.append(_phase(phase, loss, settings, due, f"_{index + 1}" if index else "", check_loss))
@@ -132,7 +132,7 @@ def _is_frozen(update: Node, frozen: Freeze) -> bool:
     return frozen(update.name) or (isinstance(target, Ref) and frozen(target.name))
 
 
-def _updates_for(loss: Ref, updates: list[Node]) -> list[Node]:
+def updates_for(loss: Ref, updates: list[Node]) -> list[Node]:
     """Those at the top level, and those under a name prefix from which the loss needs some node."""
     names = {node.owner for node in needed_by([loss]) if not node.is_variable}
     prefixes = {"", *names, *(name[: dot.start()] for name in names for dot in re.finditer(r"\.", name))}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tfl.engine.graph.nodes import Graph, Node, Ref, diagnostic_at, needed_by, refs_in
+from tfl.engine.graph.nodes import Graph, Node, Ref, Value, diagnostic_at, needed_by, refs_in
+from tfl.engine.graph.stability import stable_form
 from tfl.engine.program.dims import dimension_name, format_shape
 from tfl.engine.program.ir import Tensor
 from tfl.graphio.diagnostics import Diagnostic, warning
@@ -12,7 +13,7 @@ from tfl.graphio.diagnostics import Diagnostic, warning
 
 def find_warnings(graph: Graph) -> list[Diagnostic]:
     found = [*_unused_nodes(graph), *_idle_assertions(graph), *_shadowed_dimensions(graph)]
-    found += [diagnostic for node in graph.nodes for diagnostic in _repeated_dimensions(node)]
+    found += [diagnostic for node in graph.nodes for diagnostic in (*_repeated_dimensions(node), *_unstable(node))]
     unique = {(diagnostic.location, diagnostic.code): diagnostic for diagnostic in reversed(found)}
     return sorted(unique.values(), key=lambda diagnostic: diagnostic.location.line if diagnostic.location else 0)
 
@@ -59,6 +60,19 @@ def _shadowed_dimensions(graph: Graph) -> Iterator[Diagnostic]:
         if name in graph.top_level and name in graph.names and graph.names[name].node.op.name == "literal":
             message = f"in this shape {name} names a dimension, and not the node {name}"
             yield warning_at(placeholder, message, f"for the node's value, write {name} * 1", "shadowed-dimension")
+
+
+def _unstable(node: Node) -> Iterator[Diagnostic]:
+    def producer(value: Value, *ops: str) -> Node | None:
+        return value.node if isinstance(value, Ref) and value.node.op.name in ops else None
+
+    def is_one(value: Value) -> bool:
+        literal = producer(value, "literal")
+        return type(number := literal.args["value"] if literal else value) in (int, float) and number == 1
+
+    if form := stable_form(node, producer, is_one):
+        help = f"write {form.stable}, as optimize --fast-math does"
+        yield warning_at(node, f"{form.unstable} can overflow or lose its digits", help, "unstable")
 
 
 def _repeated_dimensions(node: Node) -> Iterator[Diagnostic]:

@@ -63,6 +63,8 @@ def find_word(kind: str, text: str) -> str | None:
 def to_tensor(value: Any, name: str = "an argument") -> Tensor:
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, np.ndarray):  # What `optimize` has folded.
+        return constant(value)
     if isinstance(value, Variable):
         return current_step().read(value)
     if isinstance(value, list) and not is_data(value):

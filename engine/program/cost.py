@@ -8,7 +8,7 @@ from tfl.engine.program.ir import Instr, Program, bodies
 
 # These make no new memory on any device.
 VIEWS = ("constant", "iota", "reshape", "transpose", "broadcast", "slice", "split", "windows")
-_FREE = (*VIEWS, "pad", "concat", "take", "identity", "stop_gradient", "composite")
+_FREE = (*VIEWS, "pad", "concat", "take", "cast", "identity", "stop_gradient", "composite")
 
 
 def contraction_flops(instr: Instr) -> int:

@@ -66,3 +66,11 @@ def misfit(values: Array, dtype: DType) -> Any:
             return fractions.flat[0].item()
     least, most = values.min().item(), values.max().item()
     return least if least < lowest(dtype) else most if most > highest(dtype) else None
+
+
+def can_skip_cast(source: DType, between: DType, target: DType) -> bool:
+    """Whether casting straight to `target` gives what casting through `between` does."""
+    if not np.can_cast(source, between) or (source.kind == "f") == (between.kind == "f"):
+        return bool(np.can_cast(source, between))
+    # numpy calls int64 to float64 safe. And a float saturates where an integer would wrap.
+    return source.itemsize < between.itemsize and (target.kind == "f" or target == source)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfl.engine.program.dims import Shape
-from tfl.engine.program.dtypes import Array
+from tfl.engine.program.dtypes import Array, can_skip_cast
 from tfl.engine.program.elementwise import ELEMENTWISE, broadcast_shape
 from tfl.engine.program.ir import (
     Instr,
@@ -152,6 +152,13 @@ def _operand(tensor: Tensor) -> Tensor:
     return tensor.producer.inputs[0]
 
 
+def _cast(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
+    (x,) = inputs
+    if x.prim == "cast" and can_skip_cast(_operand(x).dtype, x.dtype, like.dtype):
+        return s.make("cast", [_operand(x)], like)
+    return x if x.dtype == like.dtype else None
+
+
 def _reshape(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
     (x,) = inputs
     return x if x.shape == like.shape else s.make("reshape", [_operand(x)], like) if x.prim == "reshape" else None
@@ -198,7 +205,9 @@ def _neutral(number: float, kinds: str = "fiub") -> Callable[..., Tensor | None]
 
 # A rule gives something simpler, which may still need broadcasting, or None.
 _RULES: dict[str, Callable[..., Tensor | None]] = {
-    "cast": lambda s, inputs, like: inputs[0] if inputs[0].dtype == like.dtype else None,
+    "cast": _cast,
+    "negative": lambda s, inputs, like: _operand(inputs[0]) if inputs[0].prim == "negative" else None,
+    "not": lambda s, inputs, like: _operand(inputs[0]) if inputs[0].prim == "not" else None,
     "reshape": _reshape,
     "transpose": _transpose,
     "broadcast": _broadcast,

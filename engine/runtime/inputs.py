@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tfl.engine.graph.nodes import Graph, Ref, error_at
+from tfl.engine.graph.nodes import Graph, Node, Ref, error_at
 from tfl.engine.program.dims import Shape, dimension_name, is_symbolic
 from tfl.engine.program.dtypes import Array, DType, highest
 from tfl.engine.program.ir import Origin, Tensor, ancestors
@@ -29,13 +29,25 @@ def check_dimensions(graph: Graph, given: Mapping[str, int]) -> None:
 
 
 def dimension_sizes(graph: Graph, given: Mapping[str, int]) -> dict[str, int]:
-    """Sizes for all the named dimensions: as given, else the batch size for one that leads a shape, else 8."""
+    """Sizes for all the named dimensions: as given, else a default's, else the batch size or 8."""
     check_dimensions(graph, given)
+    given = {name: size for node in _with_defaults(graph) for name, size in _default_sizes(node).items()} | dict(given)
     shapes = [declared_shape(Ref(node)) for node in graph.nodes if node.op.name == "placeholder"]
     leading = {dimension_name(shape[0]) for shape in shapes if shape}
     return {
         name: given.get(name, _batch_size(graph) if name in leading else _DEFAULT_SIZE) for name in graph.dimensions
     }
+
+
+def _with_defaults(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op.name == "placeholder" and node.args.get("default") is not None]
+
+
+def _default_sizes(placeholder: Node) -> dict[str, int]:
+    default = placeholder.args["default"]
+    shape = (declared_shape(default) or ()) if isinstance(default, Ref) else np.shape(np.array(default, object))
+    sizes = zip(map(dimension_name, declared_shape(Ref(placeholder)) or ()), shape, strict=False)
+    return {name: size for name, size in sizes if name and not is_symbolic(size)}
 
 
 def _batch_size(graph: Graph) -> int:
@@ -61,9 +73,10 @@ def concrete_shape(graph: Graph, ref: Ref, sizes: Mapping[str, int]) -> Shape:
 def blank_inputs(
     graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], dims: Mapping[str, int]
 ) -> dict[Ref, Array]:
-    """Ones, which take no memory, for each placeholder that is needed and not fed."""
+    """Ones, which take no memory, for each placeholder that is needed and not fed, or whose default has other sizes."""
     sizes = bind_dimensions({ref: value.shape for ref, value in feeds.items()}, dimension_sizes(graph, dims))
-    refs = [Ref(node) for node in graph.placeholders(fetches, feeds)]
+    outgrown = [node for node in _with_defaults(graph) if not _default_sizes(node).items() <= sizes.items()]
+    refs = [Ref(node) for node in (*graph.placeholders(fetches, feeds), *outgrown) if Ref(node) not in feeds]
     return {ref: np.broadcast_to(np.ones((), declared_dtype(ref)), concrete_shape(graph, ref, sizes)) for ref in refs}
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Ref, error_at
 from tfl.engine.ops.step import Variable
+from tfl.engine.program.chains import order_products
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import INT64, UINT32, Array, dtype_name
 from tfl.engine.program.ir import Program
@@ -110,7 +111,7 @@ class Session:
 
     def _compile(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> Prepared:
         lowered, program = lower(self.graph, fetches, feeds, mode)
-        program = simplify(program, self.optimize)
+        program = order_products(simplify(program)) if self.optimize else simplify(program, optimize=False)
         # Simplifying drops the marks of differentiation, and with them some reads.
         first_read = len(program.inputs) - len(lowered.read)
         used = program.used_inputs()[first_read:]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -13,13 +14,14 @@ from typing import Any, NamedTuple
 
 from tfl.engine.graph.objective import LOSS_CHECK
 from tfl.engine.program.dims import ceil_div
+from tfl.engine.runtime.describing import drawn_nodes, drawn_roots
 from tfl.engine.runtime.lowering import Mode
 from tfl.engine.runtime.restoring import MODEL, snapshot
 from tfl.engine.runtime.session import Session
 from tfl.engine.training.data import Batch, Position
 from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.job import Job
-from tfl.engine.training.reports import RECORD_KEYS, curves_svg, drawn_nodes
+from tfl.engine.training.reports import RECORD_KEYS, curves_svg
 from tfl.engine.training.steps import Averages, TrainingStep, evaluate
 from tfl.graphio.checkpoint import write_checkpoint
 from tfl.graphio.diagnostics import TflError
@@ -90,7 +92,7 @@ class Trainer:
         session, folder = self.session, self.folder
         folder.open_metrics(session.step)
         with self._catching_signals(), contextlib.closing(EventFile(folder.path, session.step + 1)) as events:
-            events.graph(drawn_nodes(self.job.graph))
+            events.graph(drawn_nodes(self.job.graph, drawn_roots(self.job.graph)))
             self._train(events, report)
             checkpoint = self._save()
             if self.signal:
@@ -126,6 +128,9 @@ class Trainer:
             if session.step % ceil_div(self.total, _SUMMARY_POINTS) == 0 or session.step + 1 == self.total:
                 self._summarize(events, batch)
             values, epoch = self._learn(batch), self.position.epoch
+            if session.step == first:
+                gc.freeze()  # The graph and its plans stay for good. What steps leave behind should go promptly.
+                gc.set_threshold(2000)
             if self.position.offset == 0:
                 self.averages = Averages()
             self.averages.add(values, batch.size)

@@ -163,7 +163,7 @@ def sorting():
                 cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=a)
                 for a in (values, np.arange(2**bits, dtype=np.int32))
             ]
-            for run, gap in ((run, gap) for run in range(1, bits + 1) for gap in reversed(range(run))):
+            for run, gap in ((n, gap) for n in range(1, bits + 1) for gap in reversed(range(n))):
                 kernel(queue, (2 ** (bits - 1),), None, *buffers, np.int32(2**run), np.int32(2**gap))
             cl.enqueue_copy(queue, order := np.empty(2**bits, np.int32), buffers[1])
             middle, expected = time.perf_counter(), np.argsort(values, kind="stable")

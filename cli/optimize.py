@@ -1,0 +1,267 @@
+"""`tfl optimize`, `tfl compare` and `tfl convert`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tfl.cli.main import CHECK_FAILED
+from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, Shared, shared_options
+from tfl.cli.rendering import note, print_diagnostics, print_json, print_table, printable, warn
+from tfl.devices.discovery import Machine
+from tfl.engine.graph.build import build_graph
+from tfl.engine.graph.nodes import error_at
+from tfl.engine.optimizer.driver import PASSES, Setting, optimize
+from tfl.engine.optimizer.listing import Listing
+from tfl.engine.optimizer.verifying import verify
+from tfl.engine.runtime.comparing import Difference, Tolerance, first_difference
+from tfl.engine.runtime.inputs import dimension_sizes, generate_inputs
+from tfl.engine.runtime.lowering import Mode
+from tfl.engine.runtime.measuring import totals
+from tfl.engine.runtime.restoring import open_checkpoint, restored_variables
+from tfl.engine.runtime.session import HostOnly
+from tfl.graphio.converting import document_data
+from tfl.graphio.diagnostics import Diagnostic, SourceFile, TflError, byte_size, suggest
+from tfl.graphio.document import parse_document
+from tfl.graphio.files import require_writable, write_text
+from tfl.graphio.printing import graph_text
+from tfl.graphio.results import write_safetensors
+from tfl.graphio.tensors import read_archive
+
+_GRAPH_FORMATS = (".yaml", ".yml", ".json")
+
+
+def _check_output(output: str | None) -> None:
+    if output not in (None, "-") and Path(output or "").suffix.lower() not in _GRAPH_FORMATS:
+        raise click.BadParameter("it must end in .yaml or .json", param_hint="-o")
+    require_writable(output)
+
+
+def _chosen_passes(text: str | None, fast_math: bool) -> list[str]:
+    names = (
+        [name.strip() for name in text.split(",") if name.strip()]
+        if text is not None
+        else [n for n in PASSES if n != "fast-math"]
+    )
+    for name in names:
+        if name not in PASSES:
+            raise click.BadParameter(f"there is no pass called {name}; {suggest(name, PASSES)}", param_hint="--passes")
+    return [name for name in PASSES if name in names or (fast_math and name == "fast-math")]
+
+
+def _explained(difference: Difference, between: str) -> Diagnostic:
+    return error_at(
+        difference.node, f"{difference.name} differs {between}: {difference.description}", code="differs"
+    ).first
+
+
+@click.command("optimize")
+@click.argument("file")
+@click.option(
+    "-o",
+    "--output",
+    metavar="OUT",
+    help="A .yaml file for people, or a .json file in the long form. Default: print it.",
+)
+@click.option("--passes", metavar="A,B", help=f"Choose among {', '.join(PASSES)}. Default: all but fast-math.")
+@click.option(
+    "--freeze", metavar="PATH", type=PATH, help="Turn the variables into this checkpoint's values, and drop training."
+)
+@click.option("--fast-math", is_flag=True, help="Allow rewrites that can change NaN, infinity or more than rounding.")
+@click.option("--verify", "verifies", is_flag=True, help="Run both graphs, and exit 3 if they differ.")
+@click.option("--check", is_flag=True, help="Write nothing, and exit 3 if a node that the file names would go.")
+@shared_options("fetch", "feed", *GRAPH, "dim", "device", "seed")
+def optimize_command(
+    file: str,
+    output: str | None,
+    passes: str | None,
+    freeze: Path | None,
+    fast_math: bool,
+    verifies: bool,
+    check: bool,
+    **options: Any,
+) -> int:
+    """Write a graph that gives the same results with less work.
+
+    \b
+    Example:
+      tfl optimize model.yaml -o small.yaml --verify
+    """
+    shared, chosen = Shared(**options), _chosen_passes(passes, fast_math)
+    _check_output(output)
+    document = shared.document(file)
+    document.keep_only(shared.fetches)
+    graph, target = build_graph(document), Path(output if output not in (None, "-") else "<stdout>.yaml")
+    original = build_graph(copy.copy(document)) if verifies else graph
+    frozen = restored_variables(graph, open_checkpoint(freeze, warn), freeze) if freeze else None
+    before = totals(graph, shared.dims)
+    optimized = optimize(
+        graph, chosen, Setting(HostOnly(Machine("numpy").host), dimension_sizes(graph, shared.dims)), frozen
+    )
+
+    to_file, is_json = output not in (None, "-"), target.suffix.lower() == ".json"
+    tensor_file = _tensor_file(target, freeze) if to_file else None
+    listing = Listing(optimized, is_json, target.parent, tensor_file)
+    text = graph_text(listing.data(), is_json)
+    written = parse_document(SourceFile(str(target), text), target.parent)
+    written.unsaved = {tensor_file: listing.tensors} if tensor_file else {}
+    result = build_graph(written)  # Reading it back checks it, and counts it as the next reader will.
+    after = totals(result, {name: size for name, size in shared.dims.items() if name in result.dimensions})
+
+    findings = [
+        Diagnostic(f"{name} would be removed or merged", at, code="removable", node=name)
+        for name, at in optimized.removed.items()
+    ]
+    findings = findings if check else []
+    if verifies:
+        sessions = [shared.session(one, None) for one in (original, result)]
+        sessions[0].variables, sessions[0].optimize = dict(frozen or {}), False
+        difference = verify(
+            sessions[0], sessions[1], shared.feed_values(original, None), shared.dims, frozen is not None
+        )
+        findings += [_explained(difference, "after optimizing")] if difference else []
+    prints_graph = not to_file and not check and not findings
+    if to_file and not check and not findings:
+        if tensor_file and listing.tensors:
+            write_safetensors(target.with_name(tensor_file), listing.tensors, {"tfl_constants": "1"})
+        write_text(target, text)
+    report: dict[str, Any] = {
+        f"{key}_{when}": values[key] for key in before for when, values in (("before", before), ("after", after))
+    }
+    report["passes"] = [{"name": name, "changes": count} for name, count in optimized.changes.items()]
+    print_diagnostics(findings)
+    if shared.as_json:
+        print_json(
+            report
+            | {"ok": not findings, "removed": list(optimized.removed)}
+            | ({"graph": text} if prints_graph else {})
+        )
+    else:
+        sys.stdout.write(text if prints_graph else "")
+        with contextlib.redirect_stdout(sys.stderr if prints_graph else sys.stdout):
+            _print_report(optimized.changes, before, after)
+    return CHECK_FAILED if findings else 0
+
+
+def _tensor_file(target: Path, freeze: Path | None) -> str:
+    """The name for large constants, which must not be that of someone's weights."""
+    for name in (f"{target.stem}.safetensors", f"{target.stem}.constants.safetensors"):
+        path = target.with_name(name)
+        if not path.exists() or (
+            "tfl_constants" in read_archive(path).metadata and not (freeze and path.samefile(freeze))
+        ):
+            return name
+    raise TflError(f"{path} exists, and optimize did not write it", help="choose another name for -o", code="file")
+
+
+def _print_report(changes: dict[str, int], before: dict[str, int | None], after: dict[str, int | None]) -> None:
+    print_table(
+        ["pass", "changes", "what it does"],
+        [[name, f"{count:,}", PASSES[name].does] for name, count in changes.items()],
+        [1],
+    )
+    for key, label, spell in (
+        ("nodes", "nodes", "{:,}".format),
+        ("flops", "FLOPs", "{:,}".format),
+        ("bytes", "bytes", byte_size),
+    ):
+        if (old := before[key]) is not None and (new := after[key]) is not None:
+            print(f"{label}: {spell(old)} -> {spell(new)}")
+
+
+@click.command("compare")
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="[B]", required=False)
+@click.option(
+    "--device",
+    "devices",
+    metavar="D",
+    multiple=True,
+    help="Give two to compare them. Default for one graph: numpy and opencl.",
+)
+@click.option(
+    "--rtol", type=click.FloatRange(min=0), default=1e-4, show_default=True, help="The relative difference allowed."
+)
+@click.option(
+    "--atol", type=click.FloatRange(min=0), default=1e-5, show_default=True, help="The absolute difference allowed."
+)
+@shared_options("feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
+def compare_command(
+    first: str, second: str | None, devices: tuple[str, ...], rtol: float, atol: float, **options: Any
+) -> int:
+    """Run two graphs, or one on two devices, and name the first node that differs.
+
+    \b
+    Example:
+      tfl compare model.yaml small.yaml
+    """
+    shared = Shared(**options)
+    if len(devices) > 2 or (second is None and len(devices) == 1):
+        raise click.UsageError("give two graphs, or one graph and two --device options")
+    pair = list(devices * 2)[:2] or (
+        ["numpy", "opencl"] if second is None else [os.environ.get("TFL_DEVICE", "auto")] * 2
+    )
+    graph, checkpoint = shared.graph(first), shared.checkpoint()
+    sessions = [
+        shared.session(one, checkpoint, device)
+        for one, device in zip((graph, shared.graph(second) if second else graph), pair, strict=True)
+    ]
+    outputs, mode = (
+        shared.fetched(graph),
+        Mode(shared.training, sizes=tuple(dimension_sizes(graph, shared.dims).items())),
+    )
+    fetches, given = (
+        [graph.require(name, "--fetch") for name in outputs],
+        sessions[0].conformed(shared.feed_values(graph, checkpoint)),
+    )
+    feeds = {
+        ref.name: value
+        for ref, value in generate_inputs(graph, fetches, given, shared.dims, mode, sessions[0].seed).items()
+    }
+    difference = first_difference(sessions, outputs, feeds, mode, Tolerance(rtol, atol))
+    between = f"between {first} and {second}" if second else f"between {pair[0]} and {pair[1]}"
+    print_diagnostics([_explained(difference, between)] if difference else [])
+    if shared.as_json:
+        print_json(
+            {
+                "ok": not difference,
+                "node": difference and difference.name,
+                "difference": difference and difference.description,
+            }
+        )
+    else:
+        print(
+            printable(f"{difference.name} is the first node that differs" if difference else f"no difference {between}")
+        )
+    return CHECK_FAILED if difference else 0
+
+
+@click.command("convert")
+@click.argument("file", metavar="IN")
+@click.option("-o", "--output", metavar="OUT", required=True, help="A .yaml or .json file, or - for standard output.")
+@shared_options("root")
+def convert_command(file: str, output: str, **options: Any) -> None:
+    """Convert a graph between YAML and JSON.
+
+    \b
+    Example:
+      tfl convert model.yaml -o model.json
+    """
+    shared = Shared(**options)
+    _check_output(output)
+    document = shared.graph(file).document
+    is_json = (
+        shared.as_json or not file.lower().endswith(".json") if output == "-" else output.lower().endswith(".json")
+    )
+    text = graph_text(document_data(document, Path(output).parent), is_json)
+    if output == "-":
+        sys.stdout.write(text)
+        return
+    write_text(output, text)
+    print_json({"output": output}) if shared.as_json else note(f"wrote {output}")

@@ -1,0 +1,122 @@
+"""`tfl show`."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tfl.cli.options import GRAPH, PATH, Shared, shared_options
+from tfl.cli.rendering import note, print_json, print_table, printable, warn
+from tfl.engine.graph.build import build_graph
+from tfl.engine.graph.nodes import Graph
+from tfl.engine.program.dims import format_shape
+from tfl.engine.program.dtypes import dtype_name
+from tfl.engine.runtime.describing import drawn_nodes, drawn_roots, summarize
+from tfl.engine.runtime.restoring import open_checkpoint
+from tfl.graphio.checkpoint import Checkpoint
+from tfl.graphio.diagnostics import byte_size
+from tfl.graphio.drawing.graphviz import dot_text, run_dot
+from tfl.graphio.drawing.page import page_text
+from tfl.graphio.files import write_text, writing
+from tfl.graphio.tensors import holds_tensors, read_constant
+
+_DRAWINGS = (".html", ".svg", ".dot")
+
+
+@click.command("show")
+@click.argument("file")
+@click.option("-o", "--output", metavar="FILE", type=PATH, help="Draw the graph as .html, .svg or .dot.")
+@click.option("--logdir", metavar="DIR", type=PATH, help="Write the graph for TensorBoard.")
+@shared_options("fetch", *GRAPH, "dim")
+def show_command(file: str, output: Path | None, logdir: Path | None, **options: Any) -> None:
+    """Summarize or draw a graph, or list the tensors in a checkpoint or result file.
+
+    \b
+    Example:
+      tfl show model.yaml -o model.html
+    """
+    shared, path = Shared(**options), Path(file)
+    if output and output.suffix.lower() not in _DRAWINGS:
+        raise click.BadParameter("it must end in .html, .svg or .dot", param_hint="-o")
+    if path.is_dir() or holds_tensors(path):
+        if output or logdir:
+            raise click.UsageError(f"{file} holds tensors, and only a graph can be drawn")
+        is_single = path.suffix.lower() == ".npy"
+        _show_tensors(
+            Checkpoint({path.stem: read_constant(path, None)}) if is_single else open_checkpoint(path, warn),
+            shared.as_json,
+        )
+        return
+    document = shared.document(file)
+    document.keep_only(shared.fetches)
+    graph = build_graph(document)
+    summary = summarize(graph, shared.dims)
+    if output or logdir:
+        _draw(graph, shared, output, logdir)
+    if shared.as_json:
+        print_json(summary)
+    elif not output and not logdir:
+        _print_summary(summary)
+
+
+def _draw(graph: Graph, shared: Shared, output: Path | None, logdir: Path | None) -> None:
+    wanted = [graph.require(name, "--fetch") for name in shared.fetches] or drawn_roots(graph)
+    nodes = drawn_nodes(graph, wanted, shared.dims)
+    if output:
+        suffix = output.suffix.lower()
+        text = page_text(graph.document.name, nodes) if suffix == ".html" else dot_text(nodes)
+        write_text(output, run_dot(text, "svg") if suffix == ".svg" else text)
+        note(f"wrote {output}")
+    if logdir:
+        from tfl.graphio.events import EventFile
+
+        with writing(logdir):
+            logdir.mkdir(parents=True, exist_ok=True)
+        with contextlib.closing(EventFile(logdir)) as events:
+            events.graph(nodes)
+        note(f"wrote {events.path}")
+
+
+def _row(tensor: dict[str, Any]) -> list[str]:
+    return [tensor["name"], tensor["dtype"] or "?", "?" if tensor["shape"] is None else format_shape(tensor["shape"])]
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    print(printable(": ".join(filter(None, (summary["name"], summary["description"])))) + "\n")
+    rows = [[role, *_row(tensor), ""] for role in ("input", "output") for tensor in summary[f"{role}s"]]
+    rows += [
+        ["variable" if v["trainable"] else "untrained", *_row(v), "?" if v["count"] is None else f"{v['count']:,}"]
+        for v in summary["variables"]
+    ]
+    print_table(["", "name", "type", "shape", "parameters"], rows, [4])
+    print(
+        "\n"
+        f"{summary['nodes']:,} nodes, {summary['parameters']:,} parameters "
+        f"({summary['trainable_parameters']:,} trainable)"
+    )
+    if summary["flops"] is not None:
+        sizes = "".join(f", {name}={size}" for name, size in summary["dimensions"].items())
+        print(
+            printable(
+                f"the outputs take {summary['flops']:,} FLOPs and "
+                f"{byte_size(summary['bytes'])}{sizes.replace(',', ' at', 1)}"
+            )
+        )
+
+
+def _show_tensors(checkpoint: Checkpoint, as_json: bool) -> None:
+    tensors: list[dict[str, Any]] = [
+        {"name": name, "dtype": dtype_name(array.dtype), "shape": list(array.shape), "bytes": array.nbytes}
+        for name, array in sorted(checkpoint.tensors.items())
+    ]
+    if as_json:
+        print_json({"tensors": tensors, "state": checkpoint.state})
+        return
+    print_table(
+        ["name", "type", "shape", "size"], [[*_row(tensor), byte_size(tensor["bytes"])] for tensor in tensors], [3]
+    )
+    if "step" in checkpoint.state:
+        print(f"\nsaved after step {checkpoint.state['step']}")

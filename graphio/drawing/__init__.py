@@ -1,0 +1,1 @@
+"""Drawings of a graph. Graphviz lays them out."""

@@ -1,0 +1,133 @@
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from support import SAMPLES
+
+HOSTILE = "</script><b>"
+GRAPH = f"""
+nodes:
+  x: placeholder(float32, [batch, 3])
+  layer: dense(x, 2)
+  "{HOSTILE}": relu(layer, device=numpy)
+  'a"\\n&amp;': node("{HOSTILE}") * 2
+"""
+# Drives the page with real events, and leaves what it saw in the document.
+SCRIPT = """
+const seen = {};
+const box = name =>
+  [...document.querySelectorAll(".box")].find(g => g.dataset.name === name && !g.matches(".stub"));
+const click = name => box(name).dispatchEvent(new MouseEvent("click", {bubbles: true}));
+const transform = () => document.getElementById("view").getAttribute("transform");
+const canvas = document.getElementById("canvas");
+const overlaps = () => {
+  const rects = [...document.querySelectorAll(".box:not(.open) rect")].map(rect => rect.getBoundingClientRect());
+  const reaches = (a, b) => a.left + 0.1 < b.right && a.top + 0.1 < b.bottom;
+  return rects.filter((a, i) => rects.slice(i + 1).some(b => reaches(a, b) && reaches(b, a))).length;
+};
+seen.folded = !box(INNER);
+click(SCOPE); seen.unfolded = !!box(INNER);
+click(SCOPE); seen.foldedAgain = !box(INNER);
+click(NODE); seen.details = document.getElementById("panel").textContent;
+const search = document.getElementById("search");
+search.value = INNER; search.dispatchEvent(new Event("input"));
+search.dispatchEvent(new KeyboardEvent("keydown", {key: "Enter"}));
+seen.found = box(INNER).matches(".found.chosen");
+const views = [transform()];
+canvas.dispatchEvent(new WheelEvent("wheel", {deltaY: -200, cancelable: true})); views.push(transform());
+canvas.dispatchEvent(new PointerEvent("pointerdown", {clientX: 10, clientY: 10}));
+dispatchEvent(new PointerEvent("pointermove", {clientX: 90, clientY: 50})); views.push(transform());
+seen.views = new Set(views).size;
+document.getElementById("unfold").click();
+seen.overlaps = overlaps();
+seen.markup = document.querySelectorAll("b").length - 1;
+document.title = JSON.stringify(seen);
+"""
+
+
+def program(name):
+    assert shutil.which(name) or not os.environ.get("CI"), f"CI needs {name}"
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def drive(page, **names):
+    script = (
+        "".join(f"const {key} = {json.dumps(value)};" for key, value in names.items()).replace("<", "\\u003c") + SCRIPT
+    )
+    Path("driven.html").write_text(
+        Path(page).read_text("utf-8").replace("</body>", f"<script>{script}</script></body>"), "utf-8"
+    )
+    flags = (
+        "--headless --disable-gpu --disable-quic --no-first-run "
+        "--disable-background-networking --disable-component-update --disable-sync"
+    )
+    as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    command = [
+        program("chromium"),
+        *flags.split(),
+        *as_root,
+        f"--user-data-dir={Path('profile').absolute()}",
+        "--dump-dom",
+        Path("driven.html").absolute().as_uri(),
+    ]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", dom)[1]))
+    assert {key: seen[key] for key in seen if key != "details"} == {
+        **dict.fromkeys(("folded", "unfolded", "foldedAgain", "found"), True),
+        "views": 3,
+        "overlaps": 0,
+        "markup": 0,
+    }
+    return seen["details"]
+
+
+def test_the_summary_counts_parameters_and_flops(tfl):
+    summary = tfl("show", "g.yaml", "--json", "--dim", "batch=10", graph=GRAPH).json
+    assert summary["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["batch", 3]}]
+    assert (summary["parameters"], summary["flops"]) == (8, 2 * 10 * 3 * 2 + 3 * 20)
+    assert "431,080 parameters" in tfl("show", SAMPLES / "lenet.yaml").out
+
+
+def test_the_tensors_in_a_file(tfl):
+    tfl("run", SAMPLES / "dataflow.yaml", "--save", "c.safetensors", "-o", "r.json")
+    assert tfl("show", "c.safetensors", "--json").json["tensors"] == [
+        {"name": "runs", "dtype": "int32", "shape": [], "bytes": 4}
+    ]
+    assert "slope" in tfl("show", "r.json").out
+
+
+def test_names_stay_text_in_svg_and_dot(tfl):
+    program("dot")
+    tfl("show", "g.yaml", "-o", "g.svg", "--logdir", "log", graph=GRAPH)
+    assert {HOSTILE, 'a"\\n&amp;', "layer"} <= {text.text for text in ElementTree.parse("g.svg").findall(".//{*}text")}
+    assert len(os.listdir("log")) == 1
+
+
+def test_without_graphviz_only_dot_files_can_be_written(tfl, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "install graphviz" in tfl("show", "g.yaml", "-o", "g.html", graph=GRAPH).err
+    assert tfl("show", "g.yaml", "-o", "g.dot").code == 0 and Path("g.dot").read_text().startswith("digraph")
+
+
+def test_the_page_in_a_browser(tfl):
+    program("dot")
+    tfl("show", "g.yaml", "-o", "g.html", graph=GRAPH)
+    assert not re.search(r"https?://|\bsrc=|href=", Path("g.html").read_text("utf-8"))
+    details = drive("g.html", SCOPE="layer", INNER="layer.w", NODE=HOSTILE)
+    assert all(
+        part in details
+        for part in (HOSTILE, "relu", "float32 [batch, 2]", "numpy", "FLOPs64", "g.yaml:5", "relu(layer, device=numpy)")
+    )
+
+
+def test_the_transformer_s_page(tfl):
+    program("dot")
+    tfl("show", SAMPLES / "transformer.yaml", "-o", "t.html")
+    assert "slice" in drive("t.html", SCOPE="accuracy", INNER="accuracy.chosen", NODE="following")
