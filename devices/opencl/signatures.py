@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Any
 
 from tfl.devices.opencl.expr import Expr, Loaded, Region
 from tfl.devices.opencl.index import Atom, Digit, Index, Var
@@ -43,7 +44,7 @@ class Signature:
 
     def _expr(self, expr: Expr) -> int:
         if expr not in self._exprs:
-            data = self._part(expr.data) if expr.op == "load" else expr.data
+            data: Any = self._part(expr.data) if expr.op == "load" else expr.data
             data = (data[0], *map(self._part, data[1])) if expr.op == "reduce" else data
             entry = (
                 expr.op,

@@ -25,6 +25,7 @@ from tfl.engine.program.errors import normalize_axes, normalize_axis, require, r
 from tfl.engine.program.ir import Operand, Tensor
 
 FAMILY = "Networks"
+_GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
 @op
@@ -62,10 +63,17 @@ def gelu(features: Tensor, approximate: bool = False) -> Tensor:
     return _gelu(typed(features, FLOATS), approximate)
 
 
+def _gelu_gradient(g: Tensor, out: Tensor, x: Tensor) -> list[Tensor]:
+    """Works the sigmoid out again, in terms that are not merged with the forward pass's, so that it is not stored."""
+    curve = x * x * (_GELU_SCALE * _GELU_CUBIC)
+    gate = sigmoid(x * (_GELU_SCALE + curve))
+    return [g * (gate + x * gate * (1 - gate) * (_GELU_SCALE + 3 * curve))]
+
+
 @p.in_float32
 def _gelu(x: Tensor, approximate: bool) -> Tensor:
     if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u).
-        return x * sigmoid(x * (2 * math.sqrt(2 / math.pi) * (1 + 0.044715 * (x * x))))
+        return p.composite(x * sigmoid(x * (_GELU_SCALE * (1 + _GELU_CUBIC * (x * x)))), [x], _gelu_gradient)
     return 0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5)))
 
 

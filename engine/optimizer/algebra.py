@@ -83,7 +83,7 @@ def _decided_where(r: Rewriter, node: Node) -> object:
 def _order(r: Rewriter, node: Node) -> list[int] | None:
     result, given = tensor_of(Ref(node)), node.args.get("perm")
     if result is None or given is None:
-        return result and list(range(result.rank))[::-1]
+        return list(range(result.rank))[::-1] if result else None
     order = r.constant(given)
     return None if order is None else [int(axis) % result.rank for axis in order.ravel()]
 

@@ -166,25 +166,28 @@ def _argsort(instr: Instr, x: Array) -> Array:
     return np.asarray(x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1], INT32)
 
 
-def _dot(instr: Instr, a: Array, b: Array) -> Array:
+def _dot_kernel(instr: Instr) -> Kernel:
     """Lays both operands out as stacks of matrices, for BLAS."""
     left, right, result = instr.attrs["labels"]
-    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+    if (left, right, result) == ((0, 1), (1, 2), (0, 2)):
+        return np.matmul
+    sizes = dict(zip(left + right, instr.inputs[0].shape + instr.inputs[1].shape, strict=True))
     batch = [label for label in result if label in left and label in right]
     rows = [label for label in result if label not in right]
     columns = [label for label in result if label not in left]
     inner = [label for label in left if label not in result]
 
-    def matrices(x: Array, labels: tuple[int, ...], first: list[int], second: list[int]) -> Array:
+    def as_matrices(labels: tuple[int, ...], first: list[int], second: list[int]) -> Callable[[Array], Array]:
         # Keep the axis that is contiguous in memory last: BLAS takes a transposed matrix as it is.
-        if labels and labels[-1] in first:
-            return matrices(x, labels, second, first).swapaxes(1, 2)
-        moved = x.transpose([labels.index(label) for label in batch + first + second])
-        return moved.reshape([math.prod(sizes[label] for label in group) for group in (batch, first, second)])
+        swapped = bool(labels) and labels[-1] in first
+        groups = (batch, second, first) if swapped else (batch, first, second)
+        order = [labels.index(label) for group in groups for label in group]
+        shape = [math.prod(sizes[label] for label in group) for group in groups]
+        return lambda x: x.transpose(order).reshape(shape).swapaxes(1, 2 if swapped else 1)
 
-    order = batch + rows + columns
-    product = matrices(a, left, rows, inner) @ matrices(b, right, inner, columns)
-    return np.asarray(product.reshape([sizes[label] for label in order]).transpose([order.index(x) for x in result]))
+    of_a, of_b, made = as_matrices(left, rows, inner), as_matrices(right, inner, columns), batch + rows + columns
+    shape, order = [sizes[label] for label in made], [made.index(label) for label in result]
+    return lambda a, b: (of_a(a) @ of_b(b)).reshape(shape).transpose(order)
 
 
 # Each takes its instruction, then the inputs' values.
@@ -208,13 +211,14 @@ _WITH_ATTRIBUTES: dict[str, Kernel] = {
     "reduce": _reduce,
     "cumsum": lambda instr, x: np.cumsum(x, instr.attrs["axis"], x.dtype),
     "argsort": _argsort,
-    "dot": _dot,
 }
-REFERENCE = frozenset({*_FUNCTIONS, *_WITH_ATTRIBUTES})
+REFERENCE = frozenset({*_FUNCTIONS, *_WITH_ATTRIBUTES, "dot"})
 
 
 def kernel_for(instr: Instr) -> Kernel:
     """A function of the inputs' values. It gives one array, or a list for `split`."""
+    if instr.prim == "dot":
+        return _dot_kernel(instr)
     kernel = _FUNCTIONS.get(instr.prim) or functools.partial(_WITH_ATTRIBUTES[instr.prim], instr)
     if instr.output.dtype.kind == "T" and instr.prim != "split":  # numpy would hand back a bare str.
         return lambda *values: np.asarray(kernel(*values), STRING)

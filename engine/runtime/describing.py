@@ -97,9 +97,8 @@ def drawn_nodes(graph: Graph, wanted: Sequence[Ref], dims: Mapping[str, int] | N
 
     # A variable that `scope=` put where nothing is computed is drawn beside its first user.
     busy = {_home(node.owner) for node in nodes if not node.is_variable}
-    first_user = {
-        ref.node: node for node in sorted(reversed(nodes), key=lambda node: node.body is None) for ref in node.needs()
-    }
+    users = sorted(nodes, key=lambda node: node.body is not None)
+    first_user = {ref.node: node for node in reversed(users) for ref in node.needs()}
 
     def drawn(node: Node) -> DrawnNode:
         owner = (first_user.get(node, node) if node.is_variable and _home(node.name) not in busy else node).owner

@@ -6,28 +6,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.program.ir import Instr, Program
 
 
-class Resident(ABC):
+class Resident:
     """A tensor that stays in a device's memory between steps. It never changes."""
 
     dtype: DType
     shape: Shape
 
-    @abstractmethod
-    def to_host(self) -> Array: ...
+    def to_host(self) -> Array:
+        raise NotImplementedError  # Not an ABC, whose isinstance is slow enough to show in a small step.
 
 
 Stored = Array | Resident
 
 
 def to_host(value: Stored) -> Array:
-    return value.to_host() if isinstance(value, Resident) else np.asarray(value)
+    return value.to_host() if isinstance(value, Resident) else value
 
 
 class Timing(NamedTuple):

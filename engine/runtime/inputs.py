@@ -87,7 +87,9 @@ def generate_inputs(
     blanks = blank_inputs(graph, fetches, feeds, dims)
     bounds: dict[Ref, int] = {}
     if any(blank.dtype.kind in "iu" for blank in blanks.values()):
-        lowered, _ = lower(graph, fetches, {**feeds, **blanks}, mode)
+        # An update adds no indices to those of its loss, and is most of the work of lowering.
+        forward = [ref.node.args["loss"] if ref.node.op.name == "minimize" else ref for ref in fetches]
+        lowered, _ = lower(graph, forward, {**feeds, **blanks}, mode)
         bounds = _loose_bounds(lowered) | {ref: count for ref, (count, _) in index_bounds(lowered).items()}
     generated = {}
     for ref, blank in blanks.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfl.engine.graph.nodes import UNKNOWN, Graph, Node, Ref, error_at, in_order, needed_by, unfed
 from tfl.engine.graph.tracing import Tracer, dependencies
@@ -24,8 +24,7 @@ def _never(name: str) -> bool:
     return False
 
 
-@dataclass(frozen=True)
-class Mode:
+class Mode(NamedTuple):
     """How a step is run, apart from what it fetches and is fed."""
 
     training: bool = False

@@ -95,11 +95,11 @@ class Session:
         return [_filled(layout, results) for layout in lowered.layout]
 
     def prepare(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode = _USUAL) -> Prepared:
-        key = (tuple(fetches), tuple((ref, value.shape, value.dtype) for ref, value in feeds.items()), mode)
+        key = (mode, len(fetches), *fetches, *[(ref, value.shape, value.dtype) for ref, value in feeds.items()])
         candidates = self._prepared.pop(key, [])
         self._prepared[key] = candidates  # Most recently used last.
         for prepared in candidates:
-            if all(np.array_equal(feeds[ref], value) for ref, value in prepared.fixed.items()):
+            if not prepared.fixed or all(np.array_equal(feeds[ref], value) for ref, value in prepared.fixed.items()):
                 return prepared
         candidates[:] = [self._compile(fetches, feeds, mode), *candidates[:_MOST_PLANS]]
         if len(self._prepared) > _MOST_PLANS:

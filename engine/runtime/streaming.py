@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +40,7 @@ def run_in_batches(
     # Dimensions declared null are told apart only by their sizes.
     split = {ref: 0 for ref, dimension in leading.items() if str(dimension).startswith("?") and len(fed[ref]) == count}
     split |= {ref: shape.index(batch) for ref, shape in shapes.items() if batch in shape}
-    mode, parts = replace(mode, split_dimension=str(batch)), []
+    mode, parts = mode._replace(split_dimension=str(batch)), []
     session.expected_steps *= max(1, count // size)
     for start in range(0, max(count, 1), size):
         pieces = {ref: (*[slice(None)] * axis, slice(start, start + size)) for ref, axis in split.items()}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import ROOT, assert_close, finite_differences, session_of
+from support import ROOT, assert_close, finite_differences, machine, session_of
 from support.op_runs import differentiable, nodes_and_feeds, results_of, tolerance
 from support.op_table import ROWS, TESTED_ELSEWHERE
 from tfl.engine.ops.registry import ALIASES, public_ops
@@ -91,7 +91,13 @@ def _agrees_with_numpy(number, device, among=None):
     for ours, theirs in zip(actual, expected, strict=True):
         for one, other in zip(ours, theirs, strict=True):
             assert_close(one, other, tolerance(row, other))
-    assert not fallbacks or row.ops & MAY_FALL_BACK or any(a.dtype.kind == "T" for a in row.inputs.values())
+    lacks_double = not machine(device).choice.target.has_double
+    assert (
+        not fallbacks
+        or lacks_double
+        or row.ops & MAY_FALL_BACK
+        or any(a.dtype.kind == "T" for a in row.inputs.values())
+    )
 
 
 @pytest.mark.parametrize("number", _first_rows(), ids=lambda number: str(ROWS[number]))

@@ -1,0 +1,176 @@
+"""Schedules for other hardware, the drivers' limits, and the cache."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import ROOT, SAMPLES, TFL, assert_close, placeholders, run, session_of, tfl_process, with_target
+from tfl.devices.estimates import opencl_pays
+from tfl.devices.opencl.index import Var, flatten, number, unflatten
+from tfl.engine.runtime.lowering import Mode, lower
+
+_random = np.random.default_rng(0)
+SHAPES = {"image": (3, 9, 10, 16), "filters": (3, 3, 16, 21), "tall": (300, 70), "wide": (300, 101), "long": (7, 9000)}
+FEEDS = {name: _random.uniform(-1, 1, shape).astype(np.float32) for name, shape in SHAPES.items()}
+GRAPH = placeholders(FEEDS) | {
+    "w": "variable(random_normal([101, 40]) / 10)",
+    "pooled": "max_pool(conv2d(image, filters, 1, SAME) + 1, 3, 2)",
+    "product": "tanh(matmul(tall, wide, transpose_a=true) @ w / 10)",
+    "loss": (
+        "reduce_mean(pooled) + reduce_mean(softmax(product) * cumsum(product)) + reduce_sum(reduce_variance(long, 1))"
+    ),
+    "slopes": "gradients(loss, [image, filters, tall, w, long])",
+    "rows": "scan(add, gather(tall, [1, 299, 1]), tall[0])",
+}
+TARGETS = {
+    "this machine": {},
+    "AVX-512": {"vector_bytes": 64, "registers": 32, "units": 5},
+    "NEON": {"vector_bytes": 16, "registers": 32, "units": 1},
+    "a CPU driver that is not PoCL": {"in_process": False, "local_bytes": 32768},
+    "a small GPU": {"is_gpu": True, "group_size": 64, "local_bytes": 16384, "has_double": False},
+}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_schedules_for_other_hardware_give_the_same_values(name):
+    fetch = ["product", "slopes", "rows"]
+    actual, expected = (
+        list(run(GRAPH, FEEDS, device, fetch).values()) for device in (with_target(**TARGETS[name]), "numpy")
+    )
+    assert_close(actual, expected, 3e-5)
+
+
+def test_float64_goes_to_numpy_where_the_device_lacks_it():
+    session, plans = session_of({"x": "placeholder(float64, [])", "y": "x / 3"}, with_target(has_double=False)), []
+    session.on_compile = plans.append
+    assert session.run(["y"], {"x": 1}) == {"y": 1 / 3} and plans[0].fallbacks
+
+
+@pytest.mark.parametrize("device", ["opencl", "gpu-schedule"])
+def test_weights_that_were_packed_once_are_packed_again_when_they_change(device):
+    nodes = {
+        "w": "variable(ones([40, 50]))",
+        "x": "placeholder(float32, [30, 40])",
+        "y": "x @ w * exp(w[0] - 1)",
+        "double": "assign(w, w * 2)",
+    }
+    session, feeds = session_of(nodes, device), {"x": np.ones((30, 40))}
+    first = [session.run(["y"], feeds)["y"] for _ in range(2)]
+    session.run(["double"])
+    np.testing.assert_allclose(
+        [*first, session.run(["y"], feeds)["y"]], np.full((30, 50, 3), [40, 40, 80 * np.e]).transpose(2, 0, 1), 1e-6
+    )
+
+
+def test_a_dense_layer_is_one_kernel_and_so_is_its_update():
+    nodes = {
+        "x": "placeholder(float32, [64, 32])",
+        "y": "relu(dense(x, 48, bias=false) + 1)",
+        "step": "minimize(reduce_sum(y), adam)",
+    }
+    session = session_of(nodes, "opencl")
+    session.timings = []
+    session.run(["step"], {"x": np.ones((64, 32))})
+    forward, backward = (timing.nodes for timing in session.timings if timing.flops)
+    assert "y" in forward and "step" in backward
+
+
+def test_own_vector_math_is_accurate_over_the_whole_range():
+    x = np.concatenate(
+        [np.linspace(-87, 88.7, 20001), np.geomspace(1e-30, 5, 5000), -np.geomspace(1e-30, 5, 5000)]
+    ).astype(np.float32)
+    nodes = {name: f"{name}(x)" for name in ("exp", "tanh", "sigmoid", "erf")}
+    exact = run(placeholders({"x": x.astype(np.float64)}) | nodes, {"x": x})
+    for name, values in run(placeholders({"x": x}) | nodes, {"x": x}, "opencl").items():
+        np.testing.assert_allclose(values, exact[name], rtol=6e-7, err_msg=name)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_index_arithmetic_agrees_with_integers(seed):
+    random = np.random.default_rng(seed)
+    axes = [Var(int(size)) for size in random.integers(1, 9, 3)]
+    scales, start, divisor, modulus = random.integers(-9, 25, 3).tolist(), *random.integers(1, 13, 3).tolist()
+    index = sum((axis.index * scale for axis, scale in zip(axes, scales, strict=True)), number(start))
+    position = flatten([axis.index for axis in axes], [axis.size for axis in axes])
+    assert unflatten(position, [axis.size for axis in axes]) == [axis.index for axis in axes]
+    for point in np.ndindex(*(axis.size for axis in axes)):
+        value, at = int(np.dot(point, scales)) + start, dict(zip(axes, map(number, point), strict=True))
+        for ours, theirs in (
+            (index // divisor % modulus, value // divisor % modulus),
+            (index % modulus // divisor, value % modulus // divisor),
+        ):
+            assert ours.substitute(at) == number(theirs) and ours.lowest <= theirs <= ours.highest
+
+
+def test_auto_counts_the_time_to_compile():
+    graph = session_of({"x": "ones([32, 64, 64, 8])", "y": "tanh(conv(x, 32, 3))"}).graph
+    program = lower(graph, [graph.names["y"]], {}, Mode())[1]
+    assert (opencl_pays(program, 1), opencl_pays(program, 10_000)) == (False, True)
+
+
+@pytest.mark.parametrize("schedule", ["", "gpu"])
+def test_tuning_changes_no_result(folder, schedule):
+    Path("g.yaml").write_text(
+        "nodes:\n  y: relu(random_normal([70, 300], seed=1) @ variable(random_normal([300, 50])))"
+    )
+    env = {"TFL_CACHE_DIR": str(folder), "TFL_OPENCL_SCHEDULE": schedule}
+    outcome = tfl_process("bench", "g.yaml", "--device", "opencl", "--tune", "--seconds", 0.02, env=env)
+    assert outcome.code == 0 and "tuning found" in outcome.err and list(folder.glob("tuning-*"))
+    assert tfl_process("compare", "g.yaml", "--atol", 1e-3, env=env).code == 0
+
+
+def test_processes_share_one_cold_cache(folder):
+    command = [*TFL, "run", str(SAMPLES / "dataflow.yaml"), "--device", "opencl", "--json"]
+    env = {**os.environ, "TFL_CACHE_DIR": str(folder), "POCL_CACHE_DIR": str(folder / "pocl")}
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, env=env) for _ in range(4)]
+    assert [json.loads(process.communicate()[0])["total"] for process in processes] == [19] * 4
+
+
+def under_oclgrind(folder, script, *arguments):
+    """Runs Python on Oclgrind's simulated GPU, which reports races and accesses out of bounds."""
+    assert shutil.which("oclgrind") or not os.environ.get("CI"), "CI needs oclgrind"
+    program = shutil.which("oclgrind") or pytest.skip("oclgrind is not installed")
+    flags = ["--data-races", "--uniform-writes", "--max-wgsize", "64", "--log", str(folder / "log")]
+    env = {**os.environ, "TFL_OPENCL_SCHEDULE": "gpu", "TFL_OPENCL_DOUBLE": "0", "TFL_CACHE_DIR": str(folder)}
+    done = subprocess.run(
+        [program, *flags, sys.executable, "-P", "-m", script, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=env,
+    )
+    assert (done.returncode, (folder / "log").read_text()) == (0, ""), done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def test_the_gpu_schedule_is_clean_under_oclgrind(folder):
+    shapes = {"image": [2, 5, 6, 3], "filters": [3, 3, 3, 5], "tall": [40, 7], "wide": [40, 101], "long": [2, 300]}
+    nodes = (
+        GRAPH
+        | {name: f"placeholder(float32, {shape})" for name, shape in shapes.items()}
+        | {"rows": "scan(add, tall[:3], tall[0])"}
+    )
+    Path("g.json").write_text(json.dumps({"nodes": nodes}))
+    assert "Oclgrind" in under_oclgrind(folder, "tfl.cli", "devices")
+    under_oclgrind(folder, "tfl.cli", "compare", "g.json")
+
+
+@pytest.mark.slow
+def test_every_op_is_clean_under_oclgrind(folder):
+    under_oclgrind(
+        folder,
+        "pytest",
+        ROOT / "tests/engine/test_ops.py",
+        "-q",
+        "-m",
+        "slow",
+        "-k",
+        "every_row and opencl",
+        "-p",
+        "no:cacheprovider",
+    )
