@@ -115,7 +115,10 @@ class _Column:
             )
         spellings: dict[str, str] = {}
         for name in names:
-            if len(name) > 1 and (other := spellings.setdefault(name.casefold(), name)) != name:
+            if (
+                len(name) > 1
+                and (other := spellings.setdefault(" ".join(name.casefold().split()).rstrip("."), name)) != name
+            ):
                 raise self._error(name, f"holds {name!r}, and other rows hold {other!r}", "spell each class one way")
         is_class = fill is not None and not fill.lstrip("-").isdecimal()
         return sorted({*names, fill} if fill and is_class else names)

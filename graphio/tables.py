@@ -16,6 +16,8 @@ from tfl.graphio.diagnostics import Location, SourceFile, TflError, counted, sug
 
 _DELIMITERS = "\t;|,"  # The comma comes last, because it also turns up inside numbers and sentences.
 _SAMPLE = 200
+# Full-width letters and digits become ASCII, and invisible marks go.
+_PLAIN_FORMS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | dict.fromkeys((0xFEFF, 0x200B))
 
 
 class Row(NamedTuple):
@@ -67,11 +69,7 @@ def _key(name: str) -> str:
 
 
 def _clean(cell: str) -> str:
-    return (
-        cell.strip().strip("\ufeff\u200b")
-        if cell.isascii()
-        else unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b")
-    )
+    return (cell if cell.isascii() else unicodedata.normalize("NFC", cell).translate(_PLAIN_FORMS)).strip()
 
 
 def _split(source: SourceFile, delimiter: str, most: int | None = None) -> list[Row]:

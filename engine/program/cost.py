@@ -51,8 +51,9 @@ def peak_bytes(program: Program) -> tuple[int, Instr | None]:
         for output in instr.outputs:
             held[output] = output.nbytes if instr.prim not in VIEWS[2:] or output in outputs else 0
             now += held[output]
-            if held[output] > largest:
-                largest, maker = held[output], instr
+            # A view takes no memory, but one larger than any memory would take for ever to read.
+            if output.nbytes > largest and (held[output] or instr.prim == "broadcast"):
+                largest, maker = output.nbytes, instr
         peak = max(peak, now + max((peak_bytes(body)[0] for body in bodies(instr)), default=0))
         now -= sum(
             held.pop(tensor, 0) for tensor in instr.inputs if last_use[tensor] is instr and tensor not in outputs

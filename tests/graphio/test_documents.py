@@ -131,8 +131,10 @@ def test_limits_are_refused_by_name(text):
     assert "limit" in error_of(text).message
 
 
-def test_a_tensor_too_large_for_memory_is_refused_by_name():
-    assert error_of({"big": "random_uniform([1000000, 1000000])", "out": "reduce_sum(big @ big)"}).code == "memory"
+@pytest.mark.parametrize("op", ["random_uniform", "ones"])
+def test_a_tensor_too_large_for_memory_is_refused_by_name(op):
+    error = error_of({"big": f"{op}([1000000, 1000000])", "out": "reduce_sum(big)"})
+    assert error.code == "memory" and "big" in error.message
 
 
 def test_a_long_sum_is_no_deep_nesting():
