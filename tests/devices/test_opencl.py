@@ -137,6 +137,8 @@ def under_oclgrind(folder, script, *arguments):
     assert shutil.which("oclgrind") or not os.environ.get("CI"), "CI needs oclgrind"
     program = shutil.which("oclgrind") or pytest.skip("oclgrind is not installed")
     flags = ["--data-races", "--uniform-writes", "--max-wgsize", "64", "--log", str(folder / "log")]
+    # LLVM's optimizer makes switches on 3-bit integers, which Oclgrind simulates wrongly. So kernels run as written.
+    flags += ["--build-options", "-cl-opt-disable"]
     env = {**os.environ, "TFL_OPENCL_SCHEDULE": "gpu", "TFL_OPENCL_DOUBLE": "0", "TFL_CACHE_DIR": str(folder)}
     done = subprocess.run(
         [program, *flags, sys.executable, "-P", "-m", script, *map(str, arguments)],
