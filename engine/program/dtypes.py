@@ -31,7 +31,6 @@ class Family(NamedTuple):
 FLOATS = Family("f", "floating-point numbers")
 INTEGERS = Family("iu", "integers")
 NUMBERS = Family("fiu", "numbers")
-SIGNED = Family("fi", "signed numbers")
 BOOLEANS = Family("b", "booleans")
 STRINGS = Family("T", "strings")
 NUMBERS_OR_STRINGS = Family("fiuT", "numbers or strings")
