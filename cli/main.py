@@ -19,7 +19,7 @@ COMMANDS = {
     "eval": "train",
     "optimize": "optimize",
     "compare": "optimize",
-    "convert": "optimize",
+    "convert": "convert",
     "bench": "bench",
     "show": "show",
     "devices": "devices",

@@ -1,4 +1,4 @@
-"""`tfl optimize`, `tfl compare` and `tfl convert`."""
+"""`tfl optimize` and `tfl compare`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 from tfl.cli.main import CHECK_FAILED
-from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, Shared, shared_options
-from tfl.cli.rendering import note, print_diagnostics, print_json, print_table, printable, warn
+from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, Shared, check_graph_output, shared_options
+from tfl.cli.rendering import print_diagnostics, print_json, print_table, printable, warn
 from tfl.devices.discovery import Machine
 from tfl.engine.graph.build import build_graph
 from tfl.engine.graph.nodes import error_at
@@ -26,21 +26,12 @@ from tfl.engine.runtime.lowering import Mode
 from tfl.engine.runtime.measuring import totals
 from tfl.engine.runtime.restoring import open_checkpoint, restored_variables
 from tfl.engine.runtime.session import HostOnly
-from tfl.graphio.converting import document_data
 from tfl.graphio.diagnostics import Diagnostic, SourceFile, TflError, byte_size, suggest
 from tfl.graphio.document import parse_document
-from tfl.graphio.files import require_writable, write_text
+from tfl.graphio.files import write_text
 from tfl.graphio.printing import graph_text
 from tfl.graphio.results import write_safetensors
 from tfl.graphio.tensors import read_archive
-
-_GRAPH_FORMATS = (".yaml", ".yml", ".json")
-
-
-def _check_output(output: str | None) -> None:
-    if output not in (None, "-") and Path(output or "").suffix.lower() not in _GRAPH_FORMATS:
-        raise click.BadParameter("it must end in .yaml or .json", param_hint="-o")
-    require_writable(output)
 
 
 def _chosen_passes(text: str | None, fast_math: bool) -> list[str]:
@@ -94,7 +85,7 @@ def optimize_command(
       tfl optimize model.yaml -o small.yaml --verify
     """
     shared, chosen = Shared(**options), _chosen_passes(passes, fast_math)
-    _check_output(output)
+    check_graph_output(output)
     document = shared.document(file)
     document.keep_only(shared.fetches)
     graph, target = build_graph(document), Path(output if output not in (None, "-") else "<stdout>.yaml")
@@ -240,28 +231,3 @@ def compare_command(
             printable(f"{difference.name} is the first node that differs" if difference else f"no difference {between}")
         )
     return CHECK_FAILED if difference else 0
-
-
-@click.command("convert")
-@click.argument("file", metavar="IN")
-@click.option("-o", "--output", metavar="OUT", required=True, help="A .yaml or .json file, or - for standard output.")
-@shared_options("root")
-def convert_command(file: str, output: str, **options: Any) -> None:
-    """Convert a graph between YAML and JSON.
-
-    \b
-    Example:
-      tfl convert model.yaml -o model.json
-    """
-    shared = Shared(**options)
-    _check_output(output)
-    document = shared.graph(file).document
-    is_json = (
-        shared.as_json or not file.lower().endswith(".json") if output == "-" else output.lower().endswith(".json")
-    )
-    text = graph_text(document_data(document, Path(output).parent), is_json)
-    if output == "-":
-        sys.stdout.write(text)
-        return
-    write_text(output, text)
-    print_json({"output": output}) if shared.as_json else note(f"wrote {output}")

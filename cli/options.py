@@ -92,6 +92,14 @@ SESSION = ("seed", "no-optimize", "verbose")
 DATA = ("data", "validation", "data-dir")
 
 
+def check_graph_output(output: str | None, suffixes: Sequence[str] = (".yaml", ".json")) -> None:
+    from tfl.graphio.files import require_writable
+
+    if output not in (None, "-") and Path(output or "").suffix.lower() not in (*suffixes, ".yml"):
+        raise click.BadParameter(f"it must end in {' or '.join(suffixes)}", param_hint="-o")
+    require_writable(output)
+
+
 def shared_options(*names: str) -> Callable[[_F], _F]:
     def decorate(function: _F) -> _F:
         for name in reversed([*names, "json"]):

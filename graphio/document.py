@@ -15,7 +15,9 @@ from tfl.graphio.diagnostics import Diagnostic, Location, SourceFile, TflError, 
 from tfl.graphio.expressions import parse_argument
 from tfl.graphio.fields import Reference
 from tfl.graphio.files import confined_path, decode_text, read_bytes
+from tfl.graphio.importing import WEIGHTS, import_model, is_model_file
 from tfl.graphio.limits import MAX_FILE_BYTES, MAX_NESTING
+from tfl.graphio.printing import json_text
 from tfl.graphio.train_section import TrainSection, read_train_section
 from tfl.graphio.tree import Mapping, Tree, read_tree
 
@@ -57,9 +59,15 @@ class Document:
         )
 
 
-def read_document(path: str | Path, roots: Sequence[Path] = ()) -> Document:
-    """Reads a graph file, or standard input for `-`, and the files that it includes."""
-    return _Reader(tuple(roots)).read(path)
+def read_document(path: str | Path, roots: Sequence[Path] = (), trainable: bool = False) -> Document:
+    """Reads a graph file, or standard input for `-`, and the files that it includes; or imports a model file."""
+    if not is_model_file(path):
+        return _Reader(tuple(roots)).read(path)
+    # By way of text, so that an error can show the node that it is about.
+    data, tensors = import_model(Path(path), tuple(roots), trainable)
+    document = parse_document(SourceFile(str(path), json_text(data)), Path(path).parent)
+    document.unsaved = {WEIGHTS: tensors}
+    return document
 
 
 def parse_document(source: SourceFile, folder: Path = Path()) -> Document:

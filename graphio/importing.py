@@ -1,0 +1,50 @@
+"""Finds the importer for another tool's model file. An importer gives what a graph file would hold."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tfl.graphio.diagnostics import TflError
+
+WEIGHTS = "weights.safetensors"  # The file that an imported graph's `load` nodes name.
+
+
+class Imported(NamedTuple):
+    data: dict[str, Any]  # The mapping of a graph file.
+    tensors: dict[str, Any]  # The arrays in `WEIGHTS`, by key.
+
+
+class _Importer(NamedTuple):
+    module: str  # Has `import_model(path, roots, trainable) -> Imported`.
+    extra: str
+
+
+_IMPORTERS = {
+    ".onnx": _Importer("tfl.graphio.onnx.importer", "onnx"),
+    ".pb": _Importer("tfl.graphio.graphdef.importer", "graphdef"),
+    ".pbtxt": _Importer("tfl.graphio.graphdef.importer", "graphdef"),
+}
+
+
+def is_model_file(path: str | Path) -> bool:
+    return Path(path).suffix.lower() in _IMPORTERS
+
+
+def import_with_extra(module: str, extra: str, purpose: str) -> Any:
+    """Imports a module of tfl that needs an optional package."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").startswith("tfl."):
+            raise
+        help = f'install the extra, in the folder of tfl\'s source: pip install ".[{extra}]"'
+        raise TflError(f"{purpose} needs the package {error.name}", help=help, code="extra") from None
+
+
+def import_model(path: Path, roots: tuple[Path, ...], trainable: bool) -> Imported:
+    """With `trainable`, float weights become variables."""
+    module, extra = _IMPORTERS[path.suffix.lower()]
+    imported: Imported = import_with_extra(module, extra, f"reading {path}").import_model(path, roots, trainable)
+    return imported
