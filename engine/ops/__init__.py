@@ -12,6 +12,7 @@ from tfl.engine.ops import (  # noqa: F401  In the order of the reference.
     linear_algebra,
     networks,
     convolutions,
+    images,
     losses,
     strings,
     state,

@@ -33,6 +33,9 @@ Padding = Any  # SAME, VALID or [[before, after], ...].
 PadMode = str
 Direction = str
 DataFormat = str
+ResizeMethod = str
+Coordinates = str
+Rounding = str
 OptimizerName = str
 Word = Any  # A word if it is no node.
 
@@ -52,6 +55,12 @@ WORDS: dict[str, Collection[str]] = {
     "PadMode": ("CONSTANT", "REFLECT", "SYMMETRIC"),
     "Direction": ("ASCENDING", "DESCENDING"),
     "DataFormat": ("NHWC", "NCHW", "NWC", "NCW", "NDHWC", "NCDHW"),
+    "ResizeMethod": ("bilinear", "nearest", "bicubic", "area", "lanczos3", "lanczos5", "gaussian", "mitchellcubic"),
+    "Coordinates": (
+        *("half_pixel", "align_corners", "asymmetric"),
+        *("pytorch_half_pixel", "half_pixel_symmetric", "tf_half_pixel_for_nn"),
+    ),
+    "Rounding": ("half_up", "half_down", "floor", "ceil"),
     "OptimizerName": ("sgd", "momentum", "adagrad", "rmsprop", "adam", "adamw"),
 }
 

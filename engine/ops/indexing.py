@@ -34,7 +34,7 @@ def _checked(indices: Tensor, count: int) -> Tensor:
     return indices
 
 
-def _take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     taken, count = p.take(p.move_axis(x, axis, 0), indices), indices.rank
     return p.transpose(taken, [*range(count, count + axis), *range(count), *range(count + axis, taken.rank)])
 
@@ -88,7 +88,7 @@ def _pick(x: Tensor, axis: int, key: Tensor) -> Tensor:
         return p.reshape(p.slice_axis(x, axis, position, 1), p.with_size(x.shape, axis))
     key = as_indices(key)
     fail_if((key < -length) | (key >= length), f"index {DETAIL} is out of range for an axis of {length}", key)
-    return _take_along(x, select(key < 0, key + length, key), axis)
+    return take_along(x, select(key < 0, key + length, key), axis)
 
 
 def _slice_range(x: Tensor, axis: int, start: int | None, stop: int | None, step: int | None) -> Tensor:
@@ -132,7 +132,7 @@ def slice_(input_: Tensor, begin: Tensor, size: Ints) -> Tensor:
                 f"a slice of {count} from {DETAIL} does not fit in {length}",
                 start,
             )
-            x = x if count == length else _take_along(x, start + p.iota(count, start.dtype), axis)
+            x = x if count == length else take_along(x, start + p.iota(count, start.dtype), axis)
     return x
 
 
@@ -174,7 +174,7 @@ def gather(
     axis = normalize_axis(batch_dims if axis is None else axis, params)
     require(batch_dims <= axis, "needs an axis that is not a batch axis")
     if batch_dims == 0:
-        return _take_along(params, _checked(indices, params.shape[axis]), axis)
+        return take_along(params, _checked(indices, params.shape[axis]), axis)
     x = p.move_axis(params, axis, batch_dims)
     taken = p.take(_joined(x, batch_dims + 1), _flat_rows(x, indices, [indices], batch_dims))
     end = indices.rank + axis - batch_dims

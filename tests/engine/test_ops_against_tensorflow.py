@@ -60,6 +60,8 @@ def namespace():
         "conv2d_transpose": lambda x, w, shape, strides=1, padding="VALID": tf.nn.conv2d_transpose(
             x, w, shape, strides, padding
         ),
+        "resize": tf.image.resize,
+        "v1": tf.compat.v1.image,
         "max_pool": pool(tf.nn.max_pool),
         "avg_pool": pool(tf.nn.avg_pool),
     }

@@ -347,6 +347,20 @@ row(
 )
 row("[max_pool(x, 2), max_pool(x, 2, 1, SAME), max_pool(x, 2, 3)]", np.ones((1, 5, 5, 2), np.float32), smooth=False)
 row("[max_pool(x, 2), avg_pool(x, 3, 2, SAME)]", f(2, 9, 3))
+row("[resize(x, [9, 4]), resize(x, [3, 14], 'nearest'), resize(x[0], [8, 8], 'bilinear', True)]", f(2, 6, 7, 9))
+for method in ("bilinear", "bicubic", "lanczos3", "lanczos5", "gaussian", "mitchellcubic"):
+    row(f"resize(x, [3, 10], '{method}', antialias=True)", f(1, 11, 4, 2))
+row("resize(x, [12, 8], 'bicubic')", f(1, 6, 4, 2))
+row("resize(x, [4, 9], 'area')", f(1, 11, 4, 2), tensorflow_gradient=False)
+row("[resize(x, [5, 5]), resize(x, [5, 5], 'nearest')]", i(1, 3, 4, 2, dtype="uint8"))
+row(
+    "[resize(x, [9, 4], coordinates='align_corners'), resize(x, [9, 4], coordinates='asymmetric'), "
+    "resize(x, [9, 4], 'nearest', coordinates='align_corners'), "
+    "resize(x, [9, 4], 'nearest', coordinates='asymmetric', rounding='floor')]",
+    f(1, 5, 7, 2),
+    oracle="[v1.resize_bilinear(x, [9, 4], True), v1.resize_bilinear(x, [9, 4]), "
+    "v1.resize_nearest_neighbor(x, [9, 4], True), v1.resize_nearest_neighbor(x, [9, 4])]",
+)
 row("[local_response_normalization(x), local_response_normalization(x, 2, 2.0, 0.1, 0.75)]", f(2, 2, 3, 9))
 row(
     "[batch_normalization(x, y, z, u, v, 1e-3), batch_normalization(x, y, z, None, None, 0.1)]",
