@@ -26,12 +26,14 @@ from tfl.engine.runtime.lowering import Mode
 from tfl.engine.runtime.measuring import totals
 from tfl.engine.runtime.restoring import open_checkpoint, restored_variables
 from tfl.engine.runtime.session import HostOnly
-from tfl.graphio.diagnostics import Diagnostic, SourceFile, TflError, byte_size, suggest
+from tfl.graphio.converting import tensor_file_beside
+from tfl.graphio.diagnostics import Diagnostic, SourceFile, byte_size, suggest
 from tfl.graphio.document import parse_document
 from tfl.graphio.files import write_text
 from tfl.graphio.printing import graph_text
 from tfl.graphio.results import write_safetensors
-from tfl.graphio.tensors import read_archive
+
+_MARK = "tfl_constants"
 
 
 def _chosen_passes(text: str | None, fast_math: bool) -> list[str]:
@@ -97,7 +99,7 @@ def optimize_command(
     )
 
     to_file, is_json = output not in (None, "-"), target.suffix.lower() == ".json"
-    tensor_file = _tensor_file(target, freeze) if to_file else None
+    tensor_file = tensor_file_beside(target, _MARK, freeze) if to_file else None
     listing = Listing(optimized, is_json, target.parent, tensor_file)
     text = graph_text(listing.data(), is_json)
     written = parse_document(SourceFile(str(target), text), target.parent)
@@ -120,7 +122,7 @@ def optimize_command(
     prints_graph = not to_file and not check and not findings
     if to_file and not check and not findings:
         if tensor_file and listing.tensors:
-            write_safetensors(target.with_name(tensor_file), listing.tensors, {"tfl_constants": "1"})
+            write_safetensors(target.with_name(tensor_file), listing.tensors, {_MARK: "1"})
         write_text(target, text)
     report: dict[str, Any] = {
         f"{key}_{when}": values[key] for key in before for when, values in (("before", before), ("after", after))
@@ -138,17 +140,6 @@ def optimize_command(
         with contextlib.redirect_stdout(sys.stderr if prints_graph else sys.stdout):
             _print_report(optimized.changes, before, after)
     return CHECK_FAILED if findings else 0
-
-
-def _tensor_file(target: Path, freeze: Path | None) -> str:
-    """The name for large constants, which must not be that of someone's weights."""
-    for name in (f"{target.stem}.safetensors", f"{target.stem}.constants.safetensors"):
-        path = target.with_name(name)
-        if not path.exists() or (
-            "tfl_constants" in read_archive(path).metadata and not (freeze and path.samefile(freeze))
-        ):
-            return name
-    raise TflError(f"{path} exists, and optimize did not write it", help="choose another name for -o", code="file")
 
 
 def _print_report(changes: dict[str, int], before: dict[str, int | None], after: dict[str, int | None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from tfl.graphio import fields
@@ -12,6 +13,7 @@ from tfl.graphio.tree import Mapping, Scalar, Sequence, Tree
 
 RETURN = "return"
 NON_FINITE = ("nan", "inf", "-inf")
+_QUOTED_KEY = re.compile(r"""node\(['"].*['"]\)""")
 
 
 @dataclass(slots=True)
@@ -31,6 +33,12 @@ class Block:
     location: Location
 
 
+def definition_key(name: str) -> str:
+    """The key that defines `name`. One with a comma, say, is written as `node('a,b')`."""
+    is_plain = "," not in name and name == name.strip() and name.isprintable() and not _QUOTED_KEY.fullmatch(name)
+    return name if is_plain else f"node({name!r})"
+
+
 def read_definitions(nodes: Mapping, errors: list[Diagnostic]) -> list[Definition]:
     definitions = []
     seen: dict[str, Location] = {}
@@ -39,6 +47,8 @@ def read_definitions(nodes: Mapping, errors: list[Diagnostic]) -> list[Definitio
         names = tuple(name.strip() for name in key.split(","))
         expression = None
         try:
+            if _QUOTED_KEY.fullmatch(key) and isinstance(quoted := parse_expression(Scalar(key, key, location)), Name):
+                names = (quoted.text,)
             for name in names:
                 if not name:
                     raise TflError("a node needs a name", location, code="format")

@@ -18,6 +18,7 @@ from tfl.engine.optimizer.rewriter import depends_on_name
 from tfl.engine.program.dtypes import Array, dtype_name
 from tfl.engine.program.folding import constant_value
 from tfl.graphio import expressions as e
+from tfl.graphio.definitions import definition_key
 from tfl.graphio.diagnostics import Location, SourceFile
 from tfl.graphio.document import FORMAT_VERSION
 from tfl.graphio.printing import expression_data, long_form_data, train_data
@@ -51,7 +52,7 @@ class Listing:
         document, nodes = self.r.graph.document, self._lines(None, {}, None)
         for name, ref in self.r.kept.items():
             if name != ref.name and name != f"{ref.name}:0" and not is_automatic(ref.name) | bool(ref.node.collections):
-                nodes[name] = self._data(self._reference(ref, None))
+                nodes[definition_key(name)] = self._data(self._reference(ref, None))
         header = {
             "version": FORMAT_VERSION,
             "name": document.name,
@@ -77,8 +78,8 @@ class Listing:
         lines = {}
         for node in sorted(nodes, key=lambda node: unpacked[node][0].order if node in unpacked else node.order):
             if node not in self.inlined and node not in taken_apart:
-                name = ", ".join(local_names.get(item, item.name) for item in unpacked.get(node, [node]))
-                lines[name] = self._data(self._call(node, control))
+                names = [local_names.get(item, item.name) for item in unpacked.get(node, [node])]
+                lines[", ".join(map(definition_key, names))] = self._data(self._call(node, control))
         return lines
 
     def _choose_inlined(self, nodes: list[Node], control: Node | None) -> None:
@@ -126,6 +127,7 @@ class Listing:
                     user
                     for user in self.users[node]
                     if user and user.op.name == "identity" and not is_automatic(user.name)
+                    if definition_key(user.name) == user.name
                 ]
                 plain = all((u.after, u.device, u.collections, u.body) == ((), None, (), node.body) for u in users)
                 by_item = {user.inputs[0].item: user for user in users if plain}
@@ -217,7 +219,8 @@ class Listing:
         return e.Call(name, positional, keywords, _NOWHERE, operator=op.internal)
 
     def _constant_args(self, node: Node) -> dict[str, Value]:
-        if node.op.name == "load" and node.location and not node.inputs:
+        on_disk = node.op.name == "load" and str(node.args["file"]) not in self.r.graph.document.unsaved
+        if on_disk and node.location and not node.inputs:
             path = Path(os.path.realpath(Path(node.location.source.path).parent / node.args["file"]))
             if path.is_relative_to(folder := os.path.realpath(self.folder)) and path != Path(
                 folder, self.tensor_file or ""
