@@ -9,12 +9,14 @@ import hashlib
 import os
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import atomic_file
 
 _DIGEST_BYTES = 32
+_STALE_SECONDS = 30 * 24 * 3600
 
 
 @functools.cache
@@ -29,6 +31,17 @@ def cache_folder() -> Path:
     except OSError:
         folder = Path(tempfile.mkdtemp(prefix="tfl-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def scratch_folder() -> Path:
+    """A folder for this process alone. It lies in the cache, since the system's may forbid running what it holds."""
+    for left in cache_folder().glob("scratch-*"):  # By processes that were killed.
+        with contextlib.suppress(OSError):
+            if time.time() - left.stat().st_mtime > _STALE_SECONDS:
+                shutil.rmtree(left)
+    folder = Path(tempfile.mkdtemp(prefix="scratch-", dir=cache_folder()))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
 
 

@@ -6,11 +6,13 @@ import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tfl.devices.opencl.compiling import Compiled
+from tfl.devices.opencl.compiled import Compiled
 from tfl.devices.opencl.driver import Driver, DriverError, describe_target
+from tfl.devices.opencl.executable import CompiledStep
 from tfl.devices.opencl.host_memory import HostArray
 from tfl.devices.opencl.inlining import VIEWS
 from tfl.devices.opencl.queued import QueuedStep
+from tfl.devices.opencl.step_cache import cached, lift_constants
 from tfl.devices.opencl.ticketed import TicketedStep
 from tfl.devices.opencl.tuning import Tuning
 from tfl.engine.program.convolution import CONVOLUTIONS
@@ -49,10 +51,11 @@ class OpenCLDevice(Device):
         return HostArray.of(array) if self.target.is_ticketed else self.driver.upload(array)
 
     def compile(self, program: Program, lifetimes: Lifetimes) -> Executable:
-        compiled = Compiled(program, lifetimes, self.target, self.tuning.chooser())
-        if compiled.peak_bytes > _LARGE_BYTES:
-            gc.collect()  # Compiling leaves many cycles, whose memory the step can use.
-        step: Executable
+        program, constants = lift_constants(program)
+        count = len(program.inputs)
+        lifetimes = lifetimes._replace(steady=[*lifetimes.steady, *range(count - len(constants), count)])
+        compiled = self._compiled(program, lifetimes)
+        step: CompiledStep
         try:
             if self.target.is_ticketed:
                 step = TicketedStep(compiled, self.driver, self.name, self.target.units)
@@ -63,7 +66,19 @@ class OpenCLDevice(Device):
             message = f"{self.name} could not compile this step: {str(error)[:2000]}"
             raise TflError(message, help="--device numpy needs no driver", code="device") from None
         self.require_usable()
+        step.constants = [self.keep(value) for value in constants]
         return step
+
+    def _compiled(self, program: Program, lifetimes: Lifetimes) -> Compiled:
+        def afresh() -> Compiled:
+            from tfl.devices.opencl.compiling import compile_step
+
+            compiled = compile_step(program, lifetimes, self.target, self.tuning.chooser())
+            if compiled.peak_bytes > _LARGE_BYTES:
+                gc.collect()  # Compiling leaves many cycles, whose memory the step can use.
+            return compiled
+
+        return afresh() if self.tuning.trial else cached(program, lifetimes, (self.target, self.tuning.winners), afresh)
 
     def tune(self, time_kernels: Callable[[], Sequence[Timing]]) -> int:
         return self.tuning.search(time_kernels)

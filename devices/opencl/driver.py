@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from collections import defaultdict
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfl.devices.cache import cache_folder, recall, remember
+from tfl.devices.cache import recall, remember, scratch_folder
 from tfl.devices.opencl.target import Target
 from tfl.devices.opencl.threads import configure_pocl, usable_cores
 from tfl.engine.program.dims import Shape
@@ -18,7 +19,10 @@ from tfl.engine.runtime.device import Resident
 
 # These are read when the libraries load. pyopencl's own caches would be outside ours, and take locks.
 os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
-os.environ.setdefault("POCL_CACHE_DIR", str(cache_folder() / "pocl"))
+# A damaged file in PoCL's cache would end the process, so it gets a fresh one, and tfl keeps the binaries. Unless it
+# is told not to specialize them, PoCL compiles each again at its first launch.
+os.environ["POCL_CACHE_DIR"] = str(scratch_folder())
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 configure_pocl()
 
 import pyopencl  # noqa: E402
@@ -26,6 +30,7 @@ import pyopencl  # noqa: E402
 cl: Any = pyopencl
 Buffer = Any
 DriverError: type[Exception] = pyopencl.Error
+_MOST_PROGRAMS = 64
 
 
 def list_devices() -> list[Any]:
@@ -102,25 +107,31 @@ class Driver:
         return result
 
     def build(self, source: str) -> Any:
+        """The program, from this process's own, or from the cache, or else compiled."""
         if source not in self._programs:
-            with warnings.catch_warnings(action="ignore"):  # pyopencl warns about any output of the compiler.
-                self._programs[source] = self._build(source)
-            if len(self._programs) > 64:
+            key = self.identity + source
+            program = self._load(recall("program", key))
+            if program is None:
+                program = self.compile(source)
+                remember("program", key, bytes(program.get_info(cl.program_info.BINARIES)[0]))
+            if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
+            self._programs[source] = program
         return self._programs[source]
 
-    def _build(self, source: str) -> Any:
+    def compile(self, source: str) -> Any:
+        return self._built(cl._cl._Program(self.context, source))
+
+    def _load(self, binary: bytes | None) -> Any:
+        with contextlib.suppress(DriverError):  # It may be from another machine that shares the cache.
+            return self._built(cl._cl._Program(self.context, [self.device], [binary])) if binary else None
+        return None
+
+    def _built(self, program: Any) -> Any:
         exact = self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         options = b"-w -cl-std=CL1.2" + b" -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact and is_gpu(self.device))
-        # PoCL has a cache of its own, and asking it for a binary compiles every kernel a second time.
-        caches_itself, key = is_pocl(self.device), self.identity + source
-        binary = None if caches_itself else recall("program", key)
-        program = (
-            cl._cl._Program(self.context, [self.device], [binary]) if binary else cl._cl._Program(self.context, source)
-        )
-        program._build(options, [self.device])
-        if not caches_itself and not binary:
-            remember("program", key, bytes(program.get_info(cl.program_info.BINARIES)[0]))
+        with warnings.catch_warnings(action="ignore"):  # pyopencl warns about any output of the compiler.
+            program._build(options, [self.device])
         return program
 
 

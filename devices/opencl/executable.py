@@ -7,13 +7,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tfl.devices.opencl.compiling import Compiled
+from tfl.devices.opencl.compiled import Compiled
 from tfl.devices.opencl.driver import DriverError
 from tfl.devices.opencl.expr import Region
 from tfl.devices.opencl.index import Var, number
 from tfl.devices.opencl.nests import Control
-from tfl.devices.opencl.scheduling import Task
-from tfl.devices.opencl.target import Kernel
+from tfl.devices.opencl.target import Kernel, Task
 from tfl.engine.runtime.device import Executable, Stored, Timing
 from tfl.graphio.diagnostics import TflError
 
@@ -22,6 +21,7 @@ class CompiledStep(Executable):
     def __init__(self, compiled: Compiled, device: str) -> None:
         self.compiled, self.device = compiled, device
         self.kernels, self.peak_bytes = compiled.launches, compiled.peak_bytes
+        self.constants: list[Stored] = []  # The last inputs, which the caller does not give.
         self.counters: dict[Var, int] = {}
         self.timings: list[Timing] | None = None
         self._set_up_with: list[Stored] | None = None
@@ -42,6 +42,7 @@ class CompiledStep(Executable):
 
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
         compiled, self.timings = self.compiled, timings
+        inputs = [*inputs, *self.constants] if self.constants else inputs
         results: list[Any] = list(compiled.constant_outputs)
         try:
             self.bind(inputs, results)

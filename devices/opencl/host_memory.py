@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import mmap
 
 import numpy as np
 
+from tfl.devices.opencl.memory import CACHE_LINE
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.runtime.device import Resident
 
-CACHE_LINE = 64
+# Sizes whose memory malloc would not give back to the system, once initial values have been replaced.
+_KEPT_BY_MALLOC = range(2**15, 2**22)
 
 
 def address_of(array: Array) -> int:
@@ -22,32 +24,48 @@ def aligned_bytes(count: int) -> Array:
     return spare[-address_of(spare) % CACHE_LINE :][:count]
 
 
+class Block:
+    """Memory that variables' values share. Once none of them is in use, it joins `spare`."""
+
+    __slots__ = ("address", "memory", "spare")
+
+    def __init__(self, memory: Array, spare: list[Array]) -> None:
+        self.memory, self.address, self.spare = memory, address_of(memory), spare
+
+    def __del__(self) -> None:
+        self.spare.append(self.memory)
+
+
+class Blocks:
+    """Hands out blocks of one size again and again, so that steps allocate nothing."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.spare: list[Array] = []
+
+    def take(self) -> Block:
+        return Block(self.spare.pop() if self.spare else self._allocate(), self.spare)
+
+    def _allocate(self) -> Array:
+        if self.nbytes in _KEPT_BY_MALLOC:
+            return np.frombuffer(mmap.mmap(-1, self.nbytes, access=mmap.ACCESS_COPY), np.uint8)
+        return aligned_bytes(self.nbytes)
+
+
 class HostArray(Resident):
-    """A variable's value. Its memory is kept for a later value of that size, so that steps allocate nothing."""
+    __slots__ = ("address", "block", "dtype", "shape")
 
-    __slots__ = ("address", "dtype", "memory", "shape")
-    _spare: defaultdict[int, list[tuple[Array, int]]] = defaultdict(list)  # noqa: RUF012
-
-    def __init__(self, dtype: DType, shape: Shape, nbytes: int) -> None:
-        self.dtype, self.shape = dtype, shape
-        if spare := self._spare[nbytes]:
-            self.memory, self.address = spare.pop()
-        else:
-            self.memory = aligned_bytes(nbytes)
-            self.address = address_of(self.memory)
+    def __init__(self, dtype: DType, shape: Shape, block: Block, offset: int = 0) -> None:
+        self.dtype, self.shape, self.block, self.address = dtype, shape, block, block.address + offset
 
     @classmethod
     def of(cls, array: Array) -> HostArray:
-        kept = cls(array.dtype, array.shape, array.nbytes)
+        kept = cls(array.dtype, array.shape, Blocks(array.nbytes).take())
         kept._view()[...] = array
         return kept
 
-    def __del__(self) -> None:
-        if hasattr(self, "address"):
-            self._spare[len(self.memory)].append((self.memory, self.address))
-
     def _view(self) -> Array:
-        return self.memory.view(self.dtype).reshape(self.shape)
+        return np.ndarray(self.shape, self.dtype, self.block.memory, self.address - self.block.address)
 
     def to_host(self) -> Array:
         return self._view().copy()

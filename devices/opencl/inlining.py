@@ -63,7 +63,16 @@ def choose_stored(program: Program) -> set[Tensor]:
 def _count_reads(program: Program, users: dict[Tensor, dict[Instr, None]], outputs: set[Tensor]) -> dict[Tensor, float]:
     """How often each element of each tensor is read, seen through views."""
     reads: dict[Tensor, float] = defaultdict(float, dict.fromkeys(outputs, 1.0))
+    part_of: dict[Instr, Instr] = {}  # The last instruction of the one elementwise expression that uses it.
     for instr in reversed(program.instrs):
+        result = instr.output
+        wholes = {
+            part_of[user] if user.prim in ELEMENTWISE and user.output.shape == result.shape else None
+            for user in users[result]
+        }
+        part_of[instr] = instr
+        if instr.prim in ELEMENTWISE and result not in outputs and len(wholes) == 1 and (whole := wholes.pop()):
+            part_of[instr], reads[result] = whole, 1.0  # An expression computes each of its parts once.
         for position, tensor in enumerate(instr.inputs):
             if tensor in instr.inputs[:position]:
                 continue

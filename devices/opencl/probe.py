@@ -21,7 +21,8 @@ HOW_TO_GET_A_DRIVER = (
 _NO_LINKER = "PoCL needs the linker `ld` on the PATH; install binutils"
 _TIMEOUT_SECONDS = 120
 _MOST_ATTEMPTS = 8
-_OWN_SETTINGS = ("POCL_CACHE_DIR", "POCL_AFFINITY", "POCL_MAX_PTHREAD_COUNT")  # tfl sets these itself.
+# tfl sets these itself.
+_OWN_SETTINGS = ("POCL_CACHE_DIR", "POCL_AFFINITY", "POCL_MAX_PTHREAD_COUNT", "POCL_WORK_GROUP_SPECIALIZATION")
 
 
 class Found(NamedTuple):
@@ -128,7 +129,9 @@ def _try_devices(first: int) -> None:
         opened = driver.Driver(device)
         # Unlike any kernel before it, so that a driver's cache cannot hide a missing linker.
         token = int.from_bytes(os.urandom(3))
-        kernel = driver.cl._cl.Kernel(opened.build(f"kernel void probe(global int *p) {{ p[0] = {token}; }}"), "probe")
+        kernel = driver.cl._cl.Kernel(
+            opened.compile(f"kernel void probe(global int *p) {{ p[0] = {token}; }}"), "probe"
+        )
         result = opened.upload(np.zeros(1, np.int32))
         kernel.set_arg(0, result.buffer)
         driver.cl.enqueue_nd_range_kernel(opened.queue, kernel, (1,), (1,))

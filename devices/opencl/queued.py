@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tfl.devices.opencl.compiling import Compiled
+from tfl.devices.opencl.compiled import Compiled
 from tfl.devices.opencl.driver import Buffer, DeviceArray, Driver, cl
 from tfl.devices.opencl.executable import CompiledStep
 from tfl.devices.opencl.expr import Region
 from tfl.devices.opencl.nests import Control
-from tfl.devices.opencl.scheduling import Task
-from tfl.devices.opencl.target import Kernel
+from tfl.devices.opencl.target import Kernel, Task
 from tfl.engine.runtime.device import Stored, to_host
 
 _MOST_QUEUED = 16384  # Launches between waits, so that a long loop neither fills memory nor ignores Ctrl-C.
@@ -64,9 +63,9 @@ class QueuedStep(CompiledStep):
                 self.staging[region] = driver.allocate(region.nbytes)
             self._bind(region, self.staging[region])
             self.copies.append(driver.write(self.staging[region], to_host(value)))
-        for position, tensor, region, stays in self.compiled.outputs:
+        for position, shape, region, stays in self.compiled.outputs:
             if stays:
-                results[position] = DeviceArray(driver, tensor.dtype, tensor.shape, region.nbytes)
+                results[position] = DeviceArray(driver, region.dtype, shape, region.nbytes)
                 self._bind(region, results[position].buffer)
 
     def perform(self, tasks: Sequence[Task]) -> None:
@@ -89,9 +88,9 @@ class QueuedStep(CompiledStep):
         return cl.enqueue_nd_range_kernel(queue, handle, (kernel.groups * kernel.group_size,), (kernel.group_size,))
 
     def finish(self, results: list[Any]) -> None:
-        for position, tensor, region, stays in self.compiled.outputs:
+        for position, shape, region, stays in self.compiled.outputs:
             if not stays:
-                results[position] = np.empty(tensor.shape, tensor.dtype)
+                results[position] = np.empty(shape, region.dtype)
                 self.copies.append(self.driver.read(self.buffers[region], results[position], wait=False))
         self.driver.queue.finish()
         self.copies.clear()

@@ -18,11 +18,8 @@ from tfl.devices.opencl.index import Index
 from tfl.devices.opencl.nests import Control, Nest, Step, all_steps
 from tfl.devices.opencl.signatures import Signature
 from tfl.devices.opencl.sweeps import schedule_sweep
-from tfl.devices.opencl.target import Kernel, Target
+from tfl.devices.opencl.target import Choose, Kernel, Target, Task
 from tfl.devices.opencl.writer import Writer
-
-Task = Kernel | Control[Kernel]
-Choose = Callable[[str], int]  # Which of a nest's schedules to use, by its key. 0 is the rules' own choice.
 
 
 class Scheduler:

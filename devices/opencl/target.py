@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tfl.devices.opencl.expr import Region
 from tfl.devices.opencl.index import Var
+from tfl.devices.opencl.nests import Control
 from tfl.engine.program.dtypes import DType
 
 
@@ -48,3 +50,7 @@ class Kernel:
     @property
     def reads(self) -> list[Region]:
         return [region for region in self.regions if region not in self.writes]
+
+
+Task = Kernel | Control[Kernel]
+Choose = Callable[[str], int]  # Which of a nest's schedules to use, by its key. 0 is the rules' own choice.

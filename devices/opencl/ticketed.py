@@ -8,27 +8,29 @@ cannot deadlock however few of the work-groups the driver runs at once.
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfl.devices.opencl.compiling import Compiled
+from tfl.devices.opencl.compiled import Compiled
 from tfl.devices.opencl.driver import Driver, cl
 from tfl.devices.opencl.executable import CompiledStep
 from tfl.devices.opencl.expr import Region
 from tfl.devices.opencl.functions import storage_type
-from tfl.devices.opencl.host_memory import CACHE_LINE, HostArray, address_of, aligned_bytes
+from tfl.devices.opencl.host_memory import Blocks, HostArray, address_of, aligned_bytes
 from tfl.devices.opencl.index import Var
+from tfl.devices.opencl.memory import Slot, spaced
 from tfl.devices.opencl.nests import Control
-from tfl.devices.opencl.scheduling import Task
-from tfl.devices.opencl.target import Kernel
+from tfl.devices.opencl.target import Kernel, Task
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.device import Stored, to_host
 
 _MOST_TICKETS = 2**16  # In one launch of a loop, so that Ctrl-C is noticed.
+_MOST_COMPARED = 256  # Spans that kernels without a wait between them may read.
 _OWN_COUNTER = -1
 _STATE_WORDS = 48
 
@@ -73,17 +75,42 @@ class Batch(NamedTuple):
     groups: int
 
 
+class Span(NamedTuple):
+    """Bytes that a kernel touches: in the arena, or in a memory of their own."""
+
+    memory: object
+    start: int
+    end: int
+
+
+def _overlap(some: Sequence[Span], others: Sequence[Span]) -> bool:
+    return any(a.memory is b.memory and a.start < b.end and b.start < a.end for a in some for b in others)
+
+
 class TicketedStep(CompiledStep):
     def __init__(self, compiled: Compiled, driver: Driver, device: str, cores: int) -> None:
         super().__init__(compiled, device)
         self.queue, self.cores = driver.queue, cores
         self.functions = {source: i for i, source in enumerate(compiled.names)}
-        moving = [*(region for _, region in compiled.inputs), *(output.region for output in compiled.outputs)]
-        counters = dict.fromkeys(counter for kernel in compiled.kernels for counter in kernel.counters)
-        named: list[Region | Var] = [*moving, *compiled.constants, *compiled.slots, *counters]
+        self.kept = [output for output in compiled.outputs if output.stays]
+        self.fetched = [output for output in compiled.outputs if not output.stays]
+        arena = compiled.arena
+        in_block = {region: offset for region, offset in arena.offsets.items() if offset < arena.block_bytes}
+        self.block_offsets = np.array(list(in_block.values()), np.int64)
+        # The words that change from run to run come first.
+        named: dict[Region | Var, None] = dict.fromkeys([
+            *in_block,
+            *(region for _, region in compiled.inputs),
+            *(output.region for output in self.fetched),
+            *compiled.constants,
+            *compiled.slots,
+            *arena.offsets,
+            *(counter for kernel in compiled.kernels for counter in kernel.counters),
+        ])  # fmt: skip
         self.word_of = {thing: i for i, thing in enumerate(named)}
         self.words = np.zeros(len(named) + 1, np.int64)
-        self.memory: dict[Region, Array] = {}
+        self.blocks = Blocks(arena.block_bytes)
+        self.in_use: list[object] = []  # What the kernels of this run point into.
         self._lay_out()
         self.plans: dict[int, list[Batch | Control[Kernel]]] = {}
         self.batches: dict[object, Batch] = {}
@@ -108,52 +135,51 @@ class TicketedStep(CompiledStep):
         return _DISPATCHER.replace("CASES", "\n".join(cases))
 
     def _lay_out(self) -> None:
-        """One block holds all slots, so that it gets huge pages. Gaps keep them from sharing cache sets."""
-        slots = list(dict.fromkeys(self.compiled.slots.values()))
-        sizes = [(ceil_div(slot.nbytes, CACHE_LINE) + 5) * CACHE_LINE for slot in slots]
-        block, starts = (
-            aligned_bytes(sum(sizes)),
-            dict(zip(slots, itertools.accumulate(sizes, initial=0), strict=False)),
-        )
-        self.memory = {region: block[starts[slot] :][: region.nbytes] for region, slot in self.compiled.slots.items()}
-        self.memory |= {region: aligned_bytes(region.nbytes) for region in self.compiled.constants}
-        for region in self.compiled.constants + [slot.first for slot in slots if slot.first.frame]:
-            self.memory[region].view(region.dtype)[:] = region.initial().reshape(-1)
-        for region, memory in self.memory.items():
-            self.words[self.word_of[region]] = address_of(memory)
+        """One allocation holds all that stays put, so that it gets huge pages."""
+        compiled, arena = self.compiled, self.compiled.arena
+        homes: dict[Region, Slot | Region] = {**compiled.slots, **{region: region for region in compiled.constants}}
+        distinct = dict.fromkeys(homes.values())
+        *starts, end = itertools.accumulate((spaced(home.nbytes) for home in distinct), initial=0)
+        start_of = dict(zip(distinct, starts, strict=True))
+        offsets = {region: start_of[home] for region, home in homes.items()}
+        offsets |= {r: end + at - arena.block_bytes for r, at in arena.offsets.items() if at >= arena.block_bytes}
+        self.memory = aligned_bytes(end + arena.nbytes - arena.block_bytes)
+        for region, offset in offsets.items():
+            self.words[self.word_of[region]] = address_of(self.memory) + offset
+            if region.frame or region.data is not None:
+                values = self.memory[offset:][: region.nbytes].view(region.dtype)
+                values[:] = region.fill if region.data is None else region.data.reshape(-1)
 
     def bind(self, inputs: Sequence[Stored], results: list[Any]) -> None:
-        addresses, memory = [], self.memory
-        for position, region in self.compiled.inputs:
+        addresses, count = [], len(self.block_offsets)
+        self.in_use = in_use = []
+        for position, _ in self.compiled.inputs:
             value = inputs[position]
             if type(value) is HostArray:
                 addresses.append(value.address)
-                memory[region] = value.memory
             else:
                 array = to_host(value)
-                memory[region] = array = array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+                in_use.append(array := array if array.flags.c_contiguous and array.flags.aligned else array.copy())
                 addresses.append(address_of(array))
-        for position, tensor, region, stays in self.compiled.outputs:
-            if stays:
-                results[position] = kept = HostArray(tensor.dtype, tensor.shape, region.nbytes)
-                addresses.append(kept.address)
-                memory[region] = kept.memory
-            else:
-                memory[region] = (
-                    aligned_bytes(region.nbytes) if region.size > 4096 else np.empty(tensor.shape, tensor.dtype)
-                )
-                results[position] = memory[region].view(tensor.dtype).reshape(tensor.shape)
-                addresses.append(address_of(memory[region]))
-        self.words[: len(addresses)] = addresses
+        for position, shape, region, _ in self.fetched:
+            results[position] = array = (
+                aligned_bytes(region.nbytes).view(region.dtype).reshape(shape)
+                if region.size > 4096
+                else np.empty(shape, region.dtype)
+            )
+            addresses.append(address_of(array))
+        self.words[count : count + len(addresses)] = addresses
+        if count:
+            block, offsets = self.blocks.take(), self.compiled.arena.offsets
+            self.words[:count] = self.block_offsets + block.address
+            for position, shape, region, _ in self.kept:
+                results[position] = HostArray(region.dtype, shape, block, offsets[region])
 
     def finish(self, results: list[Any]) -> None:
-        for _, region in self.compiled.inputs:
-            del self.memory[region]
-        for output in self.compiled.outputs:
-            del self.memory[output.region]
+        self.in_use = []
 
     def read_flag(self, region: Region, offset: int) -> bool:
-        return bool(self.memory[region].reshape(-1)[offset])
+        return bool(ctypes.c_uint8.from_address(int(self.words[self.word_of[region]]) + offset).value)
 
     def perform(self, tasks: Sequence[Task]) -> None:
         if self.timings is not None:
@@ -191,19 +217,23 @@ class TicketedStep(CompiledStep):
                     self.batches[control] = self._batch(control.bodies[0], control.counter)
         return parts
 
-    def _batch(self, kernels: Sequence[Kernel], own_counter: Var | None) -> Batch:
-        def place(region: Region) -> object:
-            return self.compiled.slots.get(region.buffer, region)
+    def _span(self, region: Region) -> Span:
+        region = region.buffer
+        offset = self.compiled.arena.offsets.get(region)
+        if offset is None:
+            return Span(self.compiled.slots.get(region, region), 0, 1)
+        return Span(None, offset, offset + region.nbytes)
 
+    def _batch(self, kernels: Sequence[Kernel], own_counter: Var | None) -> Batch:
         table: list[int] = []
         tickets = wait = 0
-        read: set[object] = set()
-        written: set[object] = set()
+        read: list[Span] = []
+        written: list[Span] = []
         for kernel in kernels:
-            reads, writes = set(map(place, kernel.reads)), set(map(place, kernel.writes))
-            if not written.isdisjoint(reads | writes) or not read.isdisjoint(writes):
-                wait, read, written = tickets, set(), set()
-            read, written = read | reads, written | writes
+            reads, writes = list(map(self._span, kernel.reads)), list(map(self._span, kernel.writes))
+            if _overlap(written, reads + writes) or _overlap(read, writes) or len(read) > _MOST_COMPARED:
+                wait, read, written = tickets, [], []
+            read, written = read + reads, written + writes
             words = [self.word_of[region.buffer] for region in kernel.regions]
             words += [_OWN_COUNTER if counter is own_counter else self.word_of[counter] for counter in kernel.counters]
             table += [self.functions[kernel.source], tickets, tickets + kernel.groups, wait, 5 + len(words), *words]

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from tfl.devices.cache import recall, remember
-from tfl.devices.opencl.scheduling import Choose
+from tfl.devices.opencl.target import Choose
 from tfl.engine.runtime.device import Timing
 from tfl.graphio.diagnostics import TflError
 

@@ -65,7 +65,7 @@ def gelu(features: Tensor, approximate: bool = False) -> Tensor:
 
 def _gelu_gradient(g: Tensor, out: Tensor, x: Tensor) -> list[Tensor]:
     """Works the sigmoid out again, in terms that are not merged with the forward pass's, so that it is not stored."""
-    curve = x * x * (_GELU_SCALE * _GELU_CUBIC)
+    curve = x * (x * (_GELU_SCALE * _GELU_CUBIC))
     gate = sigmoid(x * (_GELU_SCALE + curve))
     return [g * (gate + x * gate * (1 - gate) * (_GELU_SCALE + 3 * curve))]
 

@@ -85,8 +85,10 @@ def step_memory():
 
 
 def _memory_of(name, model):
-    from cases import Tfl, all_cases
+    from cases import Case, Tfl, all_cases
     from peers import Torch
+
+    from tfl.devices.discovery import Machine
 
     def resident(field):
         return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
@@ -97,11 +99,12 @@ def _memory_of(name, model):
         framework = Torch()
         framework.t.optim.Adam([framework.t.zeros(1, requires_grad=True)])  # Its imports belong to start-up.
     else:
-        from tfl.devices.discovery import Machine
-
-        framework, _ = Tfl(), Machine("opencl")
+        framework = Tfl()
+        framework.step(Case("imports", "ops", 'nodes: {a: "placeholder(float32, [1])"}'))()  # Likewise, on numpy.
+        Machine("opencl")
     Path("/proc/self/clear_refs").write_text("5")
     before, step = resident("VmRSS"), framework.step(case)
+    case.weights = {}  # The benchmark's own copy, which is no part of either framework.
     for _ in range(10):
         step()
     print(round(resident("VmHWM") - before))

@@ -97,7 +97,6 @@ def test_without_a_usable_driver_everything_runs_on_numpy(folder, lacking):
     Path("pyopencl.py").write_text("raise ImportError('no libOpenCL')")
     env = {
         "TFL_CACHE_DIR": str(folder),
-        "POCL_CACHE_DIR": str(folder),
         **({"PYTHONPATH": str(folder)} if lacking == "driver" else {"PATH": str(folder)}),
     }
     report = tfl_process("devices", "--json", env=env).json

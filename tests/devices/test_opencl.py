@@ -125,11 +125,35 @@ def test_tuning_changes_no_result(folder, schedule):
     assert tfl_process("compare", "g.yaml", "--atol", 1e-3, env=env).code == 0
 
 
-def test_processes_share_one_cold_cache(folder):
-    command = [*TFL, "run", str(SAMPLES / "dataflow.yaml"), "--device", "opencl", "--json"]
-    env = {**os.environ, "TFL_CACHE_DIR": str(folder), "POCL_CACHE_DIR": str(folder / "pocl")}
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, env=env) for _ in range(4)]
-    assert [json.loads(process.communicate()[0])["total"] for process in processes] == [19] * 4
+def test_processes_share_one_cache_and_its_damage_costs_only_time(folder):
+    command = [*TFL, "run", str(SAMPLES / "digits.yaml"), "--feed", "image=" + str(np.ones((1, 8, 8, 1)).tolist()), "--json", "--device"]
+    expected = json.loads(subprocess.check_output([*command, "numpy"]))["logits"]
+    cache = folder / "cache"
+
+    def run_at_once(count, cache):
+        env = {**os.environ, "TFL_CACHE_DIR": str(cache)}
+        processes = [subprocess.Popen([*command, "opencl"], stdout=subprocess.PIPE, env=env) for _ in range(count)]
+        for process in processes:
+            np.testing.assert_allclose(json.loads(process.communicate()[0])["logits"], expected, atol=1e-5)
+
+    run_at_once(8, cache)
+    assert {path.name.split("-")[0] for path in cache.iterdir()} >= {"drivers", "program"}
+    assert not list(cache.glob("scratch-*"))
+    for path in cache.iterdir():
+        path.write_bytes(path.read_bytes()[:-9])
+    run_at_once(1, cache)
+    run_at_once(1, Path(os.devnull, "unwritable"))
+
+
+def test_a_cached_step_is_used_again_only_for_the_same_program():
+    """The graphs differ in a large constant, which is an input of the step, and in a small one, which is not."""
+    for seed, scale in ((0, 2.0), (1, 2.0), (1, 3.0), (1, 3.0)):
+        weights = np.random.default_rng(seed).normal(size=(20, 20)).round(2)
+        nodes = {"x": "placeholder(float32, [3, 20])", "w": weights.tolist(), "y": "x"}
+        for _ in range(8):
+            nodes["y"] = f"tanh({nodes['y']} @ w / {scale})"
+        feeds = {"x": np.linspace(-0.1, 0.1, 60, dtype=np.float32).reshape(3, 20)}
+        assert_close(run(nodes, feeds, "opencl")["y"], run(nodes, feeds)["y"], 1e-3)
 
 
 def under_oclgrind(folder, script, *arguments):
