@@ -23,7 +23,7 @@ INPUTS = {
     "i": "placeholder(int32, [3])",
 }
 SMALL_SAMPLES = [
-    path for path in sorted(SAMPLES.glob("[!_]*.yaml")) if path.stem not in ("alexnet", "overfeat", "googlenet")
+    path for path in sorted(SAMPLES.glob("[!_]*.yaml")) if path.stem not in ("alexnet", "overfeat", "googlenet", "gpt2")
 ]
 
 
