@@ -126,7 +126,17 @@ def test_tuning_changes_no_result(folder, schedule):
 
 
 def test_processes_share_one_cache_and_its_damage_costs_only_time(folder):
-    command = [*TFL, "run", str(SAMPLES / "digits.yaml"), "--feed", "image=" + str(np.ones((1, 8, 8, 1)).tolist()), "--json", "--device"]
+    command = [
+        *TFL,
+        "run",
+        str(SAMPLES / "digits.yaml"),
+        "--feed",
+        "image=" + str(np.ones((1, 8, 8, 1)).tolist()),
+        "--fetch",
+        "logits",
+        "--json",
+        "--device",
+    ]
     expected = json.loads(subprocess.check_output([*command, "numpy"]))["logits"]
     cache = folder / "cache"
 
