@@ -24,7 +24,7 @@ class Checkpoint:
     state: dict[str, Any] = field(default_factory=dict)  # Empty for a plain .safetensors or .npz file.
 
 
-def _checksum(tensors: Mapping[str, Array], record: Mapping[str, Any]) -> str:
+def checksum(tensors: Mapping[str, Array], record: Mapping[str, Any]) -> str:
     digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
     for name, array in sorted(tensors.items()):
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
@@ -40,7 +40,7 @@ def write_checkpoint(path: str | Path, checkpoint: Checkpoint) -> None:
     record = {"format_version": CHECKPOINT_VERSION, "state": checkpoint.state, "strings": strings}
     # One key, because safetensors writes several in an order that changes from run to run.
     write_safetensors(
-        path, numeric, {"tfl": json.dumps({**record, "checksum": _checksum(numeric, record)}, sort_keys=True)}
+        path, numeric, {"tfl": json.dumps({**record, "checksum": checksum(numeric, record)}, sort_keys=True)}
     )
 
 
@@ -60,7 +60,7 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
                 f"{path} has format version {record['format_version']}, and this tfl reads up to {CHECKPOINT_VERSION}"
             )
             raise TflError(message, help="upgrade tfl", code="version")
-        if record.pop("checksum") != _checksum(tensors, record):
+        if record.pop("checksum") != checksum(tensors, record):
             raise damaged
         strings = {name: np.array(items, "T").reshape(shape) for name, (shape, items) in record["strings"].items()}
         return Checkpoint(tensors | strings, dict(record["state"]))

@@ -1,0 +1,13 @@
+"""Seeded fuzzing of the readers. To run it for longer: `PYTHONPATH=tests python -m fuzzing --minutes 10 [READER...]`."""
+
+from fuzzing.binaries import checkpoint_case, idx_case
+from fuzzing.graphs import expression_case, graph_case
+from fuzzing.tables import table_case
+
+READERS = {
+    "expressions": expression_case,
+    "graphs": graph_case,
+    "idx": idx_case,
+    "tables": table_case,
+    "checkpoints": checkpoint_case,
+}
