@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,29 @@ CHECKPOINT_VERSION = 1
 class Checkpoint:
     tensors: dict[str, Array]
     state: dict[str, Any] = field(default_factory=dict)  # Empty for a plain .safetensors or .npz file.
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+# Anyone can compute a checksum, so what the state says is checked too.
+_STATE: dict[str, Callable[[Any], bool]] = {
+    "step": lambda step: _is_count(step) and step < 2**62,
+    "seed": _is_count,
+    "position": lambda position: isinstance(position, list) and len(position) == 2 and all(map(_is_count, position)),
+    "averages": lambda averages: (
+        averages.keys() == {"examples", "sums"}
+        and _is_count(averages["examples"])
+        and all(type(total) is float and averages["examples"] for total in averages["sums"].values())
+    ),
+    "classes": lambda classes: all(_is_texts(names) for columns in classes.values() for names in columns.values()),
+    "unset": _is_texts,
+}
 
 
 def checksum(tensors: Mapping[str, Array], record: Mapping[str, Any]) -> str:
@@ -63,6 +86,9 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
         if record.pop("checksum") != checksum(tensors, record):
             raise damaged
         strings = {name: np.array(items, "T").reshape(shape) for name, (shape, items) in record["strings"].items()}
-        return Checkpoint(tensors | strings, dict(record["state"]))
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        for key, value in record["state"].items():
+            if key in _STATE and not _STATE[key](value):
+                raise TflError(f"{path} is damaged: its {key} is not valid", help=damaged.first.help, code="damaged")
+        return Checkpoint(tensors | strings, record["state"])
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
         raise damaged from None

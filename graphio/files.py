@@ -5,7 +5,10 @@ from __future__ import annotations
 import codecs
 import contextlib
 import os
+import re
+import shlex
 import sys
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -22,6 +25,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_FENCE = re.compile(r"(\s*)```\w* *(?=\n)")
+_PADDING = re.compile(r"""(?<!\0)\0++(?=[,;|\t\n"])""")
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -31,15 +36,35 @@ def decode_text(data: bytes, name: str) -> str:
         encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
     for encoding in encodings or ["utf-8", "cp1252"]:
         with contextlib.suppress(UnicodeDecodeError):
-            text = data.decode(encoding)
+            text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
+            if "\0" in text:  # Exports of fixed width pad their cells with it.
+                text = _PADDING.sub("", text) if text.count("\0") < len(text) / 2 else text
             if "\0" not in text:
-                return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-    raise TflError(f"{name} is not a text file", help="save it as UTF-8", code="encoding")
+                return _without_fence(text)
+    raise TflError(
+        f"{name} is not a text file", help="save it as UTF-8 text, and a spreadsheet as CSV", code="encoding"
+    )
+
+
+def _without_fence(text: str) -> str:
+    """Empties the lines of ``` around text that was copied from a Markdown page."""
+    if opening := _FENCE.match(text):
+        return opening[1] + text[opening.end() :].rstrip().removesuffix("```")
+    return text
+
+
+def _check_file_name(name: str) -> None:
+    with contextlib.suppress(UnicodeError):
+        if b"\0" not in os.fsencode(name):
+            return
+    help = None if "\0" in name else "use a UTF-8 locale"
+    raise TflError(f"{name!r} is not a file name on this system", help=help, code="path")
 
 
 @contextlib.contextmanager
 def reading(path: str | Path) -> Iterator[None]:
     """Turns the system's refusal to read `path` into an error for users."""
+    _check_file_name(str(path))
     try:
         yield
     except FileNotFoundError:
@@ -119,16 +144,23 @@ def write_text(path: str | Path, text: str) -> None:
         file.write(text.encode())
 
 
+def _find_file(name: str, folder: Path) -> Path:
+    """A name from a graph file, which may have been typed on Windows, or on a Mac with its accents apart."""
+    _check_file_name(name)
+    spellings = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
+    return folder / next((spelling for spelling in spellings if os.path.exists(folder / spelling)), name)
+
+
 def confined_path(name: str, folder: Path, roots: Sequence[Path]) -> Path:
     """Finds `name` from `folder`, refusing whatever lies outside it, the working directory and `roots`."""
-    if "\0" in name:
-        raise TflError(f"{name!r} is not a file name", code="path")
-    path = folder / name
+    path = _find_file(name, folder)
     real = Path(os.path.realpath(path))
     if not any(real.is_relative_to(os.path.realpath(root)) for root in (folder, Path.cwd(), *roots)):
         raise TflError(
             f"{name} lies outside the graph's folder and the working directory",
-            help=f"allow it with --root {real.parent}",
+            help=f"allow it with --root {shlex.quote(str(real.parent))}",
             code="path",
         )
-    return path
+    if os.path.exists(real) and not os.path.isfile(real):  # A pipe or a device might never end.
+        raise TflError(f"{name} is not a regular file", help="name a file, not a folder, pipe or device", code="path")
+    return real if str(path) == "-" else path  # A graph cannot ask for standard input.

@@ -6,3 +6,10 @@ MAX_RANK = 16
 MAX_NESTING = 100
 # `a + b + c + ...` nests in the syntax tree though not on the page, so it has a limit of its own.
 MAX_OPERATOR_CHAIN = 1000
+
+# A compressed file may unpack to this many times its size, or to the sizes below whatever its own.
+MAX_COMPRESSION = 200
+UNCHECKED_TENSOR_BYTES = 512 * 2**20
+UNCHECKED_TEXT_BYTES = 2 * 2**20
+# An empty tensor such as [n, 0] takes no room in its file, so nothing else bounds its other sizes.
+MAX_EMPTY_ROWS = 2**20

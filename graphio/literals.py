@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,18 @@ from tfl.graphio.expressions import NAMED_NUMBERS, Call, Expression, ListOf, Lit
 from tfl.graphio.limits import MAX_RANK
 
 _NON_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf, "infinity": math.inf, "-infinity": -math.inf}
+
+
+def parse_json(text: str, what: str) -> Any:
+    """As json.loads, which would silently keep the last of two equal keys."""
+
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(entries := dict(pairs)) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise TflError(f"the key {key} is repeated in {what}", help="rename or remove one", code="data")
+        return entries
+
+    return json.loads(text, object_pairs_hook=mapping)
 
 
 def parse_literal(text: str, origin: str) -> Any:
@@ -54,16 +67,20 @@ def array_of(value: Any, what: str, as_text: bool = False) -> NDArray[Any]:
             kinds - {str} | {float},
         )
     if kinds != {str} and not kinds <= {bool, int, float}:
-        odd = next(item for item in items if type(item) not in (bool, int, float))
-        raise TflError(
-            f"{what} must hold numbers or text, evenly nested, and it holds {json.dumps(odd, default=str)[:40]}",
-            code="data",
-        )
+        at, odd = next((at, item) for at, item in enumerate(items) if type(item) not in (bool, int, float))
+        shown = {list: "a list", dict: "a mapping"}.get(type(odd)) or json.dumps(odd, default=str)[:40]
+        where = f" at {list(map(int, np.unravel_index(at, shape)))}" if shape else ""
+        message = f"{what} must hold only numbers or only text, evenly nested, and it holds {shown}{where}"
+        raise TflError(message, code="data")
     dtype = "T" if kinds == {str} else "?" if kinds == {bool} else "f8" if float in kinds or not kinds else "i8"
+    if dtype == "i8" and not -(2**63) <= min(items) <= max(items) < 2**63:
+        dtype = "u8" if min(items) >= 0 and max(items) < 2**64 else "f8"
     try:
-        return np.array(items, "u8" if dtype == "i8" and max(items) >= 2**63 else dtype).reshape(shape)
+        return np.array(items, dtype).reshape(shape)
     except OverflowError:
         raise TflError(f"{what} holds an integer too large for any type", code="data") from None
+    except UnicodeError:
+        raise TflError(f"{what} holds text that is not valid Unicode", help="write it as UTF-8", code="data") from None
 
 
 def json_value(value: Any) -> Any:

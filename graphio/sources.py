@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from tfl.graphio.cells import clean, decimal_marks, number_of
 from tfl.graphio.columns import Classes, read_columns
-from tfl.graphio.diagnostics import Location, SourceFile, TflError
-from tfl.graphio.files import decode_text
-from tfl.graphio.tables import read_table
-from tfl.graphio.tensors import Array, binary_format, file_contents, parse_tensors, pick
+from tfl.graphio.diagnostics import Location, SourceFile, TflError, suggest
+from tfl.graphio.files import confined_path, decode_text
+from tfl.graphio.literals import array_of
+from tfl.graphio.tables import is_column_number, read_table
+from tfl.graphio.tensors import BINARY_SUFFIXES, Array, format_suffix, native, parse_tensors, pick
 from tfl.graphio.train_section import Source, read_source, split_key
 from tfl.graphio.tree import read_tree
+from tfl.graphio.unpacking import binary_format, file_contents
 
-_TENSOR_SUFFIXES = (".npy", ".npz", ".safetensors", ".json")
+_JSON_START = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[\[{]")  # In any encoding.
 _TABLE_SUFFIXES = (".csv", ".tsv")
 
 
@@ -28,28 +33,37 @@ def parse_source(text: str, origin: str) -> Source:
     )
 
 
-def open_source(source: Source, folder: Path, as_text: bool, classes: Classes) -> Array:
-    """The source's values, with examples along the first axis. Text is turned into class numbers unless `as_text`."""
+def open_source(
+    source: Source, folder: Path, as_text: bool, classes: Classes, roots: Sequence[Path] | None = None
+) -> Array:
+    """The source's values, with examples along the first axis. Text is turned into class numbers unless `as_text`.
+
+    With `roots`, it must lie below one of them, `folder` or the working directory.
+    """
     try:
-        values = _read(source, "-" if source.file == "-" else str(folder / source.file), as_text, classes)
+        values = _read(source, _path_of(source, folder, roots), as_text, classes)
         if values.dtype.kind in "TUS" and not as_text:
-            values = _class_numbers(values.astype("T"), source, classes)
+            values = _numbers_for_text(native(values), source, classes)
         return _windows(values, source, source.window) if source.window else values
     except TflError as error:
         raise error.at(source.location) from None
 
 
+def _path_of(source: Source, folder: Path, roots: Sequence[Path] | None) -> str:
+    if source.file == "-":
+        return "-"
+    return str(folder / source.file if roots is None else confined_path(source.file, folder, roots))
+
+
 def _read(source: Source, path: str, as_text: bool, classes: Classes) -> Array:
-    if "\0" in path:
-        raise TflError(f"{source.file!r} is not a file name", code="path")
     data, name = file_contents(path), "standard input" if path == "-" else path
-    suffix = Path(path.lower().removesuffix(".gz")).suffix
-    looks_like_json = (
-        suffix not in _TABLE_SUFFIXES and not source.window and bytes(data[:64]).lstrip()[:1] in (b"[", b"{")
-    )
-    if binary_format(data) or suffix in _TENSOR_SUFFIXES or looks_like_json:
+    suffix = format_suffix(path)
+    looks_like_json = suffix not in _TABLE_SUFFIXES and not source.window and _JSON_START.match(bytes(data[:64]))
+    if binary_format(data) or suffix in (*BINARY_SUFFIXES, ".json") or looks_like_json:
         values = pick(parse_tensors(data, name), name, source.key)
         return _numbered_columns(values, source) if source.columns else values
+    if source.key is not None:
+        raise TflError(f"{name} has no entry called {source.key}", help="choose from a table by columns", code="data")
     if source.window and suffix not in _TABLE_SUFFIXES:
         return np.frombuffer(data, np.uint8)
     table = read_table(SourceFile(name, decode_text(bytes(data), name)), source.columns, source.header)
@@ -57,22 +71,24 @@ def _read(source: Source, path: str, as_text: bool, classes: Classes) -> Array:
 
 
 def _numbered_columns(values: Array, source: Source) -> Array:
-    if values.ndim != 2 or not all(name.isdecimal() and int(name) < values.shape[1] for name in source.columns):
+    if values.ndim != 2 or not all(is_column_number(name, values.shape[1]) for name in source.columns):
         raise TflError(
             f"{source} has shape {list(values.shape)}, so columns must be numbers from 0 that fit it", code="data"
         )
     return values[:, [int(name) for name in source.columns]]
 
 
-def _class_numbers(values: Array, source: Source, classes: Classes) -> Array:
-    names = classes.setdefault("0", sorted(set(values.ravel().tolist())))
-    number = {name: i for i, name in enumerate(names)}
-    for position, name in enumerate(values.ravel().tolist()):
-        if name not in number:
-            raise TflError(
-                f"element {position} of {source} is {name!r}, a class that training did not see", code="data"
-            )
-    return np.array([number[name] for name in values.ravel().tolist()], np.int64).reshape(values.shape)
+def _numbers_for_text(values: Array, source: Source, classes: Classes) -> Array:
+    """Class numbers, unless the text is numbers in quotes."""
+    items = values.ravel().tolist()
+    distinct = dict.fromkeys(items)
+    if "0" not in classes and all("." in decimal_marks(clean(item)) for item in distinct):
+        return array_of([number_of(clean(item)) for item in items], str(source)).reshape(values.shape)
+    number = {name: i for i, name in enumerate(classes.setdefault("0", sorted(distinct)))}
+    for name in (name for name in distinct if name not in number):
+        message = f"element {items.index(name)} of {source} is {name!r}, a class that training did not see"
+        raise TflError(message, help=suggest(name, number), code="data")
+    return np.array([number[name] for name in items], np.int64).reshape(values.shape)
 
 
 def _windows(values: Array, source: Source, window: int) -> Array:

@@ -8,29 +8,39 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
 import json
 import math
-import mmap
-import shutil
+import os
 import struct
-import tempfile
-import zlib
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfl.graphio.diagnostics import TflError, byte_size, listed, suggest
-from tfl.graphio.files import decode_text, read_bytes, reading
-from tfl.graphio.limits import MAX_RANK
-from tfl.graphio.literals import array_of
+from tfl.graphio.diagnostics import Location, SourceFile, TflError, byte_size, listed, suggest
+from tfl.graphio.files import decode_text, read_bytes
+from tfl.graphio.limits import MAX_EMPTY_ROWS, MAX_RANK
+from tfl.graphio.literals import array_of, parse_json
+from tfl.graphio.unpacking import (
+    IDX_TYPES,
+    IN_MEMORY,
+    Contents,
+    binary_format,
+    check_compression,
+    file_contents,
+    parsing,
+    stream_of,
+    unpacked,
+)
 
 Array = NDArray[Any]
-Contents = bytes | memoryview | mmap.mmap
-_IN_MEMORY = 128 * 2**20  # What is unpacked beyond this goes to a temporary file.
-_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+BINARY_SUFFIXES = (".npy", ".npz", ".safetensors")
+_LONGEST_NPY_HEADER = 2**14
+_SAVE_AGAIN = "get or save it again"
 _SAFETENSORS_TYPES = {
     "BOOL": "?",
     "BF16": "<u2",
@@ -52,96 +62,23 @@ class Archive(NamedTuple):
             raise TflError(f"{self.name} holds {len(self.entries)} tensors", help=help, code="data")
         if key is not None and key not in self.entries:
             raise TflError(f"{self.name} has no entry called {key}", help=suggest(key, self.entries), code="data")
-        with _parsing(self.name):
+        with parsing(self.name):
             return self.entries[next(iter(self.entries)) if key is None else key]()
 
 
-@contextlib.contextmanager
-def _parsing(name: str) -> Iterator[None]:
-    import tokenize
-    import zipfile
-
-    try:
-        yield
-    except (
-        *(ValueError, TypeError, KeyError, IndexError, EOFError, OSError, OverflowError, RuntimeError, SyntaxError),
-        *(struct.error, zlib.error, zipfile.BadZipFile, tokenize.TokenError),
-    ) as error:
-        raise TflError(
-            f"{name} is damaged or cut short: {error}", help="get or save it again", code="damaged"
-        ) from None
-
-
-def file_contents(path: str | Path) -> Contents:
-    """A file's bytes, with any gzip undone."""
-    if str(path) == "-" or not Path(path).is_file() or Path(path).stat().st_size < 2**20:
-        data: Contents = read_bytes(path)
-    else:
-        with reading(path), open(path, "rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    if data[:2] != b"\x1f\x8b":
-        return data
-    import gzip
-
-    with _parsing(str(path)), gzip.GzipFile(fileobj=_stream(data)) as unpacked:
-        return _unpacked(unpacked)
-
-
-class _Window(io.RawIOBase):
-    """A file object over bytes that are not copied."""
-
-    def __init__(self, data: Contents) -> None:
-        self.data, self.position = memoryview(data), 0
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def readinto(self, buffer: Any) -> int:
-        piece = self.data[self.position : self.position + len(buffer)]
-        buffer[: len(piece)] = piece
-        self.position += len(piece)
-        return len(piece)
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = max(0, offset + (0, self.position, len(self.data))[whence])
-        return self.position
-
-
-def _stream(data: Contents) -> IO[bytes]:
-    return io.BufferedReader(_Window(data))
-
-
-def _unpacked(stream: Any) -> Contents:
-    start: bytes = stream.read(_IN_MEMORY)
-    if len(start) < _IN_MEMORY:
-        return start
-    with tempfile.TemporaryFile() as file:
-        file.write(start)
-        shutil.copyfileobj(stream, file)
-        file.flush()
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-def binary_format(data: Contents) -> str | None:
-    head = bytes(data[:9])
-    if head.startswith(b"\x93NUMPY"):
-        return "npy"
-    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return "npz"
-    if head[8:] == b"{" and head[4:8] == bytes(4):
-        return "safetensors"
-    return "idx" if len(head) >= 4 and head[:2] == bytes(2) and head[2] in _IDX_TYPES else None
+def format_suffix(name: str | Path) -> str:
+    return Path(str(name).lower().removesuffix(".gz")).suffix
 
 
 def parse_tensors(data: Contents, name: str) -> Array | Archive:
     """The tensor, or the named tensors, in a binary or JSON file."""
-    kind = binary_format(data)
-    suffix = Path(name.lower().removesuffix(".gz")).suffix
-    if kind is None and suffix in (".npy", ".npz", ".safetensors"):
-        raise TflError(f"{name} is not a {suffix} file, or is damaged", help="get or save it again", code="damaged")
-    with _parsing(name):
+    kind, suffix = binary_format(data), format_suffix(name)
+    if kind is None and data[:1] == b"\x80":
+        help = "save the arrays as .npz or .safetensors"
+        raise TflError(f"{name} holds pickled Python objects, which tfl never loads", help=help, code="data")
+    if kind is None and suffix in BINARY_SUFFIXES:
+        raise TflError(f"{name} is not a {suffix} file, or is damaged", help=_SAVE_AGAIN, code="damaged")
+    with parsing(name):
         return _READERS[kind or "json"](data, name)
 
 
@@ -153,7 +90,7 @@ def holds_tensors(path: Path) -> bool:
             return (
                 isinstance(value, dict) and bool(value) and not any(isinstance(item, dict) for item in value.values())
             )
-    return path.suffix.lower() in (".npy", ".npz", ".safetensors")
+    return path.suffix.lower() in BINARY_SUFFIXES
 
 
 def read_archive(path: str | Path) -> Archive:
@@ -175,15 +112,17 @@ def pick(found: Array | Archive, name: str, key: str | None) -> Array:
 
 def read_constant(path: Path, key: str | None) -> Array:
     data = file_contents(path)
-    if binary_format(data) is None and path.suffix.lower() not in (".npy", ".npz", ".safetensors"):
+    if binary_format(data) is None and path.suffix.lower() not in BINARY_SUFFIXES:
         raise TflError(f"load reads .npy, .npz and .safetensors files, and {path} is none of them", code="data")
     return native(pick(parse_tensors(data, str(path)), str(path), key))
 
 
 def native(array: Array) -> Array:
     """In this machine's byte order, with text as the one string type."""
-    if array.dtype.kind in "US":
-        return (np.strings.decode(array, errors="replace") if array.dtype.kind == "S" else array).astype("T")
+    if array.dtype.kind == "S":
+        return np.strings.decode(array, errors="replace").astype("T")
+    if array.dtype.kind == "U":
+        return array.astype(array.dtype.newbyteorder("=")).astype("T")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
@@ -192,16 +131,26 @@ def _view(data: Contents, offset: int, dtype: np.dtype[Any], shape: tuple[int, .
         raise ValueError(f"its header gives the shape {list(shape)[:20]}")
     promised, held = math.prod(shape) * dtype.itemsize, min(len(data), len(data) if end is None else end) - offset
     if promised > held or (end is not None and promised != end - offset):
-        raise ValueError(f"its header promises {byte_size(promised)} of data, and it holds {byte_size(max(held, 0))}")
-    return np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
+        raise ValueError(f"its header promises {promised:,} bytes of data, and it holds {max(held, 0):,}")
+    if not promised and math.prod(filter(None, shape)) > MAX_EMPTY_ROWS:
+        raise ValueError(f"its header gives the shape {list(shape)}, and it holds no data")
+    array = np.frombuffer(data, dtype, math.prod(shape), offset)
+    if dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:  # Kernels count on a boolean being 0 or 1.
+        array = array.view(np.uint8) != 0
+    if dtype.kind == "U":
+        codes = array.view(f"{dtype.byteorder}u4")
+        if ((codes > 0x10FFFF) | (codes >> 11 == 0xD800 >> 11)).any():
+            raise ValueError("its text is not valid Unicode")
+    return array.reshape(shape)
 
 
 def _read_npy(data: Contents, name: str) -> Array:
-    stream, formats = _stream(data), np.lib.format
+    stream, formats = io.BytesIO(data[:_LONGEST_NPY_HEADER]), np.lib.format
     read_header: Any = (
         formats.read_array_header_1_0 if formats.read_magic(stream) == (1, 0) else formats.read_array_header_2_0
     )
-    shape, column_major, dtype = read_header(stream)
+    with warnings.catch_warnings(action="ignore"):  # numpy remarks on the headers of Python 2.
+        shape, column_major, dtype = read_header(stream)
     if dtype.kind not in "fiubUS" or (dtype.kind == "f" and dtype.itemsize > 8):
         what = "pickled Python objects, which tfl never loads" if dtype.hasobject else f"values of type {dtype}"
         raise TflError(f"{name} holds {what}", help="save it as an array of numbers or text", code="data")
@@ -213,14 +162,18 @@ def _read_npy(data: Contents, name: str) -> Array:
 def _read_npz(data: Contents, name: str) -> Archive:
     import zipfile
 
-    archive = zipfile.ZipFile(_stream(data))
+    archive = zipfile.ZipFile(stream_of(data))
+    packed = os.path.getsize(name) if os.path.isfile(name) else len(data)  # Before any gzip around it was undone.
+    check_compression(name, packed, sum(entry.file_size for entry in archive.infolist()))
 
     def read(entry: zipfile.ZipInfo) -> Array:
-        if entry.compress_type == zipfile.ZIP_STORED and entry.file_size > _IN_MEMORY:
+        if entry.compress_type == zipfile.ZIP_STORED and entry.file_size > IN_MEMORY:
             start = entry.header_offset + 30 + sum(struct.unpack_from("<HH", data, entry.header_offset + 26))
             return _read_npy(memoryview(data)[start : start + entry.file_size], name)
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # Others unpack with no bound.
+            raise TflError(f"{name} is compressed in a way that numpy never uses", help=_SAVE_AGAIN, code="data")
         with archive.open(entry) as member:
-            return _read_npy(_unpacked(member), name)
+            return _read_npy(unpacked(member, name, lambda: packed), name)
 
     arrays = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
     if archive.infolist() and not arrays:
@@ -232,8 +185,13 @@ def _read_npz(data: Contents, name: str) -> Archive:
 def _read_safetensors(data: Contents, name: str) -> Archive:
     """By hand, because the library's numpy reader copies each tensor and refuses bfloat16."""
     start = 8 + struct.unpack_from("<Q", data)[0]
-    header = dict(json.loads(bytes(data[8:start])))
+    if start > len(data):
+        raise ValueError(f"it promises a header of {byte_size(start)}, and it holds {byte_size(len(data))}")
+    header = dict(parse_json(bytes(data[8:start]).decode(), name))
     metadata = dict(header.pop("__metadata__", None) or {})
+    spans = sorted(span for entry in header.values() if (span := list(entry["data_offsets"]))[0] != span[1])
+    if any(earlier[1] > later[0] for earlier, later in itertools.pairwise([[0, 0], *spans])):
+        raise ValueError("its tensors overlap")
 
     def read(entry: dict[str, Any]) -> Array:
         if entry["dtype"] not in _SAFETENSORS_TYPES:
@@ -249,16 +207,19 @@ def _read_safetensors(data: Contents, name: str) -> Archive:
 
 def _read_idx(data: Contents, name: str) -> Array:
     code, rank = data[2], data[3]
-    return _view(data, 4 + 4 * rank, np.dtype(_IDX_TYPES[code]), struct.unpack_from(f">{rank}I", data, 4))
+    return _view(data, 4 + 4 * rank, np.dtype(IDX_TYPES[code]), struct.unpack_from(f">{rank}I", data, 4), len(data))
 
 
 def _read_json(data: Contents, name: str) -> Array | Archive:
+    source = SourceFile(name, decode_text(bytes(data), name))
     try:
-        value = json.loads(decode_text(bytes(data), name))
+        value = parse_json(source.text, name)
     except json.JSONDecodeError as error:
-        raise TflError(
-            f"{name} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}", code="data"
-        ) from None
+        if not source.text.strip():
+            raise TflError(f"{name} is empty", help=_SAVE_AGAIN, code="data") from None
+        help = "write one list or mapping, with double quotes, no comments and no comma after the last item"
+        place = Location(source, error.lineno, error.colno)
+        raise TflError(f"{name} is not valid JSON: {error.msg}", place, help, "data") from None
     if isinstance(value, dict):
         return Archive(
             name, {key: functools.partial(array_of, item, f"{name}:{key}") for key, item in value.items()}, {}

@@ -51,9 +51,9 @@ def convert(values: Array, dtype: DType, what: str) -> Array:
     if (values.dtype.kind in "TUS") != (dtype.kind == "T") and values.size:
         found = "text" if values.dtype.kind in "TUS" else "numbers"
         raise TflError(f"{what} must be {dtype_name(dtype)}, and holds {found}", code="feed")
-    if dtype.kind in "iub" and (wrong := misfit(values, dtype)) is not None:
-        raise TflError(f"{what} must be {dtype_name(dtype)}, which cannot hold {wrong}", code="feed")
-    with np.errstate(over="raise"):
+    with np.errstate(over="raise", invalid="ignore"):  # A file may hold a NaN of the kind that signals.
+        if dtype.kind in "iub" and (wrong := misfit(values, dtype)) is not None:
+            raise TflError(f"{what} must be {dtype_name(dtype)}, which cannot hold {wrong}", code="feed")
         try:
             return values.astype(dtype)
         except FloatingPointError:

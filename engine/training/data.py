@@ -105,7 +105,10 @@ def open_dataset(graph: Graph, sources: Mapping[str, tuple[Source, Path]], class
     for name, (source, folder) in sources.items():
         ref = feed_target(graph, name, "data")
         found = classes.get(name, {})
-        columns[ref] = _column(ref, source, open_source(source, folder, declared_dtype(ref) == STRING, found))
+        train = graph.document.train
+        in_file = train is not None and source in (*train.data.values(), *train.validation.values())
+        roots = graph.document.roots if in_file else None  # What the user types may lie anywhere.
+        columns[ref] = _column(ref, source, open_source(source, folder, declared_dtype(ref) == STRING, found, roots))
         classes |= {name: found} if found else {}
     for ref, column in columns.items():
         if column.source.window:  # Windows from one file are equally many.

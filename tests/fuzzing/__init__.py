@@ -1,4 +1,4 @@
-"""Seeded fuzzing of the readers. To run it for longer: `PYTHONPATH=tests python -m fuzzing --minutes 10 [READER...]`."""
+"""Seeded fuzzing of the readers. For longer: `PYTHONPATH=tests python -m fuzzing --minutes 10 [READER...]`."""
 
 from fuzzing.binaries import checkpoint_case, idx_case
 from fuzzing.graphs import expression_case, graph_case

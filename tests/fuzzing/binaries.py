@@ -15,7 +15,23 @@ from tfl.graphio.checkpoint import checksum
 from tfl.graphio.tensors import read_archive
 
 _SIZES = [0, 1, 1, 2, 2, 3, 3, 6, 2**16, 2**31, 2**32 - 1]
-_NPY_TYPES = ["<f4", ">f8", "<f2", "<f16", "<i8", ">u2", "|b1", "<U1", ">U2", "|S2", "<U0", "|O", "<c8", "<M8[s]", "|V4"]
+_NPY_TYPES = [
+    "<f4",
+    ">f8",
+    "<f2",
+    "<f16",
+    "<i8",
+    ">u2",
+    "|b1",
+    "<U1",
+    ">U2",
+    "|S2",
+    "<U0",
+    "|O",
+    "<c8",
+    "<M8[s]",
+    "|V4",
+]
 _SAFETENSORS_TYPES = ["F32", "F64", "F16", "BF16", "BOOL", "I64", "U8", "U64", "F8_E4M3"]
 _STATE_KEYS = ["step", "seed", "position", "averages", "classes", "unset", "strings", "state", "0", "species"]
 _CHECKPOINT = FIXTURES / "run/checkpoints/step-00000003.safetensors"
@@ -85,7 +101,9 @@ def _checkpoint(rng):
     record = {key: value for key, value in json.loads(header["__metadata__"]["tfl"]).items() if key != "checksum"}
     if sometimes(rng, 0.3):
         header = rearranged(rng, header, values=_SAFETENSORS_TYPES)
-        return _framed({key: value for key, value in header.items() if key != "__metadata__" or rng.random() < 0.5}, data)
+        return _framed(
+            {key: value for key, value in header.items() if key != "__metadata__" or rng.random() < 0.5}, data
+        )
     if sometimes(rng, 0.3):
         name, header, tensors = rng.choice(sorted(tensors)), dict(header), dict(tensors)
         shape, dtype = rng.choice([[-1], [1, -1]]), rng.choice([("F32", "<f4"), ("I32", "<i4"), ("F16", "<f2")])

@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import re
+import warnings
 
 import numpy as np
 import yaml
@@ -58,7 +59,8 @@ def _made_up(rng, names, depth=2):
 def changed_expression(rng, text, names):
     """One part replaced or wrapped, or one call given another function or a further keyword."""
     try:
-        parts = [node for node in ast.walk(ast.parse(text, mode="eval")) if isinstance(node, ast.expr)]
+        with warnings.catch_warnings(action="ignore"):
+            parts = [node for node in ast.walk(ast.parse(text, mode="eval")) if isinstance(node, ast.expr)]
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         parts = []
     if not parts or not text.isascii() or "\n" in text or sometimes(rng, 0.08):

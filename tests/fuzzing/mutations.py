@@ -6,9 +6,36 @@ import gzip
 # Small or vast. Sizes in between would only make the work slow.
 INTEGERS = [0, 1, 2, 3, 4, 7, 16, 17, -1, -2, -9, 255, 10**12, 2**32, 2**62, 2**63 - 1, 2**63, -(2**63), 2**64, 10**40]
 FLOATS = [0.0, -0.0, 0.5, 1.0, -1.5, 1e-320, 1e39, 1e308, float("inf"), float("-inf"), float("nan")]
-TEXTS = ["", " ", "x", "é", "😀", "\0", "\ud800", "a\nb", "a.b", "a/b", "x:1", "²", "٣", "-", "..", "*", "%s{0}", "9" * 5000]
+TEXTS = [
+    "",
+    " ",
+    "x",
+    "é",
+    "😀",
+    "\0",
+    "\ud800",
+    "a\nb",
+    "a.b",
+    "a/b",
+    "x:1",
+    "²",
+    "٣",
+    "-",
+    "..",
+    "*",
+    "%s{0}",
+    "9" * 5000,
+]
 VALUES = [*INTEGERS, *FLOATS, *TEXTS, None, True, False, [], [[]], [None], [1, [2]], ["x"], {}, {"x": 1}]
-PUNCTUATION = [*"[](){},:;*&!|>'\"-.#%@`?\\=0 \t\n\r\x1a\x85\xa0\u2028\ufeff", ": ", "\n  ", "---\n", "<<: ", "&a ", "*a"]
+PUNCTUATION = [
+    *"[](){},:;*&!|>'\"-.#%@`?\\=0 \t\n\r\x1a\x85\xa0\u2028\ufeff",
+    ": ",
+    "\n  ",
+    "---\n",
+    "<<: ",
+    "&a ",
+    "*a",
+]
 ENCODINGS = ["utf-8"] * 12 + ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "shift_jis"]
 
 
