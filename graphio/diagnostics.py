@@ -104,6 +104,8 @@ def warning(
 def did_you_mean(word: str, candidates: Iterable[str]) -> str | None:
     import difflib
 
+    if len(word) > 200:  # Comparing takes the square of the length.
+        return None
     by_folded = {name.casefold(): name for name in candidates if abs(len(name) - len(word)) <= max(4, len(word))}
     matches = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.6)
     return f"did you mean {by_folded[matches[0]]}?" if matches else None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import bisect
+import itertools
 import math
 import re
 import warnings
@@ -133,10 +135,13 @@ class _Parser:
             return self._name(self.text, self._locate(0, len(self.text)))
         # Python takes `010` for a mistake; here it is ten. Blanks keep the columns in place.
         code = _LEADING_ZEROS.sub(lambda match: match[1] or " " * len(match[0]), self.text)
-        if "\n" in code or code.startswith(" "):
-            code = re.sub(r"""("[^"]*"|'[^']*')|#.*|\n""", lambda match: match[1] or " " * len(match[0]), code)
+        if "\n" in code or "\r" in code or code.startswith(" "):
+            code = re.sub(r"""("[^"]*"|'[^']*')|#.*|[\r\n]""", lambda match: match[1] or " " * len(match[0]), code)
         self.indent = len(code) - len(code.lstrip())
         self.code = code.lstrip()
+        # The parser counts bytes.
+        sizes = () if self.code.isascii() else (len(character.encode(errors="replace")) for character in self.code)
+        self.byte_offsets = list(itertools.accumulate(sizes))
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(self.code, mode="eval")
@@ -175,17 +180,17 @@ class _Parser:
         if self.verbatim:
             return Location(at.source, at.line, at.column + self.scalar.quoted + start, end - start)
         # Folding or escapes moved the characters, so look for the piece near the scalar's start.
-        piece = self.text[start:end][:40].partition("\n")[0]
+        piece = self.text[start : min(end, start + 40)].partition("\n")[0]
         for number in range(at.line, at.line + (1 if at.width else 20)):
             found = at.source.line(number).find(piece, at.column - 1 if number == at.line else 0)
             if found >= 0 and piece:
                 return Location(at.source, number, found + 1, end - start)
         return at
 
-    def _span(self, node: ast.expr) -> tuple[int, int]:
+    def _span(self, node: ast.expr | ast.keyword) -> tuple[int, int]:
         start, end = node.col_offset, node.end_col_offset or node.col_offset
-        if not self.code.isascii():  # The parser counts bytes.
-            start, end = (len(self.code.encode()[:offset].decode()) for offset in (start, end))
+        if self.byte_offsets:
+            start, end = (bisect.bisect_right(self.byte_offsets, offset) for offset in (start, end))
         return start + self.indent, end + self.indent
 
     def _name(self, text: str, location: Location) -> Expression:
@@ -199,6 +204,10 @@ class _Parser:
         start, end = self._span(node)
         return re.sub(r"[\s()]", "", self.text[start:end]) if isinstance(root, ast.Name) else None
 
+    def _keyword(self, keyword: ast.keyword) -> str:
+        start, end = self._span(keyword)
+        return self.text[start:end].partition("=")[0].strip() if self.byte_offsets else keyword.arg or ""
+
     def _convert(self, node: ast.expr, depth: int, chain: int) -> Expression:
         if depth > MAX_NESTING or chain > MAX_OPERATOR_CHAIN:
             raise self._too_deep()
@@ -209,15 +218,22 @@ class _Parser:
 
         match node:
             case ast.Constant(value) if not isinstance(value, bytes | complex):
-                return Literal(value, at)
+                return _constant(value, at)
             case ast.Name() | ast.Attribute() if name := self._dotted(node):
                 return self._name(name, at)
-            case ast.BinOp(left, operator, right):
-                return self._operator(operator, [self._convert(left, depth, chain + 1), inner(right)], at)
+            case ast.BinOp():
+                links = []  # In a loop, since a long sum nests deeper than Python's stack.
+                while isinstance(node, ast.BinOp):
+                    links.append(node)
+                    node = node.left
+                result = self._convert(node, depth, chain + len(links))
+                for link in reversed(links):
+                    result = self._operator(link.op, [result, inner(link.right)], self._locate(*self._span(link)))
+                return result
             case ast.UnaryOp(ast.UAdd(), operand):
                 return inner(operand)
             case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as value)) if not isinstance(value, bool):
-                return Literal(-value, at)
+                return _constant(-value, at)
             case ast.UnaryOp(operator, operand):
                 return self._operator(operator, [inner(operand)], at)
             case ast.Compare(left, [operator], [right]):
@@ -227,7 +243,7 @@ class _Parser:
             case ast.List(elements) | ast.Tuple(elements):
                 return ListOf([inner(element) for element in elements], at)
             case ast.Call(function, args, keywords) if name := self._dotted(function):
-                named = {keyword.arg: inner(keyword.value) for keyword in keywords if keyword.arg}
+                named = {self._keyword(keyword): inner(keyword.value) for keyword in keywords if keyword.arg}
                 if len(named) < len(keywords):
                     raise TflError("each keyword argument must be given once, by name", at, code="syntax")
                 return _call(name, [inner(arg) for arg in args], named, at)
@@ -250,6 +266,14 @@ class _Parser:
         if type(operator) not in OPERATORS:
             raise _refusal(operator, at)
         return Call(OPERATORS[type(operator)], args, {}, at, operator=True)
+
+
+def _constant(value: Any, at: Location) -> Literal:
+    if isinstance(value, int) and value.bit_length() > 1024:
+        raise TflError("this integer is too large for any type", at, code="type")
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise TflError("this text is not valid Unicode", at, "write the character itself, or as \\U0001F600", "syntax")
+    return Literal(value, at)
 
 
 def _call(function: str, args: list[Expression], keywords: dict[str, Expression], at: Location) -> Expression:

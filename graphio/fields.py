@@ -18,7 +18,8 @@ class Reference(NamedTuple):
 
 def wrong_value(tree: Tree, what: str, expected: str) -> TflError:
     found = (tree.text or "nothing") if isinstance(tree, Scalar) else f"a {_KINDS[type(tree)]}"
-    return TflError(f"{what} must be {expected}, not {found}", tree.location, code="format")
+    help = "quotes make it text, so remove them" if isinstance(tree, Scalar) and tree.quoted and tree.text else None
+    return TflError(f"{what} must be {expected}, not {found}", tree.location, help, "format")
 
 
 _KINDS = {Sequence: "list", Mapping: "mapping"}

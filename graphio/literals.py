@@ -68,7 +68,9 @@ def array_of(value: Any, what: str, as_text: bool = False) -> NDArray[Any]:
         )
     if kinds != {str} and not kinds <= {bool, int, float}:
         at, odd = next((at, item) for at, item in enumerate(items) if type(item) not in (bool, int, float))
-        shown = {list: "a list", dict: "a mapping"}.get(type(odd)) or json.dumps(odd, default=str)[:40]
+        shown = (
+            "a list" if type(odd) is list else "a mapping" if type(odd) is dict else json.dumps(odd, default=str)[:40]
+        )
         where = f" at {list(map(int, np.unravel_index(at, shape)))}" if shape else ""
         message = f"{what} must hold only numbers or only text, evenly nested, and it holds {shown}{where}"
         raise TflError(message, code="data")

@@ -120,7 +120,7 @@ def read_constant(path: Path, key: str | None) -> Array:
 def native(array: Array) -> Array:
     """In this machine's byte order, with text as the one string type."""
     if array.dtype.kind == "S":
-        return np.strings.decode(array, errors="replace").astype("T")
+        return np.array([item.decode(errors="replace") for item in array.flat], "T").reshape(array.shape)
     if array.dtype.kind == "U":
         return array.astype(array.dtype.newbyteorder("=")).astype("T")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

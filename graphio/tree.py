@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,9 +52,12 @@ _WORDS: dict[str, bool | float | None] = {
 }
 _JSON_WORDS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,400}")
-_BASED_INTEGER = re.compile(r"0o[0-7]+|0x[0-9a-fA-F]+")
+_BASED_INTEGER = re.compile(r"0o[0-7]{1,400}|0x[0-9a-fA-F]{1,400}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
+_NO_BREAK_SPACE = re.compile(r"""("[^"\n]*"|'[^'\n]*')|\xa0""")
+_CHARACTERS_A_NODE = 8  # What an alias repeats may be one long expression.
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 
 
@@ -63,17 +67,41 @@ def read_tree(source: SourceFile) -> Tree | None:
     is_json = source.path.lower().endswith(".json") or text.lstrip().startswith("{")
     if is_json:  # The two ways in which JSON is not YAML 1.1.
         text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text.replace("\t", " "))
+    if "\xa0" in text:  # Web pages indent and space with it.
+        text = _NO_BREAK_SPACE.sub(lambda match: match[1] or " ", text)
     builder = _TreeBuilder(source, {**_WORDS, **_JSON_WORDS} if is_json else _WORDS)
     try:
-        for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        if text.count(":") > MAX_NODES:
+            _count_entries(source, text)
+        for event in yaml.parse(text, Loader=_LOADER):
             builder.take(event)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(source, error, "JSON" if is_json else "YAML") from None
+    except UnicodeError:
+        raise TflError(f"{source.path} is not valid Unicode", help="write it as UTF-8", code="encoding") from None
     except yaml.reader.ReaderError as error:
         before = text.encode()[: error.position].decode(errors="ignore")
         place = Location(source, before.count("\n") + 1, len(before.rpartition("\n")[2]) + 1)
         raise TflError("this control character is not allowed", place, "remove it", "syntax") from None
     return builder.root
+
+
+def _count_entries(source: SourceFile, text: str) -> None:
+    """Refuses too many nodes in a fraction of the time and memory that their tree would take."""
+    counts = [0]  # Of the keys and values in each mapping that is open. A list's starts too low to reach the limit.
+    starts = {yaml.MappingStartEvent: 0, yaml.SequenceStartEvent: -len(text)}
+    events: Iterable[Any] = yaml.parse(text, Loader=_LOADER)
+    for event in events:
+        counts[-1] += 1
+        if (kind := type(event)) in starts:
+            counts.append(starts[kind])
+        elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
+            counts.pop()
+        elif counts[-1] > 2 * MAX_NODES:
+            place = Location(source, event.start_mark.line + 1, event.start_mark.column + 1)
+            raise TflError(f"the file has more than the limit of {MAX_NODES:,} nodes", place, code="limit")
+        if len(counts) > MAX_NESTING + 1:
+            return
 
 
 def is_plain_text(text: str) -> bool:
@@ -97,6 +125,10 @@ def _syntax_error(source: SourceFile, error: yaml.MarkedYAMLError, language: str
     line = source.line(mark.line + 1)
     if "\t" in line[: len(line) - len(line.lstrip())]:
         help = "indent with spaces, not tabs"
+    elif language == "JSON" and re.search(r"(^|\s)/[/*]", source.text):
+        help = "JSON has no comments: remove them, or write the graph in YAML"
+    elif "unknown escape" in problem or "hexdecimal" in problem:
+        help = "between double quotes, write a backslash twice, or use / in a path"
     elif language == "YAML" and (quoted := quoting_help(line)):
         help = quoted
     elif opened and unclosed:
@@ -133,7 +165,8 @@ class _TreeBuilder:
     def take(self, event: Any) -> None:
         kind = type(event)
         if kind is yaml.ScalarEvent:
-            self._finish(self._scalar(event), event.anchor, self.count, 0)
+            self.count += (weight := len(event.value) // _CHARACTERS_A_NODE)
+            self._finish(self._scalar(event), event.anchor, self.count - weight, 0)
         elif kind is yaml.SequenceStartEvent or kind is yaml.MappingStartEvent:
             location = self._locate(event)
             self._check_tag(event, location)

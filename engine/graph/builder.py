@@ -23,6 +23,7 @@ from tfl.graphio.files import confined_path
 from tfl.graphio.limits import MAX_NODES
 
 MOST_ERRORS = 100
+_FORECAST_MARGIN = 2  # The copies of a place need not all be as large as the first.
 
 
 class GiveUp(Exception):
@@ -44,10 +45,10 @@ class GraphBuilder:
 
         self.graph = Graph(document, load)
         self.tracer = Tracer(self.graph)
-        self.errors: list[Diagnostic] = list(document.errors)
+        self.errors: list[Diagnostic] = document.errors[:MOST_ERRORS]
         self.reserved: set[str] = set()  # Names that definitions will take, which automatic names must avoid.
         self._reported: set[object] = set()
-        self._size = 0
+        self._size = self._turns = 0
 
     def report(self, error: TflError, place: Place | None = None) -> Value:
         for diagnostic in error.diagnostics:
@@ -62,10 +63,16 @@ class GraphBuilder:
             raise GiveUp
         return FAILED
 
-    def expect(self, count: int, location: Location) -> None:
-        """Refuses at once if `count` more nodes would pass the limit."""
-        if self._size + count > MAX_NODES:
-            raise TflError(f"the graph expands to more than the limit of {MAX_NODES:,} nodes", location, code="limit")
+    def expect(self, count: int, location: Location, place: Place) -> None:
+        """Refuses at once if `count` more nodes, here or at each copy of this place, would pass the limit."""
+        if self._size + count > MAX_NODES or count * place.copies > _FORECAST_MARGIN * MAX_NODES:
+            raise _too_many_nodes(location)
+
+    def take_turn(self, location: Location) -> None:
+        """Counts a block call or a comprehension's item, which takes time even if it makes no node."""
+        self._turns += 1
+        if self._turns > MAX_NODES:
+            raise _too_many_nodes(location)
 
     def automatic_name(self, place: Place, op: str) -> Naming:
         while True:
@@ -77,11 +84,12 @@ class GraphBuilder:
         """A new node's result: a Ref, or a list of them."""
         if has_failed(list(args.values())):
             return FAILED
-        self.expect(1, location)
+        self.expect(1, location, place)
         self._size += 1
         node = Node(name or self.automatic_name(place, op).name, OPS[op], args, location)
         if name is None and location.width and not location.source.shipped:
-            text = location.source.line(location.line)[location.column - 1 :][: location.width]
+            start = location.column - 1
+            text = location.source.line(location.line)[start : start + min(location.width, 41)]
             node.label = text if len(text) <= 40 else text[:37] + "..."
         node.owner, node.order, node.calls = name or place.owner.path.name, place.owner.next_order(), place.frame.calls
         node.device = place.device
@@ -137,6 +145,11 @@ class GraphBuilder:
             raise unknown
         self.graph.structural.update(needed_by(refs_in(value)))
         return result
+
+
+def _too_many_nodes(location: Location) -> TflError:
+    help = "loop with scan or while_loop, whose block is expanded only once"
+    return TflError(f"the graph expands to more than the limit of {MAX_NODES:,} nodes", location, help, "limit")
 
 
 def _check_shareable(first: Node, second: Node) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from tfl.engine.graph.builder import GraphBuilder
 from tfl.engine.graph.calls import AS_PASSED, expand_call
+from tfl.engine.graph.forecast import alike_calls, checked_list
 from tfl.engine.graph.nodes import UNKNOWN, Dimension, Ref, Value, refs_in
 from tfl.engine.graph.scheduler import Evaluation, Lull, Scheduler, Task
 from tfl.engine.graph.scopes import FAILED, Binding, Frame, Naming, Owner, Place, Word, has_failed
@@ -31,6 +32,7 @@ from tfl.graphio.expressions import (
 )
 
 _ALWAYS_TEXT = ("str", "Dimensions")  # Kinds of parameter for which a bare word is never a node.
+_MOST_COMPARED = 50_000  # Names looked through for near misses, over all errors.
 
 
 class Expander:
@@ -137,15 +139,16 @@ class Expander:
                 case Call():
                     return (yield from expand_call(self, expression, place, name))
                 case ListOf():
-                    return (
-                        yield from self.evaluate_all(expression.items, place, "" if reading == AS_PASSED else reading)
-                    )
+                    reading = "" if reading == AS_PASSED else reading
+                    items = yield from self.evaluate_all(expression.items, place, reading)
+                    return checked_list(items, expression.location)
                 case Slice():
                     return slice(*(yield from self.evaluate_all(expression.bounds, place)))
                 case Conditional():
                     holds = yield from self._holds(expression.condition, place)
                     chosen = expression.if_true if holds else expression.if_false
-                    return FAILED if holds is FAILED else (yield from self.evaluate(chosen, place, name, reading))
+                    inner = place._replace(alike=alike_calls([chosen]))
+                    return FAILED if holds is FAILED else (yield from self.evaluate(chosen, inner, name, reading))
                 case Comprehension():
                     return (yield from self._comprehension(expression, place))
         except TflError as error:
@@ -172,21 +175,24 @@ class Expander:
         over, at = (yield from self.evaluate(expression.over, place)), expression.over.location
         if has_failed(over):
             return FAILED
-        values = []
-        for item in over if isinstance(over, list) else self._rows(over, at, place):
+        values, items = [], over if isinstance(over, list) else list(self._rows(over, at, place))
+        self.builder.expect(len(items), at, place)
+        place = place.repeated(len(items)) if expression.condition is None else place
+        for item in items:
+            self.builder.take_turn(at)
             parts = [item] if len(expression.names) == 1 else self.unpack(item, len(expression.names), at, place)
             inner = place._replace(locals={**place.locals, **dict(zip(expression.names, parts, strict=True))})
             holds = True if expression.condition is None else (yield from self._holds(expression.condition, inner))
             if holds:
                 values.append(FAILED if holds is FAILED else (yield from self.evaluate(expression.element, inner)))
-        return values
+        return checked_list(values, expression.location)
 
     def _rows(self, value: Value, location: Location, place: Place) -> Iterator[Value]:
         tensor = value.checked if isinstance(value, Ref) else None
         if not isinstance(tensor, Tensor) or tensor.rank == 0 or is_symbolic(tensor.shape[0]):
             message = "a comprehension needs a list whose length is known while the graph is built"
             raise TflError(message, location, "to loop over a fed axis, use scan", "not-static")
-        self.builder.expect(tensor.shape[0], location)
+        self.builder.expect(tensor.shape[0], location, place)
         if value.node.op.name == "range" and value.node.args.get("dtype") is None:  # Its numbers adapt, as in Python.
             yield from self.builder.static(value, "Static", "this range", location)
         else:
@@ -265,11 +271,12 @@ class Expander:
         return {word for line in lines if "placeholder" in line for word in re.findall(r"\w+", line.partition("[")[2])}
 
     def _advice(self, text: str, place: Place) -> str:
-        frame = place.frame
+        frame, fallback = place.frame, f"define it under nodes, or write constant('{text}') for a string"
+        if len(self.builder.errors) * len(self.bindings) > _MOST_COMPARED:
+            return fallback
         visible = [*place.locals, *frame.parameters, *frame.bindings, *self.file_frame(frame.document).bindings]
         visible += [*self.graph.dimensions, *(self.bindings if "." in text else ())]
         if find_op(text):
             return f"{text} is an op: call it, as {text}(...)"
         own = place.owner.path.name.rpartition(".")[2]
-        fallback = f"define it under nodes, or write constant('{text}') for a string"
         return did_you_mean(text, (name for name in visible if name not in (own, RETURN))) or fallback

@@ -77,6 +77,11 @@ class Place(NamedTuple):
     device: str | None = None
     body: Body | None = None
     locals: Mapping[str, Value] = {}  # A comprehension's variables.
+    copies: int = 1  # About how often the loops and calls around it will expand this expression.
+    alike: Mapping[str, int] = {}  # The functions that its block, or its branch of a conditional, calls several times.
+
+    def repeated(self, count: int) -> Place:
+        return self._replace(copies=self.copies * count) if count > 1 else self
 
 
 @dataclass(frozen=True)

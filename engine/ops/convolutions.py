@@ -49,6 +49,7 @@ class _Layout:
             values = [values[axis] for axis in self.spatial]
         require(len(values) in (1, count), f"needs 1, {count} or {count + 2} numbers for {name}")
         require(not any(is_negative(value - 1) for value in values), f"needs {name} of at least 1")
+        require(all(is_symbolic(value) or value < 2**31 for value in values), f"needs {name} below 2 ** 31")
         return tuple(values) * (count // len(values))
 
     def sliding(

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 Shape = tuple[int, ...]
 _Terms = dict[tuple[str, ...], int]  # A polynomial: each product of names has a coefficient.
+_LONGEST = 2000  # A size whose formula outgrows this waits until it is fed, since formulas can double at each node.
 
 
 class NotKnownYet(Exception):
@@ -33,6 +34,8 @@ class Sym:
         return _size(terms)
 
     def __mul__(self, other: Any) -> Any:
+        if sum(map(len, self.terms)) * sum(map(len, _terms(other))) > _LONGEST:
+            raise NotKnownYet
         return sum(
             _size({tuple(sorted(mine + theirs)): a * b})
             for mine, a in self.terms.items()
@@ -91,6 +94,8 @@ class Sym:
 
 
 def symbol(name: str) -> Any:
+    if len(name) > _LONGEST and " " in name:
+        raise NotKnownYet
     return Sym({(name,): 1})
 
 

@@ -119,7 +119,7 @@ class _Simplifier:
         if (rule := _RULES.get(prim)) and (simpler := rule(self, inputs, like, **attrs)):
             return self.grown(simpler, like.shape)
         foldable = inputs and prim in REFERENCE and all(tensor.prim == "constant" for tensor in inputs)
-        if foldable and like.size <= max(_SMALL, sum(tensor.size for tensor in inputs)):
+        if foldable and like.size <= max(_SMALL, sum(tensor.size for tensor in set(inputs))):
             with np.errstate(all="ignore"):
                 value = kernel_for(Instr(prim, inputs, [like.like()], attrs))(*map(_value, inputs))
             return self.constant(np.asarray(value))

@@ -36,7 +36,7 @@ def declared_dtype(ref: Ref) -> DType | None:
     if isinstance(ref.checked, Tensor):
         return None if ref.checked.weak else ref.checked.dtype
     if ref.node.op.name == "placeholder":
-        return DTYPES[str(ref.node.args.get("dtype", "float32")).lower()]
+        return DTYPES.get(str(ref.node.args.get("dtype", "float32")).lower())
     return None
 
 
