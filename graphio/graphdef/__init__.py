@@ -1,0 +1,1 @@
+"""Imports TensorFlow GraphDef files."""
