@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 from tfl.cli.main import CHECK_FAILED
 from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, Shared, shared_options
+from tfl.cli.ranks import current_world, on_workers
 from tfl.cli.rendering import note, print_json, print_table
 from tfl.devices.discovery import usable_opencl
-from tfl.engine.graph.nodes import Graph
 from tfl.engine.graph.objective import build_objective
+from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.benchmark import Benchmark
 from tfl.engine.runtime.inputs import dimension_sizes, generate_inputs
 from tfl.engine.runtime.lowering import Mode
@@ -55,7 +57,8 @@ _PROFILE_ROWS = 25
     show_default=True,
     help="How much slower is allowed.",
 )
-@shared_options("feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
+@shared_options("devices", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
+@on_workers
 def bench_command(
     file: str,
     devices: tuple[str, ...],
@@ -77,16 +80,19 @@ def bench_command(
     graph, checkpoint, before = shared.graph(file), shared.checkpoint(), _read_baseline(baseline) if baseline else {}
     feeds = shared.feed_values(graph, checkpoint)
     results: list[dict[str, Any]] = []
-    for device in devices or ["numpy", *usable_opencl()]:
-        session = shared.session(graph, checkpoint, device)
+    world, replicas = current_world(), shared.replicas(graph) if train else ALONE
+    if tune and (world.size > 1 or shared.device_list):
+        raise click.UsageError("--tune works on one device at a time, so it cannot have --devices or several workers")
+    for device in ["numpy"] if shared.device_list else devices or world.broadcast(("numpy", *usable_opencl())):
+        session = shared.session(graph, checkpoint, device, replicas)
         session.expected_steps = _EXPECTED_STEPS
-        benchmark = Benchmark(session, _step(graph, session, shared, feeds, train))
+        benchmark = Benchmark(session, generated_step(session, shared, feeds, train, replicas), world)
         if tune:
             note(f"{device}: tuning found faster schedules for {counted(benchmark.tune(seconds), 'kernel')}")
         result = benchmark.measure(seconds)
         if old := before.get(result["device"]):
             for _ in range(_ATTEMPTS - 1):
-                if result["median_ms"] > old * (1 + tolerance / 100):
+                if world.broadcast(result["median_ms"] > old * (1 + tolerance / 100)):
                     result = min(result, benchmark.measure(seconds), key=lambda measured: measured["median_ms"])
             result |= {"baseline_ms": old, "change_percent": 100 * (result["median_ms"] / old - 1)}
         results.append(result | ({"profile": benchmark.profile(seconds / 2)} if profile else {}))
@@ -102,17 +108,23 @@ def bench_command(
     return CHECK_FAILED if slower else 0
 
 
-def _step(graph: Graph, session: Session, shared: Shared, feeds: dict[str, Any], train: bool) -> Callable[[], object]:
+def generated_step(
+    session: Session, shared: Shared, feeds: dict[str, Any], train: bool, replicas: World = ALONE
+) -> Callable[[], object]:
+    """A step on the feeds, with made-up values for the other placeholders."""
+    graph = session.graph
     if train:
-        from tfl.engine.training.steps import TrainingStep
+        from tfl.engine.training.data import share_of
+        from tfl.engine.training.job import training_mode
+        from tfl.engine.training.steps import TrainingStep, shared_out
 
-        step = TrainingStep(session, objective := build_objective(graph, check_loss=False))
-        return functools.partial(
-            step,
-            generate_inputs(
-                graph, objective.all_fetches, session.conformed(feeds), shared.dims, step.mode, session.seed
-            ),
-        )
+        mode = training_mode(objective := build_objective(graph, check_loss=False))
+        batch = generate_inputs(graph, objective.all_fetches, session.conformed(feeds), shared.dims, mode, session.seed)
+        step = TrainingStep(session, objective, shared_out(mode, batch, replicas))
+        if replicas.size == 1:
+            return functools.partial(step, batch)
+        rows, share = share_of(np.arange(next((len(x) for x in batch.values() if x.ndim), 1)), replicas)
+        return functools.partial(step, {ref: x[rows] if x.ndim else x for ref, x in batch.items()}, share)
     fetches = [graph.require(name, "--fetch") for name in shared.fetched(graph)]
     mode = Mode(shared.training, sizes=tuple(dimension_sizes(graph, shared.dims).items()))
     return functools.partial(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import gc
 import importlib
+import io
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import click
 
@@ -18,6 +19,7 @@ COMMANDS = {
     "train": "train",
     "eval": "train",
     "optimize": "optimize",
+    "place": "place",
     "compare": "optimize",
     "convert": "convert",
     "bench": "bench",
@@ -58,42 +60,58 @@ def cli() -> None:
     """
 
 
-def invoke(arguments: list[str] | None = None) -> int:
-    """Runs a command line, and gives its exit code."""
-    from tfl.cli.rendering import print_diagnostics
-    from tfl.graphio.diagnostics import Diagnostic, TflError
+class Ending(NamedTuple):
+    code: int
+    message: str | None = None  # For standard error. Any but None means that the command broke off.
 
+
+def attempt(arguments: list[str]) -> Ending:
+    """Runs a command line."""
     try:
-        code = cli.main(arguments, "tfl", standalone_mode=False)
+        code = cli.main(arguments, "tfl", standalone_mode=False, obj=arguments)
         sys.stdout.flush()
-        return code if isinstance(code, int) else 0
+        return Ending(code if isinstance(code, int) else 0)
     except click.ClickException as error:
-        error.show()
-        return error.exit_code
+        error.show(text := io.StringIO())
+        return Ending(error.exit_code, text.getvalue().rstrip())
     except (click.Abort, KeyboardInterrupt):
-        return INTERRUPTED
+        return Ending(INTERRUPTED, "")
+    except SystemExit as error:
+        return Ending(error.code if isinstance(error.code, int) else FAILED, "")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again as it exits.
-        return BROKEN_PIPE
+        return Ending(BROKEN_PIPE, "")
     except Exception as error:
-        if os.environ.get("TFL_DEBUG", "0") not in ("", "0"):
-            import traceback
+        return Ending(FAILED, _explained(error))
 
-            traceback.print_exc()
-        if isinstance(error, TflError):
-            print_diagnostics(error.diagnostics)
-        elif isinstance(error, MemoryError | OSError):
-            print_diagnostics(
-                [
-                    Diagnostic(
-                        f"{error.strerror or error}" if isinstance(error, OSError) else "there is not enough memory"
-                    )
-                ]
-            )
-        else:
-            help = "this is a fault in tfl; run again with TFL_DEBUG=1 and report what that prints"
-            print_diagnostics([Diagnostic(f"internal error: {type(error).__name__}: {error}", help=help)])
-        return FAILED
+
+def _explained(error: Exception) -> str:
+    import traceback
+
+    from tfl.cli.rendering import render_diagnostics
+    from tfl.graphio.diagnostics import Diagnostic, TflError
+
+    if isinstance(error, TflError):
+        diagnostics = error.diagnostics
+    elif isinstance(error, MemoryError):
+        diagnostics = [Diagnostic("there is not enough memory")]
+    elif isinstance(error, OSError):
+        diagnostics = [Diagnostic(f"{error.strerror or error}")]
+    else:
+        help = "this is a fault in tfl; run again with TFL_DEBUG=1 and report what that prints"
+        diagnostics = [Diagnostic(f"internal error: {type(error).__name__}: {error}", help=help)]
+    is_debugging = os.environ.get("TFL_DEBUG", "0") not in ("", "0")
+    return traceback.format_exc() * is_debugging + render_diagnostics(diagnostics)
+
+
+def invoke(arguments: list[str]) -> int:
+    """Runs a command line, as one of several ranks if it was started so, and gives its exit code."""
+    from tfl.cli.ranks import as_rank, is_rank
+
+    code, message = as_rank(lambda: attempt(arguments)) if is_rank(arguments) else attempt(arguments)
+    if message:
+        print(message, file=sys.stderr)
+    return code
 
 
 def main() -> NoReturn:
@@ -102,6 +120,6 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    code = invoke()
+    code = invoke(sys.argv[1:])
     gc.freeze()  # Spares the interpreter's last collection.
     sys.exit(code)

@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from tfl.cli.graph_output import GraphOutput
 from tfl.cli.main import CHECK_FAILED
 from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, Shared, check_graph_output, shared_options
 from tfl.cli.rendering import print_diagnostics, print_json, print_table, printable, warn
@@ -18,7 +19,6 @@ from tfl.devices.discovery import Machine
 from tfl.engine.graph.build import build_graph
 from tfl.engine.graph.nodes import error_at
 from tfl.engine.optimizer.driver import PASSES, Setting, optimize
-from tfl.engine.optimizer.listing import Listing
 from tfl.engine.optimizer.verifying import verify
 from tfl.engine.runtime.comparing import Difference, Tolerance, first_difference
 from tfl.engine.runtime.inputs import dimension_sizes, generate_inputs
@@ -26,14 +26,7 @@ from tfl.engine.runtime.lowering import Mode
 from tfl.engine.runtime.measuring import totals
 from tfl.engine.runtime.restoring import open_checkpoint, restored_variables
 from tfl.engine.runtime.session import HostOnly
-from tfl.graphio.converting import tensor_file_beside
-from tfl.graphio.diagnostics import Diagnostic, SourceFile, byte_size, suggest
-from tfl.graphio.document import parse_document
-from tfl.graphio.files import write_text
-from tfl.graphio.printing import graph_text
-from tfl.graphio.results import write_safetensors
-
-_MARK = "tfl_constants"
+from tfl.graphio.diagnostics import Diagnostic, byte_size, suggest
 
 
 def _chosen_passes(text: str | None, fast_math: bool) -> list[str]:
@@ -90,7 +83,7 @@ def optimize_command(
     check_graph_output(output)
     document = shared.document(file)
     document.keep_only(shared.fetches)
-    graph, target = build_graph(document), Path(output if output not in (None, "-") else "<stdout>.yaml")
+    graph = build_graph(document)
     original = build_graph(copy.copy(document)) if verifies else graph
     frozen = restored_variables(graph, open_checkpoint(freeze, warn), freeze) if freeze else None
     before = totals(graph, shared.dims)
@@ -98,13 +91,9 @@ def optimize_command(
         graph, chosen, Setting(HostOnly(Machine("numpy").host), dimension_sizes(graph, shared.dims)), frozen
     )
 
-    to_file, is_json = output not in (None, "-"), target.suffix.lower() == ".json"
-    tensor_file = tensor_file_beside(target, _MARK, freeze) if to_file else None
-    listing = Listing(optimized, is_json, target.parent, tensor_file)
-    text = graph_text(listing.data(), is_json)
-    written = parse_document(SourceFile(str(target), text), target.parent)
-    written.unsaved = {tensor_file: listing.tensors} if tensor_file else {}
-    result = build_graph(written)  # Reading it back checks it, and counts it as the next reader will.
+    written = GraphOutput(optimized, output, freeze)
+    to_file, text = written.is_file, written.text
+    result = build_graph(written.document())  # Reading it back checks it, and counts it as the next reader will.
     after = totals(result, {name: size for name, size in shared.dims.items() if name in result.dimensions})
 
     findings = [
@@ -121,9 +110,7 @@ def optimize_command(
         findings += [_explained(difference, "after optimizing")] if difference else []
     prints_graph = not to_file and not check and not findings
     if to_file and not check and not findings:
-        if tensor_file and listing.tensors:
-            write_safetensors(target.with_name(tensor_file), listing.tensors, {_MARK: "1"})
-        write_text(target, text)
+        written.write()
     report: dict[str, Any] = {
         f"{key}_{when}": values[key] for key in before for when, values in (("before", before), ("after", after))
     }

@@ -10,7 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from tfl.cli.plugins import load_installed, load_plugin
+from tfl.cli.ranks import current_world
 from tfl.cli.rendering import note, warn
+from tfl.engine.program.world import ALONE, World
+from tfl.graphio.diagnostics import listed
 
 if TYPE_CHECKING:
     from tfl.engine.graph.nodes import Graph
@@ -41,6 +45,21 @@ def _sizes(ctx: click.Context, parameter: click.Parameter, values: Iterable[str]
     return {name: click.IntRange(min=0)(text, parameter, ctx) for name, text in _pairs(ctx, parameter, values).items()}
 
 
+def _device_list(ctx: click.Context, parameter: click.Parameter, text: str | None) -> list[str]:
+    names = [name.strip() for name in (text or "").split(",") if name.strip()]
+    if text is not None and not names:
+        raise click.BadParameter("name at least one device")
+    return names
+
+
+def _load_plugins(ctx: click.Context, parameter: click.Parameter, names: Sequence[str]) -> None:
+    if not ctx.resilient_parsing:
+        load_installed()
+        for name in names:
+            load_plugin(name)
+        ctx.meta["plugins"] = names
+
+
 def pairs_option(flag: str, name: str, metavar: str, help: str) -> Callable[[_F], _F]:
     return click.option(flag, name, metavar=metavar, multiple=True, callback=_pairs, help=help)
 
@@ -49,6 +68,17 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
     "json": click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
     "device": click.option(
         "--device", default="auto", envvar="TFL_DEVICE", metavar="D", help="auto, numpy, opencl or opencl:N."
+    ),
+    "devices": click.option(
+        "--devices", "device_list", metavar="A,B", callback=_device_list, help="Place the nodes on these devices."
+    ),
+    "plugin": click.option(
+        "--plugin",
+        metavar="MODULE",
+        multiple=True,
+        expose_value=False,
+        callback=_load_plugins,
+        help="Load ops, kernels or devices from a module or .py file.",
     ),
     "feed": click.option(
         "--feed",
@@ -102,7 +132,7 @@ def check_graph_output(output: str | None, suffixes: Sequence[str] = (".yaml", "
 
 def shared_options(*names: str) -> Callable[[_F], _F]:
     def decorate(function: _F) -> _F:
-        for name in reversed([*names, "json"]):
+        for name in reversed([*names, "plugin", "json"]):
             function = OPTIONS[name](function)
         return function
 
@@ -115,6 +145,7 @@ class Shared:
 
     as_json: bool = False
     device: str = "auto"
+    device_list: Sequence[str] = ()
     feeds: Sequence[str] = ()
     fetches: Sequence[str] = ()
     replacements: dict[str, str] = field(default_factory=dict)
@@ -133,6 +164,10 @@ class Shared:
     def __post_init__(self) -> None:
         if self.restore_skip and self.restore is None:
             raise click.UsageError("--restore-skip needs --restore")
+        context = click.get_current_context(silent=True)
+        sources = [context.get_parameter_source(name) for name in ("device", "devices")] if context else []
+        if self.device_list and click.core.ParameterSource.COMMANDLINE in sources:
+            raise click.UsageError("give --device or --devices, not both")
 
     def document(self, file: str) -> Document:
         from tfl.graphio.document import read_document
@@ -165,11 +200,25 @@ class Shared:
 
         return open_checkpoint(self.restore, warn)
 
-    def session(self, graph: Graph, checkpoint: Checkpoint | None, device: str | None = None) -> Session:
+    def replicas(self, graph: Graph) -> World:
+        """The ranks that share each batch: all, unless a device's name has a worker, which splits the graph instead."""
+        names = {*self.device_list, *(node.device or "" for node in graph.nodes)}
+        return ALONE if any(name.lower().startswith("worker:") for name in names) else current_world()
+
+    def session(
+        self, graph: Graph, checkpoint: Checkpoint | None, device: str | None = None, replicas: World = ALONE
+    ) -> Session:
         from tfl.devices.discovery import Machine
         from tfl.engine.runtime.session import Session
 
-        session = Session(graph, Machine(device or self.device), self.seed, not self.no_optimize)
+        world = current_world() if replicas.size == 1 else ALONE
+        machine = Machine("numpy" if self.device_list else device or self.device, world, replicas)
+        session = Session(graph, machine, self.seed, not self.no_optimize)
+        if self.device_list:
+            from tfl.devices.topology import open_topology
+            from tfl.engine.placement.placer import Placer
+
+            session.placer = Placer(graph, open_topology(self.device_list, machine), world)
         if self.verbose:
             session.on_compile = _describe
         if checkpoint and self.restore:
@@ -206,7 +255,9 @@ class Shared:
 
 def _describe(plan: Plan) -> None:
     kernels = sum(segment.executable.kernels for segment in plan.segments)
-    note(f"running on {plan.device.name}: {len(plan.program.instrs)} instructions in {kernels} kernels")
-    for origin, prim in {instr.origin: instr.prim for instr in reversed(plan.fallbacks)}.items():
-        what = f"{origin.name} ({getattr(getattr(origin, 'op', None), 'name', prim)})" if origin else prim
-        note(f"  {what} runs on numpy, since {plan.device.name} lacks {prim} in its types")
+    names = listed(dict.fromkeys(segment.device.name for segment in plan.segments if segment.executable.kernels))
+    note(f"running on {names or plan.device.name}: {len(plan.program.instrs)} instructions in {kernels} kernels")
+    for origin, instr in {instr.origin: instr for instr in reversed(plan.fallbacks)}.items():
+        op, device = getattr(getattr(origin, "op", None), "name", instr.prim), plan.placement[origin][1] or plan.device
+        what, lacked = f"{origin.name} ({op})" if origin else op, op if instr.prim == "call" else instr.prim
+        note(f"  {what} runs on numpy, since {device.name} lacks {lacked} in its types")

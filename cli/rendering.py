@@ -64,8 +64,12 @@ def render_diagnostic(diagnostic: Diagnostic, colour: bool = False) -> str:
     return "\n".join(lines + ([f"{styled('help', 'cyan')}: {printable(diagnostic.help)}"] if diagnostic.help else []))
 
 
+def render_diagnostics(diagnostics: Iterable[Diagnostic]) -> str:
+    return "\n\n".join(render_diagnostic(diagnostic, use_colour(sys.stderr)) for diagnostic in diagnostics)
+
+
 def print_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:
-    if text := "\n\n".join(render_diagnostic(diagnostic, use_colour(sys.stderr)) for diagnostic in diagnostics):
+    if text := render_diagnostics(diagnostics):
         print(text, file=sys.stderr)
 
 

@@ -13,6 +13,7 @@ import click
 import numpy as np
 
 from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, Shared, pairs_option, shared_options
+from tfl.cli.ranks import current_world, on_workers
 from tfl.cli.rendering import print_json, printable
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import dtype_name
@@ -46,7 +47,8 @@ _OPEN_ENDED_STEPS = 1000  # What `auto` expects of --until and --session.
 @click.option("--check-numerics", is_flag=True, help="Stop at the first node that makes a NaN or an infinity.")
 @click.option("--trace", metavar="FILE", help="Write a Chrome trace of the kernels.")
 @click.option("--raw", is_flag=True, help="Print bare values, for the shell.")
-@shared_options("device", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
+@shared_options("device", "devices", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
+@on_workers
 def run_command(
     file: str,
     steps: int | None,
@@ -78,7 +80,8 @@ def run_command(
         )
     graph, checkpoint = shared.graph(file), shared.checkpoint()
     check_dimensions(graph, shared.dims)
-    for path in (output, save, trace):
+    world = current_world()
+    for path in () if world.rank else (output, save, trace):
         require_writable(path)
     session, feeds = shared.session(graph, checkpoint), shared.feed_values(graph, checkpoint)
     session.step = checkpoint.state.get("step", 0) if checkpoint else 0
@@ -96,7 +99,7 @@ def run_command(
         for results in _steps(runner, shared.fetched(graph), feeds, steps or (None if until else 1), carried, until):
             if output is None:
                 (print_json if shared.as_json else _print_raw if raw else _print_results)(results)
-        if output:
+        if output and not world.rank:
             from tfl.graphio.results import write_results
 
             write_results(output, results)
@@ -105,11 +108,15 @@ def run_command(
         from tfl.graphio.checkpoint import write_checkpoint
 
         classes = checkpoint.state.get("classes", {}) if checkpoint else {}
-        write_checkpoint(save, snapshot(graph, session.values(), step=session.step, classes=classes))
+        saved = snapshot(graph, session.values(), step=session.step, classes=classes)
+        if not world.rank:
+            write_checkpoint(save, saved)
     if trace:
         from tfl.engine.runtime.benchmark import chrome_trace
 
-        write_text(trace, to_json(chrome_trace(session.timings or [])))
+        timings = world.gather(session.timings or [])
+        if not world.rank:
+            write_text(trace, to_json(chrome_trace(timings)))
 
 
 def _runner(session: Session, mode: Mode, batch_size: int | None) -> Runner:

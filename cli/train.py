@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import shlex
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tfl.cli.options import DATA, GRAPH, PATH, POSITIVE, RESTORING, SESSION, Shared, shared_options
+from tfl.cli.ranks import current_world, on_workers
 from tfl.cli.rendering import format_measures, note, print_diagnostics, print_json, warn
 from tfl.engine.graph.objective import OPTIMIZER_SCOPE, build_objective
 from tfl.engine.runtime.lowering import Mode
@@ -42,7 +44,8 @@ def overrides_of(shared: Shared, **given: int | None) -> Overrides:
 @click.option("--checkpoint-every", metavar="N", type=POSITIVE, help="Save every N steps. Default: every minute.")
 @click.option("--keep", metavar="N", type=POSITIVE, default=3, show_default=True, help="How many checkpoints to keep.")
 @click.option("--resume", is_flag=True, help="Go on from the newest sound checkpoint, if there is one.")
-@shared_options(*DATA, "device", *GRAPH, *RESTORING, *SESSION)
+@shared_options(*DATA, "device", "devices", *GRAPH, *RESTORING, *SESSION)
+@on_workers
 def train_command(
     file: str,
     out: Path | None,
@@ -70,12 +73,13 @@ def train_command(
     graph = shared.graph(file)
     objective = build_objective(graph, learning_rate)
     folder = RunFolder(out or Path("runs", re.sub(r"[^\w.\- ]|^\.+", "_", graph.document.name)), keep)
-    with folder.locked():
-        if not resume:
+    world, replicas = current_world(), shared.replicas(graph)
+    with contextlib.nullcontext() if world.rank else folder.locked():
+        if not resume and not world.rank:
             folder.refuse_if_used()
-        resumed = folder.resume(warn) if resume else None
+        resumed = world.broadcast(folder.resume(warn) if resume and not world.rank else None)
         session, state = (
-            shared.session(graph, None if resumed else shared.checkpoint()),
+            shared.session(graph, None if resumed else shared.checkpoint(), replicas=replicas),
             resumed.state if resumed else {},
         )
         if resumed:
@@ -90,7 +94,9 @@ def train_command(
         print_diagnostics(job.unreached("warning"))
         try:
             with showing_progress() as report:
-                summary = Trainer(job, session, folder, checkpoint_every, state).run(report)
+                summary = Trainer(job, session, replicas, checkpoint_every, state).run(
+                    None if world.rank else folder, report
+                )
         except Stopped as stop:
             note(f"stopped after step {stop.step} and saved {stop.checkpoint}; go on with --resume")
             return 128 + stop.signal
@@ -114,6 +120,7 @@ def _explained(failure: Diverged, file: str, shared: Shared, seed: int) -> TflEr
     ]
     command += [word for name, text in shared.replacements.items() for word in ("--set", f"{name}={text}")]
     command += [word for root in shared.roots for word in ("--root", str(root))]
+    command += [word for name in click.get_current_context().meta["plugins"] for word in ("--plugin", name)]
     command += ["--fetch", failure.loss, "--seed", str(seed), "--training", "--check-numerics"]
     failure.error.first.notes += (
         "the state before that step was saved, with its batch; a lower learning rate often helps",
@@ -123,8 +130,10 @@ def _explained(failure: Diverged, file: str, shared: Shared, seed: int) -> TflEr
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
+    workers = summary["workers"]
     print(
         f"trained {counted(summary['steps'], 'step')} on {summary['device']} "
+        f"{f'with {workers} workers ' * (workers > 1)}"
         f"at {summary['examples_per_s']:,.0f} examples/s"
     )
     if summary["loss"] is not None:

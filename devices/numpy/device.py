@@ -10,19 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from tfl.devices.cores import usable_cores
 from tfl.devices.numpy.host_kernels import HOST_KERNELS
 from tfl.engine.graph.nodes import error_at
 from tfl.engine.program import cost
+from tfl.engine.program.calls import HOST, callee_of
 from tfl.engine.program.convolution import CONVOLUTIONS, expand_convolution
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies, rewritten
 from tfl.engine.program.reference import Kernel, kernel_for
-from tfl.engine.runtime.device import Device, Executable, Lifetimes, Stored, Timing, to_host
+from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Stored, Timing, to_host
 
 
 class NumpyDevice(Device):
     def __init__(self, name: str = "numpy") -> None:
         self.name = name
+        self.rates = Rates(gflops=35 * usable_cores(), gb_per_s=10, instruction_us=2, segment_us=20)
         self.memory_bytes = self.largest_tensor_bytes = _host_memory()
 
     def supports(self, instr: Instr) -> bool:
@@ -62,7 +65,7 @@ class Interpreter(Executable):
             slots.update(zip(instr.outputs, range(first, first + len(instr.outputs)), strict=True))
             self.blank += [output.value for output in instr.outputs]
             if instr.prim != "constant":
-                is_list = len(instr.outputs) > 1 or instr.prim in ("split", "scan", "while", "cond")
+                is_list = len(instr.outputs) > 1 or instr.prim in ("split", "scan", "while", "cond", "call")
                 target = slice(first, first + len(instr.outputs)) if is_list else first
                 dead = [slots[tensor] for tensor in instr.inputs if last_use[tensor] is instr and tensor not in kept]
                 self.steps.append(
@@ -76,6 +79,8 @@ class Interpreter(Executable):
             return functools.partial(
                 _CONTROL[instr.prim], instr, *(Interpreter(body, self.device) for body in bodies(instr))
             )
+        if callee := callee_of(instr):
+            return callee.kernels[HOST]
         return functools.partial(HOST_KERNELS[instr.prim], instr) if instr.prim in HOST_KERNELS else kernel_for(instr)
 
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:

@@ -7,29 +7,36 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tfl.devices.opencl.compiled import Compiled
-from tfl.devices.opencl.driver import Driver, DriverError, describe_target
+from tfl.devices.opencl.driver import Driver, DriverError, describe_target, is_gpu
 from tfl.devices.opencl.executable import CompiledStep
 from tfl.devices.opencl.host_memory import HostArray
-from tfl.devices.opencl.inlining import VIEWS
+from tfl.devices.opencl.plugged import PluggedKernel
 from tfl.devices.opencl.queued import QueuedStep
 from tfl.devices.opencl.step_cache import cached, lift_constants
+from tfl.devices.opencl.support import supports
+from tfl.devices.opencl.target import Target
 from tfl.devices.opencl.ticketed import TicketedStep
 from tfl.devices.opencl.tuning import Tuning
-from tfl.engine.program.convolution import CONVOLUTIONS
-from tfl.engine.program.dtypes import FLOAT64, Array
-from tfl.engine.program.elementwise import ELEMENTWISE
+from tfl.engine.program.calls import callee_of
+from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Program
-from tfl.engine.runtime.device import Device, Executable, Lifetimes, Stored, Timing
+from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Stored, Timing
 from tfl.graphio.diagnostics import TflError
 
-_PRIMITIVES = frozenset({
-    *ELEMENTWISE, *VIEWS, *CONVOLUTIONS, "constant", "iota", "pad", "concat", "take", "scatter_add", "overlap_add",
-    "reduce", "cumsum", "dot", "scan", "while", "cond",
-})  # fmt: skip
 _LARGE_BYTES = 32 * 2**20
 
 
+def _rates(device: Any, target: Target) -> Rates:
+    if is_gpu(device):  # About half of what 64 multiply-adds a cycle in each unit would give.
+        gflops = target.units * 64 * max(device.max_clock_frequency, 500) / 1e3
+        return Rates(gflops, gflops / 10, instruction_us=1, segment_us=60, in_host_memory=False)
+    # Fusion spares most instructions their trip to memory.
+    return Rates(target.units * target.vector_bytes * 2, target.units * 50, 0.1, 40, takes_all_cores=True)
+
+
 class OpenCLDevice(Device):
+    calls_apart = True
+
     def __init__(self, name: str, device: Any, require_usable: Callable[[], None]) -> None:
         """`require_usable` may wait for the driver's test, so it is called as late as is safe: before a launch."""
         self.name = name
@@ -39,11 +46,10 @@ class OpenCLDevice(Device):
         self.tuning = Tuning(self.driver.identity)
         self.memory_bytes = device.global_mem_size
         self.largest_tensor_bytes = device.max_mem_alloc_size
+        self.rates = _rates(device, self.target)
 
     def supports(self, instr: Instr) -> bool:
-        types = {tensor.dtype for tensor in (*instr.inputs, *instr.outputs)}
-        lacking = any(dtype.kind == "T" or (dtype == FLOAT64 and not self.target.has_double) for dtype in types)
-        return instr.prim in _PRIMITIVES and not lacking
+        return supports(instr, self.target.has_double)
 
     def keep(self, array: Array) -> Stored:
         if array.dtype.kind == "T":
@@ -51,6 +57,9 @@ class OpenCLDevice(Device):
         return HostArray.of(array) if self.target.is_ticketed else self.driver.upload(array)
 
     def compile(self, program: Program, lifetimes: Lifetimes) -> Executable:
+        if program.instrs and (callee := callee_of(program.instrs[-1])):
+            self.require_usable()
+            return PluggedKernel(program, callee, self.driver, self.name)
         program, constants = lift_constants(program)
         count = len(program.inputs)
         lifetimes = lifetimes._replace(steady=[*lifetimes.steady, *range(count - len(constants), count)])

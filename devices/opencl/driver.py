@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tfl.devices.cache import recall, remember, scratch_folder
+from tfl.devices.cores import configure_pocl, usable_cores
 from tfl.devices.opencl.target import Target
-from tfl.devices.opencl.threads import configure_pocl, usable_cores
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.runtime.device import Resident

@@ -107,6 +107,16 @@ class Node(Origin):
         return (*self.inputs, *self.after)
 
 
+def placed_with(origin: Origin) -> Origin:
+    """The variable that a node writes, or else the node itself."""
+    target = origin.args.get("ref") if isinstance(origin, Node) and origin.op.name.startswith("assign") else None
+    return origin.beside or (target.node if isinstance(target, Ref) else origin)
+
+
+def asked_device(origin: Origin | None) -> str | None:
+    return (origin.device or placed_with(origin).device) if origin else None
+
+
 def is_automatic(name: str) -> bool:
     """Whether it is a name that tfl gives, to a result inside an expression or to a block's `return`."""
     return bool(re.search(r"(/\w+_\d+|\.return)$", name))

@@ -11,6 +11,7 @@ from typing import Any
 from tfl.engine.graph.nodes import UNKNOWN, Body, Dimension, Graph, Node, Ref, Value, error_at, in_order, refs_in
 from tfl.engine.ops.arguments import CONVERTERS, Tensors, to_tensor
 from tfl.engine.ops.checks import fail_unless_finite
+from tfl.engine.ops.kernels import mark_kernels
 from tfl.engine.ops.step import Step, Variable, Writes, active_step, merge_writes
 from tfl.engine.program.dims import NotKnownYet, format_shape, is_symbolic, multiple_of
 from tfl.engine.program.elementwise import identity, settle
@@ -31,8 +32,9 @@ class Tracer:
         self.seen: MutableMapping[Node, Writes] = {}
         self.fed: Mapping[Ref, Tensor | Variable] = {}
         self.running: Container[Node] = ()
-        self.split_dimension: str | None = None  # The batch, if this step computes only a share of it.
+        self.split_dimensions: tuple[str, ...] = ()  # The names of the batch, if this step computes only a share of it.
         self.check_numerics = False
+        self.marks_kernels = False  # Whether results that a plugin has a kernel for say so.
 
     def _node(self) -> Node:
         node = self.step.node
@@ -55,7 +57,7 @@ class Tracer:
         if self.seen:
             for other in self._predecessors(node):
                 step.seen = merge_writes(step.seen, self.seen.get(other, {}))
-        step.batch_axes = self._batch_axes(node) if self.split_dimension else {}
+        step.batch_axes = self._batch_axes(node) if self.split_dimensions else {}
         current_origin.set(node)
         try:
             result = self._apply(node)
@@ -85,7 +87,8 @@ class Tracer:
 
     def _batch_axes(self, node: Node) -> dict[int, int]:
         shape = node.result.shape if isinstance(node.result, Tensor) else ()
-        return {axis: k for axis, size in enumerate(shape) if (k := multiple_of(size, self.split_dimension or ""))}
+        names = self.split_dimensions
+        return {axis: k for axis, size in enumerate(shape) for name in names if (k := multiple_of(size, name))}
 
     def _apply(self, node: Node) -> Any:
         op, since = node.op, next_serial()
@@ -97,13 +100,14 @@ class Tracer:
                 arguments[name] = [convert(item, name) for item in value]
             else:
                 arguments[name] = None if value is None and parameter.nullable else convert(value, name)
+        named = dict(arguments) if self.marks_kernels and op.kernels else None
         if op.rest:
             leading = [arguments.pop(p.name, p.default) for p in op.positional]
             result = op.function(*leading, *arguments.pop(op.rest.name, ()), **arguments)
         else:
             result = op.function(**arguments)
         if isinstance(result, Tensor):
-            result = self._finish(node, result, since)
+            result = self._finish(node, mark_kernels(op, named, result) if named else result, since)
         elif isinstance(result, list) and op.name != "list":
             result = [self._finish(node, to_tensor(item), since) for item in result]
         if self.check_numerics and op.name not in _WRITTEN_OUT:

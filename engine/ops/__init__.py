@@ -19,4 +19,5 @@ from tfl.engine.ops import (  # noqa: F401  In the order of the reference.
     calculus,
     control,
     checks,
+    transfers,
 )

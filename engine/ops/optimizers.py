@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Mapping
@@ -25,7 +26,7 @@ from tfl.engine.program.elementwise import (
 )
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.folding import constant_value
-from tfl.engine.program.ir import Tensor
+from tfl.engine.program.ir import Origin, Tensor, on_behalf_of
 from tfl.graphio.diagnostics import suggest
 
 
@@ -168,10 +169,20 @@ def apply_gradients(name: str, settings: Mapping[str, Any], gradients: Mapping[V
     writes = {counter: counter.start + 1}
     updates = [Update(settings, writes[counter], variable, prefix) for variable in gradients]
     widened = [cast(g, u.dtype) for g, u in zip(gradients.values(), updates, strict=True)]
+    widened = step.replicas.means(widened) if step.replicas else widened
     for u, g in zip(updates, _clipped(widened, settings), strict=True):
-        value = cast(step.read(u.variable), u.dtype)
-        if u.is_on("weight_decay"):
-            value = value - value * (u["weight_decay"] * u["learning_rate"])
-        writes[u.variable] = cast(value - OPTIMIZERS[name].rule(u, g), u.variable.start.dtype)
+        with on_behalf_of(_part_for(step.node, u.variable)):
+            value = cast(step.read(u.variable), u.dtype)
+            if u.is_on("weight_decay"):
+                value = value - value * (u["weight_decay"] * u["learning_rate"])
+            writes[u.variable] = cast(value - OPTIMIZERS[name].rule(u, g), u.variable.start.dtype)
         writes |= u.writes
     step.write(writes)
+
+
+def _part_for(node: Origin, variable: Variable) -> Origin:
+    """The node again, for the work and the slots that belong on one variable's device."""
+    part = copy.copy(node)
+    part.beside = variable.start.origin
+    part.device = (part.beside and part.beside.device) or node.device
+    return part

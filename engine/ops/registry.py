@@ -35,6 +35,7 @@ class Op:
         self.adapts = adapts  # On literals it gives a literal, which takes the type of what it meets.
         self.type_of = type_of  # The parameter of which it needs the type and shape, and never the value.
         self.internal = internal  # The expander makes it; users do not call it.
+        self.kernels: dict[str, Callable[..., Any]] = {}  # Plugins' own, by kind of device.
 
     @cached_property
     def _signature(self) -> list[inspect.Parameter]:

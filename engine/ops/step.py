@@ -8,8 +8,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tfl.engine.ops.replicas import Replicas
 from tfl.engine.program.dims import symbol
-from tfl.engine.program.dtypes import INT64, UINT32, Array
+from tfl.engine.program.dtypes import FLOAT64, INT64, UINT32, Array
 from tfl.engine.program.elementwise import stop_gradient
 from tfl.engine.program.errors import OpError
 from tfl.engine.program.ir import Origin, Tensor, current_origin
@@ -53,9 +54,10 @@ class Step:
     # The step's inputs, besides variables and feeds.
     number: Tensor = field(default_factory=lambda: Tensor(INT64, (), weak=True))
     seed: Tensor = field(default_factory=lambda: Tensor(UINT32, (2,)))
-    share: Tensor = field(
-        default_factory=lambda: Tensor(UINT32, (2,))
-    )  # Its first example, and the whole batch's size.
+    # Of a step on part of a batch: its first example and the whole batch's size, and what part of the whole it is.
+    share: Tensor = field(default_factory=lambda: Tensor(UINT32, (2,)))
+    weight: Tensor = field(default_factory=lambda: Tensor(FLOAT64, ()))
+    replicas: Replicas | None = None  # Set if other ranks compute the other parts.
 
     variables: dict[str, Variable] = field(default_factory=dict)
     unfed: dict[Tensor, Origin] = field(default_factory=dict)

@@ -24,13 +24,14 @@ from tfl.graphio.diagnostics import Location
 class Origin:
     """The node in the user's file that a tensor or instruction belongs to."""
 
-    __slots__ = ("device", "label", "location", "name")
+    __slots__ = ("beside", "device", "label", "location", "name")
 
     def __init__(self, name: str, label: str, location: Location | None, device: str | None = None) -> None:
         self.name = name
         self.label = label  # What messages call it: its name, or its text if the name is automatic.
         self.location = location
         self.device = device
+        self.beside: Origin | None = None  # The variable whose update this part of a node computes.
 
 
 class Known(IntEnum):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tfl.engine.program import cost
+from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Timing
 from tfl.engine.runtime.partition import Plan
 from tfl.engine.runtime.session import Session
@@ -18,9 +19,9 @@ _WARM_UP_SHARE = 0.1
 
 
 class Benchmark:
-    def __init__(self, session: Session, step: Callable[[], object]) -> None:
+    def __init__(self, session: Session, step: Callable[[], object], ranks: World = ALONE) -> None:
         """Compiles and runs the first step."""
-        self.session, self.step = session, step
+        self.session, self.step, self.ranks = session, step, ranks
         self.plans: list[Plan] = []
         report = session.on_compile
 
@@ -36,10 +37,14 @@ class Benchmark:
         self.step()
         return time.perf_counter() - start
 
+    def _is_before(self, end: float) -> bool:
+        """By any rank's clock, so that all run equally many steps."""
+        return bool(self.ranks.largest(time.perf_counter() < end)[0])
+
     def _time_for(self, seconds: float, least: int) -> list[float]:
         times: list[float] = []
         end = time.perf_counter() + seconds
-        while len(times) < least or time.perf_counter() < end:
+        while len(times) < least or self._is_before(end):
             times.append(self._time_one())
         return times
 
@@ -50,16 +55,20 @@ class Benchmark:
             statistics.median(times),
             [segment.executable for plan in self.plans for segment in plan.segments],
         )
+        own = {
+            "kernels": sum(executable.kernels for executable in executables),
+            "host_ops": sum(len({instr.origin for instr in plan.fallbacks}) for plan in self.plans),
+            "peak_bytes": sum(executable.peak_bytes for executable in executables),
+        }
+        counts, repeats = self.session.devices.world.gather(own), self.ranks.size // self.session.devices.world.size
         return {
-            "device": self.plans[0].device.name,
+            "device": self.session.device_name,
             "median_ms": median * 1e3,
             "min_ms": times[0] * 1e3,
             "p90_ms": times[min(len(times) - 1, int(0.9 * len(times)))] * 1e3,
             "first_ms": self.first * 1e3,
-            "kernels": sum(executable.kernels for executable in executables),
-            "host_ops": sum(len({instr.origin for instr in plan.fallbacks}) for plan in self.plans),
-            "peak_bytes": sum(executable.peak_bytes for executable in executables),
-            "gflops": sum(cost.flops(plan.program) for plan in self.plans) / median / 1e9,
+            **{key: sum(part[key] for part in counts) for key in own},
+            "gflops": repeats * sum(cost.flops(plan.program) for plan in self.plans) / median / 1e9,
             "steps": len(times),
         }
 
@@ -73,16 +82,16 @@ class Benchmark:
 
         def time_kernels() -> list[Timing]:
             recompile()
-            return [timing for timings in self._timed_steps(seconds / 4) for timing in timings]
+            return [timing for timings in self.timed_steps(seconds / 4) for timing in timings]
 
         found = self.plans[0].device.tune(time_kernels)
         recompile()
         return found
 
-    def _timed_steps(self, seconds: float) -> list[list[Timing]]:
+    def timed_steps(self, seconds: float) -> list[list[Timing]]:
         steps: list[list[Timing]] = []
         end = time.perf_counter() + seconds
-        while len(steps) < _LEAST_STEPS or time.perf_counter() < end:
+        while len(steps) < _LEAST_STEPS or self._is_before(end):
             steps.append([])
             self.session.timings = steps[-1]
             self.step()
@@ -91,7 +100,7 @@ class Benchmark:
 
     def profile(self, seconds: float) -> list[dict[str, Any]]:
         """Each kernel's median time in a step, largest first. Kernels are waited for one by one."""
-        steps = self._timed_steps(seconds)
+        steps = self.timed_steps(seconds)
         runs: dict[tuple[str, str, tuple[str, ...]], list[list[Timing]]] = defaultdict(lambda: [[] for _ in steps])
         for i, timings in enumerate(steps):
             for timing in timings:
@@ -118,7 +127,12 @@ class Benchmark:
         }
 
 
-def chrome_trace(timings: Sequence[Timing]) -> Mapping[str, Any]:
+def chrome_trace(by_rank: Sequence[Sequence[Timing]]) -> Mapping[str, Any]:
+    timings = [
+        timing._replace(device=f"worker:{rank}/{timing.device}") if rank else timing
+        for rank, own in enumerate(by_rank)
+        for timing in own
+    ]
     devices = list(dict.fromkeys(timing.device for timing in timings))
     names = [
         {"ph": "M", "name": "thread_name", "pid": 0, "tid": i, "args": {"name": name}} for i, name in enumerate(devices)

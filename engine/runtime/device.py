@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.program.ir import Instr, Program
+from tfl.engine.program.world import ALONE, World
 
 
 class Resident:
@@ -19,6 +20,13 @@ class Resident:
 
     def to_host(self) -> Array:
         raise NotImplementedError  # Not an ABC, whose isinstance is slow enough to show in a small step.
+
+
+class Remote(Resident):
+    """Stands for a variable that another rank holds."""
+
+    def __init__(self, dtype: DType, shape: Shape, rank: int) -> None:
+        self.dtype, self.shape, self.rank = dtype, shape, rank
 
 
 Stored = Array | Resident
@@ -57,10 +65,27 @@ class Executable(ABC):
         """Runs once, changing none of `inputs`. If given `timings`, adds each kernel's."""
 
 
+class Rates(NamedTuple):
+    """How fast a device is, as far as that can be told without timing it."""
+
+    gflops: float  # In contractions.
+    gb_per_s: float  # Through the memory that other instructions read and write.
+    instruction_us: float
+    segment_us: float
+    in_host_memory: bool = True
+    takes_all_cores: bool = False
+
+
 class Device(ABC):
     name: str
     memory_bytes: int
     largest_tensor_bytes: int
+    rates: Rates
+    calls_apart = False  # Each `call` must come to `compile` as a program by itself.
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
 
     @abstractmethod
     def supports(self, instr: Instr) -> bool:
@@ -82,6 +107,7 @@ class Devices(ABC):
     """The devices that a session may use."""
 
     host: Device  # Supports everything.
+    world: World = ALONE  # The ranks that a step may be split over.
 
     @abstractmethod
     def preferred(self, program: Program, steps: int) -> Device:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tfl.engine.graph.nodes import UNKNOWN, Graph, Node, Ref, error_at, in_order, needed_by, unfed
 from tfl.engine.graph.tracing import Tracer, dependencies
 from tfl.engine.ops.arguments import to_tensor
+from tfl.engine.ops.replicas import Replicas, differing
 from tfl.engine.ops.step import Variable
 from tfl.engine.program.checks import Checks, current_checks, first_failure
 from tfl.engine.program.dims import NotKnownYet, dimension_name, is_symbolic
@@ -16,6 +17,7 @@ from tfl.engine.program.dtypes import INT64, Array
 from tfl.engine.program.elementwise import settle
 from tfl.engine.program.folding import fed_values
 from tfl.engine.program.ir import Known, Origin, Program, Tensor, all_instrs, constant, on_behalf_of, replay
+from tfl.engine.program.world import World
 from tfl.engine.runtime.feeds import bind_dimensions
 from tfl.graphio.diagnostics import TflError
 
@@ -30,13 +32,14 @@ class Mode(NamedTuple):
     training: bool = False
     frozen: Callable[[str], bool] = _never
     check_numerics: bool = False
-    split_dimension: str | None = None  # The batch, when a step computes only a share of it.
+    split_dimensions: tuple[str, ...] = ()  # The names of the batch, when a step computes only a share of it.
     sizes: tuple[tuple[str, int], ...] = ()  # For dimensions that no feed sizes.
+    replicas: World | None = None  # The ranks that compute the other shares, over which results are averaged.
 
 
 @dataclass
 class Lowered:
-    """A traced step. Its program maps [number, seed, share, *feeds, *read] to [*fetched, *written, status]."""
+    """A traced step. Its program maps [number, seed, share, weight, *feeds, *read] to [*fetched, *written, status]."""
 
     graph: Graph
     tracer: Tracer
@@ -61,7 +64,7 @@ class Lowered:
             self._check_sized(whole)
         read = [variable for variable in step.variables.values() if variable.start in leaves]
         read = [variable for variable in read if variable.start not in self.feeds.values()]
-        whole.inputs = [step.number, step.seed, step.share, *self.feeds.values(), *(v.start for v in read)]
+        whole.inputs = [step.number, step.seed, step.share, step.weight, *self.feeds.values(), *(v.start for v in read)]
         return whole, read
 
     def _check_sized(self, program: Program) -> None:
@@ -129,7 +132,9 @@ def lower(graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode
         raise missing_feeds(missing)
     sizes = bind_dimensions({ref: value.shape for ref, value in feeds.items()}, dict(mode.sizes))
     tracer = Tracer(graph, training=mode.training, frozen=mode.frozen, sizes=sizes)
-    tracer.check_numerics, tracer.split_dimension = mode.check_numerics, mode.split_dimension
+    tracer.check_numerics, tracer.split_dimensions = mode.check_numerics, mode.split_dimensions
+    tracer.marks_kernels = True
+    tracer.step.replicas = Replicas(mode.replicas, tracer.step.weight) if mode.replicas else None
     lowered = Lowered(graph, tracer, {ref: _fed_tensor(ref, value) for ref, value in feeds.items()})
     tracer.fed = {
         ref: _fed_variable(tracer, ref, tensor) if ref.node.is_variable else tensor
@@ -146,7 +151,12 @@ def lower(graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode
     finally:
         fed_values.reset(token)
     lowered.written = list(tracer.step.latest)
-    program, lowered.read = lowered.program([*lowered.fetched, *map(tracer.step.final, lowered.written)], running)
+    outputs = [*lowered.fetched, *map(tracer.step.final, lowered.written)]
+    if tracer.step.replicas:  # So that every rank reports the whole batch's loss, and keeps the same variables.
+        own = differing(outputs, {tracer.step.share, *lowered.feeds.values()})
+        means = dict(zip(own, tracer.step.replicas.means(own), strict=True))
+        outputs = [means.get(tensor, tensor) for tensor in outputs]
+    program, lowered.read = lowered.program(outputs, running)
     return lowered, program
 
 

@@ -1,93 +1,192 @@
-"""Cuts a Program into segments, each of which one device compiles whole."""
+"""Cuts a Program into segments, each of which one device compiles whole, and finds what must pass between ranks."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from tfl.engine.graph.nodes import error_at
-from tfl.engine.program.cost import peak_bytes
+from tfl.engine.graph.nodes import asked_device, error_at
+from tfl.engine.program.calls import callee_of
+from tfl.engine.program.cost import VIEWS, peak_bytes
 from tfl.engine.program.dims import format_shape
-from tfl.engine.program.ir import Instr, Program, Tensor, all_instrs, bodies
-from tfl.engine.runtime.device import Device, Devices, Executable, Lifetimes, Stored, Timing
-from tfl.graphio.diagnostics import TflError, byte_size
+from tfl.engine.program.dtypes import Array
+from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, bodies
+from tfl.engine.runtime.cutting import Item, cut, rough_seconds
+from tfl.engine.runtime.dataflow import Dataflow, Segment, Transfer
+from tfl.engine.runtime.device import Device, Devices, Lifetimes, Remote, Stored, Timing
+from tfl.engine.runtime.names import DeviceName, parse_device
+from tfl.graphio.diagnostics import TflError, byte_size, counted
 
-_SOURCES = ("constant", "iota")  # Made again in each segment that uses them.
+SOURCES = ("constant", "iota")  # Made again in each segment that uses them.
+_ANY = "any device"
 
 
-class Segment(NamedTuple):
-    device: Device
-    program: Program
-    executable: Executable
+class Variables(NamedTuple):
+    """The node of each input and output that is a variable, by position."""
+
+    read: Mapping[int, Origin | None] = {}
+    written: Mapping[int, Origin | None] = {}
+    steady: Sequence[int] = ()  # The inputs that are read and not written.
+
+    @property
+    def lifetimes(self) -> Lifetimes:
+        return Lifetimes(range(min(self.written), max(self.written) + 1) if self.written else (), self.steady)
+
+
+class Placement:
+    """Which rank and device a node runs on."""
+
+    def __init__(
+        self, devices: Devices, preferred: Device, ask: Callable[[Origin | None], str | None] = asked_device
+    ) -> None:
+        self.devices, self.preferred, self.ask = devices, preferred, ask
+        self._found: dict[str | None, tuple[int, Device | None]] = {None: self._find(DeviceName())}
+
+    def __getitem__(self, origin: Origin | None) -> tuple[int, Device | None]:
+        """The device is None on any other rank."""
+        asked = self.ask(origin)
+        if asked and asked not in self._found:
+            try:
+                self._found[asked] = self._find(parse_device(asked))
+            except TflError as error:
+                raise error_at(origin, error.first.message, error.first.help, "device") from None
+        return self._found[asked or None]
+
+    def kinds(self, origins: Collection[Origin | None]) -> dict[Origin | None, str]:
+        """The kind of device that each node runs on. All ranks must ask together."""
+        own = {i: device.kind for i, origin in enumerate(origins) if (device := self[origin][1])}
+        kinds = {i: kind for part in self.devices.world.gather(own) for i, kind in part.items()}
+        return {origin: kinds[i] for i, origin in enumerate(origins)}
+
+    def _find(self, name: DeviceName) -> tuple[int, Device | None]:
+        rank, world = name.worker or 0, self.devices.world
+        if rank >= world.size:
+            message = f"there is no {name}, since this run has {counted(world.size, 'worker')}"
+            raise TflError(message, help=f"pass --workers {rank + 1}, or start it with mpiexec")
+        if rank != world.rank:
+            return rank, None
+        takes_any = name.number is None and name.kind in (None, self.preferred.kind)
+        return rank, self.preferred if takes_any else self.devices.named(name.local)
+
+
+class _Lane(NamedTuple):
+    rank: int
+    device: str
+    alone: int | None = None  # The position of an instruction that must be a segment by itself.
 
 
 class Plan:
-    """Compiled segments, in an order in which they can run."""
+    """This rank's compiled segments."""
 
-    def __init__(self, program: Program, devices: Devices, preferred: Device, lifetimes: Lifetimes) -> None:
-        self.program = program
-        self.device = preferred
+    def __init__(self, program: Program, placement: Placement, variables: Variables) -> None:
+        self.program, self.placement, self.variables = program, placement, variables
+        self.device, self.world = placement.preferred, placement.devices.world
         self.fallbacks: list[Instr] = []  # What the chosen device lacks.
-        placement = {instr: self._place(instr, devices) for instr in program.instrs if instr.prim not in _SOURCES}
-        self.segments = []
-        fetched = {tensor for i, tensor in enumerate(program.outputs) if i not in lifetimes.resident}
-        steady = {program.inputs[i] for i in lifetimes.steady}
-        for device, part in _cut(program, placement, preferred, devices.host):
-            _check_memory(part, device)
-            stays = [i for i, tensor in enumerate(part.outputs) if tensor not in fetched]
-            own = Lifetimes(stays, [i for i, tensor in enumerate(part.inputs) if tensor in steady])
-            self.segments.append(Segment(device, part, device.compile(part, lifetimes if part is program else own)))
+        self.flow: Dataflow | None = None
+        self._devices: dict[str, Device] = {}
+        instrs = [instr for instr in program.instrs if instr.prim not in SOURCES]
+        lanes = self._lanes(instrs)
+        sources = list(dict.fromkeys(tensor for tensor in program.outputs if tensor.prim in SOURCES))
+        if self.world.size == 1 and set(lanes) <= {_Lane(0, self.device.name)} and self._can_make(sources):
+            self.segments = [_compiled(self.device, program, variables.lifetimes)]
+        else:
+            self._partition(instrs, lanes, sources)
 
-    def _place(self, instr: Instr, devices: Devices) -> Device:
-        asked = instr.origin and instr.origin.device
-        try:
-            device = self.device if not asked or self.device.name.split(":")[0] == asked else devices.named(asked)
-        except TflError as error:
-            raise error_at(instr.origin, error.first.message, error.first.help, "device") from None
-        lacking = [
-            inner
-            for inner in (instr, *(i for body in bodies(instr) for i in all_instrs(body)))
-            if not device.supports(inner)
+    def _can_make(self, sources: Sequence[Tensor]) -> bool:
+        return all(self.device.supports(tensor.producer) for tensor in sources if tensor.producer)
+
+    def _lanes(self, instrs: Sequence[Instr]) -> list[_Lane]:
+        """Each rank decides for its own devices, since only it knows what they lack."""
+        own = {}
+        for i, instr in enumerate(instrs):
+            rank, device = self.placement[instr.origin]
+            if device:
+                device = self._able(instr, device)
+                self._devices[device.name] = device
+                own[i] = _Lane(rank, device.name, i if instr.prim == "call" and device.calls_apart else None)
+        outline = [(instr.prim, instr.output.shape) for instr in instrs] if self.world.size > 1 else []
+        outlines, decided = zip(*self.world.gather((outline, own)), strict=True)
+        if any(other != outline for other in outlines):
+            help = "give them all the same graph, feeds and version of tfl"
+            raise TflError("the workers do not agree on the step to run", help=help, code="workers")
+        lanes = {i: lane for part in decided for i, lane in part.items()}
+        return [lanes[i] for i in range(len(instrs))]
+
+    def _able(self, instr: Instr, device: Device) -> Device:
+        lacking = lacked(instr, device.supports) if device is not self.placement.devices.host else []
+        if not ((callee := callee_of(instr)) and callee.is_collective):
+            self.fallbacks += lacking
+        return self.placement.devices.host if lacking else device
+
+    def _partition(self, instrs: Sequence[Instr], lanes: Sequence[_Lane], sources: list[Tensor]) -> None:
+        program, world = self.program, self.world
+        maker = {tensor: i for i, instr in enumerate(instrs) for tensor in instr.outputs}
+        items = [
+            Item({maker[t] for t in instr.inputs if t in maker}, rough_seconds(instr), instr.prim in VIEWS)
+            for instr in instrs
         ]
-        self.fallbacks += lacking
-        return devices.host if lacking else device
+        parts = cut(items, lanes, len({self.placement[instr.origin] for instr in instrs}) > 1 or world.size > 1)
+        part_of = {t: index for index, part in enumerate(parts) for i in part for t in instrs[i].outputs}
+        used = [dict.fromkeys(t for i in part for t in instrs[i].inputs if t.prim not in SOURCES) for part in parts]
+        needs = [[tensor for tensor in tensors if part_of.get(tensor) != index] for index, tensors in enumerate(used)]
+        # Where each tensor is wanted: on a device, or with None on the host of a rank.
+        wanted: dict[Tensor, dict[tuple[int, str | None], None]] = {}
+        for part, tensors in zip(parts, needs, strict=True):
+            for tensor in tensors:
+                wanted.setdefault(tensor, {})[lanes[part[0]][:2]] = None
+        for position, tensor in enumerate(program.outputs):
+            if position in self.variables.written:
+                wanted.setdefault(tensor, {})[self.placement[self.variables.written[position]][0], _ANY] = None
+            else:  # Every rank gets what is fetched, and the status, so that all take the same course.
+                wanted.setdefault(tensor, {}).update({(rank, None): None for rank in range(world.size)})
+
+        steady = {program.inputs[i] for i in self.variables.steady}
+        gives: list[list[Tensor]] = [[] for _ in parts]
+        for tensor in filter(part_of.__contains__, wanted):
+            gives[part_of[tensor]].append(tensor)
+        self.segments = [_compiled(self.placement.devices.host, Program([], sources), Lifetimes())] if sources else []
+        for part, inputs, outputs in zip(parts, needs, gives, strict=True):
+            if (lane := lanes[part[0]]).rank == world.rank:
+                stays = [i for i, t in enumerate(outputs) if wanted[t].keys() <= {lane[:2], (lane.rank, _ANY)}]
+                lifetimes = Lifetimes(stays, [i for i, tensor in enumerate(inputs) if tensor in steady])
+                self.segments.append(_compiled(self._devices[lane.device], Program(inputs, outputs), lifetimes))
+
+        made_on = {tensor: lanes[i].rank for tensor, i in maker.items()}
+        made_on |= {program.inputs[i]: self.placement[node][0] for i, node in self.variables.read.items()}
+        transfers = [
+            Transfer(tensor, made_on[tensor], rank)
+            for tensor, places in wanted.items()
+            for rank in dict.fromkeys(rank for rank, _ in places)
+            if made_on.get(tensor, rank) != rank
+        ]
+        self.flow = Dataflow(self.segments, transfers, program.outputs, world)
+
+    def keep(self, node: Origin | None, value: Array) -> Stored:
+        """A variable's value, put where the variable belongs."""
+        rank, device = self.placement[node]
+        return device.keep(value) if device else Remote(value.dtype, value.shape, rank)
 
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
-        if self.segments[0].program is self.program:
+        if self.flow is None:
             return self.segments[0].executable.run(inputs, timings)
-        values = dict(zip(self.program.inputs, inputs, strict=True))
-        for _, program, executable in self.segments:
-            results = executable.run([values[tensor] for tensor in program.inputs], timings)
-            values.update(zip(program.outputs, results, strict=True))
-        return [values[tensor] for tensor in self.program.outputs]
+        given = {t: value for t, value in zip(self.program.inputs, inputs, strict=True) if type(value) is not Remote}
+        values = self.flow.run(given, timings)
+        homes = {position: self.placement[node][0] for position, node in self.variables.written.items()}
+        return [
+            values[t] if homes.get(i, self.world.rank) == self.world.rank else Remote(t.dtype, t.shape, homes[i])
+            for i, t in enumerate(self.program.outputs)
+        ]
 
 
-def _cut(
-    program: Program, placement: Mapping[Instr, Device], preferred: Device, host: Device
-) -> list[tuple[Device, Program]]:
-    """Puts each instruction in the earliest segment of its device that has its inputs, which keeps segments few."""
-    sources = [tensor for tensor in program.outputs if tensor.prim in _SOURCES]
-    if set(placement.values()) <= {preferred} and all(preferred.supports(t.producer) for t in sources if t.producer):
-        return [(preferred, program)]
-    devices: list[Device] = []
-    inputs: list[dict[Tensor, None]] = []
-    segment_of: dict[Tensor, int] = {}
-    for instr, device in placement.items():
-        earliest = max((segment_of.get(tensor, 0) for tensor in instr.inputs), default=0)
-        index = next((i for i in range(earliest, len(devices)) if devices[i] is device), len(devices))
-        if index == len(devices):
-            devices.append(device)
-            inputs.append({})
-        inputs[index] |= {t: None for t in instr.inputs if t.prim not in _SOURCES and segment_of.get(t) != index}
-        segment_of |= dict.fromkeys(instr.outputs, index)
-    outputs: list[list[Tensor]] = [[] for _ in devices]
-    for tensor in dict.fromkeys([*(tensor for needed in inputs for tensor in needed), *program.outputs]):
-        if tensor in segment_of:
-            outputs[segment_of[tensor]].append(tensor)
-    parts = [
-        (device, Program(list(needs), gives)) for device, needs, gives in zip(devices, inputs, outputs, strict=True)
-    ]
-    return [*parts, (host, Program([], sources))] if sources else parts
+def lacked(instr: Instr, supports: Callable[[Instr], bool]) -> list[Instr]:
+    """What a device lacks of an instruction and its bodies. Only the host makes calls inside a loop or branch."""
+    inner = [other for body in bodies(instr) for other in all_instrs(body)]
+    return [instr] * (not supports(instr)) + [other for other in inner if other.prim == "call" or not supports(other)]
+
+
+def _compiled(device: Device, program: Program, lifetimes: Lifetimes) -> Segment:
+    _check_memory(program, device)
+    return Segment(device, program, device.compile(program, lifetimes))
 
 
 def _check_memory(program: Program, device: Device) -> None:

@@ -5,25 +5,38 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tfl.engine.graph.nodes import Graph, Ref, error_at
+from tfl.engine.graph.nodes import Graph, Ref, asked_device, error_at
+from tfl.engine.ops.kernels import has_kernels, use_kernels
 from tfl.engine.ops.step import Variable
-from tfl.engine.program.chains import order_products
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import INT64, UINT32, Array, dtype_name
-from tfl.engine.program.ir import Program
+from tfl.engine.program.ir import Origin, Program
 from tfl.engine.program.simplify import simplify
-from tfl.engine.runtime.device import Device, Devices, Lifetimes, Stored, Timing, to_host
+from tfl.engine.program.world import ALONE, World
+from tfl.engine.runtime.device import Device, Devices, Remote, Stored, Timing, to_host
 from tfl.engine.runtime.feeds import conform, feed_target
 from tfl.engine.runtime.lowering import Lowered, Mode, lower
-from tfl.engine.runtime.partition import Plan
+from tfl.engine.runtime.partition import Placement, Plan, Variables
+from tfl.engine.runtime.simplifying import Simplified, simplified
 from tfl.graphio.diagnostics import TflError
 
 _MOST_PLANS = 32
 _USUAL = Mode()
+
+
+class Share(NamedTuple):
+    """The part of a batch that a step computes."""
+
+    first: int = 0
+    total: int = 0
+    weight: float = 1.0  # In a mean over ranks.
+
+
+WHOLE = Share()
 
 
 @dataclass
@@ -34,6 +47,15 @@ class Prepared:
     plan: Plan
     fixed: dict[Ref, Array]
     read: list[Variable]
+
+
+class Placer(Protocol):
+    """Chooses devices for the nodes of each step before it is compiled."""
+
+    name: str
+
+    def place(self, step: Simplified) -> None: ...
+    def device_of(self, origin: Origin | None) -> str | None: ...
 
 
 class Session:
@@ -48,9 +70,14 @@ class Session:
         self.step = 0
         self.variables: dict[str, Stored] = {}
         self.device: Device | None = None  # Chosen when the first step is compiled.
+        self.placer: Placer | None = None
         self.timings: list[Timing] | None = None  # Set it to a list to record every kernel's run.
         self.on_compile: Callable[[Plan], None] = lambda plan: None
         self._prepared: dict[Hashable, list[Prepared]] = {}
+
+    @property
+    def device_name(self) -> str:
+        return self.placer.name if self.placer else (self.device or self.devices.host).name
 
     def run(
         self, fetches: Sequence[str], feeds: Mapping[str, Any] | None = None, mode: Mode = _USUAL
@@ -69,13 +96,10 @@ class Session:
         fetches: Sequence[Ref],
         feeds: Mapping[Ref, Array],
         mode: Mode = _USUAL,
-        share: tuple[int, int] = (0, 0),
+        share: Share = WHOLE,
         commit: bool = True,
     ) -> list[Any]:
-        """Computes the fetches and commits the writes, without counting a step.
-
-        With `mode.split_dimension`, `share` is the position of the first example and the whole batch's size.
-        """
+        """Computes the fetches and commits the writes, without counting a step."""
         for ref, fed in feeds.items() if mode.check_numerics else ():
             if fed.dtype.kind == "f" and not np.isfinite(fed).all():
                 raise error_at(ref.node, f"{ref.name}: it was fed NaN or an infinity", code="not-finite")
@@ -84,11 +108,12 @@ class Session:
         if missing := [variable for variable in prepared.read if variable.name not in self.variables]:
             self._initialize(lowered, missing, feeds)
         for variable in prepared.read:
-            if isinstance(value := self.variables[variable.name], np.ndarray):
-                self.variables[variable.name] = prepared.plan.device.keep(value)
-        inputs = self._inputs(self.step, share, feeds, prepared.read)
+            _require_fit(variable, value := self.variables[variable.name])
+            if isinstance(value, np.ndarray):
+                self.variables[variable.name] = prepared.plan.keep(variable.start.origin, value)
+        inputs = _inputs(self.step, self.seed, share, feeds, [self.variables[v.name] for v in prepared.read])
         *results, status = prepared.plan.run(inputs, self.timings)
-        _raise_failure(lowered, status)
+        _raise_failure(lowered, status, mode.replicas or ALONE)
         if commit:
             names = [variable.name for variable in lowered.written]
             self.variables.update(zip(names, results[len(lowered.fetched) :], strict=True))
@@ -111,49 +136,40 @@ class Session:
 
     def _compile(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> Prepared:
         lowered, program = lower(self.graph, fetches, feeds, mode)
-        program = order_products(simplify(program)) if self.optimize else simplify(program, optimize=False)
-        # Simplifying drops the marks of differentiation, and with them some reads.
-        first_read = len(program.inputs) - len(lowered.read)
-        used = program.used_inputs()[first_read:]
-        read = [variable for variable, is_used in zip(lowered.read, used, strict=True) if is_used]
-        program.inputs[first_read:] = [
-            t for t, is_used in zip(program.inputs[first_read:], used, strict=True) if is_used
-        ]
+        step = simplified(lowered, program, self.optimize)
         if self.device is None or self.device is self.devices.host:
-            self.device = self.devices.preferred(program, self.expected_steps)
-        steady = [first_read + i for i, variable in enumerate(read) if variable not in lowered.tracer.step.latest]
-        lifetimes = Lifetimes(range(len(lowered.fetched), len(program.outputs) - 1), steady)
-        plan = Plan(program, self.devices, self.device, lifetimes)
+            self.device = self.devices.preferred(step.program, self.expected_steps)
+        if self.placer:
+            self.placer.place(step)
+        placement = Placement(self.devices, self.device, self.placer.device_of if self.placer else asked_device)
+        if has_kernels(program):
+            kinds = placement.kinds({instr.origin: None for instr in program.instrs})
+            step = simplified(lowered, use_kernels(program, kinds), self.optimize)
+        plan = Plan(step.program, placement, step.variables)
         self.on_compile(plan)
         fixed = {ref: feeds[ref].copy() for ref, tensor in lowered.feeds.items() if tensor.value is not None}
-        return Prepared(lowered, plan, fixed, read)
-
-    def _inputs(
-        self, step: int, share: tuple[int, int], feeds: Mapping[Ref, Array], read: list[Variable]
-    ) -> list[Stored]:
-        values = [self.variables[variable.name] for variable in read]
-        for variable, value in zip(read, values, strict=True):
-            if value.shape != variable.start.shape or value.dtype != variable.start.dtype:
-                kinds = [f"{dtype_name(x.dtype)} {format_shape(x.shape)}" for x in (value, variable.start)]
-                message = f"the variable {variable.name} holds {kinds[0]}, and this step needs {kinds[1]}"
-                raise error_at(variable.start.origin, message, "a variable keeps its type and shape", "shape")
-        return [
-            np.array(step, INT64),
-            _pair(self.seed % 2**32, self.seed // 2**32),
-            _pair(*share),
-            *feeds.values(),
-            *values,
-        ]
+        return Prepared(lowered, plan, fixed, step.read)
 
     def _initialize(self, lowered: Lowered, missing: list[Variable], feeds: Mapping[Ref, Array]) -> None:
         """Computes initial values on the host and as at step 0, so that they never depend on device or timing."""
         program, read, given = lowered.initializer(missing, lambda variable: variable.name in self.variables)
-        *values, status = self._on_host(program).run(self._inputs(0, (0, 0), feeds, read))
-        _raise_failure(lowered, status)
+        plan = Plan(
+            simplify(program), Placement(HostOnly(self.devices.host), self.devices.host, _anywhere), Variables()
+        )
+        known = self._on_host([variable.name for variable in read])
+        *values, status = plan.run(_inputs(0, self.seed, WHOLE, feeds, list(known.values())))
+        _raise_failure(lowered, status, ALONE)
         self.variables.update({variable.name: value for variable, value in zip(given, values, strict=True)})
 
-    def _on_host(self, program: Program) -> Plan:
-        return Plan(simplify(program), HostOnly(self.devices.host), self.devices.host, Lifetimes())
+    def _on_host(self, names: Sequence[str]) -> dict[str, Array]:
+        """Where a step is split over ranks they must all ask together, since each holds only its own variables."""
+        world, values = self.devices.world, {name: self.variables[name] for name in names}
+        elsewhere = {name: value.rank for name, value in values.items() if isinstance(value, Remote)}
+        holders = {name: rank for part in world.gather(elsewhere) for name, rank in part.items()}
+        here = {name: to_host(value) for name, value in values.items() if name not in elsewhere}
+        for name in sorted(holders):
+            here[name] = world.broadcast(here.get(name, np.empty(0)), holders[name])
+        return {name: here[name] for name in names}
 
     def values(self) -> dict[str, Array]:
         """Every variable of the graph, and any optimizer state. Those that no step has needed are initialised."""
@@ -161,7 +177,7 @@ class Session:
         if missing and not self._try_to_initialize(missing):
             for ref in missing:
                 self._try_to_initialize([ref])
-        return {name: to_host(value) for name, value in self.variables.items()}
+        return self._on_host(list(self.variables))
 
     def _try_to_initialize(self, variables: list[Ref]) -> bool:
         try:
@@ -185,15 +201,36 @@ class HostOnly(Devices):
         return self.host
 
 
+def _anywhere(origin: Origin | None) -> None:
+    return None
+
+
+def _require_fit(variable: Variable, value: Stored) -> None:
+    if value.shape != variable.start.shape or value.dtype != variable.start.dtype:
+        kinds = [f"{dtype_name(x.dtype)} {format_shape(x.shape)}" for x in (value, variable.start)]
+        message = f"the variable {variable.name} holds {kinds[0]}, and this step needs {kinds[1]}"
+        raise error_at(variable.start.origin, message, "a variable keeps its type and shape", "shape")
+
+
+def _inputs(step: int, seed: int, share: Share, feeds: Mapping[Ref, Array], read: Sequence[Stored]) -> list[Stored]:
+    return [np.array(step, INT64), *_settings(seed, share), *feeds.values(), *read]
+
+
 @functools.lru_cache(maxsize=4)
-def _pair(first: int, second: int) -> Array:
-    return np.array([first, second], UINT32)
+def _settings(seed: int, share: Share) -> list[Array]:
+    return [np.array([seed % 2**32, seed // 2**32], UINT32), np.array(share[:2], UINT32), np.array(share.weight)]
 
 
-def _raise_failure(lowered: Lowered, status: Stored) -> None:
-    if failure := int(to_host(status)):
-        check, message = lowered.checks.explain(failure)
-        raise error_at(check.origin, f"{check.origin.name}: {message}" if check.origin else message, code=check.code)
+def _raise_failure(lowered: Lowered, status: Stored, replicas: World) -> None:
+    """A step that fails on one rank fails on all."""
+    failure = int(to_host(status))
+    if replicas.largest(failure)[0]:
+        diagnostics = None
+        if failure:
+            check, message = lowered.checks.explain(failure)
+            message = f"{check.origin.name}: {message}" if check.origin else message
+            diagnostics = error_at(check.origin, message, code=check.code).diagnostics
+        raise TflError.of(next(filter(None, replicas.gather(diagnostics))))
 
 
 def _filled(layout: Any, results: list[Stored]) -> Any:

@@ -12,7 +12,7 @@ from tfl.engine.program.dims import format_shape, is_symbolic
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import bind_dimensions, conform, declared_shape, feed_target
 from tfl.engine.runtime.lowering import Mode
-from tfl.engine.runtime.session import Session
+from tfl.engine.runtime.session import Session, Share
 from tfl.graphio.diagnostics import TflError
 
 
@@ -40,14 +40,14 @@ def run_in_batches(
     # Dimensions declared null are told apart only by their sizes.
     split = {ref: 0 for ref, dimension in leading.items() if str(dimension).startswith("?") and len(fed[ref]) == count}
     split |= {ref: shape.index(batch) for ref, shape in shapes.items() if batch in shape}
-    mode, parts = mode._replace(split_dimension=str(batch)), []
+    mode, parts = mode._replace(split_dimensions=(str(batch),)), []
     session.expected_steps *= max(1, count // size)
     for start in range(0, max(count, 1), size):
         pieces = {ref: (*[slice(None)] * axis, slice(start, start + size)) for ref, axis in split.items()}
         values = {ref: conform(ref, value[pieces.get(ref, ...)]) for ref, value in fed.items()}
         if written := session.prepare(refs, values, mode).lowered.written:
             raise TflError(f"--batch-size cannot split a step that writes {written[0].name}", code="feed")
-        parts.append(session.evaluate(refs, values, mode, (start, count)))
+        parts.append(session.evaluate(refs, values, mode, Share(start, count)))
     session.step += 1
     return {
         name: np.concatenate(results, axis)

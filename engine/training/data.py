@@ -13,7 +13,9 @@ from tfl.engine.graph.nodes import Graph, Ref
 from tfl.engine.program.dims import Shape, format_shape, is_symbolic
 from tfl.engine.program.dtypes import STRING, Array
 from tfl.engine.program.ir import Origin
+from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import conform, convert, declared_dtype, declared_shape, feed_target, fitted_shape
+from tfl.engine.runtime.session import Share
 from tfl.graphio.columns import Classes
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.sources import open_source
@@ -38,9 +40,19 @@ class Position(NamedTuple):
 
 
 class Batch(NamedTuple):
-    feeds: dict[Ref, Array]
-    size: int
+    feeds: dict[Ref, Array]  # This rank's share.
+    share: Share
+    rows: Array
     after: Position
+
+
+def share_of(rows: Array, replicas: World) -> tuple[Array, Share]:
+    """A rank's rows. One that is left without any repeats the first, and counts for nothing."""
+    if replicas.size == 1:
+        return rows, Share()
+    each, rest = divmod(len(rows), replicas.size)
+    first, count = replicas.rank * each + min(replicas.rank, rest), each + (replicas.rank < rest)
+    return rows[first : first + count] if count else rows[:1], Share(first, len(rows), count / len(rows))
 
 
 @dataclass
@@ -67,16 +79,15 @@ class Dataset:
             for ref, column in self.columns.items()
         }
 
-    def epoch(self, batch_size: int, start: Position, seed: int | None) -> Iterator[Batch]:
+    def epoch(self, batch_size: int, start: Position, seed: int | None, replicas: World = ALONE) -> Iterator[Batch]:
         """The rest of one epoch. With a seed it is shuffled, in an order that only the seed and the epoch decide."""
         rows = self.rows if seed is None else np.random.default_rng([seed, start.epoch]).permutation(self.rows)
         end = start.offset + replace(self, rows=rows[start.offset :]).usable(batch_size)
         for offset in range(start.offset, end, batch_size):
             chosen = rows[offset : offset + batch_size]
             done = offset + len(chosen)
-            yield Batch(
-                self.take(chosen), len(chosen), Position(start.epoch, done) if done < end else Position(start.epoch + 1)
-            )
+            (own, share), after = share_of(chosen, replicas), Position(start.epoch, done)
+            yield Batch(self.take(own), share, chosen, after if done < end else Position(start.epoch + 1))
 
     def split(self, share: float, shuffled: bool) -> tuple[Dataset, Dataset]:
         """Holds out a share: the same examples whatever the seed, and the last ones if the data is not shuffled."""

@@ -1,4 +1,4 @@
-"""Fits PoCL's threads to the cores that this process may use. It reads these settings when it loads."""
+"""The cores that this process may use, and the settings that make libraries keep to them when they load."""
 
 from __future__ import annotations
 
@@ -12,15 +12,30 @@ _QUOTA_FILES = (
     ["/sys/fs/cgroup/cpu.max"],
     ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
 )
+_THREAD_SETTINGS = ("POCL_MAX_PTHREAD_COUNT", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+def allowed_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(allowed_cores())
     for files in _QUOTA_FILES:
         with contextlib.suppress(OSError, ValueError):
             quota, period = (int(word) for name in files for word in Path(name).read_text().split())
             cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return cores
+
+
+def take_share_of_cores(position: int, sharers: int) -> None:
+    """Confines this process to its part of the cores that `sharers` processes may all use."""
+    cores, threads = allowed_cores(), max(1, usable_cores() // sharers)
+    count = max(1, len(cores) // sharers)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores[position * count % len(cores) :][:count])
+    for name in _THREAD_SETTINGS:
+        os.environ.setdefault(name, str(threads))
 
 
 def configure_pocl() -> None:

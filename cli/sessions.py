@@ -1,0 +1,78 @@
+"""What `tfl run` does, for Python programs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfl.cli.options import Shared
+from tfl.cli.plugins import load_installed
+from tfl.engine.runtime.lowering import Mode
+from tfl.engine.runtime.restoring import snapshot
+from tfl.graphio.checkpoint import write_checkpoint
+
+_EXPECTED_STEPS = 1000  # What `auto` is told.
+
+
+class Session:
+    """A graph with its variables and compiled steps. `load` makes one."""
+
+    def __init__(self, path: str, shared: Shared) -> None:
+        self._graph, checkpoint = shared.graph(path), shared.checkpoint()
+        self._state = checkpoint.state if checkpoint else {}
+        self._session = shared.session(self._graph, checkpoint)
+        self._session.step, self._session.expected_steps = self._state.get("step", 0), _EXPECTED_STEPS
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self._graph.outputs)
+
+    def run(
+        self, feeds: Mapping[str, Any] | None = None, fetch: Sequence[str] | None = None, training: bool = False
+    ) -> dict[str, Any]:
+        """Runs one step, and gives each fetched node's array by name."""
+        names = self.outputs if fetch is None else [fetch] if isinstance(fetch, str) else fetch
+        copies = {name: _own(value) for name, value in (feeds or {}).items()}  # A variable may come to hold one.
+        return {name: _own(value) for name, value in self._session.run(names, copies, Mode(training)).items()}
+
+    def variables(self) -> dict[str, Any]:
+        return {name: _own(value) for name, value in self._session.values().items() if name in self._graph.variables}
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes a checkpoint that `restore` and `--restore` read."""
+        session, classes = self._session, self._state.get("classes", {})
+        write_checkpoint(Path(path), snapshot(self._graph, session.values(), step=session.step, classes=classes))
+
+
+def _own(value: Any) -> Any:
+    """A copy, so that the caller and the session never share an array."""
+    if isinstance(value, list):
+        return [_own(item) for item in value] if any(isinstance(item, np.ndarray) for item in value) else value
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def load(
+    path: str | PathLike[str],
+    *,
+    device: str = "auto",
+    devices: Sequence[str] = (),
+    restore: str | PathLike[str] | None = None,
+    seed: int | None = None,
+    set: Mapping[str, object] | None = None,
+    roots: Sequence[str | PathLike[str]] = (),
+) -> Session:
+    """Reads and checks a graph or model file. The keywords are the command line's options."""
+    load_installed()
+    shared = Shared(
+        device=device,
+        device_list=list(devices),
+        restore=None if restore is None else Path(restore),
+        seed=seed,
+        replacements={name: str(value) for name, value in (set or {}).items()},
+        roots=[Path(root) for root in roots],
+    )
+    return Session(fspath(path), shared)

@@ -1,0 +1,1 @@
+"""Chooses a device for each node, by simulating the step."""
