@@ -1,5 +1,5 @@
 """Simplifies a Program after it has been differentiated: folds constants, merges equal instructions, and
-drops those that do nothing. No rule changes where a NaN or an infinity appears."""
+drops those that do nothing. No rule here changes where a NaN or an infinity appears."""
 
 from __future__ import annotations
 
@@ -22,8 +22,11 @@ from tfl.engine.program.ir import (
     replay,
     rewritten,
 )
+from tfl.engine.program.layout import defer_transposes, has_channels_first
+from tfl.engine.program.primitives import slice_axis
 from tfl.engine.program.pruning import prune_loops
 from tfl.engine.program.reference import REFERENCE, kernel_for
+from tfl.engine.program.scaling import fold_scales
 
 _MARKERS = ("identity", "stop_gradient", "composite")  # Only differentiation needs these.
 _MOVES = ("reshape", "transpose", "broadcast", "slice", "windows")
@@ -33,7 +36,24 @@ _SMALL = 64  # Folding may make a constant this large out of smaller ones.
 
 def simplify(program: Program, optimize: bool = True) -> Program:
     """Without `optimize`, only the marks of differentiation go."""
-    return prune_loops(rewritten(program, _Simplifier().rewrite if optimize else _unmark))
+    if not optimize:
+        return prune_loops(rewritten(program, _unmark))
+    if has_channels_first(program):
+        program = defer_transposes(rewritten(program, _unmark_and_slice))
+    return prune_loops(fold_scales(rewritten(program, _Simplifier().rewrite)))
+
+
+def _unmark_and_slice(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
+    if instr.prim != "split":
+        return _unmark(instr, inputs)
+    axis = instr.attrs["axis"]
+    return [slice_axis(inputs[0], axis, start, part.shape[axis]) for part, start in _parts(instr)]
+
+
+def _parts(split: Instr) -> list[tuple[Tensor, int]]:
+    """Each with where it starts."""
+    starts = np.cumsum([0, *(part.shape[split.attrs["axis"]] for part in split.outputs)]).tolist()
+    return list(zip(split.outputs, starts, strict=False))
 
 
 def _unmark(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -70,11 +90,7 @@ class _Simplifier:
             return self._structure(instr, inputs)
         if instr.prim == "split":
             axis = instr.attrs["axis"]
-            starts = np.cumsum([0, *(part.shape[axis] for part in instr.outputs)]).tolist()
-            return [
-                self.make("slice", inputs, part, axis=axis, start=start, step=1)
-                for part, start in zip(instr.outputs, starts, strict=False)
-            ]
+            return [self.make("slice", inputs, part, axis=axis, start=start, step=1) for part, start in _parts(instr)]
         if len(instr.outputs) > 1:
             return self._shared(instr.prim, inputs, instr.outputs, instr.attrs)
         return [self.make(instr.prim, inputs, instr.output, **instr.attrs)]

@@ -1,0 +1,74 @@
+"""Moves constant scales and shifts of a convolution's channels, such as a batch norm's, into its filters and bias."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tfl.engine.program.dtypes import FLOAT64, Array
+from tfl.engine.program.ir import Instr, Program, Tensor, constant, copy_instr, emit, rewritten
+
+
+class _Scaled(NamedTuple):
+    """`convolution * scale + shift`."""
+
+    convolution: Instr
+    scale: Array
+    shift: Array
+
+
+def _per_channel(x: Tensor) -> Array | None:
+    if x.prim != "constant" or x.value is None or x.size not in (1, *x.shape[-1:]):
+        return None
+    return x.value.astype(FLOAT64).ravel()
+
+
+def _extended(before: _Scaled, prim: str, by: Array) -> _Scaled:
+    scale, shift = {"add": (1, by), "subtract": (1, -by), "multiply": (by, 0), "divide": (1 / by, 0)}[prim]
+    return _Scaled(before.convolution, before.scale * scale, before.shift * scale + shift)
+
+
+def _chains(program: Program) -> dict[Tensor, _Scaled]:
+    """The ends of the chains that are worth folding."""
+    uses = Counter([*(tensor for instr in program.instrs for tensor in instr.inputs), *program.outputs])
+    chains: dict[Tensor, _Scaled] = {}
+    for instr in program.instrs:
+        if instr.prim == "conv" and instr.inputs[1].prim == "constant" and instr.output.dtype.kind == "f":
+            chains[instr.output] = _Scaled(instr, np.ones(1), np.zeros(1))
+        elif instr.prim in ("add", "subtract", "multiply", "divide"):
+            swaps = instr.prim in ("add", "multiply") and instr.inputs[1] in chains
+            x, other = instr.inputs[::-1] if swaps else instr.inputs
+            if (
+                x in chains
+                and uses[x] == 1
+                and x.shape == instr.output.shape
+                and (by := _per_channel(other)) is not None
+            ):
+                chains[instr.output] = _extended(chains.pop(x), instr.prim, by)
+    return {end: chain for end, chain in chains.items() if (chain.scale != 1).any()}
+
+
+def fold_scales(program: Program) -> Program:
+    """Like `optimize`, it takes the images to be finite."""
+    with np.errstate(all="ignore"):
+        chains = _chains(program)
+    if not chains:
+        return program
+    images: dict[Instr, Tensor] = {}
+
+    def rewrite(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
+        if instr.prim == "conv":
+            images[instr] = inputs[0]
+        if instr.output in chains:
+            (convolution, scale, shift), dtype = chains[instr.output], instr.output.dtype
+            with np.errstate(all="ignore"):
+                filters, bias = convolution.inputs[1].value * scale.astype(dtype), shift.astype(dtype)
+            if np.isfinite(filters).all() and np.isfinite(bias).all():
+                operands = [images[convolution], constant(filters)]
+                return [emit("conv", operands, dtype, instr.output.shape, **convolution.attrs) + constant(bias)]
+        return copy_instr(instr, inputs)
+
+    return rewritten(program, rewrite)
