@@ -33,6 +33,11 @@ _OPERATORS = {
     "divide": "/",
     "and": "&",
     "or": "|",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+    "left_shift": "<<",
+    "right_shift": ">>",
     "equal": "==",
     "not_equal": "!=",
     "less": "<",
@@ -140,10 +145,12 @@ def _float_function(op: str, args: Sequence[str], dtype: DType, lanes: int) -> s
 
 def _integer_function(op: str, expr: Expr, args: Sequence[str], lanes: int) -> str:
     c_type = register_type(expr.dtype, lanes)
-    if op in ("add", "subtract", "multiply", "negative"):  # Unsigned, since signed overflow is undefined.
+    if op in ("add", "subtract", "multiply", "negative", "left_shift"):  # Unsigned, since signed overflow is undefined.
         unsigned = "u" + c_type.removeprefix("u")
         *first, last = (f"as_{unsigned}({arg})" if c_type != unsigned else arg for arg in args)
         return f"as_{c_type}({''.join(first)} {_OPERATORS.get(op, '-')} {last})"
+    if op in _OPERATORS:
+        return f"{args[0]} {_OPERATORS[op]} {args[1]}"
     if (
         op in ("floordiv", "floormod")
         and expr.dtype.kind == "u"

@@ -121,7 +121,7 @@ class _Lowering:
             value = self._product(instr, nest, at)
         elif instr and instr.prim == "cumsum":
             nest.sweep, value = Sweep(axes[instr.attrs["axis"]]), self.value(instr.inputs[0], at)
-        elif instr and instr.prim == "scatter_add":
+        elif instr and instr.prim == "scatter":
             value = self._scatter(instr, nest, axes[0], at)
         else:
             value = self.value(tensor, at)
@@ -263,10 +263,10 @@ class _Lowering:
     def _scatter(self, instr: Instr, nest: Nest, rows: Var, at: Coordinates) -> Expr:
         updates, indices = instr.inputs
         if indices.size == 0:
-            return x.scalar(0, updates.dtype)
+            return x.scalar(reduction_identity(instr.attrs["kind"], updates.dtype), updates.dtype)
         along = Var(indices.size)
         which = tuple(unflatten(along.index, indices.shape))
-        nest.sweep = Sweep(along, rows, Index({Loaded(self.value(indices, which), rows.size): 1}))
+        nest.sweep = Sweep(along, rows, Index({Loaded(self.value(indices, which), rows.size): 1}), instr.attrs["kind"])
         return self.value(updates, (*which, *at[1:]))
 
     def _add_control(self, instr: Instr) -> None:

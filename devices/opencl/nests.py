@@ -52,8 +52,9 @@ class Sweep(NamedTuple):
     """Work that must go in order along `along`: a running sum, or adding updates to the rows that `target` names."""
 
     along: Var
-    target: Var | None = None  # For a scatter: the axis of rows, which start as zeros.
+    target: Var | None = None  # For a scatter: the axis of rows, which start as the identity of `kind`.
     row: Index = ZERO
+    kind: str = "add"
 
 
 @dataclass(eq=False)

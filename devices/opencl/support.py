@@ -10,7 +10,7 @@ from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr
 
 _PRIMITIVES = frozenset({
-    *ELEMENTWISE, *VIEWS, *CONVOLUTIONS, "constant", "iota", "pad", "concat", "take", "scatter_add", "overlap_add",
+    *ELEMENTWISE, *VIEWS, *CONVOLUTIONS, "constant", "iota", "pad", "concat", "take", "scatter", "overlap_add",
     "reduce", "cumsum", "dot", "scan", "while", "cond",
 })  # fmt: skip
 

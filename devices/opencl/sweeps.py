@@ -13,11 +13,12 @@ from tfl.devices.opencl.reductions import widest
 from tfl.devices.opencl.target import Kernel, Target
 from tfl.devices.opencl.writer import Writer, moved
 from tfl.engine.program.dims import ceil_div
+from tfl.engine.program.dtypes import reduction_identity
 
 
 def schedule_sweep(nest: Nest, target: Target) -> Kernel:
     assert nest.sweep
-    (along, rows, row), w = nest.sweep, Writer(target)
+    (along, rows, row, kind), w = nest.sweep, Writer(target)
     (store,) = nest.stores
     columns = [axis for axis in nest.axes if axis not in (along, rows)]
     lanes = 1
@@ -34,7 +35,8 @@ def schedule_sweep(nest: Nest, target: Target) -> Kernel:
             column = scopes.enter_context(share(w, count, w.work_item(groups), groups))
         lane = scopes.enter_context(w.vectors(lanes))
         (store,) = moved([store], spread(column * lanes + lane, columns))
-        total, plus = x.scalar(0, store.value.dtype), x.make("add", store.value.dtype, [store.value] * 2)
+        total = x.scalar(reduction_identity(kind, store.value.dtype), store.value.dtype)
+        plus = x.make("add", store.value.dtype, [store.value] * 2)
         if rows is None:
             running = w.declare(f.register_type(total.dtype, lanes), w.value(total, lanes), "total")
             with w.loop(along):
@@ -48,6 +50,6 @@ def schedule_sweep(nest: Nest, target: Target) -> Kernel:
                 w.store(
                     store.region,
                     index,
-                    w.value(x.make("add", total.dtype, (x.load(store.region, index), store.value)), lanes),
+                    w.value(x.make(kind, total.dtype, (x.load(store.region, index), store.value)), lanes),
                 )
     return w.finish("cumsum" if rows is None else "scatter", groups, group, nest.nodes)

@@ -64,7 +64,10 @@ class Tracer:
         except NotKnownYet:
             result = UNKNOWN
         except OpError as error:
-            raise self._explain(node, error) from None
+            # A branch may not fit these feeds. Its `cond` traces it again, and objects if it has to run.
+            if not (step.training is not None and step.types_only and node.body and not node.body.is_loop):
+                raise self._explain(node, error) from None
+            result = UNKNOWN
         except TflError as error:
             if error.first.location is None:
                 raise error_at(node, error.first.message, error.first.help, error.first.code) from None

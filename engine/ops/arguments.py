@@ -36,6 +36,7 @@ DataFormat = str
 ResizeMethod = str
 Coordinates = str
 Rounding = str
+Combiner = str
 OptimizerName = str
 Word = Any  # A word if it is no node.
 
@@ -52,7 +53,8 @@ class Body(Protocol):
 WORDS: dict[str, Collection[str]] = {
     "DType": DTYPES,
     "Padding": ("SAME", "VALID"),
-    "PadMode": ("CONSTANT", "REFLECT", "SYMMETRIC"),
+    "PadMode": ("CONSTANT", "REFLECT", "SYMMETRIC", "EDGE", "WRAP"),
+    "Combiner": ("replace", "add", "multiply", "maximum", "minimum"),
     "Direction": ("ASCENDING", "DESCENDING"),
     "DataFormat": ("NHWC", "NCHW", "NWC", "NCW", "NDHWC", "NCDHW"),
     "ResizeMethod": ("bilinear", "nearest", "bicubic", "area", "lanczos3", "lanczos5", "gaussian", "mitchellcubic"),

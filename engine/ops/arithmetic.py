@@ -11,8 +11,9 @@ from tfl.engine.program.checks import fail_if
 from tfl.engine.program.dims import shapes_differ
 from tfl.engine.program.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, STRING, DType
 from tfl.engine.program.errors import OpError, require
-from tfl.engine.program.folding import constant_value
+from tfl.engine.program.folding import constant_value, is_sizes
 from tfl.engine.program.ir import Tensor
+from tfl.engine.program.primitives import composite
 
 FAMILY = "Arithmetic"
 
@@ -68,6 +69,26 @@ def floormod(x: Tensor, y: Tensor) -> Tensor:
 
 
 @op(adapts=True)
+def truncatediv(x: Tensor, y: Tensor) -> Tensor:
+    """`x / y`, rounded towards zero."""
+    x, y = e.same_type(x, y, family=NUMBERS)
+    if x.dtype.kind == "f":
+        return e.elementwise("sign", x / y) * e.elementwise("floor", e.absolute(x / y))
+    if x.dtype.kind == "u" or (is_sizes(x) and is_sizes(y)):
+        return floordiv(x, y)
+    return floordiv(x, y) + e.cast(e.not_equal(x < 0, y < 0) & e.not_equal(x % y, 0), x.dtype, x.weak)
+
+
+@op(adapts=True)
+def truncatemod(x: Tensor, y: Tensor) -> Tensor:
+    """The remainder, with the sign of `x`."""
+    x, y = e.same_type(x, y, family=NUMBERS)
+    if x.dtype.kind != "f":
+        return x - y * truncatediv(x, y)
+    return e.select(x < 0, -(-x % e.absolute(y)), x % e.absolute(y))
+
+
+@op(adapts=True)
 def pow_(x: Tensor, y: Tensor) -> Tensor:
     """`x ** y`."""
     x, y = e.same_type(x, y, family=NUMBERS)
@@ -119,6 +140,32 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
 _unary("sinh", "The hyperbolic sine.")
 _unary("cosh", "The hyperbolic cosine.")
 _unary("tanh", "The hyperbolic tangent.")
+
+
+@op(adapts=True)
+def asinh(x: Tensor) -> Tensor:
+    """The inverse hyperbolic sine."""
+    x = e.typed(x, FLOATS)
+    size = e.absolute(x)
+    # x * x / (1 + sqrt(1 + x * x)), in terms that do not overflow.
+    excess = size / (1 / size + e.sqrt(1 + 1 / (size * size)))
+    result = e.elementwise("sign", x) * e.elementwise("log1p", size + excess)
+    return composite(result, [x], lambda g, out, x: [g / e.elementwise("cosh", out)])
+
+
+@op(adapts=True)
+def acosh(x: Tensor) -> Tensor:
+    """The inverse hyperbolic cosine."""
+    x = e.typed(x, FLOATS)
+    return e.elementwise("log1p", x - 1 + e.sqrt(x - 1) * e.sqrt(x + 1))
+
+
+@op(adapts=True)
+def atanh(x: Tensor) -> Tensor:
+    """The inverse hyperbolic tangent."""
+    return (e.elementwise("log1p", x) - e.elementwise("log1p", -x)) * 0.5
+
+
 _unary("erf", "The Gauss error function.")
 _unary("floor", "Rounds down.", keeps_integers=True)
 _unary("ceil", "Rounds up.", keeps_integers=True)

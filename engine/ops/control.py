@@ -14,9 +14,11 @@ from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import first_failure, report, separate_checks
 from tfl.engine.program.dims import format_shape, shapes_differ
 from tfl.engine.program.dtypes import BOOL, INT32, INT64
-from tfl.engine.program.elementwise import adapt, cast, equal, same_type, settle
+from tfl.engine.program.elementwise import adapt, cast, equal, same_type, select, settle
 from tfl.engine.program.errors import OpError, require, require_equal, type_name
-from tfl.engine.program.ir import Tensor, constant, next_serial
+from tfl.engine.program.folding import constant_value, evaluate
+from tfl.engine.program.ir import Known, Tensor, constant, next_serial
+from tfl.graphio.diagnostics import TflError
 
 FAMILY = "Control"
 
@@ -152,8 +154,32 @@ def while_loop(condition: Body, body: Body, initial: Raw, maximum_iterations: Si
 
 @op
 def cond(predicate: Tensor, if_true: Body, if_false: Body, x: Raw = None) -> Tensors:
-    """Runs only the block that `predicate` chooses, on `x`."""
+    """Runs only the block that `predicate` chooses, on `x`. If sizes alone decide the choice, the blocks may return
+    different shapes."""
     step, predicate = current_step(), _predicate(predicate, "the predicate")
+    seen, latest = step.seen, dict(step.latest)
+    try:
+        return _either(predicate, if_true, if_false)
+    except (OpError, TflError):
+        by_sizes = predicate.known == Known.ALWAYS and constant_value(predicate) is None
+        chosen = evaluate(predicate) if by_sizes or step.training is not None else None
+        if chosen is None:
+            raise
+    step.seen, step.latest = seen, latest
+    return (if_true if chosen else if_false)()
+
+
+def _chosen(predicate: Tensor, pairs: list[list[Tensor]], since: int) -> list[Tensor]:
+    """A choice that sizes decide is made now, so that its result can be a shape in turn."""
+    if (known := constant_value(predicate)) is not None:
+        return [pair[not known] for pair in pairs]
+    if predicate.known == Known.ALWAYS and current_step().training is None:
+        return [select(predicate, a, b) for a, b in pairs]
+    return control.cond(predicate, [a for a, _ in pairs], [b for _, b in pairs], since)
+
+
+def _either(predicate: Tensor, if_true: Body, if_false: Body) -> Tensors:
+    step = current_step()
     since, seen, latest = next_serial(), step.seen, dict(step.latest)
     results, statuses, writes = [], [], []
     for block in (if_true, if_false):
@@ -175,7 +201,7 @@ def cond(predicate: Tensor, if_true: Body, if_false: Body, x: Raw = None) -> Ten
     written = list(writes[0] | writes[1])
     pairs += [[values.get(variable) or step.read(variable) for values in writes] for variable in written]
     pairs.append([status or constant(0, INT64) for status in statuses])
-    *outputs, status = control.cond(predicate, [a for a, _ in pairs], [b for _, b in pairs], since)
+    *outputs, status = _chosen(predicate, pairs, since)
     if any(statuses):
         report(status)
     if written:

@@ -1,15 +1,13 @@
-"""Convolutions and pools. Images are [batch, *spatial, channels] and filters [*spatial, in, out]."""
+"""Convolutions. Images are [batch, *spatial, channels] and filters [*spatial, in, out]."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tfl.engine.ops.arguments import DataFormat, Ints, Padding, Sizes
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.shapes import padding_pairs
 from tfl.engine.program import primitives as p
-from tfl.engine.program.convolution import merge_windows, spatial_windows
 from tfl.engine.program.dims import (
     Shape,
     at_least,
@@ -20,15 +18,15 @@ from tfl.engine.program.dims import (
     is_symbolic,
     shapes_differ,
 )
-from tfl.engine.program.dtypes import FLOATS, INT32, NUMBERS, lowest
-from tfl.engine.program.elementwise import equal, not_equal, same_type, select, settle, typed
+from tfl.engine.program.dtypes import FLOATS, NUMBERS
+from tfl.engine.program.elementwise import same_type, settle
 from tfl.engine.program.errors import require, require_equal, require_rank
-from tfl.engine.program.ir import Tensor, constant
+from tfl.engine.program.ir import Tensor
 
 FAMILY = "Networks"
 
 
-class _Layout:
+class Layout:
     """Reads per-axis arguments, and moves images to and from channels-last, by `data_format`."""
 
     def __init__(self, rank: int, data_format: str | None) -> None:
@@ -88,6 +86,13 @@ def _operands(images: Tensor, filters: Tensor, rank: int) -> list[Tensor]:
     return [settle(x) for x in same_type(images, filters, family=FLOATS if images.weak else NUMBERS)]
 
 
+def _groups(channels: int, filters: Tensor) -> int:
+    """How many groups the channels form, or 0 if the filters do not fit them."""
+    depth, count = filters.shape[-2:]
+    groups = 1 if depth in (0, channels) or is_symbolic(channels - depth) else channels // depth
+    return groups if groups > 0 and not differ(groups * depth, channels) and not differ(count % groups, 0) else 0
+
+
 def _convolve(
     rank: int,
     images: Tensor,
@@ -97,12 +102,11 @@ def _convolve(
     data_format: str | None,
     dilations: Ints | None,
 ) -> Tensor:
-    layout, (x, w) = _Layout(rank, data_format), _operands(images, filters, rank)
+    layout, (x, w) = Layout(rank, data_format), _operands(images, filters, rank)
     x = layout.inward(x)
-    channels, (depth, count) = x.shape[-1], w.shape[-2:]
-    groups = 1 if depth in (0, channels) or is_symbolic(channels - depth) else channels // depth
-    fits = groups > 0 and not differ(groups * depth, channels) and not differ(count % groups, 0)
-    require(fits, "needs the filters' input depth to divide the images' channels into equal groups", images, filters)
+    groups, count = _groups(x.shape[-1], w), w.shape[-1]
+    message = "needs the filters' input depth to divide the images' channels into equal groups"
+    require(groups > 0, message, images, filters)
     sliding, counts = layout.sliding(x, w.shape[:-2], strides, padding, dilations)
     return layout.outward(p.convolution(x, w, "conv", (x.shape[0], *counts, count), sliding._replace(groups=groups)))
 
@@ -155,85 +159,37 @@ def depthwise_conv2d(
 ) -> Tensor:
     """Convolves each channel with its own filters, [height, width, in, multiplier]."""
     x, w = _operands(input, filter, 4)
-    require_equal(x.shape[_Layout(4, data_format).channels], w.shape[2], "the channels", input, filter)
+    require_equal(x.shape[Layout(4, data_format).channels], w.shape[2], "the channels", input, filter)
     return _convolve(
         4, x, p.reshape(w, (*w.shape[:2], 1, w.shape[2] * w.shape[3])), strides, padding, data_format, dilations
     )
 
 
-@op
-def conv2d_transpose(
-    input: Tensor,
-    filters: Tensor,
-    output_shape: Sizes,
-    strides: Ints = (1,),
-    padding: Padding = "VALID",
-    data_format: DataFormat | None = None,
-    dilations: Ints | None = None,
-) -> Tensor:
-    """The transpose of `conv2d`, which enlarges images. The filters are [height, width, out, in]."""
-    layout, (x, w) = _Layout(4, data_format), _operands(input, filters, 4)
-    require(len(output_shape) == 4, "needs four sizes for output_shape")
-    x, result = layout.inward(x), layout.inward(Tensor(x.dtype, tuple(output_shape)))
-    sliding, counts = layout.sliding(result, w.shape[:2], strides, padding, dilations)
-    fits = not shapes_differ((*x.shape, result.shape[-1]), (result.shape[0], *counts, w.shape[3], w.shape[2]))
-    require(fits, f"cannot give {format_shape(output_shape)} with these strides and padding", input, filters)
-    return layout.outward(p.convolution(x, w, "conv_input_grad", result.shape, sliding))
+def _transposed_convolution(rank: int, doc: str) -> None:
+    def function(
+        input: Tensor,
+        filters: Tensor,
+        output_shape: Sizes,
+        strides: Ints = (1,),
+        padding: Padding = "VALID",
+        data_format: DataFormat | None = None,
+        dilations: Ints | None = None,
+    ) -> Tensor:
+        layout, (x, w) = Layout(rank, data_format), _operands(input, filters, rank)
+        require(len(output_shape) == rank, f"needs {rank} sizes for output_shape")
+        x, result = layout.inward(x), layout.inward(Tensor(x.dtype, tuple(output_shape)))
+        sliding, counts = layout.sliding(result, w.shape[:-2], strides, padding, dilations)
+        groups = _groups(result.shape[-1], w)
+        fits = groups > 0 and not shapes_differ(x.shape, (result.shape[0], *counts, w.shape[-1]))
+        require(fits, f"cannot give {format_shape(output_shape)} with these strides and padding", input, filters)
+        return layout.outward(p.convolution(x, w, "conv_input_grad", result.shape, sliding._replace(groups=groups)))
+
+    function.__doc__ = doc
+    op(name=f"conv{rank - 2}d_transpose")(function)
 
 
-class _Pool:
-    def __init__(self, x: Tensor, ksize: Ints, strides: Ints | None, padding: Padding, data_format: str | None) -> None:
-        require(3 <= x.rank <= 5, "needs images of rank 3, 4 or 5, [batch, ..., channels]", x)
-        self.layout = _Layout(x.rank, data_format)
-        self.window = self.layout.per_axis(ksize, "ksize")
-        self.sliding, self.counts = self.layout.sliding(self.layout.inward(x), self.window, strides or ksize, padding)
-        self.taps = [2 + 2 * i for i in range(len(self.window))]
-
-    def windows(self, x: Tensor, fill: float = 0) -> Tensor:
-        return spatial_windows(x, self.window, self.counts, self.sliding, fill)
-
-    def gradient_to_first_maximum(self, g: Tensor, out: Tensor, x: Tensor) -> list[Tensor]:
-        windows = self.windows(x, lowest(x.dtype))
-        kept = p.kept_shape(windows.shape, self.taps)
-        tap = constant(0, INT32)
-        for axis in self.taps:
-            tap = tap * windows.shape[axis] + p.positions(windows.shape, axis)
-        winners = equal(windows, p.reshape(out, kept)) | not_equal(windows, windows)
-        first = p.reduce(select(winners, tap, math.prod(self.window)), "minimum", self.taps, keepdims=True)
-        return [merge_windows(select(equal(tap, first), p.reshape(g, kept), 0), x.shape, self.sliding)]
-
-
-@op
-def max_pool(
-    input: Tensor,
-    ksize: Ints,
-    strides: Ints | None = None,
-    padding: Padding = "VALID",
-    data_format: DataFormat | None = None,
-) -> Tensor:
-    """The largest value in each window. `strides` defaults to `ksize`."""
-    pool = _Pool(input, ksize, strides, padding, data_format)
-    x = pool.layout.inward(settle(typed(input, NUMBERS)))
-    result = p.reduce(pool.windows(x, lowest(x.dtype)), "maximum", pool.taps)
-    return pool.layout.outward(p.composite(result, [x], pool.gradient_to_first_maximum))
-
-
-@op
-def avg_pool(
-    input: Tensor,
-    ksize: Ints,
-    strides: Ints | None = None,
-    padding: Padding = "VALID",
-    data_format: DataFormat | None = None,
-) -> Tensor:
-    """The mean of each window, not counting padding. `strides` defaults to `ksize`."""
-    pool = _Pool(input, ksize, strides, padding, data_format)
-    return pool.layout.outward(_average(pool.layout.inward(settle(typed(input, FLOATS))), pool))
-
-
-@p.in_float32
-def _average(x: Tensor, pool: _Pool) -> Tensor:
-    if all(pair == (0, 0) for pair in pool.sliding.padding):
-        return p.mean(pool.windows(x), pool.taps)
-    inside = p.full((1, *x.shape[1:-1], 1), 1, x.dtype)
-    return p.total(pool.windows(x), pool.taps) / p.total(pool.windows(inside), pool.taps)
+_transposed_convolution(3, "The transpose of `conv1d`. The filters are [width, out, in].")
+_transposed_convolution(
+    4, "The transpose of `conv2d`, which enlarges images. The filters are [height, width, out, in]."
+)
+_transposed_convolution(5, "The transpose of `conv3d`. The filters are [depth, height, width, out, in].")

@@ -71,7 +71,7 @@ class _Axis(NamedTuple):
             first, last = (bound * (self.length - 1) for bound in self.region or (0, 1))
             if self.size == 1:
                 return i + ((first + last) / 2 if self.region else 0)
-            return np.asarray(first + i * real(last - first) / real(wanted - 1))
+            return np.asarray(first + i * real(last - first) / real(self.size - 1))
         if coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and self.size == 1):
             return shrunk(i)
         offset = self.length / 2 * (1 - self.size / wanted) if coordinates == "half_pixel_symmetric" else 0

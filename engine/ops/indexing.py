@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tfl.engine.ops.arguments import Ints, Raw, Sizes, to_int, to_tensor
+import numpy as np
+
+from tfl.engine.ops.arguments import Ints, Raw, Sizes, to_int, to_static, to_tensor
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import DETAIL, check_range, fail_if
 from tfl.engine.program.decompositions import below_diagonal
 from tfl.engine.program.dims import at_least, ceil_div, format_shape, is_negative, is_symbolic, shapes_differ
 from tfl.engine.program.dtypes import INT32, INT64, INTEGERS, NUMBERS, NUMBERS_OR_BOOLEANS
-from tfl.engine.program.elementwise import cast, select, settle, typed
+from tfl.engine.program.elementwise import broadcast_shape, cast, not_equal, select, settle, typed
 from tfl.engine.program.errors import OpError, normalize_axis, require, require_family
 from tfl.engine.program.folding import constant_value
 from tfl.engine.program.ir import Known, Tensor, constant
@@ -136,13 +138,13 @@ def slice_(input_: Tensor, begin: Tensor, size: Ints) -> Tensor:
     return x
 
 
-def _flat_rows(x: Tensor, indices: Tensor, coordinates: list[Tensor], batch_dims: int) -> Tensor:
+def flat_rows(x: Tensor, indices: Tensor, coordinates: list[Tensor], batch_dims: int) -> Tensor:
     """Row numbers in `x` with its indexed axes joined, where the first `batch_dims` axes go with those of `indices`."""
     fits = batch_dims <= min(indices.rank, x.rank) and not shapes_differ(
         x.shape[:batch_dims], indices.shape[:batch_dims]
     )
     require(batch_dims >= 0 and fits, f"needs the first {batch_dims} axes to agree", x, indices)
-    shape = coordinates[0].shape if coordinates else indices.shape[:-1]
+    shape = broadcast_shape(coordinates) if coordinates else indices.shape[:-1]
     rows = p.broadcast(constant(0, indices.dtype), shape)
     for axis in range(batch_dims):
         rows = rows * x.shape[axis] + p.positions(shape, axis, indices.dtype)
@@ -151,7 +153,7 @@ def _flat_rows(x: Tensor, indices: Tensor, coordinates: list[Tensor], batch_dims
     return rows
 
 
-def _joined(x: Tensor, count: int) -> Tensor:
+def joined(x: Tensor, count: int) -> Tensor:
     return p.reshape(x, (math.prod(x.shape[:count]), *x.shape[count:]))
 
 
@@ -176,7 +178,7 @@ def gather(
     if batch_dims == 0:
         return take_along(params, _checked(indices, params.shape[axis]), axis)
     x = p.move_axis(params, axis, batch_dims)
-    taken = p.take(_joined(x, batch_dims + 1), _flat_rows(x, indices, [indices], batch_dims))
+    taken = p.take(joined(x, batch_dims + 1), flat_rows(x, indices, [indices], batch_dims))
     end = indices.rank + axis - batch_dims
     return p.transpose(
         taken,
@@ -191,21 +193,32 @@ def gather_nd(params: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     coordinates = _coordinates(indices)
     depth = batch_dims + len(coordinates)
     require(depth <= params.rank and batch_dims < indices.rank, "was given more coordinates than axes", params, indices)
-    return p.take(_joined(params, depth), _flat_rows(params, indices, coordinates, batch_dims))
+    return p.take(joined(params, depth), flat_rows(params, indices, coordinates, batch_dims))
+
+
+def rows_to_update(target: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    indices = as_indices(indices)
+    coordinates = _coordinates(indices)
+    expected = (*indices.shape[:-1], *target.shape[len(coordinates) :])
+    fits = len(coordinates) <= target.rank and not shapes_differ(updates.shape, expected)
+    require(fits, f"needs updates of shape {format_shape(expected)}", indices, updates)
+    return flat_rows(target, indices, coordinates, 0)
 
 
 @op
 def scatter_nd(indices: Tensor, updates: Tensor, shape: Sizes) -> Tensor:
     """Zeros of `shape`, with `updates` added at `indices`."""
-    indices, updates = as_indices(indices), settle(typed(updates, NUMBERS))
-    coordinates, target = _coordinates(indices), Tensor(updates.dtype, tuple(shape))
-    depth = len(coordinates)
-    expected = (*indices.shape[:-1], *shape[depth:])
-    fits = depth <= len(shape) and not shapes_differ(updates.shape, expected)
-    require(fits, f"needs updates of shape {format_shape(expected)}", indices, updates)
-    return p.reshape(
-        p.scatter_add(updates, _flat_rows(target, indices, coordinates, 0), math.prod(shape[:depth])), shape
-    )
+    updates = settle(typed(updates, NUMBERS))
+    rows = rows_to_update(Tensor(updates.dtype, tuple(shape)), indices, updates)
+    return p.reshape(p.scatter_add(updates, rows, math.prod(shape[: indices.shape[-1]])), shape)
+
+
+@op
+def nonzero(x: Tensor) -> Tensor:
+    """The coordinates of the elements that are not 0, a row for each. Since `x` decides a shape, it may depend on
+    constants, shapes and feeds only, and a step is compiled for each value of those feeds."""
+    found = np.array(to_static(not_equal(typed(x, NUMBERS_OR_BOOLEANS), 0), "x"), bool).reshape(x.shape)
+    return constant(np.argwhere(found), INT64)
 
 
 @op

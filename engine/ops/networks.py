@@ -11,7 +11,9 @@ from tfl.engine.program import primitives as p
 from tfl.engine.program.dtypes import FLOATS, NUMBERS
 from tfl.engine.program.elementwise import (
     absolute,
+    cast,
     elementwise,
+    equal,
     exp,
     log,
     maximum,
@@ -109,9 +111,16 @@ def probabilities(x: Tensor, axis: int) -> Tensor:
 
 
 @p.in_float32
-def log_probabilities(x: Tensor, axis: int) -> Tensor:
+def log_probabilities(x: Tensor, axis: int, exact_near_0: bool = False) -> Tensor:
     shifted = _shifted(x, axis)
-    result = shifted - log(p.total(exp(shifted), [axis], keepdims=True))
+    if exact_near_0:  # The largest term is 1, which would swallow the small ones.
+        is_top = equal(shifted, 0)
+        tops, rest = (
+            p.total(terms, [axis], True) for terms in (cast(is_top, x.dtype), select(is_top, 0, exp(shifted)))
+        )
+        result = shifted - elementwise("log1p", tops - 1 + rest)
+    else:
+        result = shifted - log(p.total(exp(shifted), [axis], keepdims=True))
     return p.composite(result, [x], lambda g, out, x: [g - p.total(g, [axis], keepdims=True) * exp(out)])
 
 
@@ -124,7 +133,7 @@ def softmax(logits: Tensor, axis: int | None = -1) -> Tensor:
 @op
 def log_softmax(logits: Tensor, axis: int | None = -1) -> Tensor:
     """`log(softmax(logits))`, without underflow."""
-    return log_probabilities(typed(logits, FLOATS), normalize_axis(-1 if axis is None else axis, logits))
+    return log_probabilities(typed(logits, FLOATS), normalize_axis(-1 if axis is None else axis, logits), True)
 
 
 @op

@@ -7,7 +7,7 @@ import math
 from tfl.engine.ops.arguments import Direction, Ints, Size
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
-from tfl.engine.program.dims import is_negative
+from tfl.engine.program.dims import is_negative, is_symbolic
 from tfl.engine.program.dtypes import BOOLEANS, FLOATS, INT32, INT64, NUMBERS, NUMBERS_OR_BOOLEANS, DType, Family
 from tfl.engine.program.elementwise import (
     absolute,
@@ -121,6 +121,21 @@ def cumsum(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = Fa
     x = p.flip(x, axis) if reverse else x
     x = p.slice_axis(p.pad_axis(x, axis, 1, 0), axis, 0, x.shape[axis]) if exclusive else x
     return p.flip(p.cumsum(x, axis), axis) if reverse else p.cumsum(x, axis)
+
+
+@op
+def cumprod(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """The running product."""
+    axis = normalize_axis(axis, typed(x, NUMBERS))
+    length = x.shape[axis]
+
+    def shifted(values: Tensor, by: int) -> Tensor:
+        return p.slice_axis(p.pad_axis(values, axis, by, 0, 1), axis, 0, length)
+
+    x = shifted(p.flip(x, axis) if reverse else x, int(exclusive))
+    for level in range(0 if is_symbolic(length) else max(length - 1, 0).bit_length()):
+        x = x * shifted(x, 2**level)
+    return p.flip(x, axis) if reverse else x
 
 
 def take_along_last(x: Tensor, indices: Tensor) -> Tensor:

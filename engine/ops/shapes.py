@@ -47,8 +47,11 @@ def _fill_in(sizes: Ints, remaining: int | None) -> list[int]:
 
 
 @op(adapts=True)
-def reshape(tensor: Tensor, shape: Ints) -> Tensor:
-    """The same elements in another shape. One size may be -1, and is worked out."""
+def reshape(tensor: Tensor, shape: Ints, *, copy_zeros: bool = False) -> Tensor:
+    """The same elements in another shape. One size may be -1, and is worked out. With `copy_zeros`, a 0 stands for
+    the size that the axis has."""
+    if copy_zeros:
+        shape = [tensor.shape[i] if size == 0 and i < tensor.rank else size for i, size in enumerate(shape)]
     given = [size for size in shape if size != -1]
     require(
         len(shape) - len(given) <= 1 and not any(map(is_negative, given)), "takes one -1 and no other negative size"
@@ -113,6 +116,14 @@ def broadcast_to(input: Tensor, shape: Sizes) -> Tensor:
 
 
 @op(adapts=True)
+def broadcast_dynamic_shape(shape_x: Sizes, shape_y: Sizes) -> Tensor:
+    """The shape that two shapes broadcast to."""
+    together = broadcast_pair(tuple(shape_x), tuple(shape_y))
+    require(together is not None, f"cannot broadcast {format_shape(shape_x)} and {format_shape(shape_y)} together")
+    return _sizes(together, None)
+
+
+@op(adapts=True)
 def concat(values: list[Tensor], axis: int) -> Tensor:
     """Joins a list of tensors along an axis."""
     require(bool(values), "needs at least one tensor")
@@ -169,11 +180,15 @@ def padding_pairs(paddings: Static, x: Tensor) -> list[tuple[int, int]]:
 
 @op
 def pad(tensor: Tensor, paddings: Static, mode: PadMode = "CONSTANT", constant_values: Tensor | None = None) -> Tensor:
-    """Adds [before, after] elements to each axis: a constant (0 by default), or a mirror image."""
+    """Adds [before, after] elements to each axis: a `CONSTANT` (0 by default), a mirror image without or with
+    the edge (`REFLECT`, `SYMMETRIC`), copies of the `EDGE`, or the other end (`WRAP`)."""
     pairs = padding_pairs(paddings, tensor)
     if mode != "CONSTANT":
         for axis, (before, after) in enumerate(pairs):
-            tensor = _mirrored(tensor, axis, before, after, int(mode == "REFLECT"))
+            if mode in ("EDGE", "WRAP"):
+                tensor = _continued(tensor, axis, before, after, mode == "WRAP")
+            else:
+                tensor = _mirrored(tensor, axis, before, after, int(mode == "REFLECT"))
         return tensor
     if constant_values is None:
         return p.pad(tensor, pairs, "" if tensor.dtype == STRING else 0)
@@ -181,6 +196,15 @@ def pad(tensor: Tensor, paddings: Static, mode: PadMode = "CONSTANT", constant_v
     tensor, fill = same_type(tensor, constant_values)
     inside = p.pad(p.full(tensor.shape, True, np.dtype(bool)), pairs, False)
     return select(inside, p.pad(tensor, pairs, "" if tensor.dtype == STRING else 0), fill)
+
+
+def _continued(x: Tensor, axis: int, before: int, after: int, wraps: bool) -> Tensor:
+    if before == after == 0:
+        return x
+    length = x.shape[axis]
+    require(length != 0, f"has nothing to continue along axis {axis}", x)
+    positions = p.iota(before + length + after) - before  # `take` clamps them.
+    return p.move_axis(p.take(p.move_axis(x, axis, 0), positions % length if wraps else positions), 0, axis)
 
 
 def _mirrored(x: Tensor, axis: int, before: int, after: int, skip: int) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tfl.engine.program import decompositions
 from tfl.engine.program import primitives as p
-from tfl.engine.program.elementwise import cast, elementwise, equal, exp, log, rsqrt, select
+from tfl.engine.program.elementwise import cast, elementwise, equal, exp, log, maximum, rsqrt, select
 from tfl.engine.program.ir import Tensor
 
 Gradients = Sequence[Tensor | None]
@@ -63,6 +63,21 @@ def _reduce(g: Tensor, out: Tensor, x: Tensor, kind: str, axes: tuple[int, ...])
         return [p.reshape(g, kept) * _product_of_others(x, axes)]
     winners = cast(equal(x, p.reshape(out, kept)), x.dtype)
     return [winners * (p.reshape(g, kept) / p.total(winners, axes, keepdims=True))]
+
+
+def _scatter(g: Tensor, out: Tensor, updates: Tensor, indices: Tensor, kind: str) -> Gradients:
+    def over_row(values: Tensor, kind: str = "add") -> Tensor:
+        return p.take(p.scatter(values, indices, out.shape[0], kind), indices)
+
+    g = p.take(g, indices)
+    if kind == "multiply":
+        is_zero = equal(updates, 0)
+        safe, zeros = select(is_zero, 1, updates), cast(is_zero, g.dtype)
+        return [select(equal(over_row(zeros), zeros), g * over_row(safe, kind) / safe, 0)]
+    if kind == "add":
+        return [g]
+    wins = equal(updates, p.take(out, indices))
+    return [select(wins, g / maximum(over_row(cast(wins, g.dtype)), 1), 0)]
 
 
 def _product_of_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -160,7 +175,7 @@ DERIVATIVES: dict[str, Callable[..., Gradients]] = {
     "concat": lambda g, out, *parts, axis: p.split(g, [part.shape[axis] for part in parts], axis),
     "split": _split,
     "take": lambda g, out, x, indices: [p.scatter_add(g, indices, x.shape[0])],
-    "scatter_add": lambda g, out, updates, indices: [p.take(g, indices)],
+    "scatter": _scatter,
     "windows": _windows,
     "overlap_add": _overlap_add,
     "reduce": _reduce,

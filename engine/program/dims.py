@@ -158,6 +158,11 @@ def is_negative(size: int) -> bool:
     return not is_symbolic(size) and size < 0
 
 
+def never_negative(size: int) -> bool:
+    """Whether a size is 0 or more whatever is fed."""
+    return all(coefficient > 0 for coefficient in size.terms.values()) if isinstance(size, Sym) else size >= 0
+
+
 def at_least(size: int, bound: int) -> int:
     if is_symbolic(size) or is_symbolic(bound):
         result: int = symbol(f"max({size}, {bound})")

@@ -31,7 +31,8 @@ FUNCTIONS: dict[str, Family] = {
     **dict.fromkeys(("negative", "maximum", "minimum"), dtypes.NUMBERS),
     **dict.fromkeys(_FLOAT_FUNCTIONS, dtypes.FLOATS),
     **dict.fromkeys(("and", "or", "not"), dtypes.BOOLEANS),
-    "threefry": dtypes.INTEGERS,
+    **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor", "threefry"), dtypes.INTEGERS),
+    **dict.fromkeys(("left_shift", "right_shift"), dtypes.INTEGERS),  # By less than the type's width.
     **COMPARISONS,
 }
 # All of these broadcast their operands as numpy does.

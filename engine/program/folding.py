@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from tfl.engine.program.dims import NotKnownYet, is_symbolic
+from tfl.engine.program.dims import NotKnownYet, at_least, is_symbolic, never_negative
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Known, Tensor, ancestors
 from tfl.engine.program.reference import REFERENCE, kernel_for
@@ -19,6 +19,24 @@ _SYMBOLIC = frozenset({
     "add", "subtract", "multiply", "negative", "floordiv", "floormod", "select", "reduce", "identity",
     "stop_gradient", "reshape", "transpose", "broadcast", "slice", "concat", "split", "take",
 })  # fmt: skip
+
+
+def _less(a: Any, b: Any) -> bool:
+    return never_negative(b - a - 1) or (not never_negative(a - b) and a < b)
+
+
+def _larger(a: Any, b: Any) -> Any:
+    return a if never_negative(a - b) else b if never_negative(b - a) else at_least(a, b)
+
+
+# No size is negative, which settles some comparisons.
+_COMPARING: dict[str, Callable[[Any, Any], Any]] = {
+    "less": _less,
+    "less_equal": lambda a, b: not _less(b, a),
+    "equal": lambda a, b: not never_negative(a - b - 1) and not _less(a, b) and not _less(b, a),
+    "maximum": _larger,
+    "minimum": lambda a, b: a + b - _larger(a, b),
+}
 
 # A fed tensor gets its `value` only when something here asks for it. That marks the feeds which the program
 # has been specialised to, so that other feeds can change without building it again.
@@ -60,6 +78,15 @@ def constant_value(tensor: Tensor) -> Array | None:
     return None if value is None or value.dtype == object else value
 
 
+def is_sizes(tensor: Tensor) -> bool:
+    """Whether every element is known to be 0 or more, whatever is fed."""
+    try:
+        value = evaluate(tensor) if tensor.known == Known.ALWAYS else None
+    except NotKnownYet:
+        return False
+    return value is not None and all(map(never_negative, value.flat))
+
+
 def _run(instr: Instr) -> list[Array]:
     values = [_value(operand) for operand in instr.inputs]
     if any(value.dtype == object for value in values):
@@ -72,12 +99,14 @@ def _run(instr: Instr) -> list[Array]:
 def _run_symbolic(instr: Instr, values: list[Array]) -> list[Array]:
     if instr.prim == "cast" and instr.output.dtype.kind in "iu":
         return values
-    if instr.prim not in _SYMBOLIC or (
+    if instr.prim not in {*_SYMBOLIC, *_COMPARING} or (
         instr.prim in ("take", "select") and values[instr.prim == "take"].dtype == object
     ):
         raise NotKnownYet
     if instr.prim == "reduce":
         results = getattr(np, instr.attrs["kind"]).reduce(values[0], instr.attrs["axes"])
+    elif instr.prim in _COMPARING:
+        results = np.frompyfunc(_COMPARING[instr.prim], 2, 1)(*values)
     else:
         results = kernel_for(instr)(*values)
     arrays = [np.asarray(result, object) for result in (results if instr.prim == "split" else [results])]

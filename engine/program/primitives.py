@@ -123,9 +123,14 @@ def take(x: Tensor, indices: Tensor) -> Tensor:
 
 
 @in_float32
+def scatter(updates: Tensor, indices: Tensor, rows: int, kind: str) -> Tensor:
+    """Each row is the reduction, by `kind`, of the updates whose index names it."""
+    return _like("scatter", updates, (rows, *updates.shape[indices.rank :]), indices, kind=kind)
+
+
 def scatter_add(updates: Tensor, indices: Tensor, rows: int) -> Tensor:
-    """The transpose of `take`: adds each update to its row of zeros."""
-    return _like("scatter_add", updates, (rows, *updates.shape[indices.rank :]), indices)
+    """The transpose of `take`."""
+    return scatter(updates, indices, rows, "add")
 
 
 def windows(x: Tensor, axis: int, count: int, size: int, stride: int, dilation: int = 1) -> Tensor:

@@ -88,6 +88,7 @@ _FUNCTIONS: dict[str, Kernel] = {
     **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh", "maximum", "minimum")},
     **{name: getattr(np, name) for name in ("equal", "not_equal", "less", "less_equal")},
     **{name: getattr(np, f"logical_{name}") for name in ("and", "or", "not")},
+    **{name: getattr(np, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift")},
     "floordiv": _floordiv,
     "floormod": np.mod,
     "pow": _pow,
@@ -126,10 +127,10 @@ def _take(instr: Instr, x: Array, indices: Array) -> Any:
     return np.take(x, _rows(indices, len(x)), axis=0) if len(x) else np.zeros(instr.output.shape, x.dtype)
 
 
-def _scatter_add(instr: Instr, updates: Array, indices: Array) -> Array:
-    result = np.zeros(instr.output.shape, updates.dtype)
+def _scatter(instr: Instr, updates: Array, indices: Array) -> Array:
+    result = np.full(instr.output.shape, reduction_identity(instr.attrs["kind"], updates.dtype), updates.dtype)
     if result.size:
-        np.add.at(result, _rows(indices, len(result)), updates)
+        getattr(np, instr.attrs["kind"]).at(result, _rows(indices, len(result)), updates)
     return result
 
 
@@ -205,7 +206,7 @@ _WITH_ATTRIBUTES: dict[str, Kernel] = {
     "concat": lambda instr, *parts: np.concatenate(parts, instr.attrs["axis"]),
     "split": _split,
     "take": _take,
-    "scatter_add": _scatter_add,
+    "scatter": _scatter,
     "windows": _windows,
     "overlap_add": _overlap_add,
     "reduce": _reduce,

@@ -22,7 +22,7 @@ def namespace():
 
     names = {
         name: getattr(module, name)
-        for module in (tf.strings, tf.debugging, tf.linalg, tf.nn, tf.math, tf)
+        for module in (tf.strings, tf.bitwise, tf.debugging, tf.linalg, tf.nn, tf.math, tf)
         for name in dir(module)
     }
 

@@ -347,6 +347,68 @@ row(
 )
 row("[max_pool(x, 2), max_pool(x, 2, 1, SAME), max_pool(x, 2, 3)]", np.ones((1, 5, 5, 2), np.float32), smooth=False)
 row("[max_pool(x, 2), avg_pool(x, 3, 2, SAME)]", f(2, 9, 3))
+row(
+    "[conv1d_transpose(x, y, [2, 10, 3], 2, SAME), conv1d_transpose(x, y, [2, 7, 3], 1, VALID)]", f(2, 5, 4), f(3, 3, 4)
+)
+row("conv3d_transpose(x, y, [1, 4, 6, 4, 3], 2, SAME)", f(1, 2, 3, 2, 4), f(2, 3, 2, 3, 4))
+row(
+    "conv2d_transpose(x, y, [1, 6, 6, 6], 2, SAME)",
+    f(1, 3, 3, 4),
+    f(3, 3, 3, 4),
+    oracle="concat([conv2d_transpose(x[..., :2], y[..., :2], [1, 6, 6, 3], 2, SAME), "
+    "conv2d_transpose(x[..., 2:], y[..., 2:], [1, 6, 6, 3], 2, SAME)], 3)",
+)
+row(
+    "[max_pool(x, 2, 1, dilations=2), avg_pool(x, 2, 1, dilations=2)]",
+    f(1, 6, 5, 2),
+    oracle="[pool(x, [2, 2], 'MAX', dilations=[2, 2]), pool(x, [2, 2], 'AVG', dilations=[2, 2])]",
+)
+row("max_pool_with_argmax(x, 3, 2, SAME)", f(2, 5, 6, 3))
+row("max_pool_with_argmax(x, 2, 2, VALID, include_batch_in_index=True)", f(2, 4, 6, 3))
+row("[asinh(x), acosh(y + 1), atanh(x / 3)]", f(3, 11), positive(11))
+row("[asinh(x), acosh(x), atanh(x)]", SPECIAL)
+row("[truncatediv(x, y), truncatemod(x, y)]", i(3, 11), ints(1, 2, 3, 4, 5, -1, -2, -3, -4, -5, 7))
+row("[truncatediv(x, y), truncatemod(x, y)]", f(3, 11) * 4, positive(11) * floats(*[1, -1] * 5, 1), values_only=True)
+for dtype in ("int32", "int8", "uint16", "int64", "uint64"):
+    row(
+        "[bitwise_and(x, y), bitwise_or(x, y), bitwise_xor(x, y), invert(x), left_shift(x, y), right_shift(x, y)]",
+        i(3, 19, low=-120, high=120, dtype=dtype),
+        i(19, low=0, high=8, dtype=dtype),
+    )
+row("nonzero([[0, 2, 1], [3, 0, 0]])", oracle="where([[0, 2, 1], [3, 0, 0]])")
+row("[cumprod(x), cumprod(x, 1, True), cumprod(x, -1, True, True)]", f(3, 7))
+row(
+    "[tensor_scatter_nd_update(x, y, z), tensor_scatter_nd_add(x, y, z), tensor_scatter_nd_max(x, y, z), "
+    "tensor_scatter_nd_min(x, y, z)]",
+    f(4, 3, 8),
+    ints([0, 1], [3, 2], [1, 1]),
+    f(3, 8),
+)
+row(
+    "[tensor_scatter_nd_update(x, y, z), tensor_scatter_nd_max(x, y, z), tensor_scatter_nd_mul(x, y, z)]",
+    f(3),
+    ints([2], [0], [2]),
+    f(3),
+    oracle="[stack([z[1], x[1], z[2]]), maximum(x, [z[1], x[1], maximum(z[0], z[2])]), x * [z[1], 1, z[0] * z[2]]]",
+)
+row(
+    "[gather_elements(x, y, 1), scatter_elements(x, y, z, 1), scatter_elements(x, y, z, 1, 'add')]",
+    f(2, 4),
+    ints([3, 0], [1, 2]),
+    f(2, 2),
+    oracle="[gather(x, y, batch_dims=1), *(change(x, stack([[[0, 0], [1, 1]], y], -1), z) "
+    "for x, y, z in [(x, y, z)] for change in (tensor_scatter_nd_update, tensor_scatter_nd_add))]",
+)
+row(
+    "[pad(x, [[0, 0], [2, 1]], 'EDGE'), pad(x, [[3, 1], [0, 0]], 'WRAP')]",
+    f(2, 3),
+    oracle="[gather(x, [0, 0, 0, 1, 2, 2], axis=1), gather(x, [1, 0, 1, 0, 1, 0])]",
+)
+row(
+    "[reshape(x, [0, -1], copy_zeros=True), broadcast_to(x, broadcast_dynamic_shape(shape(x), [2, 1, 5, 1]))]",
+    f(2, 1, 3),
+    oracle="[reshape(x, [2, -1]), broadcast_to(x, broadcast_dynamic_shape(shape(x), [2, 1, 5, 1]))]",
+)
 row("[resize(x, [9, 4]), resize(x, [3, 14], 'nearest'), resize(x[0], [8, 8], 'bilinear', True)]", f(2, 6, 7, 9))
 for method in ("bilinear", "bicubic", "lanczos3", "lanczos5", "gaussian", "mitchellcubic"):
     row(f"resize(x, [3, 10], '{method}', antialias=True)", f(1, 11, 4, 2))
