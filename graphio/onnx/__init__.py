@@ -1,0 +1,1 @@
+"""ONNX models. Every module here needs the `onnx` extra."""

@@ -1,0 +1,59 @@
+"""ONNX's own node tests, and a way to run a model in tfl."""
+
+import functools
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from support import session_of
+from tfl.engine.graph.build import build_graph
+from tfl.graphio.document import read_document
+
+MAY_FALL_BACK = {"argsort", "det"}
+
+
+@functools.cache
+def node_cases():
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings(action="ignore"):
+        return {case.name: case for case in load_model_tests(kind="node")}
+
+
+def imported(model, trainable=False):
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, path := Path(folder, "model.onnx"))
+        return build_graph(read_document(path, trainable=trainable))
+
+
+def run_graph(graph, feeds, device="numpy"):
+    """The outputs in order, and the plan that gave them."""
+    session, plans = session_of(graph, device), []
+    session.on_compile = plans.append
+    results = session.run(graph.outputs, feeds)
+    return [results[output.name] for output in graph.document.outputs], plans[0]
+
+
+def _array(value):
+    array = numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+    return array.astype("T") if array.dtype.kind in "OU" else array
+
+
+def check_case(case, device):
+    """Raises TflError if the model is refused, and AssertionError if it gives a wrong value."""
+    graph = imported(case.model)
+    for inputs, expected in case.data_sets:
+        feeds = {value.name: _array(given) for value, given in zip(case.model.graph.input, inputs, strict=True)}
+        results, plan = run_graph(graph, feeds, device)
+        for actual, wanted in zip(results, map(_array, expected), strict=True):
+            assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
+            if wanted.dtype.kind == "f":
+                np.testing.assert_allclose(actual, wanted, case.rtol, case.atol)
+            else:
+                np.testing.assert_array_equal(actual, wanted)
+        numeric = {i.prim for i in plan.fallbacks if all(x.dtype.kind != "T" for x in (*i.inputs, *i.outputs))}
+        assert numeric <= MAY_FALL_BACK

@@ -1,0 +1,54 @@
+"""Whole ONNX models for the tests and the benchmark."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
+SENTENCE = "A dataflow graph says what to compute, and leaves it to the runtime to decide where and when. "
+
+
+def with_random_weights(name, seed=0):
+    """One of the onnx package's architectures, whose weights there are all one value."""
+    graph, random = (model := onnx.load(LIGHT / f"light_{name}.onnx")).graph, np.random.default_rng(seed)
+    shapes = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    fills = {node.output[0]: shapes[node.input[0]] for node in graph.node if node.op_type == "ConstantOfShape"}
+    nodes = [node for node in graph.node if node.op_type != "ConstantOfShape"]
+    scales = {name for node in nodes if node.op_type == "BatchNormalization" for name in node.input[1::3]}
+    scales |= {node.input[0] for node in nodes if node.op_type == "Unsqueeze"}
+    used = {name for node in nodes for name in node.input}
+    weights = [tensor for tensor in graph.initializer if tensor.name in used]
+    for key, shape in fills.items():
+        if key in scales:
+            values = random.uniform(0.4, 0.8, shape).astype(np.float32)
+        else:  # Small enough that the activations keep their size from layer to layer.
+            values = random.standard_normal(shape, np.float32) * float(max(np.prod(shape[1:]), 100) ** -0.5)
+        weights.append(numpy_helper.from_array(values, key))
+    inputs = [value for value in graph.input if value.name not in shapes]
+    new = onnx.helper.make_graph(nodes, name, inputs, graph.output, weights)
+    return onnx.helper.make_model(new, opset_imports=model.opset_import, ir_version=7)
+
+
+def minilm(tokens=128, file="onnx/model.onnx"):
+    """The published model's file, and the feeds for so many tokens of real text."""
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    path, vocabulary = (hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in (file, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(vocabulary)
+    tokenizer.enable_truncation(tokens)
+    tokenizer.enable_padding(length=tokens)
+    text = tokenizer.encode(SENTENCE * 5)
+    feeds = {"input_ids": text.ids, "attention_mask": text.attention_mask, "token_type_ids": text.type_ids}
+    return Path(path), {name: np.array([values], np.int64) for name, values in feeds.items()}
+
+
+def in_onnxruntime(model, feeds):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    source = str(model) if isinstance(model, Path) else model.SerializeToString()
+    return onnxruntime.InferenceSession(source, options).run(None, feeds)
