@@ -23,11 +23,16 @@ from tfl.graphio.limits import MAX_RANK
 _SUBJECTS = {"index": "indexing", "literal": "this constant", "body_input": "scan"}
 _WRITTEN_OUT = ("literal", "constant", "list")  # What they hold is meant, even if it is not finite.
 _MOST_ELEMENTS = 2**56
+# How many instructions one node may make: so many, and so many more for each node of the graph.
+_MOST_WORK, _WORK_A_NODE = 100_000, 1000
+_WORK_A_TRACE = 80  # What tracing a node of a loop's body again counts for.
 
 
 class Tracer:
     def __init__(self, graph: Graph, **step: Any) -> None:
         self.step = Step(lambda file, key: graph.load(self._node(), file, key), **step)
+        self.nodes = graph.nodes
+        self.traces = 0
         self.values: MutableMapping[Node, Any] = {}
         self.seen: MutableMapping[Node, Writes] = {}
         self.fed: Mapping[Ref, Tensor | Variable] = {}
@@ -94,7 +99,8 @@ class Tracer:
         return {axis: k for axis, size in enumerate(shape) for name in names if (k := multiple_of(size, name))}
 
     def _apply(self, node: Node) -> Any:
-        op, since = node.op, next_serial()
+        op, since, traces = node.op, next_serial(), self.traces
+        self.traces += 1
         arguments: dict[str, Any] = {}
         for name, value in node.args.items():
             parameter, value = op.parameter(name), self.resolve(value)
@@ -109,6 +115,7 @@ class Tracer:
             result = op.function(*leading, *arguments.pop(op.rest.name, ()), **arguments)
         else:
             result = op.function(**arguments)
+        self._check_work(next_serial() - since + _WORK_A_TRACE * (self.traces - traces))
         if isinstance(result, Tensor):
             result = self._finish(node, mark_kernels(op, named, result) if named else result, since)
         elif isinstance(result, list) and op.name != "list":
@@ -122,6 +129,11 @@ class Tracer:
             for tensor in _floats(result):
                 fail_unless_finite(settle(tensor), "it holds" if node.is_variable else f"{op.name} makes", sources)
         return result
+
+    def _check_work(self, work: int) -> None:
+        if work > (most := _MOST_WORK + _WORK_A_NODE * len(self.nodes)):
+            help = "each further order of a gradient, and each loop around a loop, multiplies them"
+            raise OpError(f"expands to more than the limit of {most:,} operations", help=help, code="limit")
 
     def _finish(self, node: Node, result: Tensor, since: int) -> Tensor:
         require(result.rank <= MAX_RANK, f"makes a tensor past the limit of rank {MAX_RANK}")

@@ -15,6 +15,7 @@ from tfl.engine.program.checks import Checks, current_checks, first_failure
 from tfl.engine.program.dims import NotKnownYet, dimension_name, is_symbolic
 from tfl.engine.program.dtypes import INT64, Array
 from tfl.engine.program.elementwise import settle
+from tfl.engine.program.errors import OpError
 from tfl.engine.program.folding import fed_values
 from tfl.engine.program.ir import Known, Origin, Program, Tensor, all_instrs, constant, on_behalf_of, replay
 from tfl.engine.program.world import World
@@ -105,13 +106,19 @@ class Lowered:
                     raise error_at(
                         variable.start.origin, message, "assign it first, or restore it with --restore", "uninitialized"
                     )
-                program, read = self.program([variable.initial], [])
-                if any(other in initial for other in read):
-                    inputs = program.inputs[: -len(read)] + [initial.get(other, other.start) for other in read]
-                    initial[variable] = replay(program, inputs)[0]
-                else:
-                    initial[variable] = variable.initial
-        return *self.program(list(initial.values()), running), list(initial)
+                initial[variable] = self._starting_from(initial, [variable.initial], [])[0]
+        # The checks on the way may read these variables too.
+        program, read = self.program(self._starting_from(initial, list(initial.values()), running), [])
+        return Program(program.inputs, program.outputs[:-1]), read, list(initial)
+
+    def _starting_from(
+        self, initial: Mapping[Variable, Tensor], outputs: Sequence[Tensor], running: Sequence[Node]
+    ) -> list[Tensor]:
+        """`outputs` and a status, with initial values in place of their variables."""
+        program, read = self.program(outputs, running)
+        if not any(variable in initial for variable in read):
+            return list(program.outputs)
+        return replay(program, program.inputs[: -len(read)] + [initial.get(other, other.start) for other in read])
 
 
 def missing_feeds(placeholders: Sequence[Origin]) -> TflError:
@@ -208,8 +215,10 @@ def _lay_out(lowered: Lowered, value: Any, node: Node) -> Any:
         return None
     if isinstance(value, list):
         return [_lay_out(lowered, item, node) for item in value]
-    with on_behalf_of(node):
-        lowered.fetched.append(
-            lowered.tracer.step.final(value) if isinstance(value, Variable) else settle(to_tensor(value))
-        )
+    try:
+        with on_behalf_of(node):
+            tensor = lowered.tracer.step.final(value) if isinstance(value, Variable) else settle(to_tensor(value))
+    except OpError as error:  # A list may hold anything until it is fetched.
+        raise error_at(node, error.sentence("this list"), error.help, error.code) from None
+    lowered.fetched.append(tensor)
     return len(lowered.fetched) - 1
