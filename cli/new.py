@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 
 import click
@@ -28,9 +29,10 @@ def new_command(name: str | None, folder: Path | None, as_json: bool) -> None:
     graphs = sample_graphs()
     if name is None:
         described = [{"name": key, "description": read_document(path).description} for key, path in graphs.items()]
-        print_json({"samples": described}) if as_json else print_table(
-            ["sample", "description"], [list(d.values()) for d in described]
-        )
+        if as_json:
+            print_json({"samples": described})
+        else:
+            print_table(["sample", "description"], [list(sample.values()) for sample in described])
         return
     if name not in graphs:
         raise TflError(f"there is no sample called {name}", help=suggest(name, graphs), code="unknown-name")
@@ -48,7 +50,5 @@ def new_command(name: str | None, folder: Path | None, as_json: bool) -> None:
     if as_json:
         print_json({"graph": str(graph), "files": [str(copy) for copy in copies]})
     else:
-        print(
-            "".join(f"wrote {copy}\n" for copy in copies)
-            + f"next: tfl {'train' if read_document(graph).train else 'run'} {graph}"
-        )
+        print("".join(f"wrote {copy}\n" for copy in copies), end="")
+        print(f"next: tfl {'train' if read_document(graph).train else 'run'} {shlex.quote(str(graph))}")

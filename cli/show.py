@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +18,19 @@ from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.runtime.describing import drawn_nodes, drawn_roots, summarize
 from tfl.engine.runtime.restoring import open_checkpoint
 from tfl.graphio.checkpoint import Checkpoint
-from tfl.graphio.diagnostics import byte_size
+from tfl.graphio.diagnostics import byte_size, counted
 from tfl.graphio.drawing.graphviz import dot_text, run_dot
 from tfl.graphio.drawing.page import page_text
-from tfl.graphio.files import write_text, writing
-from tfl.graphio.tensors import holds_tensors, read_constant
+from tfl.graphio.files import require_writable, write_text, writing
+from tfl.graphio.sources import TABLE_SUFFIXES, read_contents
+from tfl.graphio.tensors import format_suffix, holds_tensors
 
 _DRAWINGS = (".html", ".svg", ".dot")
 
 
 @click.command("show")
 @click.argument("file")
-@click.option("-o", "--output", metavar="FILE", type=PATH, help="Draw the graph as .html, .svg or .dot.")
+@click.option("-o", "--output", metavar="FILE", type=PATH, help="Draw the graph as .html, .svg or .dot; - prints DOT.")
 @click.option("--logdir", metavar="DIR", type=PATH, help="Write the graph for TensorBoard.")
 @shared_options("fetch", *GRAPH, "dim")
 def show_command(file: str, output: Path | None, logdir: Path | None, **options: Any) -> None:
@@ -39,17 +41,15 @@ def show_command(file: str, output: Path | None, logdir: Path | None, **options:
       tfl show model.yaml -o model.html
     """
     shared, path = Shared(**options), Path(file)
-    if output and output.suffix.lower() not in _DRAWINGS:
+    if output and str(output) != "-" and output.suffix.lower() not in _DRAWINGS:
         raise click.BadParameter("it must end in .html, .svg or .dot", param_hint="-o")
-    if path.is_dir() or holds_tensors(path):
+    if os.path.isdir(path) or holds_tensors(path) or format_suffix(path) in TABLE_SUFFIXES:
         if output or logdir:
             raise click.UsageError(f"{file} holds tensors, and only a graph can be drawn")
-        is_single = path.suffix.lower() == ".npy"
-        _show_tensors(
-            Checkpoint({path.stem: read_constant(path, None)}) if is_single else open_checkpoint(path, warn),
-            shared.as_json,
-        )
+        contents = {} if os.path.isdir(path) else read_contents(path)
+        _show_tensors(Checkpoint(contents) if contents else open_checkpoint(path, warn), shared.as_json)
         return
+    require_writable(output)
     document = shared.document(file)
     document.keep_only(shared.fetches)
     graph = build_graph(document)
@@ -69,7 +69,8 @@ def _draw(graph: Graph, shared: Shared, output: Path | None, logdir: Path | None
         suffix = output.suffix.lower()
         text = page_text(graph.document.name, nodes) if suffix == ".html" else dot_text(nodes)
         write_text(output, run_dot(text, "svg") if suffix == ".svg" else text)
-        note(f"wrote {output}")
+        if str(output) != "-":
+            note(f"wrote {output}")
     if logdir:
         from tfl.graphio.events import EventFile
 
@@ -94,7 +95,7 @@ def _print_summary(summary: dict[str, Any]) -> None:
     print_table(["", "name", "type", "shape", "parameters"], rows, [4])
     print(
         "\n"
-        f"{summary['nodes']:,} nodes, {summary['parameters']:,} parameters "
+        f"{counted(summary['nodes'], 'node')}, {counted(summary['parameters'], 'parameter')} "
         f"({summary['trainable_parameters']:,} trainable)"
     )
     if summary["flops"] is not None:

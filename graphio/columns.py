@@ -39,6 +39,14 @@ def read_columns(table: Table, source: Source, as_text: bool, classes: Classes) 
     return np.stack([column.numbers(classes, str(i)) for i, column in enumerate(columns)], axis=1)
 
 
+def column_values(table: Table, column: int) -> NDArray[Any]:
+    """Numbers if that is all that the column holds, and else its text."""
+    cells = [row.cells[column] for row in table.rows]
+    if not all(is_number(clean(cell)) for cell in set(cells)):
+        return np.array(cells, "T")
+    return _Column(table, column, cells, Source(table.source.path)).numbers({}, "")
+
+
 def _names_in_training(table: Table, classes: Classes) -> list[str]:
     """A later table may hold the first one's columns in another order, or among others."""
     names = [table.header[column] for column in table.select(())] if table.header else []

@@ -19,19 +19,21 @@ class Reference(NamedTuple):
 def wrong_value(tree: Tree, what: str, expected: str) -> TflError:
     found = (tree.text or "nothing") if isinstance(tree, Scalar) else f"a {_KINDS[type(tree)]}"
     help = "quotes make it text, so remove them" if isinstance(tree, Scalar) and tree.quoted and tree.text else None
-    return TflError(f"{what} must be {expected}, not {found}", tree.location, help, "format")
+    return TflError(f"{what} must be {expected}, not {found[:80]}", tree.location, help, "format")
 
 
 _KINDS = {Sequence: "list", Mapping: "mapping"}
 
 
 def is_null(tree: Tree | None) -> bool:
-    return tree is None or (isinstance(tree, Scalar) and tree.value is None)
+    return tree is None or (isinstance(tree, Scalar) and tree.value in (None, ""))
 
 
 def mapping(tree: Tree, what: str, keys: Collection[str] | None = None) -> Mapping:
     if not isinstance(tree, Mapping):
-        raise wrong_value(tree, what, "a mapping of `name: value` entries")
+        error = wrong_value(tree, what, "a mapping of `name: value` entries")
+        error.first.help = "write each entry on a line of its own, with a space after the colon and no dash before it"
+        raise error
     if keys is not None:
         errors = [
             TflError(f"{what} has no key called {key}", place, suggest(key, keys), "unknown-key").first

@@ -89,6 +89,8 @@ def writing(path: str | Path) -> Iterator[None]:
     """Turns the system's refusal to write `path` into an error for users."""
     try:
         yield
+    except BrokenPipeError:  # The reader has had enough, which is no fault.
+        raise
     except OSError as error:
         help = "check that its folder exists, can be written to and has free space"
         raise TflError(f"cannot write {path}: {error.strerror or error}", help=help, code="file") from None
@@ -96,14 +98,19 @@ def writing(path: str | Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def atomic_file(path: str | Path) -> Iterator[BinaryIO]:
-    """A file that appears under `path` only once it is whole and on disk."""
+    """A file that appears under `path` only once it is whole and on disk. `-` is standard output."""
+    if str(path) == "-":
+        sys.stdout.flush()
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
     with writing(path):
         if os.path.exists(path) and not os.path.isfile(path):
             with open(path, "wb") as stream:  # A pipe or device is written to, not replaced.
                 yield stream
             return
         target = Path(os.path.realpath(path))
-        partial = target.with_name(f".{target.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+        partial = target.with_name(f".{target.name[:50]}.{os.getpid()}{PARTIAL_SUFFIX}")
         try:
             with open(partial, "wb") as file:
                 yield file
@@ -127,21 +134,19 @@ def _sync_folder(folder: Path) -> None:
 
 def require_writable(path: str | Path | None) -> None:
     """Finds out before the work, and not after it, that its result has nowhere to go."""
-    if (
-        path is not None
-        and str(path) != "-"
-        and (os.path.isfile(path) or not os.path.exists(path) or os.path.isdir(path))
-    ):
-        with writing(path):
-            if os.path.isdir(path):
-                raise IsADirectoryError("it is a folder")
-            if not os.access(Path(os.path.realpath(path)).parent, os.W_OK):
-                raise PermissionError("its folder is missing or read-only")
+    if path is None or str(path) == "-":
+        return
+    with writing(path):
+        if os.path.isdir(path):
+            raise IsADirectoryError("it is a folder")
+        is_replaced = os.path.isfile(path) or not os.path.exists(path)
+        if is_replaced and not os.access(Path(os.path.realpath(path)).parent, os.W_OK):
+            raise PermissionError("its folder is missing or read-only")
 
 
 def write_text(path: str | Path, text: str) -> None:
     with atomic_file(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))  # A file's name in it need not be Unicode.
 
 
 def _find_file(name: str, folder: Path) -> Path:

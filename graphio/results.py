@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import csv
-import io
-import sys
+import re
+import unicodedata
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,9 +30,7 @@ def flattened(results: Mapping[str, Any]) -> dict[str, Array]:
 
 def write_results(path: str, results: Mapping[str, Any]) -> None:
     suffix, arrays = Path(path).suffix.lower(), flattened(results)
-    if path == "-":
-        sys.stdout.write(to_json(results) + "\n")
-    elif suffix == ".json":
+    if path == "-" or suffix == ".json":
         write_text(path, to_json(results) + "\n")
     elif suffix == ".csv":
         write_text(path, _csv_text(arrays))
@@ -74,9 +71,11 @@ def write_safetensors(path: str | Path, arrays: Mapping[str, Array], metadata: d
         file.write(data)
 
 
-def _inert(text: str) -> str:
-    """Keeps a spreadsheet from taking text for a formula."""
-    return "'" + text if text.lstrip()[:1] in ("=", "+", "-", "@") or text[:1] in ("\t", "\r") else text
+def _text_cell(text: str) -> str:
+    """Keeps a spreadsheet from taking text for a formula, whichever delimiter it expects."""
+    if unicodedata.normalize("NFKC", text.lstrip()[:1]) in ("=", "+", "-", "@") or text[:1] in ("\t", "\r"):
+        text = "'" + text
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[,;\t\r\n"]|^$', text) else text
 
 
 def _csv_text(arrays: Mapping[str, Array]) -> str:
@@ -90,10 +89,8 @@ def _csv_text(arrays: Mapping[str, Array]) -> str:
     for name, array in arrays.items():
         array = array if array.ndim else np.broadcast_to(array, (count,))
         for index in np.ndindex(array.shape[1:]):
-            header.append(_inert("_".join([name, *map(str, index)])))
+            header.append(_text_cell("_".join([name, *map(str, index)])))
             cells = json_value(array[(slice(None), *index)])
-            spell = {"T": _inert, "b": lambda cell: str(cell).lower()}.get(array.dtype.kind, str)
+            spell = {"T": _text_cell, "b": lambda cell: str(cell).lower()}.get(array.dtype.kind, str)
             columns.append(list(map(spell, cells)))
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([header, *zip(*columns, strict=True)])
-    return text.getvalue()
+    return "".join(",".join(row) + "\n" for row in (header, *zip(*columns, strict=True)))

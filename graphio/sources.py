@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tfl.graphio.cells import clean, decimal_marks, number_of
-from tfl.graphio.columns import Classes, read_columns
+from tfl.graphio.columns import Classes, column_values, read_columns
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, suggest
 from tfl.graphio.files import confined_path, decode_text
 from tfl.graphio.literals import array_of
 from tfl.graphio.tables import is_column_number, read_table
-from tfl.graphio.tensors import BINARY_SUFFIXES, Array, format_suffix, native, parse_tensors, pick
+from tfl.graphio.tensors import BINARY_SUFFIXES, Array, format_suffix, looks_like_json, native, parse_tensors, pick
 from tfl.graphio.train_section import Source, read_source, split_key
 from tfl.graphio.tree import read_tree
 from tfl.graphio.unpacking import binary_format, file_contents
 
-_JSON_START = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[\[{]")  # In any encoding.
-_TABLE_SUFFIXES = (".csv", ".tsv")
+TABLE_SUFFIXES = (".csv", ".tsv")
 
 
 def parse_source(text: str, origin: str) -> Source:
@@ -49,6 +47,17 @@ def open_source(
         raise error.at(source.location) from None
 
 
+def read_contents(path: Path) -> dict[str, Array]:
+    """A table's columns, or a file's one tensor, by name. Empty for a file of named tensors."""
+    data = file_contents(path)
+    if binary_format(data) in ("npy", "idx"):
+        return {Path(path.name.removesuffix(".gz")).stem: native(pick(parse_tensors(data, str(path)), str(path), None))}
+    if format_suffix(path) not in TABLE_SUFFIXES:
+        return {}
+    table = read_table(SourceFile(str(path), decode_text(bytes(data), str(path))))
+    return {table.column_name(column): column_values(table, column) for column in table.select(())}
+
+
 def _path_of(source: Source, folder: Path, roots: Sequence[Path] | None) -> str:
     if source.file == "-":
         return "-"
@@ -58,13 +67,13 @@ def _path_of(source: Source, folder: Path, roots: Sequence[Path] | None) -> str:
 def _read(source: Source, path: str, as_text: bool, classes: Classes) -> Array:
     data, name = file_contents(path), "standard input" if path == "-" else path
     suffix = format_suffix(path)
-    looks_like_json = suffix not in _TABLE_SUFFIXES and not source.window and _JSON_START.match(bytes(data[:64]))
-    if binary_format(data) or suffix in (*BINARY_SUFFIXES, ".json") or looks_like_json:
+    is_json = suffix not in TABLE_SUFFIXES and not source.window and looks_like_json(data)
+    if binary_format(data) or suffix in (*BINARY_SUFFIXES, ".json") or is_json:
         values = pick(parse_tensors(data, name), name, source.key)
         return _numbered_columns(values, source) if source.columns else values
     if source.key is not None:
         raise TflError(f"{name} has no entry called {source.key}", help="choose from a table by columns", code="data")
-    if source.window and suffix not in _TABLE_SUFFIXES:
+    if source.window and suffix not in TABLE_SUFFIXES:
         return np.frombuffer(data, np.uint8)
     table = read_table(SourceFile(name, decode_text(bytes(data), name)), source.columns, source.header)
     return read_columns(table, source, as_text, classes)

@@ -12,6 +12,7 @@ import itertools
 import json
 import math
 import os
+import re
 import struct
 import warnings
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from numpy.typing import NDArray
 
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, byte_size, listed, suggest
 from tfl.graphio.files import decode_text, read_bytes
-from tfl.graphio.limits import MAX_EMPTY_ROWS, MAX_RANK
+from tfl.graphio.limits import MAX_EMPTY_ROWS, MAX_FILE_BYTES, MAX_RANK
 from tfl.graphio.literals import array_of, parse_json
 from tfl.graphio.unpacking import (
     IDX_TYPES,
@@ -70,6 +71,11 @@ def format_suffix(name: str | Path) -> str:
     return Path(str(name).lower().removesuffix(".gz")).suffix
 
 
+def looks_like_json(data: Contents) -> bool:
+    """In any encoding."""
+    return bool(re.match(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[\[{]", bytes(data[:64])))
+
+
 def parse_tensors(data: Contents, name: str) -> Array | Archive:
     """The tensor, or the named tensors, in a binary or JSON file."""
     kind, suffix = binary_format(data), format_suffix(name)
@@ -77,20 +83,26 @@ def parse_tensors(data: Contents, name: str) -> Array | Archive:
         help = "save the arrays as .npz or .safetensors"
         raise TflError(f"{name} holds pickled Python objects, which tfl never loads", help=help, code="data")
     if kind is None and suffix in BINARY_SUFFIXES:
-        raise TflError(f"{name} is not a {suffix} file, or is damaged", help=_SAVE_AGAIN, code="damaged")
+        help = "fetch it with git lfs pull" if data[:23] == b"version https://git-lfs" else _SAVE_AGAIN
+        raise TflError(f"{name} is not a {suffix} file, or is damaged", help=help, code="damaged")
+    if kind is None and suffix != ".json" and not looks_like_json(data):
+        help = "name an .npz, .safetensors or .json file; feed a table as NAME=@FILE"
+        raise TflError(f"{name} holds no named tensors", help=help, code="data")
     with parsing(name):
         return _READERS[kind or "json"](data, name)
 
 
 def holds_tensors(path: Path) -> bool:
     """Whether a file is one of tensors, and not a graph. JSON can be either."""
-    if path.suffix.lower() == ".json" and path.is_file():
+    if path.suffix.lower() == ".json" and os.path.isfile(path) and os.path.getsize(path) <= MAX_FILE_BYTES:
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(decode_text(read_bytes(path), str(path)))
             return (
                 isinstance(value, dict) and bool(value) and not any(isinstance(item, dict) for item in value.values())
             )
-    return path.suffix.lower() in BINARY_SUFFIXES
+    if format_suffix(path) in BINARY_SUFFIXES or path.suffix.lower() == ".gz":
+        return True
+    return os.path.isfile(path) and binary_format(read_bytes(path, 9)) is not None
 
 
 def read_archive(path: str | Path) -> Archive:

@@ -65,8 +65,7 @@ def read_tree(source: SourceFile) -> Tree | None:
     """The file's one document, or None if it is empty."""
     text = source.text
     is_json = source.path.lower().endswith(".json") or text.lstrip().startswith("{")
-    if is_json:  # The two ways in which JSON is not YAML 1.1.
-        text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text.replace("\t", " "))
+    text = _json_as_yaml(text) if is_json else text
     if "\xa0" in text:  # Web pages indent and space with it.
         text = _NO_BREAK_SPACE.sub(lambda match: match[1] or " ", text)
     builder = _TreeBuilder(source, {**_WORDS, **_JSON_WORDS} if is_json else _WORDS)
@@ -84,6 +83,13 @@ def read_tree(source: SourceFile) -> Tree | None:
         place = Location(source, before.count("\n") + 1, len(before.rpartition("\n")[2]) + 1)
         raise TflError("this control character is not allowed", place, "remove it", "syntax") from None
     return builder.root
+
+
+def _json_as_yaml(text: str) -> str:
+    """Rewrites what JSON allows and the YAML 1.1 parser does not, keeping each line in its place."""
+    text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text.replace("\t", " "))
+    text = re.sub("[\x7f-\x9f\u2028\u2029]", lambda character: f"\\u{ord(character[0]):04x}", text)
+    return re.sub(r'"( *\n\s*):', r'":\1 ', text)
 
 
 def _count_entries(source: SourceFile, text: str) -> None:
@@ -205,7 +211,7 @@ class _TreeBuilder:
             raise TflError(f"this expression stops short at {text}", location, help, "syntax")
         if text in self.words:
             return Scalar(self.words[text], text, location)
-        if _INTEGER.fullmatch(text):
+        if _INTEGER.fullmatch(text) and not (event.tag or "").endswith(":float"):
             return Scalar(int(text), text, location)
         if _BASED_INTEGER.fullmatch(text):
             return Scalar(int(text, 0), text, location)

@@ -275,7 +275,7 @@ class Expander:
         if len(self.builder.errors) * len(self.bindings) > _MOST_COMPARED:
             return fallback
         visible = [*place.locals, *frame.parameters, *frame.bindings, *self.file_frame(frame.document).bindings]
-        visible += [*self.graph.dimensions, *(self.bindings if "." in text else ())]
+        visible += [*NAMED_NUMBERS, *self.graph.dimensions, *(self.bindings if "." in text else ())]
         if find_op(text):
             return f"{text} is an op: call it, as {text}(...)"
         own = place.owner.path.name.rpartition(".")[2]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from tfl.engine.graph.nodes import Graph, Node, Ref, Value, diagnostic_at, needed_by, refs_in
@@ -13,7 +14,8 @@ from tfl.graphio.diagnostics import Diagnostic, warning
 
 def find_warnings(graph: Graph) -> list[Diagnostic]:
     found = [*_unused_nodes(graph), *_idle_assertions(graph), *_shadowed_dimensions(graph)]
-    found += [diagnostic for node in graph.nodes for diagnostic in (*_repeated_dimensions(node), *_unstable(node))]
+    checks = (_repeated_dimensions, _unstable, _decimal_comma)
+    found += [diagnostic for node in graph.nodes for check in checks for diagnostic in check(node)]
     unique = {(diagnostic.location, diagnostic.code): diagnostic for diagnostic in reversed(found)}
     return sorted(unique.values(), key=lambda diagnostic: diagnostic.location.line if diagnostic.location else 0)
 
@@ -60,6 +62,14 @@ def _shadowed_dimensions(graph: Graph) -> Iterator[Diagnostic]:
         if name in graph.top_level and name in graph.names and graph.names[name].node.op.name == "literal":
             message = f"in this shape {name} names a dimension, and not the node {name}"
             yield warning_at(placeholder, message, f"for the node's value, write {name} * 1", "shadowed-dimension")
+
+
+def _decimal_comma(node: Node) -> Iterator[Diagnostic]:
+    if node.op.name == "literal" and isinstance(node.args["value"], list) and (at := node.location):
+        text = at.source.line(at.line)[at.column - 1 : at.column - 1 + min(at.width, 40)]
+        if re.fullmatch(r"[-+]?[0-9.]+(,[0-9.]+)+", text):
+            help = "write a number with a decimal point and no separators, and a list in brackets"
+            yield warning_at(node, f"{text} is a list, and not one number", help, "decimal-comma")
 
 
 def _unstable(node: Node) -> Iterator[Diagnostic]:

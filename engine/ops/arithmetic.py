@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 
+import numpy as np
+
 from tfl.engine.ops.registry import op
 from tfl.engine.program import elementwise as e
 from tfl.engine.program.checks import fail_if
@@ -94,6 +96,9 @@ def pow_(x: Tensor, y: Tensor) -> Tensor:
     x, y = e.same_type(x, y, family=NUMBERS)
     if x.weak and (exponent := constant_value(y)) is not None and (exponent < 0).any():
         x = e.cast(x, FLOAT64, weak=True)  # 10 ** -3 is a fraction.
+    elif x.weak and exponent is not None and (base := constant_value(x)) is not None and x.dtype.kind != "f":
+        too_large = exponent * np.log2(np.maximum(np.abs(base.astype(FLOAT64)), 1)) >= 63
+        x = e.cast(x, FLOAT64, weak=True) if too_large.any() else x  # And 10 ** 20 would wrap around.
     _fail_on_integers(x, y < 0, "an integer cannot be raised to a negative power")
     return x**y
 

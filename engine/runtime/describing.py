@@ -17,6 +17,7 @@ from tfl.engine.runtime.feeds import declared_dtype, declared_shape
 from tfl.engine.runtime.inputs import dimension_sizes
 from tfl.engine.runtime.measuring import Costs, measure, totals
 from tfl.graphio.drawing.scopes import DrawnNode
+from tfl.graphio.limits import MAX_NESTING
 
 _KINDS = {
     "placeholder": "input",
@@ -107,7 +108,7 @@ def drawn_nodes(graph: Graph, wanted: Sequence[Ref], dims: Mapping[str, int] | N
         inputs = [ref.node for ref in node.needs() if ref not in node.after]
         return DrawnNode(
             name=node.name,
-            scope=tuple(scope.split(".")) if scope else (),
+            scope=tuple(scope.split(".", MAX_NESTING)) if scope else (),
             label=node.op.name if is_automatic(node.name) else node.name.rpartition(".")[2],
             op=node.op.name,
             kind="output" if node in outputs else _KINDS.get(node.op.name, "op"),

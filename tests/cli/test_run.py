@@ -205,6 +205,12 @@ def test_a_tiny_run_loads_nothing_heavy():
     ]
 
 
+def test_checks_may_read_a_variable_that_has_only_its_initial_value(tfl):
+    graph = "nodes:\n  i: variable(1)\n  a: variable(gather([1.0, 2], i)) * 2"
+    assert tfl("run", "g.yaml", "--json", "--check-numerics", graph=graph).json == {"a": 4}
+    assert "index 5 is out of range" in tfl("run", "g.yaml", "--set", "i=variable(5)").err
+
+
 def test_a_closed_pipe_is_quiet():
     command = [*TFL, "run", str(ROOT / "samples/dataflow.yaml"), "--steps", "1000000"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

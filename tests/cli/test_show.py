@@ -131,3 +131,17 @@ def test_the_transformer_s_page(tfl):
     program("dot")
     tfl("show", SAMPLES / "transformer.yaml", "-o", "t.html")
     assert "slice" in drive("t.html", SCOPE="accuracy", INNER="accuracy.chosen", NODE="following")
+
+
+def test_every_file_that_run_writes_can_be_listed(tfl):
+    graph = "nodes: {n: [1, 2], s: \"constant(['a', 'b'])\", v: variable(1.5)}\noutputs: [n, s]"
+    assert tfl("run", "g.yaml", "-o", "out.csv", "--save", "state.ckpt", graph=graph).code == 0
+    listed = {name: tfl("show", name, "--json").json["tensors"] for name in ("out.csv", "state.ckpt")}
+    assert [(t["name"], t["dtype"], t["shape"]) for t in listed["out.csv"]] == [("n", "int64", [2]), ("s", "string", [2])]
+    assert [t["name"] for t in listed["state.ckpt"]] == ["v"]
+
+
+def test_a_dash_is_standard_output(tfl):
+    assert tfl("show", "g.yaml", "-o", "-", graph="nodes: {a: 1}").out.startswith("digraph")
+    assert "traceEvents" in tfl("run", "g.yaml", "--trace", "-", "-o", "a.npy").json
+    assert not Path("-").exists()

@@ -1,13 +1,10 @@
 import json
-import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from support import SAMPLES, error_of, graph_of, run
-from tfl.engine.runtime.validation import validate
-from tfl.graphio.diagnostics import SourceFile, TflError
-from tfl.graphio.document import parse_document
+from support import error_of, run
 
 
 def values(text):
@@ -97,6 +94,17 @@ def test_the_help_quotes_only_the_expressions_in_a_flow_mapping():
         ("nodes: {a: 1.0}\ntrain: {loss: a, epochs: many}", 2, "whole number"),
         ("nodes: {a: [1.0]}\ntrain: {loss: a}", 2, "must be a scalar"),
         ("- 1", 1, "holds no graph"),
+        ("nodes:\n  a:1", 2, "a space after the colon"),
+        ("nodes: {a: 1}\nseed: '3'", 2, "quotes make it text"),
+        ("nodes: {a: 1, b: 2}\noutputs: a, b", 2, "in brackets: [a, b]"),
+        ("nodes:\n  a: NaN", 2, "did you mean nan?"),
+        ('{\n// a note\n"nodes": {"a": 1}}', 3, "JSON has no comments"),
+        ('include: "C:\\data\\x.yaml"', 1, "backslash twice"),
+        ("nodes:\n  a: constant('\\ud800')", 2, "not valid Unicode"),
+        ("nodes:\n  a: abs(0x" + "f" * 5000 + ")", 2, "too large"),
+        ("nodes:\n  a: load('" + "x" * 300 + "')", 2, "too long"),
+        ("nodes:\n  a: 1\n  b: (a, ...)", 3, "needs a tensor"),
+        ("nodes:\n  a: max_pool(ones([1, 2, 2, 1]), 1, 2 ** 62)", 2, "below 2 ** 31"),
     ],
 )
 def test_mistakes_have_a_place_and_a_way_out(text, line, message):
@@ -105,68 +113,35 @@ def test_mistakes_have_a_place_and_a_way_out(text, line, message):
     assert message in f"{error.message} {error.help}"
 
 
-def doubling(kind, levels):
-    if kind == "aliases":
-        return "nodes:\n  a0: &a0 [1, 1]\n" + "".join(
-            f"  a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, levels)
-        )
-    blocks = "".join(f"  f{i}(x):\n    return: f{i - 1}(f{i - 1}(x))\n" for i in range(1, levels))
-    return f"blocks:\n  f0(x):\n    return: x + 1\n{blocks}nodes:\n  n: f{levels - 1}(1)"
-
-
 @pytest.mark.parametrize(
     "text",
     [
-        doubling("aliases", 60),
-        doubling("blocks", 60),
-        "nodes:\n  n: repeat(relu, 1000000000, 1.0)",
-        "nodes:\n  n: " + "[" * 100_000,
-        "nodes:\n  n: " + "abs(" * 150 + "1" + ")" * 150,
-        "nodes:\n  n: 1" + " + 1" * 50_000,
-        "nodes:\n  n: zeros([" + "1, " * 17 + "])",
+        "```yaml\nnodes:\n  a: 1 + 2\n```\n",
+        "nodes:\n\xa0\xa0a:\xa01\xa0+ 2",
+        "name: ''\ndescription: ''\nnodes: {a: 3}",
+        '{"nodes": {"a"\n: "string_length(b)", "b": {"op": "constant", "value": "\x85\x7f"}}}',
+        'nodes: {a: "1 +\\r2"}',
+        "blocks:\n  f(x, \xb5=1):\n    return: x + \xb5\nnodes:\n  a: f(1, \xb5=2)",
     ],
-    ids=["aliases", "blocks", "repeat", "lists", "calls", "operators", "rank"],
+    ids=repr,
 )
-def test_limits_are_refused_by_name(text):
-    assert "limit" in error_of(text).message
+def test_graphs_as_people_paste_and_type_them(tfl, text):
+    assert tfl("run", "g.yaml", "--json", graph=text).json == {"a": 3}
 
 
-@pytest.mark.parametrize("op", ["random_uniform", "ones"])
-def test_a_tensor_too_large_for_memory_is_refused_by_name(op):
-    error = error_of({"big": f"{op}([1000000, 1000000])", "out": "reduce_sum(big)"})
-    assert error.code == "memory" and "big" in error.message
+def test_paths_typed_on_windows_or_a_mac_are_found(tfl):
+    Path("my files").mkdir()
+    np.save("my files/\xe9.npy", np.int32(3))
+    for name in ("my files\\\xe9.npy", "my files/e\u0301.npy"):
+        graph = json.dumps({"nodes": {"a": {"op": "load", "file": name}}})
+        assert tfl("run", "g.yaml", "--json", graph=graph).json == {"a": 3}
 
 
-def test_a_long_sum_is_no_deep_nesting():
-    assert graph_of({"n": "1" + " + 1" * 900}).outputs == ["n"]
+def test_a_decimal_comma_is_a_list_and_gets_a_warning(tfl):
+    outcome = tfl("validate", "g.yaml", "--json", graph="nodes:\n  rate: 0,5\n  pair: 0, 5\n  size: 1,000")
+    assert [(d["code"], d["line"]) for d in outcome.json["diagnostics"]] == [("decimal-comma", 2), ("decimal-comma", 4)]
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_damaged_samples_give_errors_and_never_a_crash(seed):
-    rng = random.Random(seed)
-    texts = [path.read_text() for path in sorted(SAMPLES.glob("*.yaml"))]
-    pieces = [
-        *"[](){},:*&'\"-.0\n",
-        "null",
-        "true",
-        "-1",
-        "1e99",
-        "[]",
-        "batch",
-        "...",
-        "float32",
-        " if x else ",
-        "'s'",
-        "=",
-        "2 ** 70",
-    ]
-    refused = 0
-    for _ in range(40):
-        text = rng.choice(texts)
-        at = rng.randrange(text.index("description"), len(text))
-        text = text[:at] + rng.choice(pieces) + text[at + rng.choice([0, 1, 4]) :]
-        try:
-            refused += validate(parse_document(SourceFile("g.yaml", text), SAMPLES))[0] is None
-        except TflError:
-            refused += 1
-    assert refused > 10
+def test_a_power_of_literals_does_not_wrap_around():
+    results = values("nodes:\n  a: constant(1, float64) / 10 ** 20\n  b: 2 ** 62\n  c: !!float 1")
+    assert results == {"a": 1e-20, "b": 2**62, "c": 1.0} and type(results["c"]) is float

@@ -101,6 +101,15 @@ def test_damaged_and_unsafe_files_are_refused():
         CLEAN.replace("petal length,width", " Petal_Length ,WIDTH"),
         '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
         ",petal length,width,kind\n0,1.5,2000,b\n1,-0.25,3,a\n2,4,1e-2,b\n",
+        '"","petal length","width","kind"\n"7",1.5,2000,"b"\n"2",-0.25,3,"a"\n"5",4,1e-2,"b"\n',
+        "```csv\n" + CLEAN + "```\n",
+        "# " + CLEAN,
+        CLEAN.replace("-0.25", "(0.25)"),
+        CLEAN.replace("-0.25", "0.25-"),
+        CLEAN.replace("petal length", "petal\xa0length").replace("3,a", '="3",\x1b[31ma\x1b[0m'),
+        CLEAN.replace(",a", "\0\0,a\0"),
+        CLEAN.replace("\n4,", "\npetal length,width,kind\n4,"),
+        CLEAN + "Total,2003.01,\n",
     ],
     ids=repr,
 )
@@ -122,6 +131,13 @@ def test_tables_as_people_save_them(text):
         ("x\nTRUE\nfalse", "", [[1], [0]]),
         ("x;y\n1.234;2\n", "decimal: '.'", [[1.234, 2]]),
         ("id\n9007199254740993", "", [[9007199254740993]]),
+        ("id\n18446744073709551615\n1", "", [[2**64 - 1], [1]]),
+        ("# x y\n1.0e+00  2.5\n3 4\n", "columns: [y]", [[2.5], [4]]),
+        ("1 200\n3 400\n", "", [[1200], [3400]]),
+        ("x\n#DIV/0!\n#REF!\n1", "fill: 0, header: true", [[0], [0], [1]]),
+        ("k,x\na,1\nb,2\nMean,1.5", "columns: [x]", [[1], [2]]),
+        ("k,x\na,1\nb,2\nmean,7", "columns: [x]", [[1], [2], [7]]),
+        ("k\n1st\n2nd\n1st", "columns: [k]", [[0], [1], [0]]),
     ],
 )
 def test_headers_and_cells(text, options, expected):
@@ -143,7 +159,16 @@ def test_headers_and_cells(text, options, expected):
         ("kind\na\nb\na", "", "header or data"),
         (CLEAN, "columns: [widht]", "no column called widht"),
         ("x,y\n", "columns: [x]", "no rows"),
+        ("x,y\n", "", "header or data"),
+        ("x,y\ncm,kg\n1,2\n3,4", "", "row 2, column x of t.csv holds 'cm'"),
+        ('x,y\n1,"a\n2,b\n3,a\n', "", "row 2: a quote is never closed"),
+        ('x,y\n1,"a\n2,b"\n3,a\n', "", "several lines"),
+        ("x,y\n1.5kg,2\n7.0kg,3", "", "no plain number"),
+        ("x,y\n31 Jan 2024,2\n1 Feb 2024,3", "", "no plain number"),
+        ("x,y\n9:30,2\n10:15,3", "", "no plain number"),
+        ("x,y\n1,2", f"columns: [{'9' * 5000}]", "no column called"),
     ],
+    ids=lambda value: repr(value)[:40],
 )
 def test_doubt_is_an_error_that_names_the_cause(text, options, message):
     with pytest.raises(TflError, match=message):
@@ -156,3 +181,35 @@ def test_classes_keep_their_numbers():
     assert read_text("k\npear\nplum", "columns: [k], fill: fig", classes) == [[2], [1]]
     with pytest.raises(TflError, match=r"row 3, column k .* 'plum'"):
         read_text("k\npear\nplum", "columns: [k]", classes)
+
+
+def test_a_table_read_whole_keeps_the_column_order_of_training():
+    classes = {}
+    assert read_text("a,b,k\n1,2,x\n3,4,y", "", classes) == [[1, 2, 0], [3, 4, 1]]
+    assert read_text("K,note,b,a\ny,9,6,5", "", classes) == [[5, 6, 1]]
+
+
+def test_text_for_a_string_tensor_is_left_as_it_is():
+    Path("t.csv").write_text("n,text\n1,\uff41  b\n", "utf-8")
+    source = parse_source("{file: t.csv, columns: [text]}", "test")
+    assert open_source(source, Path(), True, {}).tolist() == [["\uff41  b"]]
+
+
+def test_json_data_as_programs_write_it():
+    Path("quoted.json").write_text('["10", "9", "1.5"]')
+    Path("wide").write_text("[1, 2]", "utf-16")
+    assert (read("quoted.json"), read("wide")) == ([10, 9, 1.5], [1, 2])
+    for text, message in {'{"x": 1, "x": 2}': "x is repeated", "[[1], [null]]": r"null at \[1, 0\]", "": "empty"}.items():
+        Path("t.json").write_text(text)
+        with pytest.raises(TflError, match=message):
+            read("t.json")
+
+
+def test_text_and_booleans_in_odd_binary_forms():
+    np.savez("a.npz", big=np.array(["b", "a"], ">U1"), raw=np.array([b"\xdd^", b"a"]), flags=np.uint8([0, 7]).view(bool))
+    assert (read("a.npz:big"), read("a.npz:raw")) == ([1, 0], [1, 0])
+    flags = open_source(parse_source("a.npz:flags", "test"), Path(), False, {})
+    assert flags.view(np.uint8).tolist() == [0, 1]
+    np.save("a.npy", np.uint32([0x110000]).view("U1"))
+    with pytest.raises(TflError, match="not valid Unicode"):
+        read("a.npy")
