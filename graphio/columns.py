@@ -23,7 +23,7 @@ from tfl.graphio.train_section import Source
 Classes = dict[str, list[str]]
 _HEADER = "columns"
 _CLASS_NUMBER = re.compile(r"-?[0-9]{1,18}")
-_NOT_PLAIN = re.compile(r"[^-+0-9.eE]")
+_NOT_PLAIN = re.compile(r"[^-+0-9.,eE]")
 
 
 def read_columns(table: Table, source: Source, as_text: bool, classes: Classes) -> NDArray[Any]:
@@ -87,10 +87,13 @@ class _Column:
     def _plain_numbers(self) -> NDArray[Any] | None:
         """Large tables are written by programs, whose numbers need none of the care below."""
         text = "".join(self.cells)
-        if _NOT_PLAIN.search(text) or ("." in text and (self.source.decimal == "," or self.table.delimiter != ",")):
+        marks = "".join(mark for mark in ".," if mark in text)
+        sure = (found for found in map(decimal_marks, self.cells[:SAMPLE]) if len(found) == 1)
+        if _NOT_PLAIN.search(text) or (marks and marks != (self.source.decimal or next(sure, None))):
             return None
+        cells = [cell.replace(",", ".") for cell in self.cells] if marks == "," else self.cells
         with contextlib.suppress(ValueError, OverflowError):
-            return np.array(self.cells, np.float64 if re.search("[.eE]", text) else np.int64)
+            return np.array(cells, np.float64 if re.search("[.,eE]", text) else np.int64)
         return None
 
     def _fill(self, cell: str) -> str:

@@ -40,7 +40,10 @@ def run_dot(text: str, format: str) -> str:
 def _quoted(*lines: str) -> str:
     """A label in which nothing is an escape, an entity or markup."""
     escaped = [
-        re.sub("[\x00-\x1f\ud800-\udfff\ufffe\uffff]", " ", line[:200]).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+        re.sub("[\x00-\x1f\ud800-\udfff\ufffe\uffff]", " ", line[:200])
+        .replace("\\", "\\\\")
+        .replace('"', '\\"')
+        .replace("&", "&amp;")
         for line in lines
     ]
     return '"' + "\\n".join(escaped) + '"'

@@ -137,7 +137,10 @@ def test_every_file_that_run_writes_can_be_listed(tfl):
     graph = "nodes: {n: [1, 2], s: \"constant(['a', 'b'])\", v: variable(1.5)}\noutputs: [n, s]"
     assert tfl("run", "g.yaml", "-o", "out.csv", "--save", "state.ckpt", graph=graph).code == 0
     listed = {name: tfl("show", name, "--json").json["tensors"] for name in ("out.csv", "state.ckpt")}
-    assert [(t["name"], t["dtype"], t["shape"]) for t in listed["out.csv"]] == [("n", "int64", [2]), ("s", "string", [2])]
+    assert [(t["name"], t["dtype"], t["shape"]) for t in listed["out.csv"]] == [
+        ("n", "int64", [2]),
+        ("s", "string", [2]),
+    ]
     assert [t["name"] for t in listed["state.ckpt"]] == ["v"]
 
 

@@ -108,7 +108,7 @@ def _documents():
 
 @functools.cache
 def _neighbours():
-    return {path.name: path.read_bytes() for path in FIXTURES.glob("*.*")}
+    return {name: (FIXTURES / name).read_bytes() for name in ("flowers.csv", "layers.yaml", "table.npz")}
 
 
 def _changed_document(rng, data):

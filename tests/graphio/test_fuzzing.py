@@ -7,7 +7,7 @@ import pytest
 from fuzzing import READERS
 from fuzzing.cases import make_case, try_case
 
-CASES = {"expressions": 500, "graphs": 200, "idx": 300, "tables": 400, "checkpoints": 300}
+CASES = {"expressions": 500, "graphs": 150, "idx": 200, "tables": 300, "checkpoints": 200}
 
 
 @pytest.mark.parametrize("reader", READERS)

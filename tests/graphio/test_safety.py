@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import TFL, machine, run
+from support import TFL, run
 from tfl.graphio.checkpoint import Checkpoint, write_checkpoint
 
 LOSS = {"x": "placeholder(float32, [batch])", "loss": "reduce_mean(x * variable(1.0))"}
@@ -89,13 +89,11 @@ def test_a_checkpoint_s_state_is_checked_even_if_its_checksum_fits(tfl, state):
     assert f"its {next(iter(state))} is not valid" in tfl("show", "c.safetensors").err
 
 
-def test_no_text_of_a_graph_reaches_kernel_source(monkeypatch, tmp_path):
-    import pyopencl
+def test_no_text_of_a_graph_reaches_kernel_source(monkeypatch):
+    from tfl.devices.opencl.driver import Driver
 
-    machine("opencl")
-    sources, program = [], pyopencl._cl._Program
-    monkeypatch.setenv("TFL_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(pyopencl._cl, "_Program", lambda *args: sources.append(args[-1]) or program(*args))
+    sources, build = [], Driver.build
+    monkeypatch.setattr(Driver, "build", lambda driver, source: sources.append(source) or build(driver, source))
     nodes = {
         "zebra */ x": "placeholder(float32, [zebra_rows])",
         "zebra\n#error": "variable(2.0)",
@@ -103,8 +101,7 @@ def test_no_text_of_a_graph_reaches_kernel_source(monkeypatch, tmp_path):
         "out": "identity(check_numerics(node('zebra */ x'), 'zebra') * node('zebra\\n#error'), after=[zebra_check])",
     }
     assert run(nodes, {"zebra */ x": [1, 2]}, "opencl")["out"].tolist() == [2, 4]
-    assert any("kernel" in source for source in sources if isinstance(source, str))
-    assert "zebra" not in str([source for source in sources if isinstance(source, str)])
+    assert "kernel" in str(sources) and "zebra" not in str(sources)
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")

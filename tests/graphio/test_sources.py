@@ -128,6 +128,7 @@ def test_tables_as_people_save_them(text):
         ("x\n1\n2", "", [[1], [2]]),
         ("x\n1,5\n2,5", "columns: [x]", [[1.5], [2.5]]),
         ("x,y\n1,\nNA,4", "fill: -1", [[1, -1], [-1, 4]]),
+        ('x,y\n1.234,"0,5"\n', "", [[1234, 0.5]]),
         ("x\nTRUE\nfalse", "", [[1], [0]]),
         ("x;y\n1.234;2\n", "decimal: '.'", [[1.234, 2]]),
         ("id\n9007199254740993", "", [[9007199254740993]]),
@@ -199,14 +200,20 @@ def test_json_data_as_programs_write_it():
     Path("quoted.json").write_text('["10", "9", "1.5"]')
     Path("wide").write_text("[1, 2]", "utf-16")
     assert (read("quoted.json"), read("wide")) == ([10, 9, 1.5], [1, 2])
-    for text, message in {'{"x": 1, "x": 2}': "x is repeated", "[[1], [null]]": r"null at \[1, 0\]", "": "empty"}.items():
+    for text, message in {
+        '{"x": 1, "x": 2}': "x is repeated",
+        "[[1], [null]]": r"null at \[1, 0\]",
+        "": "empty",
+    }.items():
         Path("t.json").write_text(text)
         with pytest.raises(TflError, match=message):
             read("t.json")
 
 
 def test_text_and_booleans_in_odd_binary_forms():
-    np.savez("a.npz", big=np.array(["b", "a"], ">U1"), raw=np.array([b"\xdd^", b"a"]), flags=np.uint8([0, 7]).view(bool))
+    np.savez(
+        "a.npz", big=np.array(["b", "a"], ">U1"), raw=np.array([b"\xdd^", b"a"]), flags=np.uint8([0, 7]).view(bool)
+    )
     assert (read("a.npz:big"), read("a.npz:raw")) == ([1, 0], [1, 0])
     flags = open_source(parse_source("a.npz:flags", "test"), Path(), False, {})
     assert flags.view(np.uint8).tolist() == [0, 1]
