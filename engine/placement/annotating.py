@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -36,7 +37,7 @@ def choices_by_node(graph: Graph, placer: Placer) -> dict[Node, Choice]:
 
     def follow(node: Node, other: Node, reason: str) -> None:
         if leaders[node] not in choices and leaders.get(other) in choices:
-            choices[leaders[node]] = Choice(choices[leaders[other]].site, reason.format(other.owner))
+            choices[leaders[node]] = Choice(choices[leaders[other]].site, reason.format(other.label))
 
     for node in (node for node in graph.nodes if node.op.name == "identity" and node.inputs):
         follow(node, node.inputs[0].node, "it is another name for {}")
@@ -45,12 +46,13 @@ def choices_by_node(graph: Graph, placer: Placer) -> dict[Node, Choice]:
         for ref in node.inputs:
             users[ref.node].append(node)
     for node in reversed(graph.nodes):
-        for user in users[node]:
+        for user in (user for user in users[node] if not user.is_variable or node.op.name != "placeholder"):
             follow(node, user, "{} uses it first")
+    busiest = statistics.mode([choice.site for choice in placer.choices.values()] or placer.listed)
     for node in graph.nodes:
         for ref in node.inputs:
             follow(node, ref.node, "it goes with its input {}")
-        choices.setdefault(leaders[node], Choice(placer.listed[0], "it does no work in this step"))
+        choices.setdefault(leaders[node], Choice(busiest, "it does no work in this step"))
     return {
         node: choices[leader]
         if leader is node or not leader

@@ -212,5 +212,5 @@ def _gain(old: Outcome, new: Outcome) -> str | None:
         return "moving it here makes room" if new.excess_bytes < old.excess_bytes else None
     if new.seconds < old.seconds * (1 - _LEAST_GAIN):
         return f"moving it here shortens the step by {_ms(old.seconds - new.seconds)}"
-    is_simpler = len(new.segments) < len(old.segments) and new.seconds <= old.seconds
+    is_simpler = new.crossings < old.crossings and new.seconds <= old.seconds
     return "moving it here spares a transfer" if is_simpler else None

@@ -23,12 +23,11 @@ class Problem:
 
 
 class Outcome(NamedTuple):
-    """The lesser of two is the better."""
-
     excess_bytes: float
     seconds: float
     peak_bytes: list[int]
     segments: list[list[int]]
+    crossings: int
 
 
 def simulate(problem: Problem, chosen: Sequence[int]) -> Outcome:
@@ -37,7 +36,8 @@ def simulate(problem: Problem, chosen: Sequence[int]) -> Outcome:
     segments = cut(problem.workload.items, lanes, side_by_side=True)
     peaks = _peak_bytes(problem, lanes)
     excess = sum(max(0, peak - site.memory_bytes) for peak, site in zip(peaks, problem.topology.sites, strict=True))
-    return Outcome(excess, _seconds(problem, lanes, segments), peaks, segments)
+    crossings = sum(lanes[need] != lanes[i] for i, item in enumerate(problem.workload.items) for need in item.needs)
+    return Outcome(excess, _seconds(problem, lanes, segments), peaks, segments, crossings)
 
 
 def _seconds(problem: Problem, lanes: Sequence[int], segments: Sequence[Sequence[int]]) -> float:

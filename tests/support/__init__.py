@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -47,6 +48,13 @@ def tfl_process(*arguments, env=None, prefix=(), **options):
         command, capture_output=True, text=True, env={**os.environ, **(env or {})}, timeout=600, **options
     )
     return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def mpiexec(ranks):
+    """The words that start a command on several ranks."""
+    program = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+    assert program or not os.environ.get("CI"), "CI needs MPI"
+    return [program or pytest.skip("there is no mpiexec"), "-n", str(ranks)]
 
 
 def graph_of(text):

@@ -1,0 +1,186 @@
+"""Several MPI ranks: data-parallel training, a graph split over ranks, and failures."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from support import TFL, mpiexec, tfl_process
+
+# 31 examples in batches of 10 leave a last batch of one, and 10 does not divide by 3.
+MODEL = """
+nodes:
+  x: placeholder(float32, [batch, 5])
+  label: placeholder(int32, [batch])
+  hidden: dropout(relu(dense(x + random_normal(shape(x)) * 0.1, 16)), 0.3)
+  logits: dense(hidden, 3)
+  loss: reduce_mean(sparse_softmax_cross_entropy_with_logits(label, logits))
+  right: accuracy(label, logits)
+  level: variable(0.0, trainable=false)
+  track: assign(level, 0.9 * level + 0.1 * reduce_mean(x), collections=[updates])
+outputs: [logits]
+train:
+  loss: loss
+  metrics: [right]
+  optimizer: {name: adam, learning_rate: 0.01, global_clipnorm: 0.5}
+  data: {x: "d.npz:x", label: "d.npz:label"}
+  validation: 0.11
+  batch_size: 10
+  epochs: 3
+"""
+SPLIT = MODEL.replace("dense(hidden, 3)", "dense(hidden, 3, device='worker:1')")
+
+
+@pytest.fixture
+def alone(tfl):
+    """The summary of training in one process."""
+    mpiexec(1)
+    rng = np.random.default_rng(0)
+    np.savez("d.npz", x=rng.normal(size=(35, 5)).astype(np.float32), label=rng.integers(0, 3, 35))
+    return tfl("train", "g.yaml", "--out", "alone", "--json", graph=MODEL).json
+
+
+def assert_trained_alike(summary, alone):
+    for key in ("steps", "loss", "metrics", "validation"):
+        assert summary[key] == pytest.approx(alone[key], rel=1e-4), key
+    ours, theirs = load_file(summary["model"]), load_file(alone["model"])
+    assert ours.keys() == theirs.keys()
+    for name in theirs:
+        np.testing.assert_allclose(ours[name], theirs[name], 1e-4, 1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(("workers", "device"), [(2, "opencl"), (3, "numpy")])
+def test_data_parallel_training_matches_one_rank(alone, workers, device):
+    outcome = tfl_process("train", "g.yaml", "--workers", workers, "--device", device, "--json")
+    assert outcome.json["workers"] == workers and outcome.err.count("step 12/12") == 1
+    assert_trained_alike(outcome.json, alone)
+    assert len(Path("runs/g/metrics.jsonl").read_text().splitlines()) == 12
+
+
+def test_a_run_resumes_with_another_number_of_ranks_and_under_mpiexec(alone):
+    assert tfl_process("train", "g.yaml", "--workers", 3, "--steps", 5).code == 0
+    assert_trained_alike(tfl_process("train", "g.yaml", "--resume", "--json", prefix=mpiexec(2)).json, alone)
+
+
+def test_a_graph_split_over_ranks_trains_and_runs(tfl, alone):
+    Path("split.yaml").write_text(SPLIT)
+    assert_trained_alike(tfl_process("train", "split.yaml", "--workers", 2, "--json").json, alone)
+    assert "pass --workers 2" in tfl("train", "split.yaml", "--out", "other").err
+    flags = ["--restore", "alone", "--session", "--json"]
+    lines = '{"feed": {"x": [[1, 2, 3, 4, 5]]}}\n{"feed": {"x": 1}}\n{"fetch": ["logits.b"]}\n'
+    expected = tfl("run", "g.yaml", *flags, stdin=lines).lines
+    answers = tfl_process("run", "split.yaml", "--workers", 2, *flags, input=lines).lines
+    np.testing.assert_allclose(answers[0]["logits"], expected[0]["logits"], 1e-5)
+    assert "error" in answers[1] and answers[2] == expected[2]
+
+
+def test_strings_and_state_cross_ranks(folder):
+    mpiexec(1)
+    Path("g.yaml").write_text("""
+    nodes:
+      count: variable(0, device='worker:1')
+      bump: assign_add(count, 1)
+      text: as_string(bump, device='worker:1') + constant('é')
+      wide: matmul(random_normal([256, 256]), random_normal([256, 256])) @ random_normal([256, 1])
+    """)
+    flags = ["--workers", 2, "--devices", "numpy,worker:1/numpy"]
+    outcome = tfl_process("run", "g.yaml", *flags, "--fetch", "text", "--steps", 2, "--json", "--save", "s.safetensors")
+    assert outcome.lines == [{"text": "1é"}, {"text": "2é"}] and load_file("s.safetensors")["count"] == 2
+    (result,) = tfl_process("bench", "g.yaml", *flags, "--seconds", 0.05, "--json").json["results"]
+    assert result["device"] == "numpy,worker:1/numpy"
+
+
+def test_an_error_on_any_rank_is_told_once(tfl, alone):
+    def error_of(graph, *flags, code=1):
+        Path("bad.yaml").write_text(graph)
+        outcome = tfl_process("train", "bad.yaml", "--workers", 2, *flags)
+        assert (outcome.code, outcome.out, outcome.err.count("error:")) == (code, "", 1), outcome.err
+        return outcome.err
+
+    assert "already holds a run" in error_of(MODEL, "--out", "alone")  # Only rank 0 finds this.
+    assert "workers cannot share its batch" in error_of(MODEL.replace("[batch", "[10").replace("0.11", "0.3"))
+    assert "on worker 1" in error_of(SPLIT.replace("'worker:1'", "'worker:1/opencl:9'"))
+    data = dict(np.load("d.npz"))
+    data["x"][7] = np.nan
+    np.savez("d.npz", **data)
+    assert "the loss is not finite" in error_of(MODEL)
+    assert np.isnan(np.load("runs/bad/failed-batch.npz")["x"]).any()
+
+
+def ranks_of(folder):
+    """The processes that work in `folder` as ranks, by number."""
+    found = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            settings = dict(item.split(b"=", 1) for item in (process / "environ").read_bytes().split(b"\0") if item)
+            if b"PMI_RANK" in settings and (process / "cwd").samefile(folder):
+                found[int(settings[b"PMI_RANK"])] = int(process.name)
+        except (OSError, ValueError):
+            continue
+    return found
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="it finds the ranks in /proc")
+@pytest.mark.parametrize(
+    ("victim", "number", "code", "message"),
+    [
+        (1, signal.SIGKILL, 1, "worker 1 was killed"),
+        (1, signal.SIGTERM, 143, "go on with --resume"),
+        ("launcher", signal.SIGINT, 130, "go on with --resume"),
+        ("launcher", signal.SIGKILL, -9, ""),
+    ],
+)
+def test_all_ranks_end_when_one_is_killed(tfl, alone, folder, victim, number, code, message):
+    flags = ["train", "g.yaml", "--checkpoint-every", "5", "--device", "numpy"]
+    process = subprocess.Popen(
+        [*TFL, *flags, "--steps", "9999999", "--workers", "2"], stderr=subprocess.PIPE, text=True
+    )
+    while not list(folder.glob("runs/g/checkpoints/step*")):
+        assert process.poll() is None
+        time.sleep(0.02)
+    os.kill(process.pid if victim == "launcher" else ranks_of(folder)[victim], number)
+    errors = process.communicate(timeout=20)[1]  # The ranks hold the pipe too.
+    assert process.returncode == code and message in errors and len(errors.splitlines()) <= 2, errors
+    steps = int(max(folder.glob("runs/g/checkpoints/step*")).stem[5:]) + 3
+    resumed = tfl(*flags, "--resume", "--steps", steps, "--json").json
+    assert resumed["steps"] == steps and not ranks_of(folder)
+
+
+@pytest.mark.slow
+def test_training_across_two_network_namespaces(alone, folder):
+    """Each rank has a network of its own, joined by a veth pair, and MPI may not use shared memory."""
+    if not shutil.which("ip") or os.geteuid():
+        pytest.skip("it needs root and iproute2")
+    names = [f"tfl{os.getpid()}{end}" for end in "ab"]
+
+    def ip(*words):
+        return subprocess.run(["ip", *words], check=True, capture_output=True, text=True).stdout
+
+    try:
+        for name in names:
+            ip("netns", "add", name)
+        ip("link", "add", "wire", "netns", names[0], "type", "veth", "peer", "name", "wire", "netns", names[1])
+        for host, name in enumerate(names, 1):
+            ip("-n", name, "address", "add", f"10.77.0.{host}/24", "dev", "wire")
+            ip("-n", name, "link", "set", "wire", "up")
+            ip("-n", name, "link", "set", "lo", "up")
+        train = [*TFL, "train", "g.yaml", "--json"]
+        first, second = (["-n", "1", "ip", "netns", "exec", name, *train] for name in names)
+        env = {**os.environ, "MPIR_CVAR_NOLOCAL": "1", "FI_PROVIDER": "tcp", "UCX_TLS": "tcp,self"}
+        done = subprocess.run(
+            [mpiexec(1)[0], *first, ":", *second], capture_output=True, text=True, env=env, timeout=120
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert_trained_alike(json.loads(done.stdout), alone)
+        (link,) = json.loads(ip("-n", names[0], "-s", "-j", "link", "show", "wire"))
+        assert link["stats64"]["rx"]["bytes"] > 12 * 600  # At least each step's gradients.
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
