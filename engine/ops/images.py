@@ -13,8 +13,8 @@ import numpy as np
 from tfl.engine.ops.arguments import Coordinates, Ints, Raw, ResizeMethod, Rounding, Sizes, to_static
 from tfl.engine.ops.indexing import take_along
 from tfl.engine.ops.registry import op
+from tfl.engine.ops.step import only_shape_matters
 from tfl.engine.program import primitives as p
-from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import FLOAT32, INT32, NUMBERS, Array
 from tfl.engine.program.elementwise import cast, select, settle, typed
 from tfl.engine.program.errors import normalize_axis, require
@@ -140,7 +140,7 @@ def resize(
     if preserve_aspect_ratio and 0 not in lengths:
         zoom = min(count / length for count, length in zip(size, lengths, strict=True))
         size = [round(length * zoom) for length in lengths]
-    if any(map(is_symbolic, (*size, *lengths))) or 0 in size:  # Only the shape matters.
+    if only_shape_matters(*size, *lengths) or 0 in size:
         for axis, count in zip(axes, size, strict=True):
             x = take_along(x, p.full((count,), 0, INT32), axis)
         return x

@@ -12,7 +12,16 @@ from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import DETAIL, check_range, fail_if
 from tfl.engine.program.decompositions import below_diagonal
-from tfl.engine.program.dims import at_least, ceil_div, format_shape, is_negative, is_symbolic, shapes_differ
+from tfl.engine.program.dims import (
+    at_least,
+    at_most,
+    ceil_div,
+    format_shape,
+    is_negative,
+    is_symbolic,
+    never_negative,
+    shapes_differ,
+)
 from tfl.engine.program.dtypes import INT32, INT64, INTEGERS, NUMBERS, NUMBERS_OR_BOOLEANS
 from tfl.engine.program.elementwise import broadcast_shape, cast, not_equal, select, settle, typed
 from tfl.engine.program.errors import OpError, normalize_axis, require, require_family
@@ -20,6 +29,7 @@ from tfl.engine.program.folding import constant_value
 from tfl.engine.program.ir import Known, Tensor, constant
 
 FAMILY = "Shapes"
+_PAST_ANY_AXIS = 2**56
 
 
 def as_indices(x: Tensor) -> Tensor:
@@ -98,13 +108,25 @@ def _slice_range(x: Tensor, axis: int, start: int | None, stop: int | None, step
     if not any(map(is_symbolic, (length, start, stop))):
         span = range(length)[start:stop:step]
         return p.slice_axis(x, axis, span.start if span else 0, len(span), step if len(span) > 1 else 1)
-    if start is None and stop is None:
-        return p.slice_axis(x, axis, 0, ceil_div(length, abs(step)), step)
-    # Only the size matters here, and clamping keeps it from being known.
-    first, last = (
-        bound + length if is_negative(bound) else bound for bound in (start or 0, length if stop is None else stop)
+    # Each bound is clamped only on the side that changes the count, which keeps the formulas short.
+    if step > 0:
+        first = 0 if start is None else at_least(_from_start(start, length), 0)
+        last = length if stop is None else at_most(_from_start(stop, length), length)
+    else:
+        first = length - 1 if start is None else at_most(_from_start(start, length), length - 1)
+        last = -1 if stop is None else at_least(_from_start(stop, length), -1)
+    return p.slice_axis(
+        x, axis, first, ceil_div(at_least(last - first if step > 0 else first - last, 0), abs(step)), step
     )
-    return p.slice_axis(x, axis, 0, at_least(last - first + length, length) - length, step)
+
+
+def _from_start(bound: int, length: int) -> int:
+    """A slice's bound, which counts from the end if it is negative."""
+    if is_symbolic(bound):
+        return bound if never_negative(bound) else bound + length * at_most(at_least(-bound, 0), 1)
+    if abs(bound) >= _PAST_ANY_AXIS:
+        return length if bound > 0 else -1
+    return bound + length if bound < 0 else bound
 
 
 @op(adapts=True)

@@ -6,8 +6,9 @@ import math
 
 from tfl.engine.ops.arguments import Direction, Ints, Size
 from tfl.engine.ops.registry import op
+from tfl.engine.ops.step import only_shape_matters
 from tfl.engine.program import primitives as p
-from tfl.engine.program.dims import is_negative, is_symbolic
+from tfl.engine.program.dims import is_negative
 from tfl.engine.program.dtypes import BOOLEANS, FLOATS, INT32, INT64, NUMBERS, NUMBERS_OR_BOOLEANS, DType, Family
 from tfl.engine.program.elementwise import (
     absolute,
@@ -133,7 +134,7 @@ def cumprod(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = F
         return p.slice_axis(p.pad_axis(values, axis, by, 0, 1), axis, 0, length)
 
     x = shifted(p.flip(x, axis) if reverse else x, int(exclusive))
-    for level in range(0 if is_symbolic(length) else max(length - 1, 0).bit_length()):
+    for level in range(0 if only_shape_matters(length) else max(length - 1, 0).bit_length()):
         x = x * shifted(x, 2**level)
     return p.flip(x, axis) if reverse else x
 

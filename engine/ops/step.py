@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tfl.engine.ops.replicas import Replicas
-from tfl.engine.program.dims import symbol
+from tfl.engine.program.dims import NotKnownYet, is_symbolic, symbol
 from tfl.engine.program.dtypes import FLOAT64, INT64, UINT32, Array
 from tfl.engine.program.elementwise import stop_gradient
 from tfl.engine.program.errors import OpError
@@ -120,3 +120,12 @@ active_step: ContextVar[Step] = ContextVar("active_step")
 
 def current_step() -> Step:
     return active_step.get()
+
+
+def only_shape_matters(*sizes: int) -> bool:
+    """For an op whose values cannot be written in symbolic sizes. It is put off if something will use them."""
+    if not any(map(is_symbolic, sizes)):
+        return False
+    if not current_step().types_only:
+        raise NotKnownYet
+    return True

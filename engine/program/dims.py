@@ -21,6 +21,13 @@ class NotKnownYet(Exception):
     """The answer depends on something that has not been fed."""
 
 
+class Formula(str):
+    """The name of a size that is no polynomial. It keeps its parts, so that an exported model can compute it."""
+
+    function: str
+    operands: tuple[Any, Any]
+
+
 class Sym:
     __slots__ = ("terms",)
 
@@ -56,16 +63,16 @@ class Sym:
 
     def __floordiv__(self, other: Any) -> Any:
         quotient = _exact_quotient(self.terms, _terms(other))
-        return symbol(f"({self}) // {other}") if quotient is None else quotient
+        return _formula("//", self, other) if quotient is None else quotient
 
     def __rfloordiv__(self, other: Any) -> Any:
-        return symbol(f"{other} // ({self})")
+        return _formula("//", other, self)
 
     def __mod__(self, other: Any) -> Any:
-        return symbol(f"({self}) % {other}") if _exact_quotient(self.terms, _terms(other)) is None else 0
+        return _formula("%", self, other) if _exact_quotient(self.terms, _terms(other)) is None else 0
 
     def __rmod__(self, other: Any) -> Any:
-        return symbol(f"{other} % ({self})")
+        return _formula("%", other, self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sym) and self.terms == other.terms
@@ -97,6 +104,13 @@ def symbol(name: str) -> Any:
     if len(name) > _LONGEST and " " in name:
         raise NotKnownYet
     return Sym({(name,): 1})
+
+
+def _formula(function: str, a: Any, b: Any) -> Any:
+    left, right = (f"({size})" if is_symbolic(size) else size for size in (a, b))
+    name = Formula(f"{function}({a}, {b})" if function.isalpha() else f"{left} {function} {right}")
+    name.function, name.operands = function, (a, b)
+    return symbol(name)
 
 
 def anonymous(owner: str, axis: int) -> Any:
@@ -158,16 +172,28 @@ def is_negative(size: int) -> bool:
     return not is_symbolic(size) and size < 0
 
 
-def never_negative(size: int) -> bool:
-    """Whether a size is 0 or more whatever is fed."""
-    return all(coefficient > 0 for coefficient in size.terms.values()) if isinstance(size, Sym) else size >= 0
-
-
 def at_least(size: int, bound: int) -> int:
-    if is_symbolic(size) or is_symbolic(bound):
-        result: int = symbol(f"max({size}, {bound})")
-        return result
-    return max(size, bound)
+    if never_negative(size - bound) or never_negative(bound - size):
+        return size if never_negative(size - bound) else bound
+    result: int = _formula("max", size, bound)
+    return result
+
+
+def at_most(size: int, bound: int) -> int:
+    if never_negative(size - bound) or never_negative(bound - size):
+        return bound if never_negative(size - bound) else size
+    result: int = _formula("min", size, bound)
+    return result
+
+
+def never_negative(size: Any) -> bool:
+    """Whether a size is 0 or more whatever is fed. A dimension is, and a formula may not be."""
+    if not isinstance(size, Sym):
+        return bool(size >= 0)
+    formulas = [name for names in size.terms for name in names if isinstance(name, Formula)]
+    return min(size.terms.values()) > 0 and all(
+        (any if name.function == "max" else all)(map(never_negative, name.operands)) for name in formulas
+    )
 
 
 def ceil_div(a: int, b: int) -> int:

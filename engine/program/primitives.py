@@ -171,7 +171,7 @@ def mean(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
 def sum_to(x: Tensor, shape: Shape) -> Tensor:
     """The transpose of `broadcast`."""
     padded = (1,) * (x.rank - len(shape)) + shape
-    return reshape(total(x, [axis for axis in range(x.rank) if padded[axis] != x.shape[axis]]), shape)
+    return reshape(total(x, [axis for axis in range(x.rank) if padded[axis] == 1 != x.shape[axis]]), shape)
 
 
 @in_float32
