@@ -8,13 +8,14 @@ from typing import Any
 
 import click
 
-from tfl.cli.options import Shared, check_graph_output, shared_options
-from tfl.cli.rendering import note, print_json
+from tfl.cli.options import GRAPH, RESTORING, Shared, check_graph_output, shared_options
+from tfl.cli.rendering import note, print_json, warn
 from tfl.engine.graph.build import build_graph
 from tfl.graphio.converting import document_data, tensor_file_beside
+from tfl.graphio.diagnostics import warning
 from tfl.graphio.document import Document, read_document
 from tfl.graphio.files import write_text
-from tfl.graphio.importing import WEIGHTS, is_model_file
+from tfl.graphio.importing import WEIGHTS, import_with_extra, is_model_file
 from tfl.graphio.printing import graph_text
 from tfl.graphio.results import write_safetensors
 
@@ -23,20 +24,31 @@ _MARK = "tfl_imported"  # Not `optimize`'s, which would otherwise replace weight
 
 @click.command("convert")
 @click.argument("file", metavar="IN")
-@click.option("-o", "--output", metavar="OUT", required=True, help="A .yaml or .json file, or - for standard output.")
+@click.option(
+    "-o", "--output", metavar="OUT", required=True, help="A .yaml, .json or .onnx file, or - for standard output."
+)
 @click.option("--trainable", is_flag=True, help="Turn an imported model's float weights into variables.")
-@shared_options("root")
+@shared_options("fetch", *GRAPH, "dim", *RESTORING)
 def convert_command(file: str, output: str, trainable: bool, **options: Any) -> None:
-    """Convert a graph between YAML and JSON, or import an ONNX or GraphDef model.
+    """Convert a graph among YAML, JSON and ONNX, or import a GraphDef model.
 
-    A model's weights go to a .safetensors file beside OUT.
+    An imported model's weights go to a .safetensors file beside OUT. --fetch, --set, --dim and --restore choose
+    what goes into an ONNX file.
 
     \b
     Example:
       tfl convert model.onnx -o model.yaml --trainable
+      tfl convert model.yaml -o model.onnx --restore runs/model
     """
     shared = Shared(**options)
-    check_graph_output(output)
+    check_graph_output(output, (".yaml", ".json", ".onnx"))
+    if output.lower().endswith(".onnx"):
+        if trainable:
+            raise click.UsageError("--trainable needs OUT to be a .yaml or .json file")
+        _report(shared, output, _export(shared, file, Path(output)))
+        return
+    if shared.fetches or shared.replacements or shared.dims or shared.restore:
+        raise click.UsageError("--fetch, --set, --dim and --restore need OUT to be a .onnx file")
     if trainable and not is_model_file(file):
         raise click.UsageError("--trainable needs a .onnx, .pb or .pbtxt file")
     document = build_graph(read_document(file, shared.roots, trainable)).document
@@ -45,11 +57,30 @@ def convert_command(file: str, output: str, trainable: bool, **options: Any) -> 
             raise click.BadParameter(f"{file} has weights, which need a file to lie beside", param_hint="-o")
         sys.stdout.write(graph_text(document_data(document, Path()), shared.as_json or file.lower()[-5:] != ".json"))
         return
-    weights = _write_graph(document, Path(output))
+    _report(shared, output, _write_graph(document, Path(output)))
+
+
+def _report(shared: Shared, output: str, weights: Path | None) -> None:
     if shared.as_json:
         print_json({"output": output} | ({"weights": str(weights)} if weights else {}))
     else:
         note(f"wrote {output}" + (f" and {weights}" if weights else ""))
+
+
+def _export(shared: Shared, file: str, target: Path) -> Path | None:
+    """Gives the file of weights, if they need one."""
+    from tfl.engine.runtime.inputs import check_dimensions
+
+    exporter = import_with_extra("tfl.engine.exporting.exporter", "onnx", f"writing {target}")
+    graph = shared.graph(file)
+    check_dimensions(graph, shared.dims)
+    model = exporter.export_model(
+        shared.session(graph, shared.checkpoint(), "numpy"), shared.fetched(graph), shared.dims
+    )
+    if graph.document.train and shared.restore is None:
+        warn(warning("the variables have their initial values", help="export trained ones with --restore PATH"))
+    weights: Path | None = exporter.write_model(model, target)
+    return weights
 
 
 def _write_graph(document: Document, target: Path) -> Path | None:

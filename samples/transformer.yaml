@@ -23,11 +23,12 @@ nodes:
   width: 64
   depth: 2
   context: 32
-  # Each step cuts its examples from longer passages at a new place, so that no word is tied to one position.
+  # Each training step cuts its examples from longer passages at a new place, so that no word is tied to one position.
   passage: placeholder(int32, [batch, 96])
   start: random_uniform([], 0, 96 - context, int32)
-  text: slice(passage, [0, start], [batch, context])
-  following: slice(passage, [0, start + 1], [batch, context])
+  first: where(training(), start, 0)
+  text: slice(passage, [0, first], [batch, context])
+  following: slice(passage, [0, first + 1], [batch, context])
   logits: model(text, scope=model)
   loss: reduce_mean(sparse_softmax_cross_entropy_with_logits(following, logits))
   accuracy: accuracy(following, logits)
