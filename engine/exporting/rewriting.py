@@ -13,7 +13,7 @@ from tfl.engine.program.dtypes import INT64, DType
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies, constant, emit, rewritten
 from tfl.engine.program.primitives import reshape
 from tfl.engine.program.pruning import prune_loops
-from tfl.engine.program.simplify import _Simplifier, with_bodies
+from tfl.engine.program.simplify import Simplifier, with_bodies
 
 # Gives what stands for an instruction's one result, or None to keep the instruction.
 Rule = Callable[[Instr, list[Tensor]], Tensor | None]
@@ -48,7 +48,7 @@ def applied(program: Program, rule: Rule) -> Program:
     return rewritten(program, rewrite)
 
 
-class _SymbolicSimplifier(_Simplifier):
+class _SymbolicSimplifier(Simplifier):
     def rewrite(self, instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
         if bodies(instr):
             return with_bodies(instr, inputs, list(map(simplified, bodies(instr))))

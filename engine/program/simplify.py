@@ -40,7 +40,7 @@ def simplify(program: Program, optimize: bool = True) -> Program:
         return prune_loops(rewritten(program, _unmark))
     if has_channels_first(program):
         program = defer_transposes(rewritten(program, _unmark_and_slice))
-    return prune_loops(fold_scales(rewritten(program, _Simplifier().rewrite)))
+    return prune_loops(fold_scales(rewritten(program, Simplifier().rewrite)))
 
 
 def _unmark_and_slice(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -77,7 +77,7 @@ def _is(tensor: Tensor, number: float) -> bool:
     return value is not None and value.size == 1 and value.dtype.kind != "T" and value.item() == number
 
 
-class _Simplifier:
+class Simplifier:
     def __init__(self) -> None:
         self.seen: dict[Hashable, Sequence[Tensor]] = {}
 
@@ -101,7 +101,7 @@ class _Simplifier:
         fixed = instr.attrs.get("carried", 0) + instr.attrs.get("sliced", 0)
         new_bodies = []
         for body in bodies(instr):
-            inner = _Simplifier()
+            inner = Simplifier()
             parameters = [tensor.like() for tensor in body.inputs]
             arguments = [
                 inner.constant(operand.value)
@@ -168,19 +168,19 @@ def _operand(tensor: Tensor) -> Tensor:
     return tensor.producer.inputs[0]
 
 
-def _cast(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
+def _cast(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
     (x,) = inputs
     if x.prim == "cast" and can_skip_cast(_operand(x).dtype, x.dtype, like.dtype):
         return s.make("cast", [_operand(x)], like)
     return x if x.dtype == like.dtype else None
 
 
-def _reshape(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
+def _reshape(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
     (x,) = inputs
     return x if x.shape == like.shape else s.make("reshape", [_operand(x)], like) if x.prim == "reshape" else None
 
 
-def _transpose(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor, order: tuple[int, ...]) -> Tensor | None:
+def _transpose(s: Simplifier, inputs: Sequence[Tensor], like: Tensor, order: tuple[int, ...]) -> Tensor | None:
     (x,) = inputs
     moved = [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved):
@@ -190,17 +190,17 @@ def _transpose(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor, order: tu
     return None
 
 
-def _broadcast(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
+def _broadcast(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
     (x,) = inputs
     return x if x.shape == like.shape else _operand(x) if x.prim == "broadcast" else None
 
 
-def _select(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
+def _select(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
     condition, if_true, if_false = inputs
     return if_true if if_true is if_false or _is(condition, True) else if_false if _is(condition, False) else None
 
 
-def _pow(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
+def _pow(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
     x, exponent = inputs
     if _is(exponent, 2):
         return s.make("multiply", [x, x], x)
@@ -212,7 +212,7 @@ def _pow(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | Non
 def _neutral(number: float, kinds: str = "fiub") -> Callable[..., Tensor | None]:
     """The rule of a commutative function that leaves its operand alone when the other is `number`."""
 
-    def rule(s: _Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
+    def rule(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
         a, b = inputs
         return None if like.dtype.kind not in kinds else a if _is(b, number) else b if _is(a, number) else None
 
