@@ -47,6 +47,10 @@ def column_values(table: Table, column: int) -> NDArray[Any]:
     return _Column(table, column, cells, Source(table.source.path)).numbers({}, "")
 
 
+def class_names(classes: Classes) -> list[str]:
+    return [name for key, names in classes.items() if key != _HEADER for name in names]
+
+
 def _names_in_training(table: Table, classes: Classes) -> list[str]:
     """A later table may hold the first one's columns in another order, or among others."""
     names = [table.header[column] for column in table.select(())] if table.header else []
@@ -54,6 +58,11 @@ def _names_in_training(table: Table, classes: Classes) -> list[str]:
         return []
     known = classes.setdefault(_HEADER, names)
     return known if holds_names(Row(0, names), known) else []
+
+
+def _class_key(name: str) -> str:
+    """What two spellings of one class share. Single letters, such as `c` and `C`, are codes and differ."""
+    return (name.casefold().rstrip(".") or name) if len(name) > 1 else name
 
 
 class _Column:
@@ -142,6 +151,8 @@ class _Column:
         if key not in classes:
             classes[key] = self._new_classes()
         number = {clean(name): i for i, name in enumerate(classes[key])}
+        spelled = {_class_key(name): i for name, i in number.items()}
+        number = {cell: spelled[_class_key(cell)] for cell in self.marks if _class_key(cell) in spelled} | number
         for cell in [cell for cell in self.marks if cell not in number]:
             if cell and self.source.fill is None:
                 raise self._error(
@@ -165,6 +176,6 @@ class _Column:
                 raise self._error(name, "holds several lines", "check its quotes")
         spellings: dict[str, str] = {}
         for name in names:
-            if len(name) > 1 and (other := spellings.setdefault(name.casefold().rstrip("."), name)) != name:
+            if (other := spellings.setdefault(_class_key(name), name)) != name:
                 raise self._error(name, f"holds {name!r}, and other rows hold {other!r}", "spell each class one way")
         return sorted({*names, fill} if fill and not _CLASS_NUMBER.fullmatch(fill) else names)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from tfl.engine.program.ir import Origin
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import conform, convert, declared_dtype, declared_shape, feed_target, fitted_shape
 from tfl.engine.runtime.session import Share
-from tfl.graphio.columns import Classes
+from tfl.graphio.columns import Classes, class_names
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.sources import open_source
 from tfl.graphio.train_section import Source
@@ -28,6 +28,7 @@ class Column(NamedTuple):
     source: Source
     values: Array  # As the file holds them, and mapped if they are large. Batches are converted.
     example: Shape
+    classes: Sequence[str] = ()  # The texts that its numbers stand for.
 
     def chunks(self) -> Iterator[tuple[int, Array]]:
         step = max(1, _SCAN_BYTES // max(self.values[:1].nbytes, 1))
@@ -107,7 +108,10 @@ class Dataset:
                         f"{ref.name} the value {chunk[tuple(wrong[0])]}, "
                         f"which is out of range [0, {count}) for {user_name}"
                     )
-                    raise TflError(message, source.location, "labels and indices count from 0", "data", ref.name)
+                    help = "labels and indices count from 0"
+                    if names := self.columns[ref].classes:
+                        help = f"it holds {len(names)} classes: {listed(map(repr, names))}"
+                    raise TflError(message, source.location, help, "data", ref.name)
 
 
 def open_dataset(graph: Graph, sources: Mapping[str, tuple[Source, Path]], classes: dict[str, Classes]) -> Dataset:
@@ -119,7 +123,8 @@ def open_dataset(graph: Graph, sources: Mapping[str, tuple[Source, Path]], class
         train = graph.document.train
         in_file = train is not None and source in (*train.data.values(), *train.validation.values())
         roots = graph.document.roots if in_file else None  # What the user types may lie anywhere.
-        columns[ref] = _column(ref, source, open_source(source, folder, declared_dtype(ref) == STRING, found, roots))
+        values = open_source(source, folder, declared_dtype(ref) == STRING, found, roots)
+        columns[ref] = _column(ref, source, values)._replace(classes=class_names(found))
         classes |= {name: found} if found else {}
     for ref, column in columns.items():
         if column.source.window:  # Windows from one file are equally many.

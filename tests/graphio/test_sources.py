@@ -180,6 +180,7 @@ def test_classes_keep_their_numbers():
     classes = {}
     assert read_text("k\npear\napple\nfig", "columns: [k]", classes) == [[2], [0], [1]]
     assert read_text("k\npear\nplum", "columns: [k], fill: fig", classes) == [[2], [1]]
+    assert read_text("k\nPEAR\nApple.", "columns: [k], fill: fig", classes) == [[2], [0]]
     with pytest.raises(TflError, match=r"row 3, column k .* 'plum'"):
         read_text("k\npear\nplum", "columns: [k]", classes)
 
@@ -220,3 +221,10 @@ def test_text_and_booleans_in_odd_binary_forms():
     np.save("a.npy", np.uint32([0x110000]).view("U1"))
     with pytest.raises(TflError, match="not valid Unicode"):
         read("a.npy")
+
+
+def test_a_class_too_many_is_shown_among_the_others(tfl):
+    Path("t.csv").write_text("k\ncat\n<b>cat</b>\ndog")
+    nodes = {"k": "placeholder(int32, [batch])", "loss": "reduce_mean(gather(variable([1.0, 2]), k))"}
+    graph = {"nodes": nodes, "train": {"loss": "loss", "data": {"k": {"file": "t.csv", "columns": ["k"]}}}}
+    assert "3 classes: '<b>cat</b>', 'cat' and 'dog'" in tfl("train", "g.yaml", graph=json.dumps(graph)).err
