@@ -17,8 +17,8 @@ from tfl.engine.program.dims import is_negative, is_symbolic, shapes_differ
 from tfl.engine.program.dtypes import DTYPES, FLOAT64, INT64, STRING, UINT64
 from tfl.engine.program.elementwise import literal, same_type
 from tfl.engine.program.errors import OpError, require
-from tfl.engine.program.folding import evaluate
-from tfl.engine.program.ir import Tensor, constant
+from tfl.engine.program.folding import MOST_FOLDED, evaluate
+from tfl.engine.program.ir import Known, Tensor, ancestors, constant
 from tfl.graphio.diagnostics import suggest
 from tfl.graphio.limits import MAX_RANK
 
@@ -141,7 +141,10 @@ def to_static(value: Any, name: str) -> Any:
         return [to_static(item, name) for item in value]
     if not isinstance(value, Tensor | Variable):
         return value
-    array = evaluate(to_tensor(value))
+    array = evaluate(tensor := to_tensor(value))
+    if array is None and tensor.known != Known.WHEN_RUN:
+        fits = all(instr.output.size <= MOST_FOLDED for instr in ancestors([tensor]))
+        require(fits, f"takes {name} from a constant past the limit of {MOST_FOLDED:,} elements, too large to fold")
     if array is None:
         help = "it may depend on constants, shapes and feeds, but not on variables, randomness, the step or a loop"
         raise OpError(f"needs to know {name} before the step runs", help=help, code="argument")

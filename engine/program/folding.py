@@ -13,7 +13,7 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Known, Tensor, ancestors
 from tfl.engine.program.reference import REFERENCE, kernel_for
 
-_MOST_ELEMENTS = 2**22
+MOST_FOLDED = 2**22
 # Primitives that only move elements or do a polynomial's arithmetic, and so work on symbolic sizes.
 _SYMBOLIC = frozenset({
     "add", "subtract", "multiply", "negative", "floordiv", "floormod", "select", "reduce", "identity",
@@ -53,7 +53,7 @@ def evaluate(tensor: Tensor) -> Array | None:
     if tensor.known == Known.WHEN_RUN:
         return None
     instrs = ancestors([tensor], _HasValue())
-    if any(instr.prim not in REFERENCE or instr.output.size > _MOST_ELEMENTS for instr in instrs):
+    if any(instr.prim not in REFERENCE or instr.output.size > MOST_FOLDED for instr in instrs):
         return None
     for instr in instrs:
         for output, value in zip(instr.outputs, _run(instr), strict=True):

@@ -22,7 +22,7 @@ from tfl.engine.runtime.feeds import conform, feed_target
 from tfl.engine.runtime.lowering import Lowered, Mode, lower
 from tfl.engine.runtime.partition import Placement, Plan, Variables
 from tfl.engine.runtime.simplifying import Simplified, simplified
-from tfl.graphio.diagnostics import TflError
+from tfl.graphio.diagnostics import TflError, byte_size
 
 _MOST_PLANS = 32
 _USUAL = Mode()
@@ -137,6 +137,10 @@ class Session:
     def _compile(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> Prepared:
         lowered, program = lower(self.graph, fetches, feeds, mode)
         step = simplified(lowered, program, self.optimize)
+        for variable in step.read:
+            if (need := variable.start.nbytes) > (have := self.devices.host.memory_bytes):
+                message = f"the variable {variable.name} needs {byte_size(need)} of memory, of {byte_size(have)} in all"
+                raise error_at(variable.start.origin, message, "use a smaller shape", "memory")
         if self.device is None or self.device is self.devices.host:
             self.device = self.devices.preferred(step.program, self.expected_steps)
         if self.placer:

@@ -1,4 +1,4 @@
-"""Fuzzes for a given processor time, under a cap of 2 GB, and keeps the files of each new kind of fault."""
+"""Fuzzes for a given time, under a cap of 2 GB, and keeps the files of each new kind of fault."""
 
 import argparse
 import itertools
@@ -23,8 +23,8 @@ resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))
 
 faults = set()
 for reader in options.readers or READERS:
-    end, counts = time.process_time() + 60 * options.minutes, Counter()
-    for seed in itertools.takewhile(lambda _, end=end: time.process_time() < end, itertools.count(options.first)):
+    end, used, counts = time.monotonic() + 60 * options.minutes, time.process_time(), Counter()
+    for seed in itertools.takewhile(lambda _, end=end: time.monotonic() < end, itertools.count(options.first)):
         case = make_case(READERS[reader], seed)
         with tempfile.TemporaryDirectory() as folder:
             verdict, fault = try_case(case, Path(folder), seconds=10)
@@ -33,5 +33,6 @@ for reader in options.readers or READERS:
             faults.add(fault.place)
             write_files(case, kept := options.keep / f"{reader}-{seed}")
             print(f"{fault.place}: {fault.message[:200]}\n  cd {kept}; tfl {shlex.join(case.command)}", flush=True)
-    print(f"{reader}: {counts.total():,} cases in {options.minutes:g} minutes: {dict(counts)}", flush=True)
+    minutes = f"{options.minutes:g} minutes ({(time.process_time() - used) / 60:.1f} on the processor)"
+    print(f"{reader}: {counts.total():,} cases in {minutes}: {dict(counts)}", flush=True)
 sys.exit(bool(faults))

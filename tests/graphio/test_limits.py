@@ -53,6 +53,7 @@ PAST_A_LIMIT = {
     "brackets": "nodes:\n  n: " + "[" * 100_000,
     "calls": {"n": "abs(" * 150 + "1" + ")" * 150},
     "operators": {"n": "1" + " + 1" * 50_000},
+    "a constant too large to fold": {"n": "zeros([reduce_sum(range(10 ** 10))])"},
     "rank": {"n": "zeros([" + "1, " * 17 + "])"},
 }
 SLOW_TO_FIND = {
@@ -101,6 +102,7 @@ def test_errors_stop_at_a_hundred(tfl):
     [
         {"n": "random_uniform([1000000, 1000000])", "out": "reduce_sum(n)"},
         {"n": "ones([1000000, 1000000])", "out": "reduce_sum(n)"},
+        {"n": "variable(zeros([1000000, 1000000]))"},
         repeated("concat([x, x], 0)", "repeat(f, 45, [1.0])"),
     ],
 )
