@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # numpy must not load before the cores are divided.
     from tfl.engine.program.dims import Shape
     from tfl.engine.program.dtypes import Array, DType
 
+os.environ.setdefault("UCX_LOG_FILE", "stderr")  # Its warnings would land among the results.
 mpi4py.rc.initialize = mpi4py.rc.finalize = False
 
 from mpi4py import MPI  # noqa: E402
@@ -141,6 +142,7 @@ class MpiWorld(World):
             elif not is_orderly:
                 time.sleep(1)  # For the rank that tells.
         leave(code)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # All has been said, and MPI would add remarks of its own.
         if not is_orderly:
             self.comm.Abort(code)
         if failures:  # Messages that no one will take can keep MPI from ending.

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import DEVICES, SAMPLES, finite_differences, machine, tfl_process
+from support import DEVICES, SAMPLES, examples, finite_differences, machine, tfl_process
 from tfl import api
 from tfl.cli.plugins import load_plugin
 from tfl.devices import discovery, plugged
@@ -135,3 +135,12 @@ def test_a_faulty_plugin_gets_a_clear_error(tfl, plugins, source, message):
     sys.modules.pop("mine", None)
     outcome = tfl("run", "g.yaml", "--plugin", "mine", "--device", "opencl", graph="nodes:\n  y: f([1.0, 2.0])")
     assert outcome.code == 1 and message in outcome.err
+
+
+def test_the_examples_in_the_manual(folder, plugins):
+    machine("opencl")
+    for example in examples("docs/python.md", "python"):
+        exec(example, {})
+    nodes = {"x": "placeholder(float32, [])", "y": "softplus(cube(x + x, scale=2.0))", "slope": "gradients(y, x)"}
+    for device in ("numpy", "opencl", "mine"):
+        assert load(nodes, device=device).run({"x": 1}, ["y", "slope"]) == pytest.approx({"y": 16, "slope": 48})

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from support import TFL, mpiexec, tfl_process
+from support import TFL, examples, mpiexec, tfl_process
 
 # 31 examples in batches of 10 leave a last batch of one, and 10 does not divide by 3.
 MODEL = """
@@ -147,7 +147,7 @@ def test_all_ranks_end_when_one_is_killed(tfl, alone, folder, victim, number, co
         time.sleep(0.02)
     os.kill(process.pid if victim == "launcher" else ranks_of(folder)[victim], number)
     errors = process.communicate(timeout=20)[1]  # The ranks hold the pipe too.
-    assert process.returncode == code and message in errors and len(errors.splitlines()) <= 2, errors
+    assert process.returncode == code and message in errors and len(errors.splitlines()) <= 1 + (code == 1), errors
     steps = int(max(folder.glob("runs/g/checkpoints/step*")).stem[5:]) + 3
     resumed = tfl(*flags, "--resume", "--steps", steps, "--json").json
     assert resumed["steps"] == steps and not ranks_of(folder)
@@ -171,6 +171,8 @@ def test_training_across_two_network_namespaces(alone, folder):
             ip("-n", name, "address", "add", f"10.77.0.{host}/24", "dev", "wire")
             ip("-n", name, "link", "set", "wire", "up")
             ip("-n", name, "link", "set", "lo", "up")
+        while not all("state UP" in ip("-n", name, "link", "show", "wire") for name in names):
+            time.sleep(0.1)
         train = [*TFL, "train", "g.yaml", "--json"]
         first, second = (["-n", "1", "ip", "netns", "exec", name, *train] for name in names)
         env = {**os.environ, "MPIR_CVAR_NOLOCAL": "1", "FI_PROVIDER": "tcp", "UCX_TLS": "tcp,self"}
@@ -184,3 +186,9 @@ def test_training_across_two_network_namespaces(alone, folder):
     finally:
         for name in names:
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def test_the_commands_in_the_manual(folder):
+    mpiexec(1)
+    for line in examples("docs/workers.md", "sh")[0].splitlines():
+        assert tfl_process(*line.split()[1:]).code == 0, line
