@@ -61,7 +61,9 @@ def read_contents(path: Path) -> dict[str, Array]:
 def _path_of(source: Source, folder: Path, roots: Sequence[Path] | None) -> str:
     if source.file == "-":
         return "-"
-    return str(folder / source.file if roots is None else confined_path(source.file, folder, roots))
+    if roots is None:  # After `NAME=@`, the shell leaves a ~ as it is.
+        return str(folder / (Path.home() / source.file[2:] if source.file.startswith("~/") else source.file))
+    return str(confined_path(source.file, folder, roots))
 
 
 def _read(source: Source, path: str, as_text: bool, classes: Classes) -> Array:
@@ -72,7 +74,8 @@ def _read(source: Source, path: str, as_text: bool, classes: Classes) -> Array:
         values = pick(parse_tensors(data, name), name, source.key)
         return _numbered_columns(values, source) if source.columns else values
     if source.key is not None:
-        raise TflError(f"{name} has no entry called {source.key}", help="choose from a table by columns", code="data")
+        help = f"for a table's column, write {{file: {source.file}, columns: [{source.key}]}}"
+        raise TflError(f"{name} has no entry called {source.key}", help=help, code="data")
     if source.window and suffix not in TABLE_SUFFIXES:
         return np.frombuffer(data, np.uint8)
     table = read_table(SourceFile(name, decode_text(bytes(data), name)), source.columns, source.header)

@@ -147,5 +147,5 @@ def read_source(tree: Tree) -> Source:
 
 def split_key(text: str) -> tuple[str, str | None]:
     """Splits `FILE:KEY`, leaving alone the colons of drive letters and of keys such as `parts:1`."""
-    match = re.fullmatch(r"(.+?\.(?:npz|safetensors|json)(?:\.gz)?):(.+)", text, re.IGNORECASE)
+    match = re.fullmatch(r"(.+?\.(?:npz|safetensors|json|csv|tsv)(?:\.gz)?):(.+)", text, re.IGNORECASE)
     return (match[1], match[2]) if match else (text, None)

@@ -228,3 +228,12 @@ def test_a_class_too_many_is_shown_among_the_others(tfl):
     nodes = {"k": "placeholder(int32, [batch])", "loss": "reduce_mean(gather(variable([1.0, 2]), k))"}
     graph = {"nodes": nodes, "train": {"loss": "loss", "data": {"k": {"file": "t.csv", "columns": ["k"]}}}}
     assert "3 classes: '<b>cat</b>', 'cat' and 'dog'" in tfl("train", "g.yaml", graph=json.dumps(graph)).err
+
+
+def test_sources_as_they_are_typed_in_a_shell(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
+    Path("t.csv").write_text("x\n1")
+    assert read("~/t.csv") == [[1]]
+    with pytest.raises(TflError) as raised:
+        read("t.csv:x")
+    assert read(raised.value.first.help.partition("write ")[2]) == [[1]]
