@@ -28,6 +28,7 @@ COMMANDS = {
     "ops": "reference",
     "schema": "reference",
     "new": "new",
+    "completion": "completion",
 }
 FAILED, CHECK_FAILED, INTERRUPTED, BROKEN_PIPE = 1, 3, 130, 141
 
@@ -46,6 +47,10 @@ class _LazyGroup(click.Group):
         command: click.Command = getattr(
             importlib.import_module(f"tfl.cli.{COMMANDS[cmd_name]}"), f"{cmd_name}_command"
         )
+        if ctx.resilient_parsing:  # The shell is asking what may follow.
+            from tfl.cli.completion import offer_completions
+
+            offer_completions(command)
         return command
 
 

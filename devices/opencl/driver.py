@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -72,6 +74,16 @@ def describe_target(device: Any) -> Target:
     )
 
 
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    """PoCL ends the process if its linker dies. The linker inherits this mask, and so outlives a Ctrl-C."""
+    with contextlib.ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
+
+
 class Driver:
     def __init__(self, device: Any) -> None:
         self.device = device
@@ -112,8 +124,9 @@ class Driver:
             key = self.identity + source
             program = self._load(recall("program", key))
             if program is None:
-                program = self.compile(source)
-                remember("program", key, bytes(program.get_info(cl.program_info.BINARIES)[0]))
+                with _signals_held():
+                    program = self.compile(source)
+                    remember("program", key, bytes(program.get_info(cl.program_info.BINARIES)[0]))
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             self._programs[source] = program

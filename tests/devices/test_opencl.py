@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import ROOT, SAMPLES, TFL, assert_close, placeholders, run, session_of, tfl_process, with_target
+from support import ROOT, SAMPLES, TFL, assert_close, machine, placeholders, run, session_of, tfl_process, with_target
 from tfl.devices.estimates import opencl_pays
 from tfl.devices.opencl.index import Var, flatten, number, unflatten
 from tfl.engine.runtime.lowering import Mode, lower
@@ -153,6 +153,18 @@ def test_processes_share_one_cache_and_its_damage_costs_only_time(folder):
         path.write_bytes(path.read_bytes()[:-9])
     run_at_once(1, cache)
     run_at_once(1, Path(os.devnull, "unwritable"))
+
+
+def test_ctrl_c_while_the_driver_links_exits_130(folder):
+    """A stand-in for the linker sends the signal, as a terminal would, and then links."""
+    machine("opencl")
+    Path("ld").write_text(f'#!/bin/sh\n[ -e armed ] && kill -INT 0\nexec {shutil.which("ld")} "$@"\n')
+    Path("ld").chmod(0o755)
+    env = {"TFL_CACHE_DIR": str(folder / "cache"), "PATH": f"{folder}:{os.environ['PATH']}"}
+    assert tfl_process("devices", env=env).code == 0
+    Path("armed").touch()
+    outcome = tfl_process("run", SAMPLES / "dataflow.yaml", "--device", "opencl", env=env, start_new_session=True)
+    assert (outcome.code, outcome.err.strip()) == (130, "")
 
 
 def test_a_cached_step_is_used_again_only_for_the_same_program():
