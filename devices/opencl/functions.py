@@ -12,8 +12,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tfl.devices.opencl.expr import Expr, value_of
-from tfl.engine.program.dtypes import BOOL, FLOAT16, FLOAT32, INT32, DType
-from tfl.engine.program.reference import ERF_POLYNOMIAL, THREEFRY_PARITY, THREEFRY_ROTATIONS
+from tfl.engine.program.dtypes import BOOL, FLOAT16, INT32, DType
+from tfl.engine.program.reference import THREEFRY_PARITY, THREEFRY_ROTATIONS
 
 _STORAGE = {
     "f2": "half",
@@ -216,9 +216,6 @@ def _instance(template: str, name: str, c_type: str, lanes: str) -> str:
         + (f" x0 += k{(i // 4 + 1) % 3}; x1 += k{(i // 4 + 2) % 3} + {i // 4 + 1}u;" if i % 4 == 3 else "")
         for i in range(20)
     ]
-    polynomial = literal(ERF_POLYNOMIAL[-1], FLOAT32)
-    for coefficient in ERF_POLYNOMIAL[-2::-1]:
-        polynomial = f"({polynomial} * s + {literal(coefficient, FLOAT32)})"
     fields = {
         "$TARGET": target,
         "$LIMIT": f"0x1p{bits - (not target.startswith('u'))}f",
@@ -227,7 +224,6 @@ def _instance(template: str, name: str, c_type: str, lanes: str) -> str:
         "$MASK": "long" if bits == 64 else "int",
         "$ROUNDS": "\n  ".join(rounds),
         "$PARITY": hex(THREEFRY_PARITY),
-        "$ERF": polynomial,
         "$UNSIGNED": "u" + c_type.removeprefix("u") + lanes,
         "$T": c_type + lanes,
         "$N": lanes,

@@ -26,10 +26,13 @@ static inline $T tanh_$T($T x) {
 
 // erf for float
 static inline $T erf_$T($T x) {
-  x = x < -4.5f ? ($T)(-4.5f) : x;
-  x = x > 4.5f ? ($T)(4.5f) : x;
+  // A fitted ratio of polynomials, within 3.4e-7 of erf's value up to 3.85. From there on, erf rounds to 1.
   $T s = x * x;
-  return tanh_$T(x * $ERF);
+  $T p = ((((s * 2.1082753e-6f + 2.856764e-4f) * s + 3.6739851e-3f) * s + 5.2479874e-2f) * s + 0.18789892f) * s + 1.1283791f;
+  $T q = ((((s * 3.8731952e-5f + 1.1455149e-3f) * s + 1.4785001e-2f) * s + 0.113129474f) * s + 0.49985397f) * s + 1.0f;
+  $T size = as_$T(as_uint$N(x) & 0x7fffffffu) * p / q;
+  size = (size > 1.0f) | (s > 14.8225f) ? ($T)(1) : size;
+  return as_$T(as_uint$N(size) | (as_uint$N(x) & 0x80000000u));
 }
 
 // to_half for float, double

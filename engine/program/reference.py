@@ -17,7 +17,15 @@ Kernel = Callable[..., Any]
 
 # erf(x) is tanh(x * P(x * x)) on [-4, 4], where this least-squares fit of P is exact to float32's last bits.
 # By 4.5 it has reached 1.
-ERF_POLYNOMIAL = (1.12837927, 0.102769054, -1.91825093e-4, -6.19791713e-4, 8.76408579e-5, -5.66921519e-6, 1.41905599e-7)
+_ERF_TERMS = (
+    1.12837927,
+    0.102769054,
+    -1.91825093e-4,
+    -6.19791713e-4,
+    8.76408579e-5,
+    -5.66921519e-6,
+    1.41905599e-7,
+)
 THREEFRY_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 THREEFRY_PARITY = 0x1BD11BDA
 
@@ -27,8 +35,8 @@ def _erf(x: Array) -> Array:
         return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), FLOAT64)
     clipped = np.clip(x.astype(np.float32), -4.5, 4.5)
     square = clipped * clipped
-    polynomial = np.full_like(square, ERF_POLYNOMIAL[-1])
-    for coefficient in ERF_POLYNOMIAL[-2::-1]:
+    polynomial = np.full_like(square, _ERF_TERMS[-1])
+    for coefficient in _ERF_TERMS[-2::-1]:
         polynomial = polynomial * square + coefficient
     return np.asarray(np.tanh(clipped * polynomial), x.dtype)
 
