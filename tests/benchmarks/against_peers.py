@@ -4,6 +4,7 @@
 
 Each framework has a process of its own, and they take turns, so that a slow spell of the machine falls on all alike.
 A time is the best of the rounds' medians. tfl's results must match PyTorch's before anything is timed.
+For the imported models, onnxruntime is both that reference and the only rival.
 """
 
 import argparse
@@ -59,14 +60,15 @@ class Worker:
 
 def measure(case, workers, rounds):
     case, ours = workers["tfl"].ask("prepare", case)
-    for mine, theirs in zip(ours, workers["torch"].ask("check", case)[1], strict=True):
+    reference = "onnxruntime" if case.onnx else "torch"
+    for mine, theirs in zip(ours, workers[reference].ask("check", case)[1], strict=True):
         np.testing.assert_allclose(
             mine, theirs, atol=(1e-2 if case.training else 1e-4) * np.abs(theirs).max(), err_msg=case.name
         )
     names = [
         name
         for name in workers
-        if name in ("tfl", "torch") or (case.group == "workloads" and (name in RIVALS or not case.training))
+        if name in ("tfl", reference) or (case.group == "workloads" and (name in RIVALS or not case.training))
     ]
     for name in names[1:]:
         workers[name].ask("prepare", case)
@@ -76,7 +78,9 @@ def measure(case, workers, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help="cases whose name or group (workloads, large, ops) holds one of these")
+    parser.add_argument(
+        "names", nargs="*", help="cases whose name or group (workloads, large, imported, ops) holds one"
+    )
     parser.add_argument("--peers", default=",".join(PEERS))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
@@ -86,8 +90,10 @@ def main():
     speeds = []
     for case in all_cases():
         if not arguments.names or any(name in f"{case.name} {case.group}" for name in arguments.names):
+            if case.group == "imported" and "onnxruntime" not in workers:
+                continue
             times = measure(case, workers, arguments.rounds)
-            speed = min(times[name] for name in RIVALS if name in times) / times["tfl"]
+            speed = min([times[name] for name in RIVALS if name in times] or [times["onnxruntime"]]) / times["tfl"]
             speeds += [speed] if case.group == "workloads" else []
             cells = [
                 f"{times[name]:.3g}" if times.get(name, 1e3) < 1e3 else f"{times[name]:.0f}" if name in times else ""

@@ -1,12 +1,15 @@
 """What the benchmark times, and tfl's side of it."""
 
 import json
+import sys
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
 HERE = Path(__file__).parent
 WORKLOADS = ["mlp", "lenet", "resnet", "lstm", "gpt"]
 LARGE = ["alexnet", "overfeat", "googlenet"]
+IMPORTED = ["minilm", "resnet50"]
 _IMAGES = [16, 28, 28, 128]
 _FILTERS = "variable(random_normal([3, 3, 128, 128]))"
 # A name, the op for the peer, tfl's expression, the inputs' shapes, and any weights.
@@ -46,6 +49,7 @@ class Case:
     adam: bool = True
     inputs: dict = field(default_factory=dict)
     weights: dict = field(default_factory=dict)
+    onnx: bytes = b""
 
 
 def all_cases():
@@ -59,11 +63,29 @@ def all_cases():
                 "workloads" if model in WORKLOADS else "large",
             )
             yield Case(name, group, text, model, training=training, adam=model in WORKLOADS)
+    for model in IMPORTED:
+        yield Case(f"{model} onnx", "imported", "", model)
     for name, op, expression, shapes, weights in SINGLE_OPS:
         nodes = {letter: f"placeholder(float32, {shape})" for letter, shape in zip("ab", shapes, strict=False)}
         yield Case(
             name, "ops", json.dumps({"nodes": nodes | {"out": expression} | ({"w": weights} if weights else {})}), op=op
         )
+
+
+def _import(case):
+    """The published MiniLM on 128 tokens, or the onnx package's ResNet-50 with random weights, on one image."""
+    sys.path.append(str(HERE.parent))
+    from support.onnx_models import minilm, with_random_weights
+    from tfl.graphio.document import read_document
+
+    if case.model == "minilm":
+        path, case.inputs = minilm(128)
+        case.onnx = path.read_bytes()
+    else:
+        case.onnx = with_random_weights(case.model).SerializeToString()
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.onnx")).write_bytes(case.onnx)
+        return read_document(path)
 
 
 class Tfl:
@@ -79,11 +101,11 @@ class Tfl:
         from tfl.graphio.diagnostics import SourceFile
         from tfl.graphio.document import parse_document
 
-        graph = build_graph(parse_document(SourceFile(case.name, case.graph)))
+        graph = build_graph(parse_document(SourceFile(case.name, case.graph)) if case.graph else _import(case))
         self.session = session = Session(graph, Machine("auto"), expected_steps=10_000)
         objective = build_objective(graph) if case.training else None
         fetches = objective.all_fetches if objective else [graph.names[graph.outputs[0]]]
-        feeds = generate_inputs(graph, fetches, {}, {}, Mode(case.training), 0)
+        feeds = generate_inputs(graph, fetches, session.conformed(case.inputs), {}, Mode(case.training), 0)
         case.inputs, case.weights = {ref.name: value for ref, value in feeds.items()}, session.values()
         if objective is None:
             return lambda: session.evaluate(fetches, feeds)[0]

@@ -133,11 +133,11 @@ class Torch:
 
 
 class OnnxRuntime(Torch):
-    """Forward passes, exported from the PyTorch models, with all of its graph optimizations."""
+    """Imported models, and forward passes exported from the PyTorch ones, with all of its graph optimizations."""
 
     def step(self, case, exact=False):
-        import onnxruntime
-
+        if case.onnx:
+            return self.running(case.onnx, case.inputs)
         model, x, layers = self.load(case, exact), next(iter(case.inputs.values())), self
         x = x if x.dtype.kind == "f" else x.astype(np.int64)
 
@@ -145,11 +145,17 @@ class OnnxRuntime(Torch):
             def forward(self, x):
                 return model(layers, x.permute(0, 3, 1, 2) if x.ndim == 4 else x)
 
-        file, options = io.BytesIO(), onnxruntime.SessionOptions()
+        file = io.BytesIO()
         self.t.onnx.export(Exported(), (self.t.from_numpy(x),), file, input_names=["x"], dynamo=False)
+        return self.running(file.getvalue(), {"x": x})
+
+    def running(self, model, feeds):
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self.t.get_num_threads(), 3
-        session = onnxruntime.InferenceSession(file.getvalue(), options)
-        return lambda: session.run(None, {"x": x})[0]
+        session = onnxruntime.InferenceSession(model, options)
+        return lambda: session.run(None, feeds)[0]
 
 
 class Functional:
