@@ -111,7 +111,7 @@ _REFUSED: dict[type[ast.AST], tuple[str, str | None]] = {
     ast.IsNot: ("`is not` is not an operator", "write !="),
     ast.Attribute: ("a dot can only join the parts of a name", "ops are plain functions, such as transpose(x)"),
 }
-_LEADING_ZEROS = re.compile(r"""("[^"]*"|'[^']*')|(?<![\w.])(?<![eE][-+])0+(?=\d)""")
+_LEADING_ZEROS = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|(?<![\w.])(?<![eE][-+])0+(?=\d)""")
 
 
 def parse_expression(scalar: Scalar) -> Expression:

@@ -102,7 +102,7 @@ def _check_references(ex: Expander) -> None:
         if binding and (not binding.task.done or has_failed(binding.task.value)):
             return
         with _reporting(ex):
-            if "," in reference.name:
+            if "," in reference.name and not binding:
                 help = f"write a list in brackets: [{reference.name}]"
                 raise TflError(f"there is no node called {reference.name}", reference.location, help, "unknown-name")
             result = ex.graph.require(reference.name, purpose, reference.location).checked

@@ -114,9 +114,10 @@ def _reshapes(r: Rewriter, node: Node) -> object:
     inner, shape = r.producer(first(node), *_RESHAPES), node.result.shape
     if inner is None or r.replace(node, first(inner)):
         return inner
-    if node.op.name != "reshape" and any(map(is_symbolic, shape)):
+    stands_alone = node.op.name == "reshape" and not node.args.get("copy_zeros")
+    if not stands_alone and any(map(is_symbolic, shape)):
         return False
-    r.become(node, "reshape", tensor=first(inner), shape=node.args.get("shape", list(shape)))
+    r.become(node, "reshape", tensor=first(inner), shape=node.args["shape"] if stands_alone else list(shape))
     return True
 
 

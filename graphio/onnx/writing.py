@@ -111,8 +111,8 @@ class Writer:
             if name in needed
         }
         nodes = {definition_key(self._names[key]): text for key, text in self._nodes.items() if key in needed}
-        return Imported(
-            ({"blocks": blocks} if blocks else {}) | {"nodes": nodes, "outputs": outputs},
+        return Imported(  # The nodes come last, so that more can be appended to the file.
+            {"outputs": outputs, **({"blocks": blocks} if blocks else {}), "nodes": nodes},
             {self._names[key]: array for key, array in self._tensors.items() if key in needed},
         )
 

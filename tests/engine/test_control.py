@@ -154,3 +154,16 @@ def test_gradients_to_the_second_order(expression):
 )
 def test_mistakes(nodes, message):
     assert message in error_of(with_blocks(**nodes)).message
+
+
+def test_sizes_may_choose_between_branches_of_different_shapes():
+    graph = """
+        blocks:
+          thin(x): {return: "squeeze(x, 1)"}
+          wide(x): {return: -x}
+        nodes:
+          x: placeholder(int32, [2, width])
+          y: cond(width == 1, thin, wide, x)
+    """
+    assert run(graph, {"x": [[1], [2]]})["y"].tolist() == [1, 2]
+    assert run(graph, {"x": [[1, 2], [3, 4]]})["y"].tolist() == [[-1, -2], [-3, -4]]

@@ -52,3 +52,11 @@ def in_onnxruntime(model, feeds):
     options.log_severity_level, options.intra_op_num_threads = 3, 1
     source = str(model) if isinstance(model, Path) else model.SerializeToString()
     return onnxruntime.InferenceSession(source, options).run(None, feeds)
+
+
+def model_of(text, opset=18, **weights):
+    """A model from ONNX's text form, which begins with the graph's inputs."""
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]> model '
+    model = onnx.parser.parse_model(header + text)
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items())
+    return model

@@ -1,0 +1,254 @@
+"""Imported models against onnxruntime, and against the values that came with them."""
+
+import collections
+import itertools
+
+import numpy as np
+import pytest
+
+from support import DEVICES, ROOT, assert_close, finite_differences, session_of
+from support.onnx_cases import imported, run_graph
+from support.onnx_models import in_onnxruntime, minilm, model_of, with_random_weights
+from tfl.engine.graph.build import build_graph
+from tfl.graphio.document import read_document
+
+PUBLISHED = sorted((ROOT.parent / "shared/models/onnx").glob("*/*.onnx"))
+LIGHT = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512"
+_random = np.random.default_rng(3)
+
+
+def f(*shape):
+    return _random.standard_normal(shape).astype(np.float32)
+
+
+def agrees(model, *feed_sets, device="numpy"):
+    graph = imported(model)
+    for feeds in feed_sets:
+        results, plan = run_graph(graph, feeds, device)
+        assert_close(results, in_onnxruntime(model, feeds), 1e-4, str(model.graph.node[0]))
+    return plan
+
+
+@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("device", DEVICES)
+def test_published_models(device, path):
+    feeds, expected = (dict(np.load(path.with_suffix(f".{part}.npz"))) for part in ("inputs", "expected"))
+    results = session_of(build_graph(read_document(path)), device).run(list(expected), feeds)
+    assert_close(list(results.values()), list(expected.values()), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        pytest.param(name, device, marks=() if (name, device) == ("shufflenet", "numpy") else pytest.mark.slow)
+        for name in LIGHT.split()
+        for device in DEVICES
+    ],
+)
+def test_architectures(name, device):
+    model = with_random_weights(name)
+    if (last := model.graph.node[-1]).op_type == "Softmax":  # Logits show a mistake that probabilities may hide.
+        model.graph.output.add(name=last.input[0])
+    feeds = {model.graph.input[0].name: f(1, 3, 224, 224)}
+    results, plan = run_graph(imported(model), feeds, device)
+    for actual, expected in zip(results, in_onnxruntime(model, feeds), strict=True):
+        np.testing.assert_allclose(actual, expected, 1e-3, 1e-4 * np.abs(expected).max())
+    assert plan.fallbacks == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_minilm(device):
+    pytest.importorskip("tokenizers")
+    path, feeds = minilm()
+    (actual,), plan = run_graph(build_graph(read_document(path)), feeds, device)
+    np.testing.assert_allclose(actual, in_onnxruntime(path, feeds)[0], 0, 1e-4)
+    assert plan.fallbacks == []
+
+
+CHANNELS_FIRST = """(float[n, 4, h, w] x) => (float[] y)
+    <int64[8] around = {0, 0, 1, 0, 0, 0, 0, 1}, float[4] twice = {1, 1, 2, 2}> {
+  a = Conv <pads = [1, 1, 1, 1]> (x, w1, b1)
+  b = BatchNormalization(a, scale, b1, b1, scale)
+  c = Relu(b)
+  d = Conv(c, w2)
+  e = Add(c, d)
+  p = Pad(e, around)
+  q = MaxPool <kernel_shape = [2, 2]> (p)
+  r = Concat <axis = 1> (q, c)
+  s1, s2 = Split <axis = 1, num_outputs = 2> (r)
+  gate = GlobalAveragePool(s2)
+  t = Mul(s1, gate)
+  u = Resize(t, "", twice)
+  v = Conv <strides = [2, 2]> (u, w2)
+  y = GlobalMaxPool(v)
+}"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_channels_first_images_are_turned_once_and_batch_norm_is_folded(device):
+    model = model_of(CHANNELS_FIRST, w1=f(8, 4, 3, 3), b1=f(8), scale=np.abs(f(8)) + 0.5, w2=f(8, 8, 1, 1))
+    instrs = agrees(model, {"x": f(2, 4, 6, 5)}, device=device).program.instrs
+    assert sum(i.prim == "transpose" and i.attrs["order"][-1] != 3 for i in instrs) == 1
+    assert collections.Counter(i.prim for i in instrs if i.origin and i.origin.owner in "ab") == {
+        "transpose": 1, "conv": 1, "add": 1, "constant": 2
+    }  # fmt: skip
+
+
+def test_gradients_pass_through_channels_first_images():
+    weights = {"w1": f(8, 4, 3, 3), "b1": f(8), "scale": np.abs(f(8)) + 0.5, "w2": f(8, 8, 1, 1)}
+    weights = {name: array.astype(np.float64) for name, array in weights.items()}
+    document = imported(model_of(CHANNELS_FIRST.replace("float[n", "double[n"), **weights), trainable=True).document
+    document.replace_node("y", "[reduce_sum(v), gradients(reduce_sum(v), w1)]")
+    session, x = session_of(build_graph(document)), f(2, 4, 6, 5)
+    slopes, positions = session.run(["y"], {"x": x})["y"][1], [0, 50, 287]
+    expected = finite_differences(lambda w: session.run(["y"], {"x": x, "w1": w})["y"][0], weights["w1"], positions)
+    np.testing.assert_allclose(slopes.ravel()[positions], expected, 1e-5)
+
+
+def _windows():
+    """Attributes for a window of 3 x 2."""
+    paddings = ["pads = [0, 0, 0, 0]", "pads = [2, 0, 1, 1]", 'auto_pad = "SAME_UPPER"', 'auto_pad = "SAME_LOWER"']
+    for strides, padding in itertools.product(("[1, 1]", "[3, 2]"), paddings):
+        yield f"kernel_shape = [3, 2], strides = {strides}, {padding}"
+    yield "kernel_shape = [3, 2], strides = [2, 3], pads = [1, 1, 0, 0], dilations = [2, 3]"
+
+
+@pytest.mark.parametrize("declared", ["[n, 4, h, w]", "[2, 4, 8, 7]"])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Conv <group = 2, {}> (x, filters)",
+        "ConvTranspose <group = 2, {}> (x, filters)",
+        "MaxPool <ceil_mode = 1, {}> (x)",
+        "AveragePool <ceil_mode = 1, {}> (x)",
+        "AveragePool <count_include_pad = 1, {}> (x)",
+        "LpPool <p = 3, {}> (x)",
+    ],
+)
+def test_windows(node, declared):
+    for window in _windows():
+        text = f"(float{declared} x) => (float[] y) {{ y = {node.format(window)} }}"
+        agrees(model_of(text, 19, filters=f(4, 2, 3, 2)), {"x": f(2, 4, 8, 7)})
+
+
+@pytest.mark.parametrize("coordinates", ["half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"])
+@pytest.mark.parametrize("mode", ['"nearest"', '"nearest", nearest_mode = "floor"', '"linear"', '"cubic"'])
+def test_resize(mode, coordinates):
+    for inputs in ('x, "", scales', 'x, "", "", sizes'):
+        node = f'Resize <mode = {mode}, coordinate_transformation_mode = "{coordinates}"> ({inputs})'
+        given = {"scales": np.array([1, 1, 0.7, 2.5], np.float32), "sizes": np.array([1, 2, 14, 9])}
+        model = model_of(f"(float[1, 2, h, w] x) => (float[] y) {{ y = {node} }}", **given)
+        agrees(model, {"x": f(1, 2, 6, 21)}, {"x": f(1, 2, 10, 3)})
+
+
+@pytest.mark.parametrize(
+    ("node", "gates"),
+    [
+        ('RNN <activations = ["LeakyRelu", "Softsign"], activation_alpha = [0.3], {}> (x, w, r, b, lengths, h)', 1),
+        ("GRU <{}> (x, w, r, b, lengths, h)", 3),
+        ("GRU <linear_before_reset = 1, clip = 0.8, {}> (x, w, r)", 3),
+        ("LSTM <{}> (x, w, r, b, lengths, h, h, peepholes)", 4),
+        ("LSTM <input_forget = 1, clip = 0.8, {}> (x, w, r, b)", 4),
+    ],
+)
+def test_recurrences(node, gates):
+    node = node.format('direction = "bidirectional", hidden_size = 5')
+    weights = {"w": f(2, 5 * gates, 3), "r": f(2, 5 * gates, 5), "b": f(2, 10 * gates), "peepholes": f(2, 15)}
+    text = f"(float[t, n, 3] x, int32[n] lengths, float[2, n, 5] h) => (float[] y, float[] z) {{ y, z = {node} }}"
+    agrees(model_of(text, **weights), {"x": f(4, 3, 3), "lengths": np.array([4, 1, 2], np.int32), "h": f(2, 3, 5)})
+
+
+GRAPHS = {
+    "a branch that sizes decide": """{
+        sizes = Shape <start = -1> (x)
+        thin = Equal(sizes, one)
+        z = If(thin) <then_branch = a () => (float[] t) { t = Squeeze(x, one) },
+            else_branch = b () => (float[] e) { e = Neg(x) }>
+        y = Softmax(z)
+    }""",
+    "a shape from a branch": """{
+        sizes = Shape(x)
+        width = Gather(sizes, one)
+        thin = Equal(width, one)
+        count = If(thin) <then_branch = a () => (int64[1] t) { t = Add(width, one) },
+            else_branch = b () => (int64[1] e) { e = Identity(width) }>
+        both = Concat <axis = 0> (count, one)
+        y = Tile(x, both)
+    }""",
+    "a loop that its data ends, around a branch": """{
+        y = Loop(many, yes, x) <body = step (int64 i, bool c, float[] v) => (bool more, float[] next) {
+            size = Abs(v)
+            total = ReduceSum <keepdims = 0> (size)
+            more = Less(total, limit)
+            odd = Mod(i, two)
+            flips = Cast <to = 9> (odd)
+            next = If(flips) <then_branch = a () => (float[] t) { t = Add(v, v) },
+                else_branch = b () => (float[] e) { e = Sub(x, size) }>
+        }>
+    }""",
+    "a loop that stacks results": """{
+        sizes = Shape(x)
+        rows = Gather(sizes, zero)
+        last, y = Loop(rows, yes, limit)
+            <body = step (int64 i, bool c, float v) => (bool more, float next, float[] out) {
+            more = Identity(c)
+            row = Gather(x, i)
+            next = Sqrt(v)
+            out = Mul(row, next)
+        }>
+    }""",
+    "a backward scan of the last axis": """{
+        first = ReduceSum <keepdims = 0> (x, one)
+        last, y = Scan(first, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
+            scan_output_axes = [1],
+            body = step (float[] sum, float[] item) => (float[] next, float[] out)
+                { next = Add(sum, item) out = Sin(next) }>
+    }""",
+    "functions with attributes and missing inputs": """{
+        z = local.Leaky <slope = 0.3> (x)
+        y = local.Leaky(z, limit)
+    }
+    <domain: "local", opset_import: ["": 18]> Leaky <slope: float = 0.5> (v, least) => (out) {
+        bent = LeakyRelu <alpha: float = @slope> (v)
+        out = Clip(bent, "", least)
+    }""",
+    "sequences": """{
+        parts = SplitToSequence <keepdims = 0> (x)
+        second = SequenceAt(parts, zero)
+        longer = SequenceInsert(parts, second)
+        shorter = SequenceErase(longer, zero)
+        y = ConcatFromSequence <axis = 1, new_axis = 1> (shorter)
+    }""",
+    "a mask that decides a shape": """{
+        signs = Relu(x)
+        places = NonZero(signs)
+        rows = Transpose(places)
+        y = GatherND(x, rows)
+    }""",
+    "backward slices and negative indices": """{
+        far = Constant <value_ints = [-9223372036854775808]> ()
+        back = Neg(one)
+        flipped = Slice(x, back, far, one, back)
+        y = Gather(flipped, back)
+    }""",
+    "onnxruntime's fused ops": """{
+        rows = Transpose(x)
+        stack = Unsqueeze(rows, one)
+        a = com.microsoft.BiasGelu(stack, scale)
+        b = com.microsoft.FastGelu(a)
+        c = com.microsoft.QuickGelu(b)
+        d, "", "", sum = com.microsoft.SkipLayerNormalization <epsilon = 0.01> (c, stack, scale, scale, scale)
+        e = com.microsoft.SkipSimplifiedLayerNormalization <epsilon = 0.01> (d, sum, scale)
+        y = SimplifiedLayerNormalization <epsilon = 0.1> (e, scale)
+    }""",
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_graphs(name):
+    constants = {"zero": 0, "one": [1], "two": 2, "many": 50, "yes": True, "limit": np.float32(40), "scale": f(3)}
+    model = model_of(f"(float[3, width] x) => (float[] y) {GRAPHS[name]}", **constants)
+    agrees(model, {"x": f(3, 1)}, {"x": f(3, 4)})
+    if "loop" in name or "scan" in name:
+        agrees(model, {"x": f(3, 4)}, device="opencl")
