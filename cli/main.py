@@ -20,7 +20,7 @@ COMMANDS = {
     "eval": "train",
     "optimize": "optimize",
     "place": "place",
-    "compare": "optimize",
+    "compare": "compare",
     "convert": "convert",
     "bench": "bench",
     "show": "show",

@@ -218,7 +218,8 @@ class Shared:
             from tfl.devices.topology import open_topology
             from tfl.engine.placement.placer import Placer
 
-            session.placer = Placer(graph, open_topology(self.device_list, machine), world)
+            session.placer = placer = Placer(graph, open_topology(self.device_list, machine), world)
+            session.device_of = placer.device_of
         if self.verbose:
             session.on_compile = _describe
         if checkpoint and self.restore:

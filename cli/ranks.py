@@ -30,7 +30,7 @@ def announced_size() -> int:
 
 
 def is_rank(arguments: Sequence[str]) -> bool:
-    return announced_size() > 1 and arguments[:1] in (["run"], ["train"], ["bench"])
+    return announced_size() > 1 and arguments[:1] in (["run"], ["train"], ["eval"], ["bench"])
 
 
 def on_workers(command: Callable[..., Any]) -> Callable[..., Any]:

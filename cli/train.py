@@ -19,7 +19,7 @@ from tfl.engine.runtime.lowering import Mode
 from tfl.engine.runtime.restoring import restored_variables
 from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.job import Overrides, batch_size_for, check_data, evaluation_data, measures, plan_job
-from tfl.engine.training.steps import evaluate
+from tfl.engine.training.steps import evaluate, shared_out
 from tfl.graphio.diagnostics import TflError, counted
 
 if TYPE_CHECKING:
@@ -146,7 +146,8 @@ def _print_summary(summary: dict[str, Any]) -> None:
 @click.command("eval")
 @click.argument("file")
 @click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
-@shared_options(*RESTORING, *DATA, "device", *GRAPH, "training", *SESSION)
+@shared_options(*RESTORING, *DATA, "device", "devices", *GRAPH, "training", *SESSION)
+@on_workers
 def eval_command(file: str, batch_size: int | None, **options: Any) -> None:
     """Average the loss and metrics over the validation data, or over --data.
 
@@ -158,13 +159,16 @@ def eval_command(file: str, batch_size: int | None, **options: Any) -> None:
     if shared.restore is None:
         raise click.UsageError("eval needs --restore PATH, the trained model to evaluate")
     graph, checkpoint = shared.graph(file), shared.checkpoint()
-    session, mode = shared.session(graph, checkpoint), Mode(shared.training)
+    session, mode = (
+        shared.session(graph, checkpoint, replicas=(replicas := shared.replicas(graph))),
+        Mode(shared.training),
+    )
     state = checkpoint.state if checkpoint else {}
     data = evaluation_data(graph, overrides_of(shared), state.get("classes", {}))
     batch_size = batch_size_for(graph, data, batch_size, warn)
     check_data(graph, data, list(measures(graph).values()), batch_size, mode)
     session.step, session.expected_steps = state.get("step", 0), math.ceil(len(data) / batch_size)
-    averages = evaluate(session, data, batch_size, mode)
+    averages = evaluate(session, data, batch_size, shared_out(mode, data.columns, replicas))
     if shared.as_json:
         print_json({"examples": averages.examples, **averages.means})
     else:

@@ -7,16 +7,15 @@ from collections.abc import Callable, Sequence
 
 from tfl.engine.placement.placer import Placer
 from tfl.engine.placement.workload import Workload
-from tfl.engine.program.ir import Origin
 from tfl.engine.runtime.benchmark import Benchmark
-from tfl.engine.runtime.session import Session
+from tfl.engine.runtime.session import Session, anywhere
 from tfl.engine.runtime.simplifying import Simplified
 
 _SECONDS = 1.0
 
 
-class _WithoutDemands:
-    """Puts every node on the session's own device, and keeps the steps that it is shown."""
+class _Witness:
+    """Places nothing, and keeps the steps that it is shown."""
 
     name = ""
 
@@ -26,13 +25,11 @@ class _WithoutDemands:
     def place(self, step: Simplified) -> None:
         self.steps.append(step)
 
-    def device_of(self, origin: Origin | None) -> None:
-        return None
-
 
 def measure_site(placer: Placer, site: int, session: Session, step: Callable[[], object]) -> None:
     """Kernels timed one by one give each node's part, and the parts are scaled to add up to the whole step's time."""
-    session.placer = shown = _WithoutDemands()
+    session.placer = shown = _Witness()
+    session.device_of = anywhere
     benchmark = Benchmark(session, step)
     whole = benchmark.measure(_SECONDS)["median_ms"] / 1e3
     described = placer.topology.sites[site]

@@ -20,6 +20,7 @@ from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Device, Devices, Remote, Stored, Timing, to_host
 from tfl.engine.runtime.feeds import conform, feed_target
 from tfl.engine.runtime.lowering import Lowered, Mode, lower
+from tfl.engine.runtime.names import parse_device
 from tfl.engine.runtime.partition import Placement, Plan, Variables
 from tfl.engine.runtime.simplifying import Simplified, simplified
 from tfl.graphio.diagnostics import TflError, byte_size
@@ -55,7 +56,6 @@ class Placer(Protocol):
     name: str
 
     def place(self, step: Simplified) -> None: ...
-    def device_of(self, origin: Origin | None) -> str | None: ...
 
 
 class Session:
@@ -71,6 +71,7 @@ class Session:
         self.variables: dict[str, Stored] = {}
         self.device: Device | None = None  # Chosen when the first step is compiled.
         self.placer: Placer | None = None
+        self.device_of: Callable[[Origin | None], str | None] = asked_device
         self.timings: list[Timing] | None = None  # Set it to a list to record every kernel's run.
         self.on_compile: Callable[[Plan], None] = lambda plan: None
         self._prepared: dict[Hashable, list[Prepared]] = {}
@@ -145,7 +146,7 @@ class Session:
             self.device = self.devices.preferred(step.program, self.expected_steps)
         if self.placer:
             self.placer.place(step)
-        placement = Placement(self.devices, self.device, self.placer.device_of if self.placer else asked_device)
+        placement = Placement(self.devices, self.device, self.device_of)
         if has_kernels(program):
             kinds = placement.kinds({instr.origin: None for instr in program.instrs})
             step = simplified(lowered, use_kernels(program, kinds), self.optimize)
@@ -157,9 +158,7 @@ class Session:
     def _initialize(self, lowered: Lowered, missing: list[Variable], feeds: Mapping[Ref, Array]) -> None:
         """Computes initial values on the host and as at step 0, so that they never depend on device or timing."""
         program, read, given = lowered.initializer(missing, lambda variable: variable.name in self.variables)
-        plan = Plan(
-            simplify(program), Placement(HostOnly(self.devices.host), self.devices.host, _anywhere), Variables()
-        )
+        plan = Plan(simplify(program), Placement(HostOnly(self.devices.host), self.devices.host, anywhere), Variables())
         known = self._on_host([variable.name for variable in read])
         *values, status = plan.run(_inputs(0, self.seed, WHOLE, feeds, list(known.values())))
         _raise_failure(lowered, status, ALONE)
@@ -205,7 +204,12 @@ class HostOnly(Devices):
         return self.host
 
 
-def _anywhere(origin: Origin | None) -> None:
+def on_this_worker(origin: Origin | None) -> str | None:
+    """For running a graph that is split over workers in one process."""
+    return (asked := asked_device(origin)) and parse_device(asked).local
+
+
+def anywhere(origin: Origin | None) -> None:
     return None
 
 

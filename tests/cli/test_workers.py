@@ -67,12 +67,15 @@ def test_data_parallel_training_matches_one_rank(alone, workers, device):
 def test_a_run_resumes_with_another_number_of_ranks_and_under_mpiexec(alone):
     assert tfl_process("train", "g.yaml", "--workers", 3, "--steps", 5).code == 0
     assert_trained_alike(tfl_process("train", "g.yaml", "--resume", "--json", prefix=mpiexec(2)).json, alone)
+    evaluated = tfl_process("eval", "g.yaml", "--restore", "alone", "--json", prefix=mpiexec(2)).json
+    assert evaluated == pytest.approx({"examples": 4, **alone["validation"]}, rel=1e-5)
 
 
 def test_a_graph_split_over_ranks_trains_and_runs(tfl, alone):
     Path("split.yaml").write_text(SPLIT)
     assert_trained_alike(tfl_process("train", "split.yaml", "--workers", 2, "--json").json, alone)
     assert "pass --workers 2" in tfl("train", "split.yaml", "--out", "other").err
+    assert tfl("compare", "g.yaml", "split.yaml").code == 0
     flags = ["--restore", "alone", "--session", "--json"]
     lines = '{"feed": {"x": [[1, 2, 3, 4, 5]]}}\n{"feed": {"x": 1}}\n{"fetch": ["logits.b"]}\n'
     expected = tfl("run", "g.yaml", *flags, stdin=lines).lines

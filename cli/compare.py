@@ -1,0 +1,96 @@
+"""`tfl compare`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+from tfl.cli.main import CHECK_FAILED
+from tfl.cli.options import GRAPH, RESTORING, SESSION, Shared, shared_options
+from tfl.cli.rendering import print_diagnostics, print_json, printable
+from tfl.engine.graph.nodes import error_at
+from tfl.engine.runtime.comparing import Difference, Tolerance, first_difference
+from tfl.engine.runtime.inputs import dimension_sizes, generate_inputs
+from tfl.engine.runtime.lowering import Mode
+from tfl.engine.runtime.session import Session, on_this_worker
+from tfl.graphio.diagnostics import Diagnostic
+
+
+def in_one_process(session: Session) -> Session:
+    session.device_of = on_this_worker
+    return session
+
+
+def explained(difference: Difference, between: str) -> Diagnostic:
+    return error_at(
+        difference.node, f"{difference.name} differs {between}: {difference.description}", code="differs"
+    ).first
+
+
+@click.command("compare")
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="[B]", required=False)
+@click.option(
+    "--device",
+    "devices",
+    metavar="D",
+    multiple=True,
+    help="Give two to compare them. Default for one graph: numpy and opencl.",
+)
+@click.option(
+    "--rtol", type=click.FloatRange(min=0), default=1e-4, show_default=True, help="The relative difference allowed."
+)
+@click.option(
+    "--atol", type=click.FloatRange(min=0), default=1e-5, show_default=True, help="The absolute difference allowed."
+)
+@shared_options("feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
+def compare_command(
+    first: str, second: str | None, devices: tuple[str, ...], rtol: float, atol: float, **options: Any
+) -> int:
+    """Run two graphs, or one on two devices, and name the first node that differs.
+
+    \b
+    Example:
+      tfl compare model.yaml small.yaml
+    """
+    shared = Shared(**options)
+    if len(devices) > 2 or (second is None and len(devices) == 1):
+        raise click.UsageError("give two graphs, or one graph and two --device options")
+    pair = list(devices * 2)[:2] or (
+        ["numpy", "opencl"] if second is None else [os.environ.get("TFL_DEVICE", "auto")] * 2
+    )
+    graph, checkpoint = shared.graph(first), shared.checkpoint()
+    sessions = [
+        in_one_process(shared.session(one, checkpoint, device))
+        for one, device in zip((graph, shared.graph(second) if second else graph), pair, strict=True)
+    ]
+    outputs, mode = (
+        shared.fetched(graph),
+        Mode(shared.training, sizes=tuple(dimension_sizes(graph, shared.dims).items())),
+    )
+    fetches, given = (
+        [graph.require(name, "--fetch") for name in outputs],
+        sessions[0].conformed(shared.feed_values(graph, checkpoint)),
+    )
+    feeds = {
+        ref.name: value
+        for ref, value in generate_inputs(graph, fetches, given, shared.dims, mode, sessions[0].seed).items()
+    }
+    difference = first_difference(sessions, outputs, feeds, mode, Tolerance(rtol, atol))
+    between = f"between {first} and {second}" if second else f"between {pair[0]} and {pair[1]}"
+    print_diagnostics([explained(difference, between)] if difference else [])
+    if shared.as_json:
+        print_json(
+            {
+                "ok": not difference,
+                "node": difference and difference.name,
+                "difference": difference and difference.description,
+            }
+        )
+    else:
+        print(
+            printable(f"{difference.name} is the first node that differs" if difference else f"no difference {between}")
+        )
+    return CHECK_FAILED if difference else 0

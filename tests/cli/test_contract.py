@@ -1,0 +1,144 @@
+"""What scripts depend on: flags, JSON keys, exit codes and the Python interface. Entries are never removed."""
+
+import inspect
+import json
+import re
+
+import click
+import pytest
+
+from support import ROOT, tfl_process
+from tfl import api
+from tfl.cli.main import COMMANDS, cli
+
+GRAPH = "--set --root"
+SESSION = f"{GRAPH} --device --restore --restore-skip --seed --no-optimize -v --verbose"
+SPREAD = "--devices --workers"
+DATA = "--data --validation --data-dir"
+FLAGS = {
+    "validate": f"{GRAPH} {DATA} --strict --format --train --restore --restore-skip",
+    "run": f"{SESSION} {SPREAD} --feed --fetch --dim --training --steps -o --output --batch-size --carry --until "
+    "--session --save --check-numerics --trace --raw",
+    "train": f"{SESSION} {SPREAD} {DATA} --out --steps --epochs --batch-size --learning-rate --checkpoint-every "
+    "--keep --resume",
+    "eval": f"{SESSION} {SPREAD} {DATA} --batch-size --training",
+    "optimize": f"{GRAPH} -o --output --passes --freeze --fast-math --verify --check --fetch --feed --dim "
+    "--device --seed",
+    "place": f"{GRAPH} {SPREAD} --cluster -o --output --train --measure --feed --fetch --dim --training",
+    "compare": f"{SESSION} --rtol --atol --feed --fetch --dim --training",
+    "convert": f"{GRAPH} -o --output --trainable --fetch --dim --restore --restore-skip",
+    "bench": f"{SESSION} {SPREAD} --train --seconds --tune --profile --baseline --tolerance --feed --fetch "
+    "--dim --training",
+    "show": f"{GRAPH} -o --output --logdir --fetch --dim",
+    "ops": "--markdown",
+    **dict.fromkeys(("devices", "schema", "new", "completion"), ""),
+}
+MODEL = """
+nodes:
+  x: placeholder(float32, [batch, 1])
+  y: dense(x, 1, device='numpy:1') + dense(x * 1, 1, device=numpy)
+  loss: reduce_mean(square(y))
+  size: reduce_mean(abs(y))
+  spare: 1
+outputs: [y]
+train: {loss: loss, metrics: [size], data: {x: x.json}, validation: 0.5}
+"""
+# A key may go on with those inside its value, or inside the first of its items.
+KEYS = {
+    "validate g.yaml": "ok diagnostics.severity diagnostics.code diagnostics.message diagnostics.file diagnostics.line "
+    "diagnostics.column diagnostics.node diagnostics.help diagnostics.notes",
+    "run g.yaml --feed x=[[1]]": "y",
+    "train g.yaml --resume": "steps loss metrics.size validation.loss validation.size examples_per_s device "
+    "checkpoint model workers",
+    "eval g.yaml --restore runs/g": "examples loss size",
+    "optimize g.yaml": "nodes_before nodes_after flops_before flops_after bytes_before bytes_after passes.name "
+    "passes.changes ok removed graph",
+    "place g.yaml --devices numpy,numpy:1": "placement.y transfers.tensor transfers.from transfers.to transfers.bytes "
+    "predicted_ms peak_bytes.numpy reasons.y",
+    "compare g.yaml g.yaml": "ok node difference",
+    "convert g.yaml -o g.json": "output",
+    "bench g.yaml --device numpy --seconds 0": "results.device results.median_ms results.min_ms results.p90_ms "
+    "results.first_ms results.kernels results.host_ops results.peak_bytes results.gflops results.steps",
+    "show g.yaml": "name description inputs.name inputs.dtype inputs.shape outputs.name variables.count "
+    "variables.trainable parameters trainable_parameters dimensions nodes flops bytes",
+    "show runs/g": "tensors.name tensors.dtype tensors.shape tensors.bytes state.step",
+    "devices": "devices.name devices.kind devices.usable devices.description devices.units devices.memory_bytes "
+    "devices.problem problem help",
+    "ops relu": "name family usage doc parameters aliases",
+    "ops": "ops.name",
+    "new": "samples.name samples.description",
+    "new iris": "graph files",
+    "completion zsh": "script",
+}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_flags_and_help(tfl, name):
+    command = cli.get_command(click.Context(cli), name)
+    flags = {flag for parameter in command.params if isinstance(parameter, click.Option) for flag in parameter.opts}
+    assert flags == {*FLAGS[name].split(), "--json", "--plugin"}
+    assert f"tfl {name}" in tfl(name, "--help").out.partition("Example:")[2]
+    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    assert flags - {"--output", "--verbose"} <= set(re.findall(r"--?[\w-]+", manual))
+
+
+def test_no_command_is_gone():
+    assert FLAGS.keys() == COMMANDS.keys()
+
+
+def test_json_keys(tfl, folder):
+    (folder / "x.json").write_text("[[1], [2], [3], [4]]")
+    for line, keys in KEYS.items():
+        report = tfl(*line.split(), "--json", graph=MODEL).json
+        for outer, _, inner in (key.partition(".") for key in keys.split()):
+            value = report[outer]
+            assert not inner or inner in (value[0] if isinstance(value, list) else value), (line, outer, inner)
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("validate g.yaml", 0),
+        ("validate g.yaml --strict", 1),
+        ("run g.yaml", 1),
+        ("run missing.yaml", 1),
+        ("run", 2),
+        ("run g.yaml --steps 0", 2),
+        ("nothing", 2),
+        ("optimize g.yaml --check", 3),
+        ("compare g.yaml other.yaml", 3),
+        ("bench g.yaml --device numpy --seconds 0 --baseline old.json", 3),
+    ],
+)
+def test_exit_codes(tfl, folder, line, code):
+    (folder / "other.yaml").write_text(MODEL.replace("x * 1", "x * 2"))
+    (folder / "old.json").write_text(json.dumps({"results": [{"device": "numpy", "median_ms": 1e-12}]}))
+    assert tfl(*line.split(), graph=MODEL).code == code
+
+
+def test_the_python_interface():
+    signatures = {
+        api.load: "path device devices restore seed set roots",
+        api.Session.run: "self feeds fetch training",
+        api.Session.save: "self path",
+        api.Session.variables: "self",
+        api.op: "types gradient opencl",
+        api.kernel: "name device",
+        api.device: "kind",
+        api.Device.compile: "self instruction",
+        api.Device.upload: "self array",
+        api.Device.download: "self buffer",
+        api.Instruction: "name operands result attributes reference",
+        api.TensorType: "dtype shape",
+    }
+    for function, names in signatures.items():
+        assert " ".join(inspect.signature(function).parameters).startswith(names)
+
+
+def test_the_shell_is_offered_commands_flags_and_values():
+    def offered(line):
+        env = {"_TFL_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+        return tfl_process(env=env).out.split()
+
+    assert offered("tfl tr") == ["plain,train"] and offered("tfl run mod") == ["file,mod"]
+    assert offered("tfl new ir") == ["plain,iris"] and offered("tfl run g --device nu") == ["plain,numpy"]
