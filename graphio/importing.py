@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,8 +29,13 @@ _IMPORTERS = {
 }
 
 
+def _model_in(path: Path) -> Path:
+    """A SavedModel is a folder. Its importer says how to freeze it."""
+    return path / "saved_model.pb" if os.path.isfile(path / "saved_model.pb") else path
+
+
 def is_model_file(path: str | Path) -> bool:
-    return Path(path).suffix.lower() in _IMPORTERS
+    return _model_in(Path(path)).suffix.lower() in _IMPORTERS
 
 
 def import_with_extra(module: str, extra: str, purpose: str) -> Any:
@@ -45,6 +51,7 @@ def import_with_extra(module: str, extra: str, purpose: str) -> Any:
 
 def import_model(path: Path, roots: tuple[Path, ...], trainable: bool) -> Imported:
     """With `trainable`, float weights become variables."""
+    path = _model_in(path)
     module, extra = _IMPORTERS[path.suffix.lower()]
     imported: Imported = import_with_extra(module, extra, f"reading {path}").import_model(path, roots, trainable)
     return imported

@@ -29,7 +29,9 @@ def _block(op: Op, key: str, carried: Sequence[int], outer: Sequence[int], resul
     after = scope.effects(function.effects)
     returned = [scope.spell(port) for port in results] or ["true"]
     returned = [f"identity({text}, after={listing(after)})" for text in returned] if after else returned
-    body = scope.definitions(results) | {"return": returned[0] if key == "cond" else listing(returned)}
+    body = scope.definitions([*results, *map(Port, function.effects)]) | {
+        "return": returned[0] if key == "cond" else listing(returned)
+    }
     name = re.sub(r"\W", "_", f"_{op.node.name}_{key}_{len(model.blocks)}", flags=re.ASCII)
     model.blocks[f"{name}({'state, ' * bool(carried)}outer)"] = body
     return name

@@ -92,10 +92,10 @@ def _parse(path: Path) -> Any:
         graph.Clear()
         try:
             if as_text:
-                text_format.Parse(decode_text(data, str(path)), graph, max_recursion_depth=MAX_NESTING)
+                text_format.Parse(decode_text(data, str(path)), graph)
             else:
                 graph.ParseFromString(data)
-        except (text_format.ParseError, message.DecodeError, TflError, ValueError) as error:
+        except (text_format.ParseError, message.DecodeError, RecursionError, TflError, ValueError) as error:
             reasons.append(re.sub(r"^Error parsing message with type '.*?':? ?", "", str(error))[:200])
             continue
         if graph.node:

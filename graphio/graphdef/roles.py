@@ -41,6 +41,12 @@ def has_effect(node: Node) -> bool:
     )
 
 
+def is_scaffolding(node: Node, is_consumed: bool) -> bool:
+    """A constant or a group that serves other nodes, or a copy that freezing has left."""
+    is_copy = node.op == "Identity" and re.search(r"/(ReadVariableOp(_\d+)?|_\d+)$", node.name)
+    return bool(is_copy) or (is_consumed and node.op in ("Const", "NoOp"))
+
+
 def drop_bookkeeping(nodes: Nodes) -> Nodes:
     """Drops what saves, restores and logs, which tfl does by itself, and the file names and tags that those use."""
     dropped = downstream(nodes, lambda node: node.op in _BOOKKEEPING)

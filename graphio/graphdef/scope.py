@@ -14,9 +14,20 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tfl.graphio.expressions import KEYWORD_VALUES
-from tfl.graphio.graphdef.nodes import ARGUMENT, LOOPS, Node, Nodes, Port, Unsupported, damaged, downstream, origin
+from tfl.graphio.graphdef.nodes import (
+    ARGUMENT,
+    LOOPS,
+    Node,
+    Nodes,
+    Port,
+    Unsupported,
+    damaged,
+    downstream,
+    origin,
+    reached,
+)
 from tfl.graphio.graphdef.reading import ELEMENT_FIELDS
-from tfl.graphio.graphdef.roles import has_effect, variable_behind
+from tfl.graphio.graphdef.roles import has_effect, is_scaffolding, variable_behind
 
 MOST_WRITTEN_OUT = 16  # A larger constant goes to the file of weights.
 LISTS = ("Split", "SplitV", "Unpack", "TopKV2", "If", "StatelessIf", *LOOPS)  # Their one expression gives a list.
@@ -69,7 +80,7 @@ class Scope:
         self.arguments = arguments  # How each parameter of a function is written.
         self.known = known  # The values of those that are small constants.
         self.effective = downstream(nodes, has_effect)
-        self.used: set[Port] = set()
+        self.used: set[Port] = set()  # By the node being written.
 
     def key(self, name: str) -> str:
         """The name that a node gets. Inside a block, a few words are taken."""
@@ -108,18 +119,21 @@ class Scope:
         return [reference(self.key(name)) for name in kept]
 
     def definitions(self, roots: Sequence[Port]) -> dict[str, Any]:
-        """Every node but the constants that were written where they are used, and the groups that order nothing."""
-        translated = {name: self._translated(node) for name, node in self.nodes.items() if node.op != ARGUMENT}
-        self.used.update(roots)
-        used = {port.node for port in self.used}
+        """Every node but those that nobody would ask for, and that no other uses any more."""
+        translated: dict[str, list[Any]] = {}
+        uses: dict[str, set[Port]] = {}
+        for name, node in self.nodes.items():
+            self.used = uses[name] = set()
+            translated[name] = [] if node.op == ARGUMENT else self._translated(node)
         consumed = {source for node in self.nodes.values() for source in node.sources}
-        entries = {}
-        for name, results in translated.items():
-            is_idle = name not in used and name in consumed and self.nodes[name].op in ("Const", "NoOp")
-            for item, result in enumerate([] if is_idle else results):
-                if item == 0 or Port(name, item) in self.used or self.nodes[name].op == "IdentityN":
+        wanted = [name for name, node in self.nodes.items() if not is_scaffolding(node, name in consumed)]
+        kept = set(reached([*wanted, *(port.node for port in roots)], lambda name: [port.node for port in uses[name]]))
+        used, entries = set(roots).union(*(uses[name] for name in kept)), {}
+        for name in filter(kept.__contains__, translated):
+            for item, result in enumerate(translated[name]):
+                if item == 0 or Port(name, item) in used or self.nodes[name].op == "IdentityN":
                     entries[self.key(name) + (f":{item}" if item else "")] = result
-        for name, item in sorted(self.used):
+        for name, item in sorted(used):
             node = self.nodes[name]
             if node.op not in LISTS and 0 < len(translated.get(name, ())) <= item:
                 self.model.refused[f"{node.op} with its result {item} in use"].append(name)

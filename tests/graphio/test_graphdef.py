@@ -213,6 +213,11 @@ def test_files_that_cannot_be_read(tfl, data, message):
     assert outcome.code == 1 and message in outcome.err
 
 
+def test_the_folder_of_a_saved_model_is_known_for_one(tfl):
+    Path("saved_model.pb").write_bytes(b"\x08\x01\x12\x02\x0a\x00")
+    assert "freeze it" in tfl("run", ".").err
+
+
 def test_a_missing_extra_is_named(tfl, monkeypatch):
     for name in [name for name in sys.modules if name.startswith(("tfl.graphio.graphdef", "tensorboard."))]:
         monkeypatch.delitem(sys.modules, name)

@@ -193,7 +193,8 @@ def test_keras_layers(tf, tmp_path, build, lowered, device):
     model = with_random_weights(build(tf.keras))
     is_text = build is not convolutional
     x = RANDOM.integers(0, 9, (3, 7), np.int32) if is_text else floats(3, 20, 20, 3)
-    assert check_frozen(tf, tmp_path, model, [x], device, lowered, 1 + is_text).outputs == ["Identity"]
+    graph = check_frozen(tf, tmp_path, model, [x], device, lowered, 1 + is_text)
+    assert graph.outputs == ["Identity"]
 
 
 @pytest.mark.parametrize(
