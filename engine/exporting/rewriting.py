@@ -55,7 +55,7 @@ class _SymbolicSimplifier(Simplifier):
         return super().rewrite(instr, inputs)
 
     def make(self, prim: str, inputs: Sequence[Tensor], like: Tensor, **attrs: Any) -> Tensor:
-        if is_symbolic(like.size) and all(tensor.prim == "constant" for tensor in inputs):  # It cannot be folded.
+        if any(map(is_symbolic, like.shape)) and all(x.prim == "constant" for x in inputs):  # It cannot be folded.
             return self._shared(prim, inputs, [like], attrs)[0]
         return super().make(prim, inputs, like, **attrs)
 

@@ -80,7 +80,7 @@ def test_a_full_cache_stops_the_run(tfl):
 def test_distilgpt2_matches_transformers(tfl, device):
     torch, transformers, hub = map(pytest.importorskip, ("torch", "transformers", "huggingface_hub"))
     name = "distilbert/distilgpt2"
-    prompt = transformers.AutoTokenizer.from_pretrained(name).encode("The lighthouse keeper opened the door and")
+    prompt = transformers.AutoTokenizer.from_pretrained(name).encode("Alan Turing was a")
     model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
     with torch.no_grad():
         text = model.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)

@@ -16,7 +16,9 @@ from support.op_runs import nodes_and_feeds, tolerance
 from support.op_table import ROWS
 from support.random_graphs import random_graph
 from tfl.engine.exporting.exporter import export_model, write_model
+from tfl.engine.graph.build import build_graph
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.document import read_document
 
 RANDOM = np.random.default_rng(11)
 DECOMPOSING = {"matrix_inverse", "inv", "solve", "cholesky", "qr", "svd", "eigh"}
@@ -165,6 +167,14 @@ def test_trained_samples(tfl, name, feed, expected):
         np.save("x.npy", value)
         assert tfl("run", file, *options, "--feed", f"{feed}=@x.npy", "-o", "y.npy", "--device", "numpy").code == 0
         assert_close(run({feed: value})[0], np.load("y.npy"), 2e-5)
+
+
+def test_gpt2_with_its_cache_as_an_optional_input():
+    document = read_document(SAMPLES / "gpt2.yaml")
+    for name, size in {"vocabulary": 9, "width": 8, "heads": 2, "depth": 2, "window": 5}.items():
+        document.replace_node(name, str(size))
+    later = {"tokens": np.int32([4]), "position": np.array(3, np.int32), "cache": floats(2, 2, 2, 5, 4)}
+    check(build_graph(document), {"tokens": np.int32([1, 8, 2])}, later, fetch=["logits", "next", "next.cache"])
 
 
 def test_inputs_and_outputs_keep_their_names():
