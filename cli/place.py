@@ -111,8 +111,8 @@ def _place_steps(session: Session, placer: Placer, shared: Shared, feeds: dict[s
         steps = [[graph.require(name, "--fetch") for name in shared.fetched(graph)]]
         mode = Mode(shared.training, sizes=tuple(dimension_sizes(graph, shared.dims).items()))
     given = session.conformed(feeds)
+    inputs = given | blank_inputs(graph, [ref for fetches in steps for ref in fetches], given, shared.dims)
     for fetches in steps:
-        inputs = given | blank_inputs(graph, fetches, given, shared.dims)
         placer.place(simplified(*lower(graph, fetches, inputs, mode), optimize=True))
 
 

@@ -94,6 +94,8 @@ class Tracer:
         return [other for other in reached if not _is_inside(other, node)]
 
     def _batch_axes(self, node: Node) -> dict[int, int]:
+        if node.result is UNKNOWN and node.op.name == "dropout":  # No shape says where the batch is. It usually leads.
+            return {0: 1}
         shape = node.result.shape if isinstance(node.result, Tensor) else ()
         names = self.split_dimensions
         return {axis: k for axis, size in enumerate(shape) for name in names if (k := multiple_of(size, name))}

@@ -201,6 +201,8 @@ class Trainer:
 
     def _summarize(self, batch: Batch) -> None:
         refs = {name: self.job.graph.require(name, "summaries") for name, _ in self.job.objective.section.summaries}
+        for fetches in self.step.fetches if refs else ():  # The training step, not this one, should choose the devices.
+            self.session.prepare(fetches, batch.feeds, self.step.mode)
         results = self.session.evaluate(list(refs.values()), batch.feeds, commit=False) if refs else []
         self.recorder.summaries(self.session.step + 1, dict(zip(refs, results, strict=True)))
 

@@ -48,7 +48,8 @@ def shared_out(mode: Mode, fed: Iterable[Ref], replicas: World) -> Mode:
     for ref in (ref for ref, shape in shapes.items() if not is_symbolic(shape[0])):
         message = f"{ref.name} takes exactly {shapes[ref][0]} examples, so workers cannot share its batch"
         raise error_at(ref.node, message, "name its first dimension, as in [batch, ...]", "workers")
-    return mode._replace(replicas=replicas, split_dimensions=tuple({str(shape[0]): None for shape in shapes.values()}))
+    names = tuple({str(shape[0]): None for shape in shapes.values()})
+    return mode._replace(replicas=replicas, split_dimensions=names or ("?",))
 
 
 class TrainingStep:

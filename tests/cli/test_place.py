@@ -161,3 +161,8 @@ def test_measured_costs_are_used(tfl):
     estimated, measured = tfl(*flags).json, tfl(*flags, "--measure").json
     assert 0 < measured["predicted_ms"] != estimated["predicted_ms"]
     assert measured["placement"].keys() == estimated["placement"].keys()
+
+
+def test_each_phase_of_training_is_placed(tfl):
+    report = tfl("place", SAMPLES / "gan.yaml", "--train", *TWO, "--json").json
+    assert report["predicted_ms"] > 0 and {"critic_loss", "generator_loss"} <= report["placement"].keys()

@@ -64,6 +64,12 @@ def test_data_parallel_training_matches_one_rank(alone, workers, device):
     assert len(Path("runs/g/metrics.jsonl").read_text().splitlines()) == 12
 
 
+def test_dropout_matches_where_no_shape_is_declared(tfl, alone):
+    nodes = "nodes:\n  x: placeholder(float32)\n  loss: reduce_mean(square(dropout(x, 0.5) * variable(1.0)))\n"
+    alone = tfl("train", "g.yaml", "--out", "one", "--json", graph=nodes + "train: {loss: loss, data: {x: 'd.npz:x'}}")
+    assert_trained_alike(tfl_process("train", "g.yaml", "--workers", 2, "--json").json, alone.json)
+
+
 def test_a_run_resumes_with_another_number_of_ranks_and_under_mpiexec(alone):
     assert tfl_process("train", "g.yaml", "--workers", 3, "--steps", 5).code == 0
     assert_trained_alike(tfl_process("train", "g.yaml", "--resume", "--json", prefix=mpiexec(2)).json, alone)
