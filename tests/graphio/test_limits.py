@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import shutil
 import struct
 import zipfile
 from pathlib import Path
@@ -109,6 +110,14 @@ def test_errors_stop_at_a_hundred(tfl):
 def test_a_tensor_too_large_for_memory_is_refused_by_name(graph):
     error = error_of(graph)
     assert (error.code, error.node[0]) == ("memory", "n")
+
+
+@pytest.mark.skipif(not shutil.which("prlimit"), reason="it needs prlimit, from util-linux")
+def test_an_op_whose_tables_outgrow_a_cap_on_memory_is_named(folder):
+    Path("g.yaml").write_text("nodes:\n  wide: resize(ones([1, 2, 2, 1]), [2, 2 ** 24], lanczos5)")
+    capped = ["prlimit", f"--as={2**30}"]
+    outcome = tfl_process("run", "g.yaml", "--device", "numpy", prefix=capped, env={"OPENBLAS_NUM_THREADS": "1"})
+    assert outcome.code == 1 and "not enough memory for wide" in outcome.err
 
 
 def test_a_size_whose_formula_keeps_doubling_waits_for_its_feed():
