@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx
 
-from tfl.graphio.diagnostics import TflError, counted
+from tfl.graphio.diagnostics import TflError, counted, listed
 from tfl.graphio.expressions import KEYWORD_VALUES
 from tfl.graphio.importing import Imported
 from tfl.graphio.onnx.functions import all_nodes, defined_in
@@ -48,7 +48,8 @@ def _translate(model: onnx.ModelProto, path: Path, roots: tuple[Path, ...], trai
         try:
             scope.values[value.name] = _placeholder(value, writer)
         except Unsupported as reason:
-            translator.refused[f"an input {reason}"] += 1
+            users = sorted({op_name(node) for node in all_nodes(graph.node) if value.name in node.input})
+            translator.refused[f"an input {reason}" + (f" to {listed(users)}" if users else "")] += 1
             scope.values[value.name] = REFUSED
     translator.add_nodes(graph.node, scope)
     translator.refused.update(

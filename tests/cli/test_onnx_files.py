@@ -141,6 +141,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tfl):
         a = Unique(x)
         b = local.Mystery(a)
         d = Unique(b)
+        w = Abs(z)
         e = Cast <to = 8> (x)
         f = Relu <speed = 2> (x)
         y = If(c) <then_branch = p () => (float[] t) { t = RandomNormalLike(x) },
@@ -149,7 +150,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tfl):
     onnx.save(model_of(text), "model.onnx")
     assert (
         "Cast to string; RandomNormalLike; Relu with the attribute speed; Unique (2 times); "
-        "an input of the type bfloat16; local.Mystery"
+        "an input of the type bfloat16 to Abs; local.Mystery"
     ) in refusal(tfl("run", "model.onnx"))
 
 
