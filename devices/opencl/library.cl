@@ -26,13 +26,15 @@ static inline $T tanh_$T($T x) {
 
 // erf for float
 static inline $T erf_$T($T x) {
-  // A fitted ratio of polynomials, within 3.4e-7 of erf's value up to 3.85. From there on, erf rounds to 1.
-  $T s = x * x;
-  $T p = ((((s * 2.1082753e-6f + 2.856764e-4f) * s + 3.6739851e-3f) * s + 5.2479874e-2f) * s + 0.18789892f) * s + 1.1283791f;
-  $T q = ((((s * 3.8731952e-5f + 1.1455149e-3f) * s + 1.4785001e-2f) * s + 0.113129474f) * s + 0.49985397f) * s + 1.0f;
-  $T size = as_$T(as_uint$N(x) & 0x7fffffffu) * p / q;
-  size = (size > 1.0f) | (s > 14.8225f) ? ($T)(1) : size;
-  return as_$T(as_uint$N(size) | (as_uint$N(x) & 0x80000000u));
+  // Fitted polynomials: for erf(x) / x up to 1, and beyond it for (1 - erf(x)) ^ (-1/8), which keeps GELU's tail precise.
+  $T s = x * x, t = as_$T(as_uint$N(x) & 0x7fffffffu) - 1.0f;
+  t = t > 3.0f ? ($T)(3) : t;
+  $T inner = ((((s * -0.0005660072f + 0.0049247704f) * s - 0.026717693f) * s + 0.11280411f) * s - 0.37612355f) * s + 1.1283791f;
+  $T root = (((((((t * 0.00014882025f - 0.0003062516f) * t + 0.0016899736f) * t + 0.0030783406f) * t + 0.015917754f) * t + 0.05775078f) * t + 0.20137954f) * t + 0.41567346f) * t + 1.2601122f;
+  root *= root;
+  root *= root;
+  $T outer = as_$T(as_uint$N(1.0f - 1.0f / (root * root)) | (as_uint$N(x) & 0x80000000u));
+  return s < 1.0f ? x * inner : outer;
 }
 
 // to_half for float, double
