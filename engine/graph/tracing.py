@@ -72,11 +72,11 @@ class Tracer:
             # A branch may not fit these feeds. Its `cond` traces it again, and objects if it has to run.
             if not (step.training is not None and step.types_only and node.body and not node.body.is_loop):
                 raise self._explain(node, error) from None
+            result = UNKNOWN
         except MemoryError:  # Some ops compute tables as they are traced.
             raise error_at(
                 node, f"there is not enough memory for {node.name}", "use a smaller shape", "memory"
             ) from None
-            result = UNKNOWN
         except TflError as error:
             if error.first.location is None:
                 raise error_at(node, error.first.message, error.first.help, error.first.code) from None
