@@ -12,9 +12,10 @@ import click
 import numpy as np
 
 from tfl.cli.main import CHECK_FAILED
-from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, Shared, shared_options
+from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, shared_options
 from tfl.cli.ranks import current_world, on_workers
 from tfl.cli.rendering import note, print_json, print_table
+from tfl.cli.shared import Shared
 from tfl.devices.discovery import usable_opencl
 from tfl.engine.graph.objective import build_objective
 from tfl.engine.program.world import ALONE, World

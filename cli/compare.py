@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from tfl.cli.main import CHECK_FAILED
-from tfl.cli.options import GRAPH, RESTORING, SESSION, Shared, shared_options
+from tfl.cli.options import GRAPH, RESTORING, SESSION, shared_options
 from tfl.cli.rendering import print_diagnostics, print_json, printable
+from tfl.cli.shared import Shared
 from tfl.engine.graph.nodes import error_at
 from tfl.engine.runtime.comparing import Difference, Tolerance, first_difference
 from tfl.engine.runtime.inputs import dimension_sizes, generate_inputs

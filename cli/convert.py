@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
-from tfl.cli.options import GRAPH, RESTORING, Shared, check_graph_output, shared_options
+from tfl.cli.options import GRAPH, RESTORING, check_graph_output, shared_options
 from tfl.cli.rendering import note, print_json, warn
+from tfl.cli.shared import Shared
 from tfl.engine.graph.build import build_graph
 from tfl.graphio.converting import document_data, tensor_file_beside
 from tfl.graphio.diagnostics import warning

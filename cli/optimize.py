@@ -13,8 +13,9 @@ import click
 from tfl.cli.compare import explained, in_one_process
 from tfl.cli.graph_output import GraphOutput
 from tfl.cli.main import CHECK_FAILED
-from tfl.cli.options import GRAPH, PATH, Shared, check_graph_output, shared_options
+from tfl.cli.options import GRAPH, PATH, check_graph_output, shared_options
 from tfl.cli.rendering import print_diagnostics, print_json, print_table, warn
+from tfl.cli.shared import Shared
 from tfl.devices.discovery import Machine
 from tfl.engine.graph.build import build_graph
 from tfl.engine.optimizer.driver import PASSES, Setting, optimize

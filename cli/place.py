@@ -11,8 +11,9 @@ import click
 
 from tfl.cli.bench import generated_step
 from tfl.cli.graph_output import GraphOutput
-from tfl.cli.options import GRAPH, PATH, POSITIVE, Shared, check_graph_output, shared_options
+from tfl.cli.options import GRAPH, PATH, POSITIVE, check_graph_output, shared_options
 from tfl.cli.rendering import note, print_json, print_table
+from tfl.cli.shared import Shared
 from tfl.devices.discovery import Machine
 from tfl.devices.topology import cluster_topology, every_device, open_topology
 from tfl.engine.graph.nodes import Graph, is_automatic

@@ -12,9 +12,10 @@ from typing import Any
 import click
 import numpy as np
 
-from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, Shared, pairs_option, shared_options
+from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, pairs_option, shared_options
 from tfl.cli.ranks import current_world, on_workers
 from tfl.cli.rendering import print_json, printable
+from tfl.cli.shared import Shared
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.runtime.feeds import feed_target

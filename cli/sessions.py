@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tfl.cli.options import Shared
 from tfl.cli.plugins import load_installed
+from tfl.cli.shared import Shared
 from tfl.engine.runtime.lowering import Mode
 from tfl.engine.runtime.restoring import snapshot
 from tfl.graphio.checkpoint import write_checkpoint

@@ -9,8 +9,9 @@ from typing import Any
 
 import click
 
-from tfl.cli.options import GRAPH, PATH, Shared, shared_options
+from tfl.cli.options import GRAPH, PATH, shared_options
 from tfl.cli.rendering import note, print_json, print_table, printable, warn
+from tfl.cli.shared import Shared
 from tfl.engine.graph.build import build_graph
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.program.dims import format_shape

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tfl.cli.options import DATA, GRAPH, PATH, POSITIVE, RESTORING, SESSION, Shared, shared_options
+from tfl.cli.options import DATA, GRAPH, PATH, POSITIVE, RESTORING, SESSION, shared_options
 from tfl.cli.ranks import current_world, on_workers
 from tfl.cli.rendering import format_measures, note, print_diagnostics, print_json, warn
+from tfl.cli.shared import Shared
 from tfl.engine.graph.objective import OPTIMIZER_SCOPE, build_objective
 from tfl.engine.runtime.lowering import Mode
 from tfl.engine.runtime.restoring import restored_variables

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 from tfl.devices.discovery import Machine, device_kinds, usable_opencl
 from tfl.devices.plugged import KINDS
+from tfl.engine.graph.device_names import DeviceName, parse_device
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.placement.sites import Site, Topology
 from tfl.engine.program.calls import HOST
 from tfl.engine.program.ir import Instr
 from tfl.engine.runtime.device import Device, Rates
-from tfl.engine.runtime.names import DeviceName, parse_device
 from tfl.graphio.clusters import Cluster, Described, Links
 from tfl.graphio.diagnostics import TflError, counted, suggest
 

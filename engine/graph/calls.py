@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from tfl.engine.graph.callees import (
     match_arguments,
     op_arguments,
 )
+from tfl.engine.graph.device_names import parse_device
 from tfl.engine.graph.forecast import alike_calls, least_size
 from tfl.engine.graph.nodes import Body, CallSite, Ref, Value, refs_in
 from tfl.engine.graph.scheduler import Evaluation, Lull
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 AS_PASSED = "passed"  # A way to read a bare word: not yet, since it is an argument of a block.
 _BLOCK_CALL = ("scope", "reuse")
 _CONTROL = ("repeat", "scan", "while_loop", "cond")
-_DEVICE = re.compile(r"(worker:\d+/?)?([a-z_]\w*(:\d+)?)?")
 
 
 def expand_call(ex: Expander, call: Call, place: Place, name: str | None) -> Evaluation[Value]:
@@ -83,10 +82,10 @@ def _carrying(ex: Expander, options: Mapping[str, Expression], place: Place) -> 
             raise TflError("after takes a list of nodes", options["after"].location, code="argument")
         place = place._replace(after=(*place.after, *refs_in(value)))
     for device in (yield from _words(ex, options.get("device"), place, "device")):
-        if not _DEVICE.fullmatch(device.lower()):
-            raise TflError(
-                f"{device} is not a device's name", options["device"].location, "write numpy or 'opencl:0'", "device"
-            )
+        try:
+            parse_device(device or "numpy")
+        except TflError as error:
+            raise error.at(options["device"].location) from None
         place = place._replace(device=device.lower())
     return place
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tfl.engine.graph.device_names import parse_device
 from tfl.engine.graph.nodes import Graph, error_at
 from tfl.engine.placement.search import Answer, search
 from tfl.engine.placement.simulation import Problem
@@ -13,7 +14,6 @@ from tfl.engine.placement.workload import Workload, held_bytes, leader_in
 from tfl.engine.program.calls import callee_of
 from tfl.engine.program.ir import Origin
 from tfl.engine.program.world import ALONE, World
-from tfl.engine.runtime.names import parse_device
 from tfl.engine.runtime.partition import lacked
 from tfl.engine.runtime.simplifying import Simplified
 from tfl.graphio.diagnostics import TflError, byte_size, listed
@@ -63,10 +63,7 @@ class Placer:
 
     def _matching(self, node: Origin) -> list[int]:
         """A name that is exactly a device's means that one, and any other means all that it fits."""
-        try:
-            name = parse_device(node.device or "")
-        except TflError as error:
-            raise error_at(node, error.first.message, error.first.help, "device") from None
+        name = parse_device(node.device or "")
         fitting = [i for i, site in enumerate(self.topology.sites) if name.covers(site.name)]
         fitting = [site for site in fitting if site in self.listed] or fitting
         if not fitting:

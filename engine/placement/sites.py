@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tfl.engine.graph.device_names import DeviceName
 from tfl.engine.program import cost
 from tfl.engine.program.calls import HOST
 from tfl.engine.program.ir import Instr, bodies
 from tfl.engine.runtime.device import Rates
-from tfl.engine.runtime.names import DeviceName
 from tfl.graphio.clusters import Links
 
 

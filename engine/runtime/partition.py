@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from tfl.engine.graph.device_names import DeviceName, parse_device
 from tfl.engine.graph.nodes import asked_device, error_at
 from tfl.engine.program.calls import callee_of
 from tfl.engine.program.cost import VIEWS, peak_bytes
@@ -14,7 +15,6 @@ from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, bo
 from tfl.engine.runtime.cutting import Item, cut, rough_seconds
 from tfl.engine.runtime.dataflow import Dataflow, Segment, Transfer
 from tfl.engine.runtime.device import Device, Devices, Lifetimes, Remote, Stored, Timing
-from tfl.engine.runtime.names import DeviceName, parse_device
 from tfl.graphio.diagnostics import TflError, byte_size, counted
 
 SOURCES = ("constant", "iota")  # Made again in each segment that uses them.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from tfl.engine.graph.device_names import parse_device
 from tfl.engine.graph.nodes import Graph, Ref, asked_device, error_at
 from tfl.engine.ops.kernels import has_kernels, use_kernels
 from tfl.engine.ops.step import Variable
@@ -20,7 +21,6 @@ from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Device, Devices, Remote, Stored, Timing, to_host
 from tfl.engine.runtime.feeds import conform, feed_target
 from tfl.engine.runtime.lowering import Lowered, Mode, lower
-from tfl.engine.runtime.names import parse_device
 from tfl.engine.runtime.partition import Placement, Plan, Variables
 from tfl.engine.runtime.simplifying import Simplified, simplified
 from tfl.graphio.diagnostics import TflError, byte_size

@@ -34,5 +34,5 @@ class DeviceName(NamedTuple):
 def parse_device(text: str) -> DeviceName:
     match = _NAME.fullmatch(text.strip().lower())
     if match is None or not any(match.groups()):
-        raise TflError(f"{text} is not a device's name", help="write numpy, opencl:0 or worker:1/opencl", code="device")
+        raise TflError(f"{text} is not a device's name", help="write numpy, 'opencl:0' or 'worker:1'", code="device")
     return DeviceName(match[1] and int(match[1]), match[2], match[3] and int(match[3]))  # type: ignore[arg-type]

@@ -1,0 +1,149 @@
+"""The shared options' values, and the graph, session and feeds that they open."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tfl.cli.ranks import current_world
+from tfl.cli.rendering import note, warn
+from tfl.engine.program.world import ALONE, World
+from tfl.graphio.diagnostics import listed
+
+if TYPE_CHECKING:
+    from tfl.engine.graph.nodes import Graph
+    from tfl.engine.runtime.partition import Plan
+    from tfl.engine.runtime.session import Session
+    from tfl.graphio.checkpoint import Checkpoint
+    from tfl.graphio.document import Document
+    from tfl.graphio.train_section import Source
+
+
+@dataclass
+class Shared:
+    """The shared options' values. Those that a command lacks keep these defaults."""
+
+    as_json: bool = False
+    device: str = "auto"
+    device_list: Sequence[str] = ()
+    feeds: Sequence[str] = ()
+    fetches: Sequence[str] = ()
+    replacements: dict[str, str] = field(default_factory=dict)
+    roots: Sequence[Path] = ()
+    dims: dict[str, int] = field(default_factory=dict)
+    restore: Path | None = None
+    restore_skip: Sequence[str] = ()
+    seed: int | None = None
+    training: bool = False
+    no_optimize: bool = False
+    verbose: bool = False
+    data: dict[str, str] = field(default_factory=dict)
+    validation: dict[str, str] = field(default_factory=dict)
+    data_dir: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.restore_skip and self.restore is None:
+            raise click.UsageError("--restore-skip needs --restore")
+        context = click.get_current_context(silent=True)
+        sources = [context.get_parameter_source(name) for name in ("device", "devices")] if context else []
+        if self.device_list and click.core.ParameterSource.COMMANDLINE in sources:
+            raise click.UsageError("give --device or --devices, not both")
+
+    def document(self, file: str) -> Document:
+        from tfl.graphio.document import read_document
+
+        document = read_document(file, self.roots)
+        for name, text in self.replacements.items():
+            document.replace_node(name, text)
+        return document
+
+    def graph(self, file: str) -> Graph:
+        from tfl.engine.graph.build import build_graph
+
+        return build_graph(self.document(file))
+
+    def fetched(self, graph: Graph) -> list[str]:
+        from tfl.graphio.diagnostics import TflError
+
+        if names := list(dict.fromkeys(self.fetches)) or graph.outputs:
+            return names
+        raise TflError(
+            f"{graph.document.source.path} has nothing to compute",
+            help="add nodes, or pass --fetch NAME",
+            code="format",
+        )
+
+    def checkpoint(self) -> Checkpoint | None:
+        if self.restore is None:
+            return None
+        from tfl.engine.runtime.restoring import open_checkpoint
+
+        return open_checkpoint(self.restore, warn)
+
+    def replicas(self, graph: Graph) -> World:
+        """The ranks that share each batch: all, unless a device's name has a worker, which splits the graph instead."""
+        names = {*self.device_list, *(node.device or "" for node in graph.nodes)}
+        return ALONE if any(name.lower().startswith("worker:") for name in names) else current_world()
+
+    def session(
+        self, graph: Graph, checkpoint: Checkpoint | None, device: str | None = None, replicas: World = ALONE
+    ) -> Session:
+        from tfl.devices.discovery import Machine
+        from tfl.engine.runtime.session import Session
+
+        world = current_world() if replicas.size == 1 else ALONE
+        machine = Machine("numpy" if self.device_list else device or self.device, world, replicas)
+        session = Session(graph, machine, self.seed, not self.no_optimize)
+        if self.device_list:
+            from tfl.devices.topology import open_topology
+            from tfl.engine.placement.placer import Placer
+
+            session.placer = placer = Placer(graph, open_topology(self.device_list, machine), world)
+            session.device_of = placer.device_of
+        if self.verbose:
+            session.on_compile = _describe
+        if checkpoint and self.restore:
+            from tfl.engine.runtime.restoring import restored_variables
+
+            session.variables |= restored_variables(graph, checkpoint, self.restore, self.restore_skip)
+        return session
+
+    def feed_values(self, graph: Graph, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        """The files come first, so that NAME=VALUE can replace one of their entries."""
+        if not self.feeds:
+            return {}
+        from tfl.engine.runtime.feeds import parse_feed
+        from tfl.graphio.tensors import read_archive
+
+        files = [text for text in self.feeds if "=" not in text or os.path.isfile(text)]
+        for text in files:
+            if text != "-" and "." not in text and not os.path.exists(text):
+                raise click.BadParameter(f"write it as NAME=VALUE or name a file, not {text}", param_hint="--feed")
+        values = {name: archive.get(name) for archive in map(read_archive, files) for name in archive.entries}
+        classes = checkpoint.state.get("classes", {}) if checkpoint else {}
+        pairs = [text.split("=", 1) for text in self.feeds if text not in files]
+        return values | {
+            name.strip(): parse_feed(graph, name.strip(), text, classes.get(name.strip(), {})) for name, text in pairs
+        }
+
+    def sources(self, key: str) -> dict[str, Source]:
+        from tfl.graphio.sources import parse_source
+
+        return {
+            name: parse_source(text.removeprefix("@"), f"--{key} {name}") for name, text in getattr(self, key).items()
+        }
+
+
+def _describe(plan: Plan) -> None:
+    kernels = sum(segment.executable.kernels for segment in plan.segments)
+    names = listed(dict.fromkeys(segment.device.name for segment in plan.segments if segment.executable.kernels))
+    note(f"running on {names or plan.device.name}: {len(plan.program.instrs)} instructions in {kernels} kernels")
+    for origin, instr in {instr.origin: instr for instr in reversed(plan.fallbacks)}.items():
+        op, device = getattr(getattr(origin, "op", None), "name", instr.prim), plan.placement[origin][1] or plan.device
+        what, lacked = f"{origin.name} ({op})" if origin else op, op if instr.prim == "call" else instr.prim
+        note(f"  {what} runs on numpy, since {device.name} lacks {lacked} in its types")
