@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 from tfl.engine.graph.scopes import shipped_blocks
@@ -29,7 +28,6 @@ class Entry(NamedTuple):
     aliases: list[str]
 
 
-@functools.cache
 def entries() -> list[Entry]:
     found = [
         Entry(

@@ -84,3 +84,12 @@ def test_a_variable_is_updated_on_its_own_device():
     assert {timing.device for timing in session.timings if timing.kernel == "dot"} == {"numpy"}
     assert "numpy:1" in {timing.device for timing in session.timings if timing.kernel == "sqrt"}
     np.testing.assert_allclose(session.values()["w"], 0.999, 1e-5)
+
+
+def test_gradients_flow_back_through_send_and_recv():
+    nodes = {
+        "x": "constant([1.0, 2.0], device=numpy)",
+        "there": "recv(send(x * x, device=numpy), device='numpy:1')",
+        "slope": "gradients(square(there, device='numpy:1'), x)",
+    }
+    assert run(nodes)["slope"].tolist() == [4, 32]

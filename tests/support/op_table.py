@@ -490,5 +490,6 @@ TESTED_ELSEWHERE = {
     "engine/test_control.py": "repeat scan while_loop cond",
     "engine/test_gradients.py": "gradients",
     "engine/test_optimizers.py": "minimize",
+    "engine/test_partitions.py": "send recv",
     "engine/test_blocks.py": "load",
 }
