@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -29,6 +30,7 @@ from tfl.graphio.literals import json_value, to_json
 Results = dict[str, Any]
 Runner = Callable[[list[str], Mapping[str, Any]], Results]
 _RESULT_FORMATS = (".npz", ".npy", ".safetensors", ".json", ".csv")
+_RAW_BLOCK = 2**14  # How many values --raw turns into text at a time.
 _OPEN_ENDED_STEPS = 1000  # What `auto` expects of --until and --session.
 
 
@@ -200,6 +202,9 @@ def _print_raw(results: Results) -> None:
         if isinstance(value, list):
             _print_raw(dict(zip(map(str, itertools.count()), value, strict=False)))
         elif value is not None:
-            for row in np.ndindex(value.shape[:-1]):
-                print(" ".join(map(_spelled, json_value(np.atleast_1d(value)[row]))))
+            rows = value.reshape(math.prod(value.shape[:-1]), value.shape[-1] if value.ndim else 1)
+            spell = _spelled if value.dtype.kind == "b" else str
+            block = max(1, _RAW_BLOCK // max(rows.shape[1], 1))
+            for start in range(0, len(rows), block):
+                print("\n".join(" ".join(map(spell, row)) for row in json_value(rows[start : start + block])))
     sys.stdout.flush()

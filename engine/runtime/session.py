@@ -13,7 +13,7 @@ from tfl.engine.graph.device_names import parse_device
 from tfl.engine.graph.nodes import Graph, Ref, asked_device, error_at
 from tfl.engine.ops.kernels import has_kernels, use_kernels
 from tfl.engine.ops.step import Variable
-from tfl.engine.program.dims import format_shape
+from tfl.engine.program.dims import format_shape, is_symbolic
 from tfl.engine.program.dtypes import INT64, UINT32, Array, dtype_name
 from tfl.engine.program.ir import Origin, Program
 from tfl.engine.program.simplify import simplify
@@ -139,7 +139,10 @@ class Session:
         lowered, program = lower(self.graph, fetches, feeds, mode)
         step = simplified(lowered, program, self.optimize)
         for variable in step.read:
-            if (need := variable.start.nbytes) > (have := self.devices.host.memory_bytes):
+            need, have = variable.start.nbytes, self.devices.host.memory_bytes
+            if is_symbolic(need):
+                raise lowered.unsized_error(variable.start.origin)
+            if need > have:
                 message = f"the variable {variable.name} needs {byte_size(need)} of memory, of {byte_size(have)} in all"
                 raise error_at(variable.start.origin, message, "use a smaller shape", "memory")
         if self.device is None or self.device is self.devices.host:

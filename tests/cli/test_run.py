@@ -211,6 +211,16 @@ def test_checks_may_read_a_variable_that_has_only_its_initial_value(tfl):
     assert "index 5 is out of range" in tfl("run", "g.yaml", "--set", "i=variable(5)").err
 
 
+def test_raw_prints_every_row_of_a_long_result(tfl):
+    out = tfl("run", "g.yaml", "--raw", graph="nodes:\n  a: reshape(range(40000) / 2, [2, -1, 2])\n  b: [true]").out
+    assert out.splitlines() == [*(f"{i}.0 {i}.5" for i in range(20000)), "true"]
+
+
+def test_a_variable_whose_shape_waits_for_a_feed_asks_for_it(tfl):
+    graph = "nodes:\n  x: placeholder(float32, [batch])\n  v: variable(x)"
+    assert "--feed x=" in tfl("run", "g.yaml", graph=graph).err
+
+
 def test_a_closed_pipe_is_quiet():
     command = [*TFL, "run", str(ROOT / "samples/dataflow.yaml"), "--steps", "1000000"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
