@@ -81,7 +81,8 @@ def read_bytes(path: str | Path, most: int = -1) -> bytes:
     if str(path) == "-":
         return sys.stdin.buffer.read(most)
     with reading(path), open(path, "rb") as file:
-        return file.read(most)
+        fits = os.path.isfile(path) and 0 < os.path.getsize(path) <= most
+        return file.read(-1 if fits else most)  # Python sets aside all that it is asked for.
 
 
 @contextlib.contextmanager

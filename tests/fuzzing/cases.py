@@ -1,6 +1,7 @@
 """Runs one command line on one set of files, and judges how it ended."""
 
 import contextlib
+import gc
 import io
 import os
 import random
@@ -15,6 +16,8 @@ import click
 from tfl.cli.main import cli
 from tfl.cli.rendering import render_diagnostic
 from tfl.graphio.diagnostics import TflError
+
+_THRESHOLDS = gc.get_threshold()
 
 
 class Case(NamedTuple):
@@ -80,4 +83,7 @@ def _verdict(command):
         assert all(map(render_diagnostic, error.diagnostics))
     except click.ClickException:
         pass
+    finally:
+        gc.unfreeze()  # Training freezes what is alive, since it expects to have a process to itself.
+        gc.set_threshold(*_THRESHOLDS)
     return "refused"
