@@ -1,6 +1,7 @@
 """Fuzzes for a given time, under a cap of 2 GB, and keeps the files of each new kind of fault."""
 
 import argparse
+import gc
 import itertools
 import resource
 import shlex
@@ -29,6 +30,8 @@ for reader in options.readers or READERS:
         with tempfile.TemporaryDirectory() as folder:
             verdict, fault = try_case(case, Path(folder), seconds=10)
         counts[verdict] += 1
+        if seed % 500 == 0:
+            gc.collect()  # Each training case resets the counts that would start a full collection.
         if fault and fault.place not in faults:
             faults.add(fault.place)
             write_files(case, kept := options.keep / f"{reader}-{seed}")
