@@ -33,9 +33,21 @@ COMMANDS = {
 FAILED, CHECK_FAILED, INTERRUPTED, BROKEN_PIPE = 1, 3, 130, 141
 
 
+def _drop_output() -> None:
+    """Or Python complains of the closed pipe again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would turn it into the exit code 1.
+            _drop_output()
+            raise SystemExit(BROKEN_PIPE) from None
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
@@ -84,7 +96,7 @@ def attempt(arguments: list[str]) -> Ending:
     except SystemExit as error:
         return Ending(error.code if isinstance(error.code, int) else FAILED, "")
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again as it exits.
+        _drop_output()
         return Ending(BROKEN_PIPE, "")
     except Exception as error:
         return Ending(FAILED, _explained(error))

@@ -3,11 +3,12 @@
 import inspect
 import json
 import re
+import subprocess
 
 import click
 import pytest
 
-from support import ROOT, tfl_process
+from support import ROOT, SAMPLES, TFL, tfl_process
 from tfl import api
 from tfl.cli.main import COMMANDS, cli
 
@@ -114,6 +115,14 @@ def test_exit_codes(tfl, folder, line, code):
     (folder / "other.yaml").write_text(MODEL.replace("x * 1", "x * 2"))
     (folder / "old.json").write_text(json.dumps({"results": [{"device": "numpy", "median_ms": 1e-12}]}))
     assert tfl(*line.split(), graph=MODEL).code == code
+
+
+def test_a_closed_pipe_ends_quietly_with_141():
+    command = [*TFL, "run", SAMPLES / "dataflow.yaml", "--steps", "9999999"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    process.stdout.readline()
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
 def test_the_python_interface():
