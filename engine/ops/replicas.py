@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -23,8 +25,8 @@ class Replicas:
         self.world, self.weight = world, weight
         self._last: list[Tensor] = []
 
-    def means(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Floats are packed into a few large buckets, since each sum over ranks has a fixed cost."""
+    def means(self, tensors: Sequence[Tensor], are_results: bool = False) -> list[Tensor]:
+        """They are packed into a few large buckets, since each sum has a fixed cost. Only results outlast the step."""
         buckets: list[list[Tensor]] = []
         room = 0
         for tensor in dict.fromkeys(tensors):
@@ -35,7 +37,9 @@ class Replicas:
             room -= tensor.size
         found: dict[Tensor, Tensor] = {}
         for bucket in buckets:
-            callee = Callee("the mean over ranks", {HOST: _MeanKernel(self.world, bucket)}, is_collective=True)
+            callee = Callee(
+                "the mean over ranks", {HOST: _MeanKernel(self.world, bucket, are_results)}, is_collective=True
+            )
             # Each sum needs the one before it, so that all ranks make them in one order whatever their devices.
             with on_behalf_of(None):
                 results = call(callee, [self.weight, *bucket, *self._last], bucket)
@@ -54,19 +58,26 @@ def differing(tensors: Sequence[Tensor], own: Collection[Tensor]) -> list[Tensor
 
 
 class _MeanKernel:
-    def __init__(self, world: World, tensors: Sequence[Tensor]) -> None:
-        self.world = world
+    def __init__(self, world: World, tensors: Sequence[Tensor], are_results: bool) -> None:
+        self.world, self.like, self.are_results = world, [(x.dtype, x.shape) for x in tensors], are_results
         self.dtype = FLOAT64 if any(tensor.dtype == FLOAT64 for tensor in tensors) else FLOAT32
-        sizes = (ceil_div(tensor.size, _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
-        *self.starts, self.size = itertools.accumulate(sizes, initial=0)
+
+    @functools.cached_property
+    def _bucket(self) -> tuple[Array, list[Array]]:
+        """Its memory, which every step uses again, and each tensor's part."""
+        sizes = [math.prod(shape) for _, shape in self.like]
+        *starts, end = itertools.accumulate((ceil_div(size, _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
+        whole = np.zeros(end, self.dtype)
+        return whole, [
+            whole[i : i + n].reshape(shape) for i, n, (_, shape) in zip(starts, sizes, self.like, strict=True)
+        ]
 
     def __call__(self, weight: Array, *operands: Array) -> list[Array]:
-        bucket, parts = np.empty(self.size, self.dtype), []
-        for start, end, value in zip(self.starts, [*self.starts[1:], self.size], operands, strict=False):
-            parts.append(bucket[start : start + value.size].reshape(value.shape))
-            # A rank without examples repeats another's, and must add nothing even if that gives an infinity.
-            bucket[start + value.size * bool(weight) : end] = 0
-            if weight:
-                np.multiply(value, self.dtype.type(weight), out=parts[-1])
-        self.world.add_up(bucket)
-        return [part.astype(value.dtype, copy=False) for part, value in zip(parts, operands, strict=False)]
+        (whole, parts), factor = self._bucket, self.dtype.type(weight)
+        if factor:
+            for part, value in zip(parts, operands, strict=False):
+                np.multiply(value, factor, part)
+        else:  # A rank without examples repeats another's, and must add nothing even if that gives an infinity.
+            whole.fill(0)
+        self.world.add_up(whole)
+        return [part.astype(dtype, copy=self.are_results) for part, (dtype, _) in zip(parts, self.like, strict=True)]

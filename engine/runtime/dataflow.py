@@ -6,6 +6,7 @@ No send blocks and no segment starts before its inputs, so ranks that share one 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -48,6 +49,13 @@ class Dataflow:
             for tensor in segment.program.inputs:
                 self.users[tensor].append(index)
         self.uses = Counter({tensor: len(users) for tensor, users in self.users.items()}) + Counter(results)
+        self.is_in_turn = not transfers and all(
+            earlier.device is later.device or not set(earlier.program.outputs).isdisjoint(later.program.inputs)
+            for earlier, later in itertools.pairwise(segment for segment in segments if segment.executable.kernels)
+        )
+        kept = set(results)
+        last_user = {tensor: users[-1] for tensor, users in self.users.items() if tensor not in kept}
+        self.dead = [[t for t in s.program.inputs if last_user.get(t) == index] for index, s in enumerate(segments)]
         self.incoming = {tag: way for tag, way in enumerate(transfers) if way.destination == world.rank}
         self.outgoing: dict[Tensor, list[tuple[int, int]]] = defaultdict(list)
         for tag, way in enumerate(transfers):
@@ -56,6 +64,13 @@ class Dataflow:
 
     def run(self, given: dict[Tensor, Stored], timings: list[Timing] | None) -> dict[Tensor, Stored]:
         """The results that end up on this rank."""
+        if self.is_in_turn:  # Nothing could overlap, so the bookkeeping would only cost time.
+            for (_, program, executable), dead in zip(self.segments, self.dead, strict=True):
+                results = executable.run([given[tensor] for tensor in program.inputs], timings)
+                given.update(zip(program.outputs, results, strict=True))
+                for tensor in dead:
+                    del given[tensor]
+            return given
         run = _Run(self, timings)
         try:
             for tensor, value in given.items():

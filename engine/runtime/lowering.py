@@ -161,7 +161,7 @@ def lower(graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode
     outputs = [*lowered.fetched, *map(tracer.step.final, lowered.written)]
     if tracer.step.replicas:  # So that every rank reports the whole batch's loss, and keeps the same variables.
         own = differing(outputs, {tracer.step.share, *lowered.feeds.values()})
-        means = dict(zip(own, tracer.step.replicas.means(own), strict=True))
+        means = dict(zip(own, tracer.step.replicas.means(own, are_results=True), strict=True))
         outputs = [means.get(tensor, tensor) for tensor in outputs]
     program, lowered.read = lowered.program(outputs, running)
     return lowered, program

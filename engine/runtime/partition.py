@@ -144,12 +144,14 @@ class Plan:
         gives: list[list[Tensor]] = [[] for _ in parts]
         for tensor in filter(part_of.__contains__, wanted):
             gives[part_of[tensor]].append(tensor)
-        self.segments = [_compiled(self.placement.devices.host, Program([], sources), Lifetimes())] if sources else []
+        self.segments = []
         for part, inputs, outputs in zip(parts, needs, gives, strict=True):
             if (lane := lanes[part[0]]).rank == world.rank:
                 stays = [i for i, t in enumerate(outputs) if wanted[t].keys() <= {lane[:2], (lane.rank, _ANY)}]
                 lifetimes = Lifetimes(stays, [i for i, tensor in enumerate(inputs) if tensor in steady])
                 self.segments.append(_compiled(self._devices[lane.device], Program(inputs, outputs), lifetimes))
+        if sources:
+            self.segments.insert(0, _compiled(self.placement.devices.host, Program([], sources), Lifetimes()))
 
         made_on = {tensor: lanes[i].rank for tensor, i in maker.items()}
         made_on |= {program.inputs[i]: self.placement[node][0] for i, node in self.variables.read.items()}
@@ -169,8 +171,11 @@ class Plan:
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
         if self.flow is None:
             return self.segments[0].executable.run(inputs, timings)
-        given = {t: value for t, value in zip(self.program.inputs, inputs, strict=True) if type(value) is not Remote}
-        values = self.flow.run(given, timings)
+        given = dict(zip(self.program.inputs, inputs, strict=True))
+        if self.world.size == 1:
+            values = self.flow.run(given, timings)
+            return [values[tensor] for tensor in self.program.outputs]
+        values = self.flow.run({tensor: x for tensor, x in given.items() if type(x) is not Remote}, timings)
         homes = {position: self.placement[node][0] for position, node in self.variables.written.items()}
         return [
             values[t] if homes.get(i, self.world.rank) == self.world.rank else Remote(t.dtype, t.shape, homes[i])

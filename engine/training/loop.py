@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ from tfl.graphio.diagnostics import TflError
 _CHECKPOINT_SECONDS = 60
 _SUMMARY_POINTS = 20  # About how often in a run TensorBoard gets summaries.
 _FLUSH_SECONDS = 5
+_MOST_AHEAD, _AHEAD_BYTES = 15, 2**21  # Batches made together, since each hand-over between threads takes time.
 
 
 class Progress(NamedTuple):
@@ -159,20 +161,25 @@ class Trainer:
                 saved = now
 
     def _batches(self) -> Iterator[Batch]:
-        """The batches up to the last step. Each is made ready while the one before it is being used."""
+        """The batches up to the last step. The next few are made ready while these are being used."""
 
         def in_order(position: Position) -> Iterator[Batch]:
             while True:
                 yield from job.data.epoch(job.batch_size, position, seed, self.replicas)
                 position = Position(position.epoch + 1)
 
-        job, batches = self.job, in_order(self.position)
-        seed = self.session.seed if job.objective.section.shuffle else None
+        def some() -> list[Batch]:
+            first = list(itertools.islice(batches, 1))
+            nbytes = sum(value.nbytes for batch in first for value in batch.feeds.values())
+            return [*first, *itertools.islice(batches, min(_MOST_AHEAD, _AHEAD_BYTES // max(nbytes, 1)))]
+
+        job, seed = self.job, self.session.seed if self.job.objective.section.shuffle else None
+        batches = itertools.islice(in_order(self.position), max(0, self.total - self.session.step))
         with ThreadPoolExecutor(1) as worker:
-            coming = worker.submit(next, batches)
-            for _ in range(self.session.step, self.total):
-                batch, coming = coming.result(), worker.submit(next, batches)
-                yield batch
+            coming = worker.submit(some)
+            while ready := coming.result():
+                coming = worker.submit(some)
+                yield from ready
 
     def _learn(self, batch: Batch) -> dict[str, float]:
         try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +22,7 @@ from tfl.graphio.files import write_text
 from tfl.graphio.results import flattened, write_npz
 
 _RECORD_KEYS = ("step", "epoch", "validation")  # A metric with one of these names is logged as metrics/NAME.
+_WAITING_SECONDS = 0.25
 _SCALAR_POINTS = 1000  # About how often in a run TensorBoard gets scalars.
 
 
@@ -51,11 +54,26 @@ class Recorder:
 class FolderRecorder(Recorder):
     def __init__(self, folder: RunFolder, graph: Graph, done: int, total: int) -> None:
         self.folder, self.graph, self.total = folder, graph, total
+        self._waiting: list[Any] = []
+        self._written = 0.0
         folder.open_metrics(done)
         self.events = EventFile(folder.path, done + 1)
         self.events.graph(drawn_nodes(graph, drawn_roots(graph)))
 
     def log(self, step: int, epoch: int, values: Mapping[str, float], validation: Mapping[str, float] | None) -> None:
+        """Steps are written several at a time, since a step leaves the processor's caches cold for this code."""
+        self._waiting.append((step, epoch, values, validation))
+        if time.monotonic() - self._written > _WAITING_SECONDS:
+            self._write_waiting()
+
+    def _write_waiting(self) -> None:
+        waiting, self._waiting, self._written = self._waiting, [], time.monotonic()
+        for entry in waiting:
+            self._write(*entry)
+
+    def _write(
+        self, step: int, epoch: int, values: Mapping[str, float], validation: Mapping[str, float] | None
+    ) -> None:
         scalars = {f"metrics/{name}" if name in _RECORD_KEYS else name: value for name, value in values.items()}
         self.folder.log({"step": step, "epoch": epoch, **scalars, **({"validation": validation} if validation else {})})
         if validation or step == self.total or step % ceil_div(self.total, _SCALAR_POINTS) == 0:
@@ -63,11 +81,13 @@ class FolderRecorder(Recorder):
             self.events.scalars(step, scalars | held_out)
 
     def summaries(self, step: int, results: Mapping[str, Any]) -> None:
+        self._write_waiting()  # TensorBoard wants the steps in order.
         for name, values in flattened(dict(results)).items():
             if values.dtype.kind != "T":
                 self.events.tensor(step, name, values, may_be_images=name not in self.graph.variables)
 
     def save(self, checkpoint: Checkpoint) -> Path:
+        self._write_waiting()
         return self.folder.save(checkpoint)
 
     def save_batch(self, feeds: Mapping[str, Array]) -> Path:
@@ -88,4 +108,5 @@ class FolderRecorder(Recorder):
         self.events.flush()
 
     def close(self) -> None:
-        self.events.close()
+        with contextlib.closing(self.events):
+            self._write_waiting()
