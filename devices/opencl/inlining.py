@@ -30,6 +30,12 @@ def taps(instr: Instr) -> int:
     return int(-(-size // stride) if instr.attrs["dilation"] == 1 else size)
 
 
+def is_padded_input(tensor: Tensor) -> bool:
+    """No kernel could write it into a frame, and with whole channels, testing the borders is cheaper than a copy."""
+    source = tensor.producer.inputs[0] if tensor.producer and tensor.prim == "pad" else None
+    return source is not None and source.producer is None and tensor.shape[-1] == source.shape[-1] >= 16
+
+
 def _can_inline(instr: Instr) -> bool:
     if instr.prim == "overlap_add":
         return taps(instr) == 1
@@ -95,6 +101,8 @@ def _pays_to_store(
         return False
     if reads[tensor] >= 1000:
         return True
+    if is_padded_input(tensor):
+        return False
     large = [source for source in inlined.sources if 4 * source.size > tensor.size]
     if reads[tensor] > 8:  # It is broadcast, so it is small beside its users.
         return inlined.cost > 1

@@ -14,6 +14,7 @@ from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import BOOL, FLOAT16, FLOAT32, INT32, reduction_identity
 
 _UNROLLED_TERMS = 9
+_LONG_ROW = 1024
 
 
 def reductions_in(exprs: Sequence[Expr]) -> list[Expr]:
@@ -84,6 +85,13 @@ def _in_order(w: Writer, batch: Sequence[Expr]) -> list[str]:
 
 def _along_vectors(w: Writer, batch: Sequence[Expr], lanes: int) -> list[str]:
     terms, (*outer, inner) = [reduction.args[0] for reduction in batch], batch[0].data[1]
+    if len(batch) == 1 and inner.size >= _LONG_ROW and inner.size % (2 * lanes) == 0:
+        # The two halves go side by side: more chains of additions, and two streams for the memory to fetch ahead.
+        half, (whole,) = Var(inner.size // 2), batch
+        halves = [x.substitute(terms, {inner: half.index + start})[0] for start in (0, half.size)]
+        parts = [x.make("reduce", whole.dtype, [term], (whole.data[0], (*outer, half))) for term in halves]
+        first, second = _along_vectors(w, parts, lanes)
+        return [w.declare(f.register_type(whole.dtype), _combined(whole, first, second, 1))]
     totals = [_start(w, reduction, lanes) for reduction in batch]
     w.hoist(terms, frozenset([*outer, inner]))
     with contextlib.ExitStack() as loops:

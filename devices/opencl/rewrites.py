@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tfl.devices.opencl.inlining import VIEWS, is_padded_input
 from tfl.devices.opencl.target import Target
 from tfl.engine.program import primitives as p
 from tfl.engine.program.convolution import expand_convolution
@@ -85,6 +86,9 @@ def _dot_in_parts(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
     terms, results = math.prod(size for _, size in inner), instr.output.size
     if results == 1 or not result or (result[-1] in left and result[-1] in right):  # No matrix product: a plain sum.
         return _dot_as_reduction(a, b, instr, target) if terms > _LONGEST_SUM else p.dot(a, b, left, right, result)
+    last = [label for label, size in zip(result, instr.output.shape, strict=True) if size > 1][-1]
+    if last in left and last in right and _is_window_on_padded_input(a):  # A depthwise convolution.
+        return _dot_as_reduction(a, b, instr, target)
     wanted = (
         min(terms // 256, 64 * 64 * target.units // results) if target.is_gpu else min(terms // 256, 2 * target.units)
     )
@@ -104,6 +108,12 @@ def _dot_in_parts(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
         )
     (a, left), (b, right) = operands
     return p.total(p.dot(a, b, left, right, (part, *result)), [0])
+
+
+def _is_window_on_padded_input(x: Tensor) -> bool:
+    while x.producer and x.prim in VIEWS:
+        x = x.producer.inputs[0]
+    return is_padded_input(x)
 
 
 def _dot_as_reduction(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:

@@ -155,6 +155,23 @@ def test_processes_share_one_cache_and_its_damage_costs_only_time(folder):
     run_at_once(1, Path(os.devnull, "unwritable"))
 
 
+def test_long_rows_and_windows_on_a_padded_input():
+    rng = np.random.default_rng(0)
+    feeds = {
+        "rows": rng.normal(size=(3, 2, 2048)),
+        "image": rng.normal(size=(2, 5, 6, 24)),
+        "w": rng.normal(size=(3, 3, 24, 1)),
+    }
+    nodes = placeholders(feeds := {name: value.astype(np.float32) for name, value in feeds.items()}) | {
+        "sums": "reduce_sum(rows, 2)",
+        "largest": "reduce_max(rows, [0, 2])",
+        "some": "reduce_any(rows > 3.3, 2)",
+        "depthwise": "depthwise_conv2d(image, w, 2, SAME)",
+        "pooled": "max_pool(image, 3, 1, SAME)",
+    }
+    assert_close(list(run(nodes, feeds, "opencl").values()), list(run(nodes, feeds).values()))
+
+
 def test_ctrl_c_while_the_driver_links_exits_130(folder):
     """A stand-in for the linker sends the signal, as a terminal would, and then links."""
     machine("opencl")

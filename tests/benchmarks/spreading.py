@@ -1,0 +1,52 @@
+"""How well training scales to two ranks, and how well `place --measure` predicts `bench`.
+
+python tests/benchmarks/spreading.py [NAME ...]
+"""
+
+import json
+import os
+import sys
+import tempfile
+
+from cases import HERE, WORKLOADS
+from overheads import FASHION, SAMPLES, TFL, timed
+
+
+def reported(*command):
+    return json.loads(timed(*command, "--json")[2])
+
+
+def two_ranks():
+    """The best of several runs in turn, each of which has a core a rank."""
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    for batch in (64, 256):
+        train = [*TFL, "train", SAMPLES / "lenet.yaml", "--data-dir", FASHION, "--device", "opencl"]
+        train += ["--batch-size", batch, "--steps", 16_000 // batch]
+        ways = (["taskset", "-c", first, *train], ["taskset", "-c", f"{first},{second}", *train, "--workers", 2])
+        rates = [
+            [reported(*way, "--out", f"{batch}-{run}-{i}")["examples_per_s"] for i, way in enumerate(ways)]
+            for run in range(4)
+        ]
+        one, two = map(max, zip(*rates, strict=True))
+        print(f"LeNet at batch {batch}: {one:,.0f} examples/s on one rank, {two:,.0f} on two, {two / one:.2f} times")
+
+
+def predictions():
+    for model in WORKLOADS:
+        ratios = []
+        for flags in ([], ["--train"]):
+            options = [HERE / f"graphs/{model}.yaml", *flags]
+            predicted = reported(*TFL, "place", *options, "--measure", "-o", "placed.yaml")["predicted_ms"]
+            (result,) = reported(*TFL, "bench", "placed.yaml", *flags, "--device", "opencl", "--seconds", 1)["results"]
+            ratios.append(
+                f"{predicted:.2f} ms for {result['median_ms']:.2f} ({predicted / result['median_ms'] - 1:+.0%})"
+            )
+        print(f"{model}: forward {ratios[0]}, training {ratios[1]}", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for measure in (two_ranks, predictions):
+            if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                measure()
