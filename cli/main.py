@@ -12,6 +12,8 @@ from typing import NamedTuple, NoReturn
 
 import click
 
+from tfl.devices.cores import configure_blas
+
 # Each command's module, in the order of `tfl --help`.
 COMMANDS = {
     "validate": "validate",
@@ -134,6 +136,7 @@ def invoke(arguments: list[str]) -> int:
 def main() -> NoReturn:
     # A graph is many small objects that all stay alive, so collecting often would only cost time.
     gc.set_threshold(200_000, 20, 50)
+    configure_blas()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

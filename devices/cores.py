@@ -38,6 +38,11 @@ def take_share_of_cores(position: int, sharers: int) -> None:
         os.environ.setdefault(name, str(threads))
 
 
+def configure_blas() -> None:
+    """After a product, OpenBLAS's threads spin for 2**28 cycles, on cores that an OpenCL kernel may need next."""
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
+
+
 def configure_pocl() -> None:
     if "POCL_MAX_PTHREAD_COUNT" in os.environ:
         return

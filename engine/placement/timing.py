@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from tfl.engine.graph.nodes import Graph
 from tfl.engine.placement.placer import Placer
 from tfl.engine.placement.workload import Workload
 from tfl.engine.runtime.benchmark import Benchmark
@@ -42,16 +43,23 @@ def measure_site(placer: Placer, site: int, session: Session, step: Callable[[],
     placer.topology.sites = [s._replace(rates=rates) if s is described else s for s in placer.topology.sites]
     estimates = _estimates(placer, site, [Workload(one, placer.leader) for one in shown.steps])
     parts: dict[str, float] = defaultdict(float)
+    loops = _enclosing_loops(session.graph, placer)
     for timing in (timing for timings in benchmark.timed_steps(_SECONDS / 4) for timing in timings):
-        names = [name for name in timing.nodes if estimates.get(name)]
+        names = [name for name in dict.fromkeys(loops.get(n, n) for n in timing.nodes) if estimates.get(name)]
         for name in names:
             parts[name] += (timing.end - timing.start) * estimates[name] / sum(estimates[other] for other in names)
     scale = max(0.0, whole - len(shown.steps) * rates.segment_us / 1e6) / (sum(parts.values()) or 1)
     placer.scales[site] = {name: seconds * scale / estimates[name] for name, seconds in parts.items()}
 
 
+def _enclosing_loops(graph: Graph, placer: Placer) -> dict[str, str]:
+    """The kernels of a loop or cond name the nodes of its body, while the estimate is for the whole."""
+    inner = (node for node in graph.nodes if node.body and not node.beside)
+    return {node.name: leader.name for node in inner if (leader := placer.leader(node))}
+
+
 def _estimates(placer: Placer, site: int, workloads: Sequence[Workload]) -> dict[str, float]:
-    """By node. The kernels of a loop name the nodes of its body, which stand for the loop."""
+    """By node."""
     estimates: dict[str, float] = defaultdict(float)
     for workload in workloads:
         for task, seconds in zip(workload.tasks, placer.estimates(workload, site), strict=True):

@@ -31,17 +31,20 @@ def two_ranks():
         print(f"LeNet at batch {batch}: {one:,.0f} examples/s on one rank, {two:,.0f} on two, {two / one:.2f} times")
 
 
+def predicted_and_timed(model, flags):
+    options = [HERE / f"graphs/{model}.yaml", *flags]
+    predicted = reported(*TFL, "place", *options, "--measure", "-o", "placed.yaml")["predicted_ms"]
+    (result,) = reported(*TFL, "bench", "placed.yaml", *flags, "--device", "opencl", "--seconds", 1)["results"]
+    return predicted, result["median_ms"]
+
+
 def predictions():
+    """Three tries of each, since the machine's own speed changes between the two commands."""
     for model in WORKLOADS:
-        ratios = []
         for flags in ([], ["--train"]):
-            options = [HERE / f"graphs/{model}.yaml", *flags]
-            predicted = reported(*TFL, "place", *options, "--measure", "-o", "placed.yaml")["predicted_ms"]
-            (result,) = reported(*TFL, "bench", "placed.yaml", *flags, "--device", "opencl", "--seconds", 1)["results"]
-            ratios.append(
-                f"{predicted:.2f} ms for {result['median_ms']:.2f} ({predicted / result['median_ms'] - 1:+.0%})"
-            )
-        print(f"{model}: forward {ratios[0]}, training {ratios[1]}", flush=True)
+            tries = [predicted_and_timed(model, flags) for _ in range(3)]
+            told = [f"{predicted:.2f} ms for {timed:.2f} ({predicted / timed - 1:+.0%})" for predicted, timed in tries]
+            print(f"{model} {'training' if flags else 'forward'}: {', '.join(told)}", flush=True)
 
 
 if __name__ == "__main__":

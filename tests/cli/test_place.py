@@ -6,6 +6,8 @@ import pytest
 
 from support import SAMPLES, machine
 from support.random_graphs import random_graph
+from tfl.engine.runtime.benchmark import Benchmark
+from tfl.engine.runtime.device import Timing
 
 WIDE = """
 blocks:
@@ -161,6 +163,16 @@ def test_measured_costs_are_used(tfl):
     estimated, measured = tfl(*flags).json, tfl(*flags, "--measure").json
     assert 0 < measured["predicted_ms"] != estimated["predicted_ms"]
     assert measured["placement"].keys() == estimated["placement"].keys()
+
+
+def test_the_time_of_a_loops_kernels_counts_for_the_loop(tfl, monkeypatch):
+    Path("g.yaml").write_text(
+        "nodes:\n  x: placeholder(float32, [2, 5, 3])\n  memory: lstm(x, 4)\n  y: dense(memory, 4)\noutputs: [y]\n"
+    )
+    kernel = Timing("contraction", "opencl:0", ("memory.steps.enter",), 0.0, 1.0)
+    monkeypatch.setattr(Benchmark, "measure", lambda *_: {"median_ms": 1000.0})
+    monkeypatch.setattr(Benchmark, "timed_steps", lambda *_: [[kernel]])
+    assert tfl("place", "g.yaml", *TWO, "--measure", "--json").json["predicted_ms"] == pytest.approx(1000, rel=0.01)
 
 
 def test_each_phase_of_training_is_placed(tfl):
