@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import mmap
 
 import numpy as np
@@ -22,6 +24,12 @@ def address_of(array: Array) -> int:
 def aligned_bytes(count: int) -> Array:
     spare = np.empty(count + CACHE_LINE, np.uint8)
     return spare[-address_of(spare) % CACHE_LINE :][:count]
+
+
+def _return_freed_memory() -> None:
+    """Compiling and initial values leave megabytes of holes in the heap, which glibc keeps and no large block fits."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # Other C libraries have no such call.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Block:
@@ -49,6 +57,8 @@ class Blocks:
     def _allocate(self) -> Array:
         if self.nbytes in _KEPT_BY_MALLOC:
             return np.frombuffer(mmap.mmap(-1, self.nbytes, access=mmap.ACCESS_COPY), np.uint8)
+        if self.nbytes >= _KEPT_BY_MALLOC.stop:
+            _return_freed_memory()
         return aligned_bytes(self.nbytes)
 
 
