@@ -38,6 +38,8 @@ def placeholder(dtype: DType = FLOAT32, shape: Dimensions | None = None, default
         if step.training is not None:
             for name, size in zip(map(dims.dimension_name, declared), default.shape, strict=False):
                 step.sizes |= {name: size} if name else {}
+            if not default.rank and any(map(dims.is_symbolic, declared)):
+                step.unshaped.append(step.node)
             return default if default.rank else p.broadcast(default, declared)
     result = Tensor(dtype, declared, known=Known.WHEN_FED)
     step.unfed[result] = step.node

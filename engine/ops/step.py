@@ -62,6 +62,7 @@ class Step:
     variables: dict[str, Variable] = field(default_factory=dict)
     unfed: dict[Tensor, Origin] = field(default_factory=dict)
     unsized: set[str] = field(default_factory=set)  # Dimensions that were used, and that no feed has sized.
+    unshaped: list[Origin] = field(default_factory=list)  # Placeholders whose default fills a shape with such a one.
     latest: dict[Variable, Write] = field(default_factory=dict)
     without_gradient: list[Variable] = field(default_factory=list)  # Trained, though no gradient reaches them.
 

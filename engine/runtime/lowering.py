@@ -61,7 +61,7 @@ class Lowered:
         leaves = {tensor for instr in whole.instrs for tensor in instr.inputs if tensor.producer is None}.union(outputs)
         if missing := [origin for tensor, origin in step.unfed.items() if tensor in leaves]:
             raise missing_feeds(missing)
-        if step.unfed or step.unsized:
+        if step.unfed or step.unsized or step.unshaped:
             self._check_sized(whole)
         read = [variable for variable in step.variables.values() if variable.start in leaves]
         read = [variable for variable in read if variable.start not in self.feeds.values()]
@@ -73,6 +73,9 @@ class Lowered:
             for tensor in (*instr.inputs, instr.output):
                 if is_symbolic(sum(tensor.shape)) or (tensor.value is not None and tensor.value.dtype == object):
                     raise self.unsized_error(instr.origin)
+        for tensor in program.outputs:  # A variable can be one with no instruction between.
+            if is_symbolic(sum(tensor.shape)):
+                raise self.unsized_error(tensor.origin)
 
     def unsized_error(self, origin: Origin | None) -> TflError:
         step = self.tracer.step
@@ -83,9 +86,11 @@ class Lowered:
             for node, value in self.tracer.values.items()
             if node.op.name == "placeholder" and value is UNKNOWN
         ]
-        sources += [other.name for other in step.unfed.values()]
+        sources += [other.name for other in (*step.unfed.values(), *step.unshaped)]
         name = sources[0] if sources else "NAME"
         message = f"{origin.name if origin else 'the step'} depends on the shape of {name}, which was not fed"
+        if origin in step.unshaped:
+            name, message = origin.name, f"{origin.name} was not fed, and nothing gives the size of its default"
         return error_at(origin, message, f"feed it with --feed {name}=VALUE", "missing-feed")
 
     def initializer(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tfl.engine.graph.nodes import Graph, Node, Ref, needed_by
 from tfl.engine.ops.step import Variable
 from tfl.engine.program import cost
+from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.ir import Origin, Program, Tensor, bodies
 from tfl.engine.program.simplify import simplify
 from tfl.engine.runtime.inputs import blank_inputs, dimension_sizes
@@ -38,7 +39,9 @@ def measure(graph: Graph, fetches: Sequence[Ref], dims: Mapping[str, int]) -> Co
 
     def size(value: object) -> int:
         value = value.start if isinstance(value, Variable) else value
-        return sum(map(size, value)) if isinstance(value, list) else value.nbytes if isinstance(value, Tensor) else 0
+        if isinstance(value, list):
+            return sum(map(size, value))
+        return value.nbytes if isinstance(value, Tensor) and not is_symbolic(value.nbytes) else 0
 
     add(simplify(program, optimize=False), 1)
     values = {**lowered.tracer.values, **{ref.node: tensor for ref, tensor in lowered.feeds.items()}}

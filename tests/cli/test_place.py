@@ -175,6 +175,12 @@ def test_the_time_of_a_loops_kernels_counts_for_the_loop(tfl, monkeypatch):
     assert tfl("place", "g.yaml", *TWO, "--measure", "--json").json["predicted_ms"] == pytest.approx(1000, rel=0.01)
 
 
+def test_a_variable_that_nothing_sizes_is_refused_by_name_and_still_shown(tfl):
+    outcome = tfl("place", "g.yaml", *TWO, graph="nodes:\n  x: placeholder(float32, [null])\n  v: variable(x)")
+    assert outcome.code == 1 and "v depends on the shape of x" in outcome.err
+    assert tfl("show", "g.yaml", "--json").json["bytes"] is None
+
+
 def test_each_phase_of_training_is_placed(tfl):
     report = tfl("place", SAMPLES / "gan.yaml", "--train", *TWO, "--json").json
     assert report["predicted_ms"] > 0 and {"critic_loss", "generator_loss"} <= report["placement"].keys()

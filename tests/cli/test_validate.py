@@ -38,6 +38,8 @@ def test_an_error_shows_the_place_the_cause_and_a_way_out(tfl):
         (MISMATCH, "g.yaml:4:11", "inner sizes", "w2 is defined"),
         ("nodes:\n  a: b + 1\n  b: c\n  c: a", "g.yaml:2:3", "a -> b -> c -> a", "variable"),
         ("nodes:\n  x: placeholder(float32)\n  y: x + 1", "g.yaml:2:6", "x was not fed", "--feed x="),
+        ("nodes:\n  x: placeholder(float32, [n], default=1)\n  y: x + 1", "g.yaml:2:6", "size of its", "--feed x="),
+        ("nodes:\n  x: placeholder(int32, [null], default=1)\n  y: shape(x)", "g.yaml:3:6", "shape of x", "--feed x="),
         ("nodes:\n  a: 1\n b: 2", "g.yaml:3:2", "invalid YAML", "indented"),
     ],
 )
