@@ -97,6 +97,9 @@ class GraphBuilder:
             node.after, node.body = place.after, place.body
             self._check_reach(node)
         node.result = self.tracer.trace(node)
+        if node.result is UNKNOWN and node.op.name == "load":  # Or a rewritten graph could not take its files along.
+            help = "to choose the data while running, use a placeholder and --feed NAME=@FILE"
+            raise TflError("what load reads must be known while the graph is built", node.location, help, "not-static")
         self.graph.nodes.append(node)
         self.graph.names.setdefault(node.name, Ref(node))
         return self.results(Ref(node))

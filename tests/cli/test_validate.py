@@ -40,6 +40,7 @@ def test_an_error_shows_the_place_the_cause_and_a_way_out(tfl):
         ("nodes:\n  x: placeholder(float32)\n  y: x + 1", "g.yaml:2:6", "x was not fed", "--feed x="),
         ("nodes:\n  x: placeholder(float32, [n], default=1)\n  y: x + 1", "g.yaml:2:6", "size of its", "--feed x="),
         ("nodes:\n  x: placeholder(int32, [null], default=1)\n  y: shape(x)", "g.yaml:3:6", "shape of x", "--feed x="),
+        ("nodes:\n  x: load(identity(placeholder(string, [])))", "g.yaml:2:6", "what load reads", "--feed"),
         ("nodes:\n  a: 1\n b: 2", "g.yaml:3:2", "invalid YAML", "indented"),
     ],
 )

@@ -36,6 +36,10 @@ _FORMS = [
 ]
 _KEYWORDS = ["after", "collections", "scope", "reuse", "seed", "axis", "dtype", "learning_rate"]
 _KEYS = [*TOP_LEVEL_KEYS, *TRAIN_KEYS, *SOURCE_KEYS, *_KEYWORDS, "op", "inputs", "return", "a, b", "f(x, y=1)", "<<"]
+_OTHER_COMMANDS = [
+    *("show", "show -o g.dot", "place --devices numpy,numpy:1 -o out.yaml", "bench --device numpy --seconds 0"),
+    *("optimize -o out.yaml", "optimize -o out.json", "convert -o out.json", "convert -o out.onnx"),
+]
 
 
 @functools.cache
@@ -96,6 +100,9 @@ def expression_case(rng):
     command += rng.choice([[], [], [], ["--training"], ["--no-optimize"], ["--check-numerics"]])
     if sometimes(rng, 0.05):
         command += rng.choice([["--set", f"out={text}"], ["--feed", f"x={_made_up(rng, [])}"]])
+    elif sometimes(rng, 0.4):
+        name, *flags = rng.choice(_OTHER_COMMANDS).split()
+        command = [name, "g.json", *flags]
     return Case({"g.json": json.dumps({"nodes": nodes}).encode(), "feeds.npz": feeds.getvalue()}, command)
 
 
