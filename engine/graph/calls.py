@@ -29,7 +29,7 @@ from tfl.engine.graph.scopes import (
 from tfl.engine.ops.registry import OPS, Op
 from tfl.graphio.definitions import RETURN
 from tfl.graphio.diagnostics import Location, TflError
-from tfl.graphio.expressions import Call, Expression, Literal, Name
+from tfl.graphio.expressions import NAMED_NUMBERS, Call, Expression, Literal, Name
 from tfl.graphio.limits import MAX_NESTING
 
 if TYPE_CHECKING:
@@ -106,6 +106,8 @@ def _op_call(
     match op.name, list(args.values()):
         case "equal" | "not_equal", [a, b] if (a is None or b is None) and not has_failed([a, b]):
             return (a is b) == (op.name == "equal")
+        case "negative", [float() as number] if call.operator and getattr(call.args[0], "text", "") in NAMED_NUMBERS:
+            return -number  # `-inf` is a literal as `-1` is, so that a list with it is one tensor.
         case "index", [list() as items, [key]] if any(refs_in(items)) and _is_fixed(key):
             return _item(ex, items, key, call.location)
         case "collection", [str() as tag]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections import defaultdict
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tfl.engine.graph.nodes import Body, Dimension, Node, Ref, Value, is_automatic, refs_in
+from tfl.engine.graph.nodes import Body, Dimension, Node, Ref, Value, error_at, is_automatic, refs_in
 from tfl.engine.ops.arguments import WORDS
 from tfl.engine.ops.registry import OPS
 from tfl.engine.optimizer.driver import Optimized
@@ -165,6 +166,9 @@ class Listing:
             )
         if isinstance(value, list):
             return e.ListOf([self._value(item, kind, user) for item in value], _NOWHERE)
+        if isinstance(value, float) and not math.isfinite(value) and (word := repr(abs(value))) in self.top_names:
+            message = f"the rewritten graph needs the number {word}, and the name {word} stands for something else here"
+            raise error_at(user, message, f"rename {word}")
         return e.Text(value, _NOWHERE) if isinstance(value, str) and kind == "str" else e.Literal(value, _NOWHERE)
 
     def _call(self, node: Node, around: Node | None) -> e.Expression:
@@ -196,9 +200,10 @@ class Listing:
         if node.collections:
             keywords["collections"] = e.ListOf([e.Name(tag, _NOWHERE) for tag in node.collections], _NOWHERE)
         positional = []
+        is_data = name == "constant" and not _has_names(keywords["value"])  # Under `value` they would be read as text.
         for parameter in OPS[name].positional:
             if parameter.name not in keywords or (
-                self.long_form and (parameter.kind not in _OPERANDS or name == "constant") and not op.rest
+                self.long_form and (parameter.kind not in _OPERANDS or is_data) and not op.rest
             ):
                 break
             if parameter.kind in ("bool", "Word") or (
@@ -252,7 +257,7 @@ class Listing:
                 *refs_in(body.result),
             ]
             captured = list(dict.fromkeys(ref for ref in used if ref.node.body and not ref.node.body.is_within(body)))
-            taken = set(self.top_names)
+            taken = {*self.top_names, *e.NAMED_NUMBERS}
             parameters = [_unique(name, taken) for name in ("state", "item")[: len(body.parameters)]]
             self.names = {}
             for name, parameter in zip(parameters, body.parameters, strict=True):
@@ -288,6 +293,12 @@ class Listing:
 
 
 _OPERANDS = ("Tensor", "Tensors", "list[Tensor]", "Variable", "Raw")
+
+
+def _has_names(expression: e.Expression) -> bool:
+    return (
+        any(map(_has_names, expression.items)) if isinstance(expression, e.ListOf) else isinstance(expression, e.Name)
+    )
 
 
 def _identifier(name: str, keep_automatic: bool = False) -> str:

@@ -183,6 +183,30 @@ def test_compare_on_two_devices(tfl):
     assert tfl("compare", SAMPLES / "digits.yaml", "--device", "numpy", "--device", "opencl", "--json").json["ok"]
 
 
+@pytest.mark.parametrize("out", ["o.yaml", "o.json"])
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [
+        ("constant(x)", [1, 2]),
+        ("constant([x, x], shape=[4])", [1, 2, 1, 2]),
+        ("constant([n, 5])", [2, 5]),
+        ("[-inf, 1]", ["-inf", 1]),
+        ("atanh([-1, 2])", ["-inf", "nan"]),
+    ],
+)
+def test_constants_are_written_so_that_they_read_back(tfl, expression, value, out):
+    graph = json.dumps({"nodes": {"x": "placeholder(float32, [n])", "y": expression}, "outputs": ["x", "y"]})
+    assert tfl("optimize", "g.yaml", "-o", out, graph=graph).code == 0
+    for file in ("g.yaml", out):
+        assert tfl("run", file, "--feed", "x=[1, 2]", "--json").json["y"] == value
+
+
+def test_a_folded_infinity_is_never_taken_for_a_node_called_inf(tfl):
+    graph = "nodes:\n  inf: placeholder(float32, [])\n  y: inf + log(0.0)"
+    outcome = tfl("optimize", "g.yaml", graph=graph)
+    assert outcome.code == 1 and "rename inf" in outcome.err
+
+
 def assert_stable(tfl, first):
     """Optimizing again changes nothing, under any name."""
     second = f"again{Path(first).suffix}"
