@@ -87,13 +87,16 @@ class Plan:
         instrs = [instr for instr in program.instrs if instr.prim not in SOURCES]
         lanes = self._lanes(instrs)
         sources = list(dict.fromkeys(tensor for tensor in program.outputs if tensor.prim in SOURCES))
-        if self.world.size == 1 and set(lanes) <= {_Lane(0, self.device.name)} and self._can_make(sources):
+        if self.world.size == 1 and set(lanes) <= {_Lane(0, self.device.name)} and self._can_give(program.outputs):
             self.segments = [_compiled(self.device, program, variables.lifetimes)]
         else:
             self._partition(instrs, lanes, sources)
 
-    def _can_make(self, sources: Sequence[Tensor]) -> bool:
-        return all(self.device.supports(tensor.producer) for tensor in sources if tensor.producer)
+    def _can_give(self, outputs: Sequence[Tensor]) -> bool:
+        """An input that is also an output has no instruction, and yet the device would have to copy it."""
+        copies = [Instr("reshape", [t], [t.like()], {}) for t in outputs if t.producer is None]
+        sources = [t.producer for t in outputs if t.producer and t.prim in SOURCES]
+        return all(map(self.device.supports, [*copies, *sources]))
 
     def _lanes(self, instrs: Sequence[Instr]) -> list[_Lane]:
         """Each rank decides for its own devices, since only it knows what they lack."""

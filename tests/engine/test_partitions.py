@@ -37,6 +37,13 @@ def test_random_placements_on_logical_devices(seed):
     check(seed, ["numpy", "numpy:1", "numpy:2"], ALONE)
 
 
+def test_a_fed_string_that_is_only_fetched_passes_opencl_by(tfl):
+    machine("opencl")
+    graph = "nodes:\n  s: placeholder(string, [1])\n  y: placeholder(float32, []) + 1\noutputs: [s, y]"
+    feeds = ["--feed", 's=["a"]', "--feed", "y/placeholder_1=1"]
+    assert tfl("run", "g.yaml", "--device", "opencl", *feeds, "--json", graph=graph).json == {"s": ["a"], "y": 2}
+
+
 def test_random_placements_on_two_opencl_devices():
     machine("opencl")
     check_in_process("0:4", LOCAL)
