@@ -120,8 +120,8 @@ def _op_call(
         case "placeholder", _:
             value = builder.add(op.name, args, call.location, place, name)
             shape = args.get("shape")
-            for size in shape if isinstance(shape, list) and value is not FAILED else ():
-                if isinstance(size, str):
+            for size in shape if isinstance(shape, list) else [shape]:
+                if isinstance(size, str) and value is not FAILED:
                     ex.graph.dimensions.setdefault(size, value.node)
             return value
     return builder.add(op.name, args, call.location, place, name)

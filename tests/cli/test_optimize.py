@@ -207,6 +207,11 @@ def test_a_folded_infinity_is_never_taken_for_a_node_called_inf(tfl):
     assert outcome.code == 1 and "rename inf" in outcome.err
 
 
+def test_a_default_sizes_a_dimension_that_is_the_whole_shape(tfl):
+    graph = "nodes:\n  y: placeholder(float32, n, default=[1, 2]) + [3, 4]"
+    assert tfl("optimize", "g.yaml", "--verify", graph=graph).code == 0
+
+
 def assert_stable(tfl, first):
     """Optimizing again changes nothing, under any name."""
     second = f"again{Path(first).suffix}"
