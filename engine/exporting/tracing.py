@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfl.engine.exporting.layers import recognized
 from tfl.engine.exporting.rewriting import applied, simplified
@@ -126,12 +126,18 @@ def _trace_nodes(tracer: Tracer, fetches: list[Ref], refused: Refused) -> None:
             refused[_COUNTING].append(node)
 
 
+def _flattened(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, list):
+        return {name: value}
+    return {key: leaf for i, item in enumerate(value) for key, leaf in _flattened(f"{name}:{i}", item).items()}
+
+
 def _named_results(tracer: Tracer, name: str, ref: Ref, refused: Refused) -> dict[str, Tensor]:
     try:
         value = tracer.resolve(ref)
     except NotKnownYet:
         return {}  # The node at which that began is refused.
-    named = {f"{name}:{i}": item for i, item in enumerate(value)} if isinstance(value, list) else {name: value}
+    named = _flattened(name, value)
     if not named or any(item is None for item in named.values()):
         refused["give no tensor"].append(ref.node)
         return {}

@@ -12,6 +12,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from tfl.engine.exporting.tracing import Traced
+from tfl.engine.graph.nodes import Node
 from tfl.engine.program.dims import Formula, Sym, is_symbolic
 from tfl.engine.program.dtypes import BOOL, INT64, Array
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies
@@ -97,7 +98,9 @@ class GraphWriter:
         for instr in program.instrs:
             stem, operands = instr.origin.name if instr.origin else "", [names[x] for x in instr.inputs]
             if instr.prim == "constant":
-                names[instr.output] = self._constant(instr.output.value, stem or "constant")
+                # Any other node's name would promise that node's value, to `compare` and to `--fetch`.
+                is_weight = isinstance(instr.origin, Node) and instr.origin.op.name in ("variable", "constant", "load")
+                names[instr.output] = self._constant(instr.output.value, stem if is_weight else f"{stem}/Constant")
             elif instr.prim == "sizes":
                 names[instr.output] = self._sizes(instr.attrs["values"])
             else:

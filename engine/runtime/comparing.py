@@ -73,6 +73,14 @@ def _shared_names(a: Graph, b: Graph, outputs: Sequence[str], feeds: Mapping[str
     ]
 
 
+def _parts(name: str, a: Graph, b: Graph) -> list[str]:
+    """An exported model has a node's several results only as NAME:0, NAME:1 and so on."""
+    results = a.require(name, "--fetch").checked
+    if isinstance(results, list) and not b.find(name) and b.find(f"{name}:0"):
+        return [f"{name}:{i}" for i in range(len(results))]
+    return [name]
+
+
 def first_difference(
     sessions: Sequence[Session],
     outputs: Sequence[str],
@@ -83,6 +91,7 @@ def first_difference(
 ) -> Difference | None:
     """Runs one step in each session."""
     a, b = (session.graph for session in sessions)
+    outputs = [part for name in outputs for part in _parts(name, a, b)]
     for name in outputs:
         if b.find(name) is None:
             return Difference(name, a.require(name, "--fetch").node, f"{b.document.source.path} has no such node")

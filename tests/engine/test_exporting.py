@@ -177,6 +177,21 @@ def test_gpt2_with_its_cache_as_an_optional_input():
     check(build_graph(document), {"tokens": np.int32([1, 8, 2])}, later, fetch=["logits", "next", "next.cache"])
 
 
+def test_a_graph_compares_equal_to_its_export(tfl):
+    graph = (
+        "nodes:\n  x: placeholder(float32, [batch, 6, 6, 2])\n  edges: conv(x, 4, 3)\n"
+        "  normed: layer_norm(edges)\n  halves: split(normed, 2, -1)"
+    )
+    assert tfl("convert", "g.yaml", "-o", "g.onnx", graph=graph).code == 0
+    assert tfl("compare", "g.yaml", "g.onnx", "--device", "numpy", "--json").json["ok"]
+
+
+def test_a_list_of_lists_is_exported_tensor_by_tensor(tfl):
+    graph = "nodes:\n  x: placeholder(float32, [3])\n  parts: '[x, split(x, [1, 2])]'"
+    assert tfl("convert", "g.yaml", "-o", "g.onnx", graph=graph).code == 0
+    assert [value.name for value in onnx.load("g.onnx").graph.output] == ["parts:0", "parts:1:0", "parts:1:1"]
+
+
 def test_inputs_and_outputs_keep_their_names():
     nodes = {
         "x": "placeholder(float32, [null, 4])",
