@@ -265,7 +265,7 @@ def test_weights_that_do_not_fit_go_beside_the_model(folder):
 
 def test_the_commands_of_the_guide(tfl):
     commands = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / "exporting.md").read_text("utf-8"), re.DOTALL)[1]
-    assert [tfl(*line.split()[1:]).code for line in commands.splitlines()] == [0, 0, 0]
+    assert [tfl(*line.split()[1:]).code for line in commands.splitlines()] == [0, 0, 0, 0]
     data = np.load("digits/digits.npz")
     (logits,) = runner(onnx.load("digits.onnx"))({"image": data["image"].reshape(-1, 8, 8, 1).astype(np.float32)})
     assert np.mean(logits.argmax(1) == data["label"]) > 0.8
