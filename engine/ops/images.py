@@ -146,7 +146,8 @@ def resize(
         return x
     require(0 not in lengths and max(size, default=0) <= _LONGEST_AXIS, "cannot reach this size", images)
     zooms, regions = _per_axis(scales, "scales", (len(axes),)), _per_axis(region, "region", (len(axes), 2))
-    require(all(zoom is None or zoom > 0 for zoom in zooms), "needs scales above 0")
+    fits = all(zoom is None or 1 / _LONGEST_AXIS <= zoom <= _LONGEST_AXIS for zoom in zooms)
+    require(fits, f"needs scales above 0, that shrink or grow within the limit of {_LONGEST_AXIS:,} times")
     outside = []
     for axis, along in zip(axes, map(_Axis, lengths, size, zooms, regions), strict=True):
         centres = along.sources(coordinates, np.float32 if method == "nearest" else np.float64)

@@ -55,6 +55,8 @@ PAST_A_LIMIT = {
     "calls": {"n": "abs(" * 150 + "1" + ")" * 150},
     "operators": {"n": "1" + " + 1" * 50_000},
     "a constant too large to fold": {"n": "zeros([reduce_sum(range(10 ** 10))])"},
+    "a range whose length overflows": {"n": "range(5, 0, -1e-320)"},
+    "a scale that overflows": {"n": "resize(ones([1, 4, 4, 1]), [2, 2], antialias=true, scales=[1e-320, 1])"},
     "rank": {"n": "zeros([" + "1, " * 17 + "])"},
 }
 SLOW_TO_FIND = {
