@@ -72,7 +72,8 @@ class OpenCLDevice(Device):
                 step = QueuedStep(compiled, self.driver, self.name)
         except DriverError as error:
             self.require_usable()
-            message = f"{self.name} could not compile this step: {str(error)[:2000]}"
+            cause = "\n".join([str(error), *getattr(error, "__notes__", [])])
+            message = f"{self.name} could not compile this step: {cause[:2000]}"
             raise TflError(message, help="--device numpy needs no driver", code="device") from None
         self.require_usable()
         step.constants = [self.keep(value) for value in constants]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import warnings
 from collections import defaultdict
@@ -54,10 +55,28 @@ def is_pocl(device: Any) -> bool:
     return "pocl" in device.platform.version.lower()
 
 
+def _vector_bytes(device: Any) -> int:
+    return 4 * int(max(device.native_vector_width_float, device.preferred_vector_width_float))
+
+
+def build_options(device: Any) -> str:
+    options = "-w -cl-std=CL1.2"
+    if is_gpu(device):
+        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        return options + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact)
+    if _vector_bytes(device) == 64 and re.search(r"PoCL 3\..*DISTRO", device.platform.version):
+        # These builds choose their built-in functions by the CPU's features, but compile for the CPU that LLVM names,
+        # and an old LLVM takes a Zen 4 for a Zen 3. The two then pass 64-byte vectors differently, which crashes or
+        # gives wrong values. PoCL has no option for this, but hands clang whatever tabs join to a -D.
+        features = (f"\t-target-feature\t+avx512{part}" for part in ("f", "cd", "bw", "dq", "vl"))
+        return options + " -DTFL_AVX512" + "".join(features)
+    return options
+
+
 def describe_target(device: Any) -> Target:
     """TFL_OPENCL_SCHEDULE=gpu or cpu overrides the device's kind, so that either schedule can be tested anywhere."""
     schedule = os.environ.get("TFL_OPENCL_SCHEDULE", "").lower()
-    vector_bytes = 4 * max(device.native_vector_width_float, device.preferred_vector_width_float)
+    vector_bytes = _vector_bytes(device)
     is_arm = os.uname().machine in ("arm64", "aarch64") if hasattr(os, "uname") else False
     cores = device.max_compute_units if is_gpu(device) else min(device.max_compute_units, usable_cores())
     return Target(
@@ -90,6 +109,7 @@ class Driver:
         self.context = cl.Context([device])
         self.queue = cl.CommandQueue(self.context)
         self.identity = f"{device.platform.version} {device.name} {device.driver_version}"
+        self.options = build_options(device)
         self._spare: dict[int, list[Buffer]] = defaultdict(list)
         self._programs: dict[str, Any] = {}
 
@@ -121,7 +141,7 @@ class Driver:
     def build(self, source: str) -> Any:
         """The program, from this process's own, or from the cache, or else compiled."""
         if source not in self._programs:
-            key = self.identity + source
+            key = self.identity + self.options + source
             program = self._load(recall("program", key))
             if program is None:
                 with _signals_held():
@@ -141,10 +161,12 @@ class Driver:
         return None
 
     def _built(self, program: Any) -> Any:
-        exact = self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        options = b"-w -cl-std=CL1.2" + b" -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact and is_gpu(self.device))
         with warnings.catch_warnings(action="ignore"):  # pyopencl warns about any output of the compiler.
-            program._build(options, [self.device])
+            try:
+                program._build(self.options.encode(), [self.device])
+            except DriverError as error:
+                error.add_note(program.get_build_info(self.device, cl.program_build_info.LOG).strip())
+                raise
         return program
 
 

@@ -19,6 +19,9 @@ HOW_TO_GET_A_DRIVER = (
     "or conda install -c conda-forge pocl"
 )
 _NO_LINKER = "PoCL needs the linker `ld` on the PATH; install binutils"
+_UNKNOWN_CPU = "this PoCL is older than the CPU; install a newer one: conda install -c conda-forge pocl"
+# It passes a wide vector to a built-in function, which a driver that mistakes the CPU gets wrong.
+_TEST_KERNEL = "kernel void probe(global float16 *p) { p[0] = fabs(p[0]) + TOKEN; }"
 _TIMEOUT_SECONDS = 120
 _MOST_ATTEMPTS = 8
 # tfl sets these itself.
@@ -107,7 +110,8 @@ class Probe:
                     devices, None if devices else "no OpenCL driver was found" if self._child.returncode == 0 else cause
                 )
             lacks_linker = "pocl" in devices[-1].description.lower() and not shutil.which("ld")
-            devices[-1] = devices[-1]._replace(problem=_NO_LINKER if lacks_linker else f"a test kernel failed: {cause}")
+            problem = _UNKNOWN_CPU if "unknown target CPU" in errors else f"a test kernel failed: {cause}"
+            devices[-1] = devices[-1]._replace(problem=_NO_LINKER if lacks_linker else problem)
             self._child = self._start(len(devices))
         return Survey(devices, None)
 
@@ -128,14 +132,12 @@ def _try_devices(first: int) -> None:
         print("tfl", json.dumps([index, found]), flush=True)
         opened = driver.Driver(device)
         # Unlike any kernel before it, so that a driver's cache cannot hide a missing linker.
-        token = int.from_bytes(os.urandom(3))
-        kernel = driver.cl._cl.Kernel(
-            opened.compile(f"kernel void probe(global int *p) {{ p[0] = {token}; }}"), "probe"
-        )
-        result = opened.upload(np.zeros(1, np.int32))
+        token, values = int.from_bytes(os.urandom(3)) // 2, np.arange(16, dtype=np.float32)
+        kernel = driver.cl._cl.Kernel(opened.compile(_TEST_KERNEL.replace("TOKEN", f"{token}.0f")), "probe")
+        result = opened.upload(-values)
         kernel.set_arg(0, result.buffer)
         driver.cl.enqueue_nd_range_kernel(opened.queue, kernel, (1,), (1,))
-        if result.to_host()[0] != token:
+        if not np.array_equal(result.to_host(), values + token):
             sys.exit("it gives a wrong result")
 
 

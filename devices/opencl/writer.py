@@ -270,7 +270,8 @@ class Writer:
         ] + [f"const int counter{i}" for i in range(len(self.counters))]
         qualifiers = f"kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))"
         if self.target.is_ticketed:
-            qualifiers = "static __attribute__((noinline))"
+            # Unless told the width, clang splits 64-byte vectors in two for Intel's CPUs, and tiles no longer fit.
+            qualifiers = f"static __attribute__((noinline, min_vector_width({8 * self.target.vector_bytes})))"
             parameters += ["const long item", "global char *restrict scratch"]
         source = "\n".join(
             [f"{qualifiers} void KERNEL({', '.join(parameters)}) {{", *self.declarations, *self.lines, "}"]

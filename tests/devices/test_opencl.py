@@ -46,6 +46,26 @@ def test_schedules_for_other_hardware_give_the_same_values(name):
     assert_close(actual, expected, 3e-5)
 
 
+def test_the_widest_vectors_reach_built_in_functions_whole():
+    feeds = {"x": np.random.default_rng(0).normal(size=(3, 40)).astype(np.float32)}
+    nodes = placeholders(feeds) | {
+        "best": "argmax(x, 1)",
+        "logs": "log(abs(x))",
+        "precise": "sqrt(abs(cast(x, float64)))",
+        "whole": "cast(x * 100, int64)",
+    }
+    assert_close(list(run(nodes, feeds, with_target(vector_bytes=64)).values()), list(run(nodes, feeds).values()))
+
+
+def test_a_driver_that_does_not_know_the_cpu_says_what_to_install(folder):
+    machine("opencl")
+    env = {"TFL_CACHE_DIR": str(folder), "POCL_EXTRA_BUILD_FLAGS": "-DX\t-tune-cpu\tnewer"}
+    devices = [d for d in tfl_process("devices", "--json", env=env).json["devices"] if "PoCL 3" in d["description"]]
+    if not devices:
+        pytest.skip("only PoCL 3 can be made to ask for an unknown CPU")
+    assert all("older than the CPU" in device["problem"] for device in devices)
+
+
 def test_float64_goes_to_numpy_where_the_device_lacks_it():
     session, plans = session_of({"x": "placeholder(float64, [])", "y": "x / 3"}, with_target(has_double=False)), []
     session.on_compile = plans.append
