@@ -8,6 +8,8 @@ import pytest
 from support import Outcome
 
 os.environ.pop("TFL_DEVICE", None)
+# On some CPUs TensorFlow turns to oneDNN, which gives an empty convolution the wrong shape and treats NaN differently.
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 
 
 @pytest.fixture
