@@ -86,12 +86,7 @@ def _in_order(w: Writer, batch: Sequence[Expr]) -> list[str]:
 def _along_vectors(w: Writer, batch: Sequence[Expr], lanes: int) -> list[str]:
     terms, (*outer, inner) = [reduction.args[0] for reduction in batch], batch[0].data[1]
     if len(batch) == 1 and inner.size >= _LONG_ROW and inner.size % (2 * lanes) == 0:
-        # The two halves go side by side: more chains of additions, and two streams for the memory to fetch ahead.
-        half, (whole,) = Var(inner.size // 2), batch
-        halves = [x.substitute(terms, {inner: half.index + start})[0] for start in (0, half.size)]
-        parts = [x.make("reduce", whole.dtype, [term], (whole.data[0], (*outer, half))) for term in halves]
-        first, second = _along_vectors(w, parts, lanes)
-        return [w.declare(f.register_type(whole.dtype), _combined(whole, first, second, 1))]
+        return [_in_chains(w, batch[0], lanes)]
     totals = [_start(w, reduction, lanes) for reduction in batch]
     w.hoist(terms, frozenset([*outer, inner]))
     with contextlib.ExitStack() as loops:
@@ -111,6 +106,25 @@ def _along_vectors(w: Writer, batch: Sequence[Expr], lanes: int) -> list[str]:
         ]
         _accumulate(w, batch, totals, terms, [lanes] * len(batch))
     return [_across_lanes(w, reduction, total, lanes) for reduction, total in zip(batch, totals, strict=True)]
+
+
+def _in_chains(w: Writer, whole: Expr, lanes: int) -> str:
+    """A long row as several reductions side by side, which hides the latency of each."""
+    op, (*outer, inner) = whole.data
+    if w.target.vector_bytes >= 64 and inner.size % (4 * lanes) == 0:
+        # With AVX-512, neighbouring vectors are faster. With AVX2, two streams for the memory to fetch ahead are.
+        block, lane = over = [Var(inner.size // (4 * lanes)), Var(lanes)]
+        positions = [(block.index * 4 + chain) * lanes + lane.index for chain in range(4)]
+    else:
+        (half,) = over = [Var(inner.size // 2)]
+        positions = [half.index + start for start in (0, half.size)]
+    parts = [
+        x.make("reduce", whole.dtype, x.substitute(whole.args, {inner: at}), (op, (*outer, *over))) for at in positions
+    ]
+    total, *others = _along_vectors(w, parts, lanes)
+    for other in others:
+        total = w.declare(f.register_type(whole.dtype), _combined(whole, total, other, 1))
+    return total
 
 
 def _across_lanes(w: Writer, reduction: Expr, total: str, lanes: int) -> str:

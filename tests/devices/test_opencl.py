@@ -175,7 +175,8 @@ def test_processes_share_one_cache_and_its_damage_costs_only_time(folder):
     run_at_once(1, Path(os.devnull, "unwritable"))
 
 
-def test_long_rows_and_windows_on_a_padded_input():
+@pytest.mark.parametrize("vector_bytes", [32, 64])
+def test_long_rows_and_windows_on_a_padded_input(vector_bytes):
     rng = np.random.default_rng(0)
     feeds = {
         "rows": rng.normal(size=(3, 2, 2048)),
@@ -188,8 +189,11 @@ def test_long_rows_and_windows_on_a_padded_input():
         "some": "reduce_any(rows > 3.3, 2)",
         "depthwise": "depthwise_conv2d(image, w, 2, SAME)",
         "pooled": "max_pool(image, 3, 1, SAME)",
+        "precise": "reduce_sum(cast(rows, float64), 2)",
+        "shares": "softmax(rows)",
     }
-    assert_close(list(run(nodes, feeds, "opencl").values()), list(run(nodes, feeds).values()))
+    device = with_target(vector_bytes=vector_bytes)
+    assert_close(list(run(nodes, feeds, device).values()), list(run(nodes, feeds).values()))
 
 
 def test_ctrl_c_while_the_driver_links_exits_130(folder):
