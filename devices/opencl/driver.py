@@ -108,8 +108,8 @@ class Driver:
         self.device = device
         self.context = cl.Context([device])
         self.queue = cl.CommandQueue(self.context)
-        self.identity = f"{device.platform.version} {device.name} {device.driver_version}"
         self.options = build_options(device)
+        self.identity = f"{device.platform.version} {device.name} {device.driver_version} {self.options}"
         self._spare: dict[int, list[Buffer]] = defaultdict(list)
         self._programs: dict[str, Any] = {}
 
@@ -141,7 +141,7 @@ class Driver:
     def build(self, source: str) -> Any:
         """The program, from this process's own, or from the cache, or else compiled."""
         if source not in self._programs:
-            key = self.identity + self.options + source
+            key = self.identity + source
             program = self._load(recall("program", key))
             if program is None:
                 with _signals_held():
