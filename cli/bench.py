@@ -14,15 +14,15 @@ import numpy as np
 from tfl.cli.main import CHECK_FAILED
 from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, shared_options
 from tfl.cli.ranks import current_world, on_workers
-from tfl.cli.rendering import note, print_json, print_table
 from tfl.cli.shared import Shared
+from tfl.cli.terminal import note, print_json, print_table
 from tfl.devices.discovery import usable_opencl
 from tfl.engine.graph.objective import build_objective
 from tfl.engine.program.world import ALONE, World
-from tfl.engine.runtime.benchmark import Benchmark
-from tfl.engine.runtime.inputs import dimension_sizes, generate_inputs
-from tfl.engine.runtime.lowering import Mode
 from tfl.engine.runtime.session import Session
+from tfl.engine.runtime.step_program import Mode
+from tfl.engine.tools.benchmark import Benchmark
+from tfl.engine.tools.made_up_inputs import dimension_sizes, generate_inputs
 from tfl.graphio.diagnostics import TflError, byte_size, counted, listed
 from tfl.graphio.files import decode_text, read_bytes
 

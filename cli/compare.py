@@ -9,13 +9,13 @@ import click
 
 from tfl.cli.main import CHECK_FAILED
 from tfl.cli.options import GRAPH, RESTORING, SESSION, shared_options
-from tfl.cli.rendering import print_diagnostics, print_json, printable
 from tfl.cli.shared import Shared
+from tfl.cli.terminal import print_diagnostics, print_json, printable
 from tfl.engine.graph.nodes import error_at
-from tfl.engine.runtime.comparing import Difference, Tolerance, first_difference
-from tfl.engine.runtime.inputs import dimension_sizes, generate_inputs
-from tfl.engine.runtime.lowering import Mode
 from tfl.engine.runtime.session import Session, on_this_worker
+from tfl.engine.runtime.step_program import Mode
+from tfl.engine.tools.comparison import Difference, Tolerance, first_difference
+from tfl.engine.tools.made_up_inputs import dimension_sizes, generate_inputs
 from tfl.graphio.diagnostics import Diagnostic
 
 

@@ -8,7 +8,7 @@ import click
 from click.shell_completion import CompletionItem, get_completion_class
 
 from tfl.cli.options import shared_options
-from tfl.cli.rendering import print_json
+from tfl.cli.terminal import print_json
 
 _FILES = ("FILE", "FILE...", "IN", "OUT", "A", "[B]")  # By how the help shows a parameter.
 

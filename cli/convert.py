@@ -9,16 +9,16 @@ from typing import Any
 import click
 
 from tfl.cli.options import GRAPH, RESTORING, check_graph_output, shared_options
-from tfl.cli.rendering import note, print_json, warn
 from tfl.cli.shared import Shared
+from tfl.cli.terminal import note, print_json, warn
 from tfl.engine.graph.build import build_graph
-from tfl.graphio.converting import document_data, tensor_file_beside
+from tfl.graphio.data.results import write_safetensors
 from tfl.graphio.diagnostics import warning
-from tfl.graphio.document import Document, read_document
 from tfl.graphio.files import write_text
-from tfl.graphio.importing import WEIGHTS, import_with_extra, is_model_file
-from tfl.graphio.printing import graph_text
-from tfl.graphio.results import write_safetensors
+from tfl.graphio.importers.formats import WEIGHTS, import_with_extra, is_model_file
+from tfl.graphio.syntax.conversion import document_data, tensor_file_beside
+from tfl.graphio.syntax.document import Document, read_document
+from tfl.graphio.syntax.printer import graph_text
 
 _MARK = "tfl_imported"  # Not `optimize`'s, which would otherwise replace weights that the converted graph needs.
 
@@ -70,9 +70,9 @@ def _report(shared: Shared, output: str, weights: Path | None) -> None:
 
 def _export(shared: Shared, file: str, target: Path) -> Path | None:
     """Gives the file of weights, if they need one."""
-    from tfl.engine.runtime.inputs import check_dimensions
+    from tfl.engine.tools.made_up_inputs import check_dimensions
 
-    exporter = import_with_extra("tfl.engine.exporting.exporter", "onnx", f"writing {target}")
+    exporter = import_with_extra("tfl.engine.export.exporter", "onnx", f"writing {target}")
     graph = shared.graph(file)
     check_dimensions(graph, shared.dims)
     model = exporter.export_model(

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from tfl.cli.options import shared_options
-from tfl.cli.rendering import print_json, print_table
+from tfl.cli.terminal import print_json, print_table
 from tfl.devices.discovery import describe_devices
 from tfl.graphio.diagnostics import byte_size
 

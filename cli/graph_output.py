@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tfl.engine.optimizer.driver import Optimized
-from tfl.engine.optimizer.listing import Listing
-from tfl.graphio.converting import tensor_file_beside
+from tfl.engine.optimizer.graph_writer import Listing
+from tfl.engine.optimizer.passes import Optimized
+from tfl.graphio.data.results import write_safetensors
 from tfl.graphio.diagnostics import SourceFile
-from tfl.graphio.document import Document, parse_document
 from tfl.graphio.files import write_text
-from tfl.graphio.printing import graph_text
-from tfl.graphio.results import write_safetensors
+from tfl.graphio.syntax.conversion import tensor_file_beside
+from tfl.graphio.syntax.document import Document, parse_document
+from tfl.graphio.syntax.printer import graph_text
 
 _MARK = "tfl_constants"
 

@@ -107,7 +107,7 @@ def attempt(arguments: list[str]) -> Ending:
 def _explained(error: Exception) -> str:
     import traceback
 
-    from tfl.cli.rendering import render_diagnostics
+    from tfl.cli.terminal import render_diagnostics
     from tfl.graphio.diagnostics import Diagnostic, TflError
 
     if isinstance(error, TflError):

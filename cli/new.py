@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 from tfl.cli.options import PATH, shared_options
-from tfl.cli.rendering import print_json, print_table
+from tfl.cli.terminal import print_json, print_table
 from tfl.graphio.diagnostics import TflError, suggest
-from tfl.graphio.document import read_document
 from tfl.graphio.files import atomic_file, writing
+from tfl.graphio.syntax.document import read_document
 from tfl.samples import sample_files, sample_graphs
 
 

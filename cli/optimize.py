@@ -14,16 +14,16 @@ from tfl.cli.compare import explained, in_one_process
 from tfl.cli.graph_output import GraphOutput
 from tfl.cli.main import CHECK_FAILED
 from tfl.cli.options import GRAPH, PATH, check_graph_output, shared_options
-from tfl.cli.rendering import print_diagnostics, print_json, print_table, warn
 from tfl.cli.shared import Shared
+from tfl.cli.terminal import print_diagnostics, print_json, print_table, warn
 from tfl.devices.discovery import Machine
 from tfl.engine.graph.build import build_graph
-from tfl.engine.optimizer.driver import PASSES, Setting, optimize
-from tfl.engine.optimizer.verifying import verify
-from tfl.engine.runtime.inputs import dimension_sizes
-from tfl.engine.runtime.measuring import totals
-from tfl.engine.runtime.restoring import open_checkpoint, restored_variables
+from tfl.engine.optimizer.passes import PASSES, Setting, optimize
+from tfl.engine.optimizer.verification import verify
 from tfl.engine.runtime.session import HostOnly
+from tfl.engine.runtime.snapshots import open_checkpoint, restored_variables
+from tfl.engine.tools.made_up_inputs import dimension_sizes
+from tfl.engine.tools.node_costs import totals
 from tfl.graphio.diagnostics import Diagnostic, byte_size, suggest
 
 

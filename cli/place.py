@@ -12,23 +12,23 @@ import click
 from tfl.cli.bench import generated_step
 from tfl.cli.graph_output import GraphOutput
 from tfl.cli.options import GRAPH, PATH, POSITIVE, check_graph_output, shared_options
-from tfl.cli.rendering import note, print_json, print_table
 from tfl.cli.shared import Shared
+from tfl.cli.terminal import note, print_json, print_table
 from tfl.devices.discovery import Machine
 from tfl.devices.topology import cluster_topology, every_device, open_topology
 from tfl.engine.graph.nodes import Graph, is_automatic
 from tfl.engine.graph.objective import build_objective
-from tfl.engine.optimizer.driver import Setting, optimize
-from tfl.engine.placement.annotating import Wiring, choices_by_node, gradient_crossings, set_devices
+from tfl.engine.optimizer.passes import Setting, optimize
+from tfl.engine.placement.crossings import Wiring, choices_by_node, gradient_crossings, set_devices
+from tfl.engine.placement.measurements import measure_site
 from tfl.engine.placement.placer import Placer
-from tfl.engine.placement.timing import measure_site
-from tfl.engine.runtime.inputs import blank_inputs, dimension_sizes
-from tfl.engine.runtime.lowering import Mode, lower
 from tfl.engine.runtime.session import HostOnly, Session
-from tfl.engine.runtime.simplifying import simplified
+from tfl.engine.runtime.simplified_step import simplified
+from tfl.engine.runtime.step_program import Mode, lower
+from tfl.engine.tools.made_up_inputs import blank_inputs, dimension_sizes
 from tfl.engine.training.job import training_mode
-from tfl.graphio.clusters import read_cluster
 from tfl.graphio.diagnostics import TflError, byte_size
+from tfl.graphio.syntax.cluster_file import read_cluster
 
 
 @click.command("place")

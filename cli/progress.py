@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from tfl.cli.rendering import format_measures, note, use_colour
+from tfl.cli.terminal import format_measures, note, use_colour
 from tfl.engine.training.loop import Progress
 
 _LOG_LINES = 10

@@ -43,7 +43,7 @@ def on_workers(command: Callable[..., Any]) -> Callable[..., Any]:
             return command(**options)
         if _world.size > 1:
             raise click.UsageError(f"--workers is {workers}, and this was started as {_world.size} ranks; leave it out")
-        from tfl.cli.launching import launch
+        from tfl.cli.launcher import launch
 
         return launch(workers or 1, click.get_current_context().obj)
 
@@ -53,7 +53,7 @@ def on_workers(command: Callable[..., Any]) -> Callable[..., Any]:
 def as_rank(work: Callable[[], Ending]) -> Ending:
     """Only rank 0 prints. Whichever ranks fail, one message is shown, and all end with one code."""
     global _world
-    from tfl.cli.launching import MPI_HELP, Lifeline
+    from tfl.cli.launcher import MPI_HELP, Lifeline
     from tfl.cli.main import FAILED, Ending
 
     lifeline = Lifeline()

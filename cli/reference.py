@@ -7,10 +7,10 @@ import textwrap
 import click
 
 from tfl.cli.options import shared_options
-from tfl.cli.rendering import print_json
+from tfl.cli.terminal import print_json
 from tfl.engine.graph.reference import entries, find_entry, markdown
 from tfl.engine.graph.schema import graph_schema
-from tfl.graphio.literals import to_json
+from tfl.graphio.data.literals import to_json
 
 
 @click.command("ops")

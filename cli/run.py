@@ -15,17 +15,17 @@ import numpy as np
 
 from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, pairs_option, shared_options
 from tfl.cli.ranks import current_world, on_workers
-from tfl.cli.rendering import print_json, printable
 from tfl.cli.shared import Shared
+from tfl.cli.terminal import print_json, printable
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.runtime.feeds import feed_target
-from tfl.engine.runtime.inputs import check_dimensions
-from tfl.engine.runtime.lowering import Mode
 from tfl.engine.runtime.session import Session
+from tfl.engine.runtime.step_program import Mode
+from tfl.engine.tools.made_up_inputs import check_dimensions
+from tfl.graphio.data.literals import json_value, to_json
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.files import require_writable, write_text
-from tfl.graphio.literals import json_value, to_json
 
 Results = dict[str, Any]
 Runner = Callable[[list[str], Mapping[str, Any]], Results]
@@ -103,19 +103,19 @@ def run_command(
             if output is None:
                 (print_json if shared.as_json else _print_raw if raw else _print_results)(results)
         if output and not world.rank:
-            from tfl.graphio.results import write_results
+            from tfl.graphio.data.results import write_results
 
             write_results(output, results)
     if save:
-        from tfl.engine.runtime.restoring import snapshot
-        from tfl.graphio.checkpoint import write_checkpoint
+        from tfl.engine.runtime.snapshots import snapshot
+        from tfl.graphio.data.checkpoints import write_checkpoint
 
         classes = checkpoint.state.get("classes", {}) if checkpoint else {}
         saved = snapshot(graph, session.values(), step=session.step, classes=classes)
         if not world.rank:
             write_checkpoint(save, saved)
     if trace:
-        from tfl.engine.runtime.benchmark import chrome_trace
+        from tfl.engine.tools.benchmark import chrome_trace
 
         timings = world.gather(session.timings or [])
         if not world.rank:
@@ -125,7 +125,7 @@ def run_command(
 def _runner(session: Session, mode: Mode, batch_size: int | None) -> Runner:
     if batch_size is None:
         return lambda fetches, feeds: session.run(fetches, feeds, mode)
-    from tfl.engine.runtime.streaming import run_in_batches
+    from tfl.engine.runtime.batches import run_in_batches
 
     return lambda fetches, feeds: run_in_batches(session, fetches, feeds, mode, batch_size)
 

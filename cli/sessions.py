@@ -11,9 +11,9 @@ import numpy as np
 
 from tfl.cli.plugins import load_installed
 from tfl.cli.shared import Shared
-from tfl.engine.runtime.lowering import Mode
-from tfl.engine.runtime.restoring import snapshot
-from tfl.graphio.checkpoint import write_checkpoint
+from tfl.engine.runtime.snapshots import snapshot
+from tfl.engine.runtime.step_program import Mode
+from tfl.graphio.data.checkpoints import write_checkpoint
 
 _EXPECTED_STEPS = 1000  # What `auto` is told.
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tfl.cli.ranks import current_world
-from tfl.cli.rendering import note, warn
+from tfl.cli.terminal import note, warn
 from tfl.engine.program.world import ALONE, World
 from tfl.graphio.diagnostics import listed
 
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from tfl.engine.graph.nodes import Graph
     from tfl.engine.runtime.partition import Plan
     from tfl.engine.runtime.session import Session
-    from tfl.graphio.checkpoint import Checkpoint
-    from tfl.graphio.document import Document
-    from tfl.graphio.train_section import Source
+    from tfl.graphio.data.checkpoints import Checkpoint
+    from tfl.graphio.syntax.document import Document
+    from tfl.graphio.syntax.train_section import Source
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Shared:
             raise click.UsageError("give --device or --devices, not both")
 
     def document(self, file: str) -> Document:
-        from tfl.graphio.document import read_document
+        from tfl.graphio.syntax.document import read_document
 
         document = read_document(file, self.roots)
         for name, text in self.replacements.items():
@@ -81,7 +81,7 @@ class Shared:
     def checkpoint(self) -> Checkpoint | None:
         if self.restore is None:
             return None
-        from tfl.engine.runtime.restoring import open_checkpoint
+        from tfl.engine.runtime.snapshots import open_checkpoint
 
         return open_checkpoint(self.restore, warn)
 
@@ -108,7 +108,7 @@ class Shared:
         if self.verbose:
             session.on_compile = _describe
         if checkpoint and self.restore:
-            from tfl.engine.runtime.restoring import restored_variables
+            from tfl.engine.runtime.snapshots import restored_variables
 
             session.variables |= restored_variables(graph, checkpoint, self.restore, self.restore_skip)
         return session
@@ -118,7 +118,7 @@ class Shared:
         if not self.feeds:
             return {}
         from tfl.engine.runtime.feeds import parse_feed
-        from tfl.graphio.tensors import read_archive
+        from tfl.graphio.data.tensors import read_archive
 
         files = [text for text in self.feeds if "=" not in text or os.path.isfile(text)]
         for text in files:
@@ -132,7 +132,7 @@ class Shared:
         }
 
     def sources(self, key: str) -> dict[str, Source]:
-        from tfl.graphio.sources import parse_source
+        from tfl.graphio.data.sources import parse_source
 
         return {
             name: parse_source(text.removeprefix("@"), f"--{key} {name}") for name, text in getattr(self, key).items()

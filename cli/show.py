@@ -10,21 +10,21 @@ from typing import Any
 import click
 
 from tfl.cli.options import GRAPH, PATH, shared_options
-from tfl.cli.rendering import note, print_json, print_table, printable, warn
 from tfl.cli.shared import Shared
+from tfl.cli.terminal import note, print_json, print_table, printable, warn
 from tfl.engine.graph.build import build_graph
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import dtype_name
-from tfl.engine.runtime.describing import drawn_nodes, drawn_roots, summarize
-from tfl.engine.runtime.restoring import open_checkpoint
-from tfl.graphio.checkpoint import Checkpoint
+from tfl.engine.runtime.snapshots import open_checkpoint
+from tfl.engine.tools.description import drawn_nodes, drawn_roots, summarize
+from tfl.graphio.data.checkpoints import Checkpoint
+from tfl.graphio.data.sources import TABLE_SUFFIXES, read_contents
+from tfl.graphio.data.tensors import format_suffix, holds_tensors
 from tfl.graphio.diagnostics import byte_size, counted
-from tfl.graphio.drawing.graphviz import dot_text, run_dot
-from tfl.graphio.drawing.page import page_text
 from tfl.graphio.files import require_writable, write_text, writing
-from tfl.graphio.sources import TABLE_SUFFIXES, read_contents
-from tfl.graphio.tensors import format_suffix, holds_tensors
+from tfl.graphio.reports.drawing.graphviz import dot_text, run_dot
+from tfl.graphio.reports.drawing.page import page_text
 
 _DRAWINGS = (".html", ".svg", ".dot")
 
@@ -73,7 +73,7 @@ def _draw(graph: Graph, shared: Shared, output: Path | None, logdir: Path | None
         if str(output) != "-":
             note(f"wrote {output}")
     if logdir:
-        from tfl.graphio.events import EventFile
+        from tfl.graphio.reports.events import EventFile
 
         with writing(logdir):
             logdir.mkdir(parents=True, exist_ok=True)

@@ -13,11 +13,11 @@ import click
 
 from tfl.cli.options import DATA, GRAPH, PATH, POSITIVE, RESTORING, SESSION, shared_options
 from tfl.cli.ranks import current_world, on_workers
-from tfl.cli.rendering import format_measures, note, print_diagnostics, print_json, warn
 from tfl.cli.shared import Shared
+from tfl.cli.terminal import format_measures, note, print_diagnostics, print_json, warn
 from tfl.engine.graph.objective import OPTIMIZER_SCOPE, build_objective
-from tfl.engine.runtime.lowering import Mode
-from tfl.engine.runtime.restoring import restored_variables
+from tfl.engine.runtime.snapshots import restored_variables
+from tfl.engine.runtime.step_program import Mode
 from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.job import Overrides, batch_size_for, check_data, evaluation_data, measures, plan_job
 from tfl.engine.training.steps import evaluate, shared_out

@@ -8,8 +8,8 @@ import click
 
 from tfl.cli.main import FAILED
 from tfl.cli.options import DATA, GRAPH, RESTORING, shared_options
-from tfl.cli.rendering import github_annotation, note, print_diagnostics, print_json, printable
 from tfl.cli.shared import Shared
+from tfl.cli.terminal import github_annotation, note, print_diagnostics, print_json, printable
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.runtime.validation import collecting, validate
 from tfl.graphio.diagnostics import Diagnostic, counted

@@ -13,8 +13,8 @@ from tfl.engine.placement.sites import Site, Topology
 from tfl.engine.program.calls import HOST
 from tfl.engine.program.ir import Instr
 from tfl.engine.runtime.device import Device, Rates
-from tfl.graphio.clusters import Cluster, Described, Links
 from tfl.graphio.diagnostics import TflError, counted, suggest
+from tfl.graphio.syntax.cluster_file import Cluster, Described, Links
 
 _LOCAL_LINKS = Links(latency_us=30)  # Mostly the time to wake a thread.
 

@@ -9,16 +9,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tfl.engine.graph.builder import GiveUp
+from tfl.engine.graph.definition_order import Evaluation, Task
 from tfl.engine.graph.expansion import Expander
 from tfl.engine.graph.nodes import Graph, Node, Value, in_order
-from tfl.engine.graph.scheduler import Evaluation, Task
 from tfl.engine.graph.scopes import Naming, Owner, Place, has_failed
 from tfl.engine.program.ir import Tensor
 from tfl.graphio.diagnostics import Diagnostic, TflError, did_you_mean
-from tfl.graphio.document import Document
-from tfl.graphio.fields import Reference
 from tfl.graphio.limits import MAX_OPERATOR_CHAIN
-from tfl.graphio.train_section import Phase
+from tfl.graphio.syntax.document import Document
+from tfl.graphio.syntax.fields import Reference
+from tfl.graphio.syntax.train_section import Phase
 
 
 def build_graph(document: Document) -> Graph:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfl.engine.graph.nodes import UNKNOWN, Body, Graph, Node, Ref, Value, diagnostic_at, needed_by, refs_in
 from tfl.engine.graph.scopes import FAILED, Naming, Place, has_failed
-from tfl.engine.graph.tracing import Tracer
+from tfl.engine.graph.tracer import Tracer
 from tfl.engine.ops.arguments import CONVERTERS
 from tfl.engine.ops.registry import OPS
 from tfl.engine.ops.step import Variable
@@ -18,9 +18,9 @@ from tfl.engine.program.dims import NotKnownYet, format_shape, is_symbolic, shap
 from tfl.engine.program.dtypes import Array, dtype_name
 from tfl.engine.program.errors import OpError
 from tfl.graphio.diagnostics import Diagnostic, Location, TflError
-from tfl.graphio.document import Document
 from tfl.graphio.files import confined_path
 from tfl.graphio.limits import MAX_NODES
+from tfl.graphio.syntax.document import Document
 
 MOST_ERRORS = 100
 _FORECAST_MARGIN = 2  # The copies of a place need not all be as large as the first.
@@ -34,7 +34,7 @@ class GraphBuilder:
     def __init__(self, document: Document) -> None:
         @functools.cache
         def load_from(source: str, file: str, key: str | None) -> Array:
-            from tfl.graphio.tensors import read_constant
+            from tfl.graphio.data.tensors import read_constant
 
             return read_constant(confined_path(file, Path(source).parent, document.roots), key)
 

@@ -12,10 +12,10 @@ from tfl.engine.graph.scopes import (
     visible_documents,
 )
 from tfl.engine.ops.registry import ALIASES, REQUIRED, Op, find_op, public_ops
-from tfl.graphio.definitions import RETURN, Block, Definition
 from tfl.graphio.diagnostics import Location, TflError, counted, did_you_mean, listed
-from tfl.graphio.document import Document
-from tfl.graphio.expressions import Call, Expression, ListOf, Name
+from tfl.graphio.syntax.definitions import RETURN, Block, Definition
+from tfl.graphio.syntax.document import Document
+from tfl.graphio.syntax.expressions import Call, Expression, ListOf, Name
 
 EVERY_CALL = ("device", "after", "collections")
 

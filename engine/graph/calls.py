@@ -14,10 +14,10 @@ from tfl.engine.graph.callees import (
     match_arguments,
     op_arguments,
 )
+from tfl.engine.graph.definition_order import Evaluation, Lull
 from tfl.engine.graph.device_names import parse_device
 from tfl.engine.graph.forecast import alike_calls, least_size
 from tfl.engine.graph.nodes import Body, CallSite, Ref, Value, refs_in
-from tfl.engine.graph.scheduler import Evaluation, Lull
 from tfl.engine.graph.scopes import (
     FAILED,
     Frame,
@@ -27,10 +27,10 @@ from tfl.engine.graph.scopes import (
     has_failed,
 )
 from tfl.engine.ops.registry import OPS, Op
-from tfl.graphio.definitions import RETURN
 from tfl.graphio.diagnostics import Location, TflError
-from tfl.graphio.expressions import NAMED_NUMBERS, Call, Expression, Literal, Name
 from tfl.graphio.limits import MAX_NESTING
+from tfl.graphio.syntax.definitions import RETURN
+from tfl.graphio.syntax.expressions import NAMED_NUMBERS, Call, Expression, Literal, Name
 
 if TYPE_CHECKING:
     from tfl.engine.graph.expansion import Expander

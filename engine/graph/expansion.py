@@ -8,18 +8,18 @@ from collections.abc import Iterator
 
 from tfl.engine.graph.builder import GraphBuilder
 from tfl.engine.graph.calls import AS_PASSED, expand_call
+from tfl.engine.graph.definition_order import Evaluation, Lull, Scheduler, Task
 from tfl.engine.graph.forecast import alike_calls, checked_list
 from tfl.engine.graph.nodes import UNKNOWN, Dimension, Ref, Value, refs_in
-from tfl.engine.graph.scheduler import Evaluation, Lull, Scheduler, Task
 from tfl.engine.graph.scopes import FAILED, Binding, Frame, Naming, Owner, Place, Word, has_failed
 from tfl.engine.ops.arguments import WORDS, find_word
 from tfl.engine.ops.registry import find_op
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.ir import Tensor
-from tfl.graphio.definitions import RETURN, Definition
 from tfl.graphio.diagnostics import Location, TflError, counted, did_you_mean
-from tfl.graphio.document import Document
-from tfl.graphio.expressions import (
+from tfl.graphio.syntax.definitions import RETURN, Definition
+from tfl.graphio.syntax.document import Document
+from tfl.graphio.syntax.expressions import (
     NAMED_NUMBERS,
     Call,
     Comprehension,

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from tfl.engine.graph.callees import Callee, lookup
 from tfl.engine.graph.nodes import Value
 from tfl.graphio.diagnostics import Location, TflError
-from tfl.graphio.expressions import Call, Expression, ListOf, Literal, Name
 from tfl.graphio.limits import MAX_NESTING, MAX_NODES
+from tfl.graphio.syntax.expressions import Call, Expression, ListOf, Literal, Name
 
 _MOST_ALIKE = 10  # The more calls of one block there are, the less one of them says about the others.
 

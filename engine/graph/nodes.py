@@ -13,7 +13,7 @@ from tfl.engine.ops.step import Variable
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Origin
 from tfl.graphio.diagnostics import Diagnostic, Location, TflError, did_you_mean
-from tfl.graphio.document import Document
+from tfl.graphio.syntax.document import Document
 
 
 class Pending(Enum):

@@ -12,7 +12,7 @@ from tfl.engine.ops.calculus import matches
 from tfl.engine.ops.optimizers import OPTIMIZERS
 from tfl.engine.ops.registry import OPS
 from tfl.graphio.diagnostics import Location, TflError, did_you_mean, suggest
-from tfl.graphio.train_section import Phase, TrainSection
+from tfl.graphio.syntax.train_section import Phase, TrainSection
 
 OPTIMIZER_SCOPE = "train/optimizer"  # Its state is kept under this name in checkpoints.
 LOSS_CHECK = "train/loss"

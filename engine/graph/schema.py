@@ -6,7 +6,7 @@ from typing import Any
 
 from tfl.engine.graph.reference import entries
 from tfl.engine.ops.optimizers import OPTIMIZERS
-from tfl.graphio.document import FORMAT_VERSION
+from tfl.graphio.syntax.document import FORMAT_VERSION
 
 Schema = dict[str, Any]
 

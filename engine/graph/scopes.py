@@ -10,12 +10,12 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
+from tfl.engine.graph.definition_order import Task
 from tfl.engine.graph.nodes import Body, CallSite, Ref, Value
-from tfl.engine.graph.scheduler import Task
-from tfl.graphio.definitions import Block
 from tfl.graphio.diagnostics import SourceFile
-from tfl.graphio.document import Document, parse_document
-from tfl.graphio.expressions import Name
+from tfl.graphio.syntax.definitions import Block
+from tfl.graphio.syntax.document import Document, parse_document
+from tfl.graphio.syntax.expressions import Name
 
 
 class Failure(Enum):

@@ -10,7 +10,7 @@ from tfl.engine.ops import (  # noqa: F401  In the order of the reference.
     reductions,
     shapes,
     indexing,
-    scattering,
+    scatter,
     linear_algebra,
     networks,
     convolutions,

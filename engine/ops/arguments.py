@@ -17,8 +17,8 @@ from tfl.engine.program.dims import is_negative, is_symbolic, shapes_differ
 from tfl.engine.program.dtypes import DTYPES, FLOAT64, INT64, STRING, UINT64
 from tfl.engine.program.elementwise import literal, same_type
 from tfl.engine.program.errors import OpError, require
-from tfl.engine.program.folding import MOST_FOLDED, evaluate
 from tfl.engine.program.ir import Known, Tensor, ancestors, constant
+from tfl.engine.program.static_values import MOST_FOLDED, evaluate
 from tfl.graphio.diagnostics import suggest
 from tfl.graphio.limits import MAX_RANK
 

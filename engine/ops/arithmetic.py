@@ -13,9 +13,9 @@ from tfl.engine.program.checks import fail_if
 from tfl.engine.program.dims import shapes_differ
 from tfl.engine.program.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, STRING, DType
 from tfl.engine.program.errors import OpError, require
-from tfl.engine.program.folding import constant_value, is_sizes
 from tfl.engine.program.ir import Tensor
 from tfl.engine.program.primitives import composite
+from tfl.engine.program.static_values import constant_value, is_sizes
 
 FAMILY = "Arithmetic"
 

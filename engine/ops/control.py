@@ -16,8 +16,8 @@ from tfl.engine.program.dims import format_shape, shapes_differ
 from tfl.engine.program.dtypes import BOOL, INT32, INT64
 from tfl.engine.program.elementwise import adapt, cast, equal, same_type, select, settle
 from tfl.engine.program.errors import OpError, require, require_equal, type_name
-from tfl.engine.program.folding import constant_value, evaluate
 from tfl.engine.program.ir import Known, Tensor, constant, next_serial
+from tfl.engine.program.static_values import constant_value, evaluate
 from tfl.graphio.diagnostics import TflError
 
 FAMILY = "Control"

@@ -25,8 +25,8 @@ from tfl.engine.program.dims import (
 from tfl.engine.program.dtypes import INT32, INT64, INTEGERS, NUMBERS, NUMBERS_OR_BOOLEANS
 from tfl.engine.program.elementwise import broadcast_shape, cast, not_equal, select, settle, typed
 from tfl.engine.program.errors import OpError, normalize_axis, require, require_family
-from tfl.engine.program.folding import constant_value
 from tfl.engine.program.ir import Known, Tensor, constant
+from tfl.engine.program.static_values import constant_value
 
 FAMILY = "Shapes"
 _PAST_ANY_AXIS = 2**56

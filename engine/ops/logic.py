@@ -9,8 +9,8 @@ from tfl.engine.program import elementwise as e
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dtypes import BOOLEANS, FLOATS
 from tfl.engine.program.errors import require_family
-from tfl.engine.program.folding import constant_value
 from tfl.engine.program.ir import Tensor
+from tfl.engine.program.static_values import constant_value
 
 FAMILY = "Logic"
 

@@ -25,8 +25,8 @@ from tfl.engine.program.elementwise import (
     typed,
 )
 from tfl.engine.program.errors import OpError, require
-from tfl.engine.program.folding import constant_value
 from tfl.engine.program.ir import Origin, Tensor, on_behalf_of
+from tfl.engine.program.static_values import constant_value
 from tfl.graphio.diagnostics import suggest
 
 

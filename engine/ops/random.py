@@ -26,8 +26,8 @@ from tfl.engine.program.elementwise import (
     typed,
 )
 from tfl.engine.program.errors import require
-from tfl.engine.program.folding import constant_value
 from tfl.engine.program.ir import Operand, Tensor, constant
+from tfl.engine.program.static_values import constant_value
 
 FAMILY = "Random"
 _MANTISSA_BITS = {FLOAT16: 10, FLOAT32: 23, FLOAT64: 52}

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from tfl.engine.graph.nodes import Body, Dimension, Graph, Node, Ref, Value, is_automatic, refs_in
-from tfl.engine.graph.tracing import Tracer, dependencies
+from tfl.engine.graph.tracer import Tracer, dependencies
 from tfl.engine.ops.registry import OPS
 from tfl.engine.program.dtypes import Array, dtype_name
-from tfl.engine.program.folding import constant_value
 from tfl.engine.program.ir import Tensor
+from tfl.engine.program.static_values import constant_value
 
 WRITES = ("assign", "assign_add", "assign_sub", "minimize")
 

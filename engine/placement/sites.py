@@ -11,7 +11,7 @@ from tfl.engine.program import cost
 from tfl.engine.program.calls import HOST
 from tfl.engine.program.ir import Instr, bodies
 from tfl.engine.runtime.device import Rates
-from tfl.graphio.clusters import Links
+from tfl.graphio.syntax.cluster_file import Links
 
 
 class Site(NamedTuple):

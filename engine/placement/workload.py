@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from tfl.engine.graph.nodes import Body, Graph, Node, placed_with
 from tfl.engine.program import cost
 from tfl.engine.program.ir import Instr, Origin, Tensor, bodies
-from tfl.engine.runtime.cutting import Item, rough_seconds
 from tfl.engine.runtime.partition import SOURCES
-from tfl.engine.runtime.simplifying import Simplified
+from tfl.engine.runtime.segments import Item, rough_seconds
+from tfl.engine.runtime.simplified_step import Simplified
 
 Leader = Callable[[Origin | None], Origin | None]
 

@@ -11,8 +11,8 @@ from tfl.engine.program import dtypes
 from tfl.engine.program.dims import Shape, is_symbolic
 from tfl.engine.program.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Family, dtype_name, misfit
 from tfl.engine.program.errors import OpError, require_family, type_name
-from tfl.engine.program.folding import constant_value
 from tfl.engine.program.ir import Operand, Tensor, constant, emit
+from tfl.engine.program.static_values import constant_value
 
 _FLOAT_FUNCTIONS = (
     *("divide", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "asin", "acos", "atan"),

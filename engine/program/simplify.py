@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tfl.engine.program.channel_scales import fold_scales
+from tfl.engine.program.dead_results import prune_loops
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, can_skip_cast
 from tfl.engine.program.elementwise import ELEMENTWISE, broadcast_shape
@@ -24,9 +26,7 @@ from tfl.engine.program.ir import (
 )
 from tfl.engine.program.layout import defer_transposes, has_channels_first
 from tfl.engine.program.primitives import slice_axis
-from tfl.engine.program.pruning import prune_loops
 from tfl.engine.program.reference import REFERENCE, kernel_for
-from tfl.engine.program.scaling import fold_scales
 
 _MARKERS = ("identity", "stop_gradient", "composite")  # Only differentiation needs these.
 _MOVES = ("reshape", "transpose", "broadcast", "slice", "windows")

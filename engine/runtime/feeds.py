@@ -15,9 +15,9 @@ from tfl.engine.graph.nodes import UNKNOWN, Graph, Ref, error_at
 from tfl.engine.program.dims import Shape, differ, dimension_name, format_shape, is_symbolic
 from tfl.engine.program.dtypes import DTYPES, FLOAT32, FLOAT64, INT32, INT64, STRING, Array, DType, dtype_name, misfit
 from tfl.engine.program.ir import Tensor
+from tfl.graphio.data.literals import array_of, parse_literal
+from tfl.graphio.data.tensors import native
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.literals import array_of, parse_literal
-from tfl.graphio.tensors import native
 
 
 def feed_target(graph: Graph, name: str, purpose: str = "--feed") -> Ref:
@@ -132,7 +132,7 @@ def parse_feed(graph: Graph, name: str, text: str, classes: dict[str, list[str]]
 
 def _read_feed(ref: Ref, text: str, classes: dict[str, list[str]]) -> Array:
     """A data source in the shape that `ref` takes. It stays mapped if it is large."""
-    from tfl.graphio.sources import open_source, parse_source
+    from tfl.graphio.data.sources import open_source, parse_source
 
     values = open_source(parse_source(text, f"--feed {ref.name}"), Path(), declared_dtype(ref) == STRING, classes)
     declared = declared_shape(ref)

@@ -12,9 +12,9 @@ from tfl.engine.program.cost import VIEWS, peak_bytes
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, bodies
-from tfl.engine.runtime.cutting import Item, cut, rough_seconds
 from tfl.engine.runtime.dataflow import Dataflow, Segment, Transfer
 from tfl.engine.runtime.device import Device, Devices, Lifetimes, Remote, Stored, Timing
+from tfl.engine.runtime.segments import Item, cut, rough_seconds
 from tfl.graphio.diagnostics import TflError, byte_size, counted
 
 SOURCES = ("constant", "iota")  # Made again in each segment that uses them.

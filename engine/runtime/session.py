@@ -20,9 +20,9 @@ from tfl.engine.program.simplify import simplify
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Device, Devices, Remote, Stored, Timing, to_host
 from tfl.engine.runtime.feeds import conform, feed_target
-from tfl.engine.runtime.lowering import Lowered, Mode, lower
 from tfl.engine.runtime.partition import Placement, Plan, Variables
-from tfl.engine.runtime.simplifying import Simplified, simplified
+from tfl.engine.runtime.simplified_step import Simplified, simplified
+from tfl.engine.runtime.step_program import Lowered, Mode, lower
 from tfl.graphio.diagnostics import TflError, byte_size
 
 _MOST_PLANS = 32

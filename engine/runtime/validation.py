@@ -9,9 +9,9 @@ from tfl.engine.graph.build import expand
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.graph.objective import build_objective
 from tfl.engine.graph.warnings import find_warnings
-from tfl.engine.runtime.lowering import check_writes
+from tfl.engine.runtime.step_program import check_writes
 from tfl.graphio.diagnostics import Diagnostic, TflError
-from tfl.graphio.document import Document
+from tfl.graphio.syntax.document import Document
 
 _WRITERS = ("assign", "assign_add", "assign_sub", "minimize")
 

@@ -16,10 +16,10 @@ from tfl.engine.program.ir import Origin
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import conform, convert, declared_dtype, declared_shape, feed_target, fitted_shape
 from tfl.engine.runtime.session import Share
-from tfl.graphio.columns import Classes, class_names
+from tfl.graphio.data.columns import Classes, class_names
+from tfl.graphio.data.sources import open_source
 from tfl.graphio.diagnostics import TflError, listed
-from tfl.graphio.sources import open_source
-from tfl.graphio.train_section import Source
+from tfl.graphio.syntax.train_section import Source
 
 _SCAN_BYTES = 32 * 2**20
 

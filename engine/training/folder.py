@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from tfl.engine.runtime.restoring import CHECKPOINTS, MODEL, Warn, checkpoint_path, list_checkpoints, newest_sound
-from tfl.graphio.checkpoint import Checkpoint, write_checkpoint
+from tfl.engine.runtime.snapshots import CHECKPOINTS, MODEL, Warn, checkpoint_path, list_checkpoints, newest_sound
+from tfl.graphio.data.checkpoints import Checkpoint, write_checkpoint
+from tfl.graphio.data.literals import to_json
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import PARTIAL_SUFFIX, writing
-from tfl.graphio.literals import to_json
 
 METRICS = "metrics.jsonl"
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from tfl.engine.graph.nodes import Graph, Ref, error_at
 from tfl.engine.graph.objective import Objective, require_train_section
 from tfl.engine.program.dims import ceil_div
-from tfl.engine.runtime.inputs import index_bounds
-from tfl.engine.runtime.lowering import Lowered, Mode, lower
-from tfl.engine.runtime.restoring import Warn
+from tfl.engine.runtime.snapshots import Warn
+from tfl.engine.runtime.step_program import Lowered, Mode, lower
+from tfl.engine.tools.made_up_inputs import index_bounds
 from tfl.engine.training.data import Dataset, open_dataset
-from tfl.graphio.columns import Classes
+from tfl.graphio.data.columns import Classes
 from tfl.graphio.diagnostics import Diagnostic, TflError, counted, warning
-from tfl.graphio.train_section import DEFAULT_BATCH_SIZE, Source
+from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE, Source
 
 
 @dataclass

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 from tfl.engine.graph.objective import LOSS_CHECK
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.world import World
-from tfl.engine.runtime.lowering import Mode
-from tfl.engine.runtime.restoring import snapshot
 from tfl.engine.runtime.session import Session
+from tfl.engine.runtime.snapshots import snapshot
+from tfl.engine.runtime.step_program import Mode
 from tfl.engine.training.data import Batch, Position
 from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.job import Job, training_mode
-from tfl.engine.training.recording import FolderRecorder, Recorder
+from tfl.engine.training.records import FolderRecorder, Recorder
 from tfl.engine.training.steps import Averages, TrainingStep, evaluate, shared_out
 from tfl.graphio.diagnostics import TflError
 

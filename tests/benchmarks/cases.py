@@ -76,7 +76,7 @@ def _import(case):
     """The published MiniLM on 128 tokens, or the onnx package's ResNet-50 with random weights, on one image."""
     sys.path.append(str(HERE.parent))
     from support.onnx_models import minilm, with_random_weights
-    from tfl.graphio.document import read_document
+    from tfl.graphio.syntax.document import read_document
 
     if case.model == "minilm":
         path, case.inputs = minilm(128)
@@ -94,12 +94,12 @@ class Tfl:
         from tfl.devices.discovery import Machine
         from tfl.engine.graph.build import build_graph
         from tfl.engine.graph.objective import build_objective
-        from tfl.engine.runtime.inputs import generate_inputs
-        from tfl.engine.runtime.lowering import Mode
         from tfl.engine.runtime.session import Session
+        from tfl.engine.runtime.step_program import Mode
+        from tfl.engine.tools.made_up_inputs import generate_inputs
         from tfl.engine.training.steps import TrainingStep
         from tfl.graphio.diagnostics import SourceFile
-        from tfl.graphio.document import parse_document
+        from tfl.graphio.syntax.document import parse_document
 
         graph = build_graph(parse_document(SourceFile(case.name, case.graph)) if case.graph else _import(case))
         self.session = session = Session(graph, Machine("auto"), expected_steps=10_000)

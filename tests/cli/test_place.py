@@ -6,8 +6,8 @@ import pytest
 
 from support import SAMPLES, machine
 from support.random_graphs import random_graph
-from tfl.engine.runtime.benchmark import Benchmark
 from tfl.engine.runtime.device import Timing
+from tfl.engine.tools.benchmark import Benchmark
 
 WIDE = """
 blocks:

@@ -13,7 +13,7 @@ import pytest
 from support import ROOT, SAMPLES, TFL, assert_close, machine, placeholders, run, session_of, tfl_process, with_target
 from tfl.devices.estimates import opencl_pays
 from tfl.devices.opencl.index import Var, flatten, number, unflatten
-from tfl.engine.runtime.lowering import Mode, lower
+from tfl.engine.runtime.step_program import Mode, lower
 
 _random = np.random.default_rng(0)
 SHAPES = {"image": (3, 9, 10, 16), "filters": (3, 3, 16, 21), "tall": (300, 70), "wide": (300, 101), "long": (7, 9000)}

@@ -15,10 +15,10 @@ from support import ROOT, SAMPLES, assert_close, graph_of, session_of
 from support.op_runs import nodes_and_feeds, tolerance
 from support.op_table import ROWS
 from support.random_graphs import random_graph
-from tfl.engine.exporting.exporter import export_model, write_model
+from tfl.engine.export.exporter import export_model, write_model
 from tfl.engine.graph.build import build_graph
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.document import read_document
+from tfl.graphio.syntax.document import read_document
 
 RANDOM = np.random.default_rng(11)
 DECOMPOSING = {"matrix_inverse", "inv", "solve", "cholesky", "qr", "svd", "eigh"}

@@ -9,7 +9,7 @@ import pytest
 
 from support import assert_close, graph_of, session_of
 from support.random_graphs import random_graph
-from tfl.engine.runtime.lowering import Mode
+from tfl.engine.runtime.step_program import Mode
 
 
 def two_steps(graph, case, device, **options):

@@ -14,8 +14,8 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from support import DEVICES, ROOT, assert_close, session_of
 from tfl.engine.graph.build import build_graph
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.document import read_document
-from tfl.graphio.graphdef.rules import RULES
+from tfl.graphio.importers.tensorflow.rules import RULES
+from tfl.graphio.syntax.document import read_document
 
 PUBLISHED = ROOT.parent / "shared" / "models" / "graphdef"
 FLOAT, INT, BOOL = (f"type: DT_{name}" for name in ("FLOAT", "INT32", "BOOL"))
@@ -219,7 +219,7 @@ def test_the_folder_of_a_saved_model_is_known_for_one(tfl):
 
 
 def test_a_missing_extra_is_named(tfl, monkeypatch):
-    for name in [name for name in sys.modules if name.startswith(("tfl.graphio.graphdef", "tensorboard."))]:
+    for name in [name for name in sys.modules if name.startswith(("tfl.graphio.importers.tensorflow", "tensorboard."))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     assert ".[graphdef]" in tfl("run", "m.pb").err

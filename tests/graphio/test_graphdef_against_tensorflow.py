@@ -5,8 +5,8 @@ import pytest
 
 from support import DEVICES, assert_close, session_of
 from tfl.engine.graph.build import build_graph
-from tfl.graphio.document import read_document
-from tfl.graphio.graphdef.rules import RULES
+from tfl.graphio.importers.tensorflow.rules import RULES
+from tfl.graphio.syntax.document import read_document
 
 pytestmark = pytest.mark.oracle
 RANDOM = np.random.default_rng(5)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from support import error_of, graph_of, run, tfl_process
-from tfl.graphio import unpacking
+from tfl.graphio.data import file_bytes
 
 FEED = "nodes:\n  x: placeholder(float32)"
 
@@ -169,15 +169,15 @@ LYING_FILES = {
 
 @pytest.mark.parametrize("name", LYING_FILES)
 def test_files_that_lie_about_their_size_or_unpack_without_end(tfl, monkeypatch, name):
-    monkeypatch.setattr(unpacking, "UNCHECKED_TENSOR_BYTES", 2**20)
+    monkeypatch.setattr(file_bytes, "UNCHECKED_TENSOR_BYTES", 2**20)
     Path(name).write_bytes(LYING_FILES[name][0]())
     outcome = tfl("run", "g.yaml", "--feed", f"x=@{name}", graph=FEED)
     assert outcome.code == 1 and name in outcome.err and LYING_FILES[name][1] in outcome.err
 
 
 def test_what_unpacks_past_memory_goes_through_a_temporary_file(folder, monkeypatch):
-    monkeypatch.setattr(unpacking, "IN_MEMORY", 2**20)
+    monkeypatch.setattr(file_bytes, "IN_MEMORY", 2**20)
     data = idx(9 * 2**20) + bytes(range(256)) * 9 * 2**12
     Path("a.gz").write_bytes(gzip.compress(data, 1))
-    contents = unpacking.file_contents("a.gz")
+    contents = file_bytes.file_contents("a.gz")
     assert not isinstance(contents, bytes) and contents[:] == data

@@ -10,7 +10,7 @@ from support import DEVICES, ROOT, assert_close, finite_differences, session_of
 from support.onnx_cases import imported, run_graph
 from support.onnx_models import in_onnxruntime, minilm, model_of, with_random_weights
 from tfl.engine.graph.build import build_graph
-from tfl.graphio.document import read_document
+from tfl.graphio.syntax.document import read_document
 
 PUBLISHED = sorted((ROOT.parent / "shared/models/onnx").glob("*/*.onnx"))
 LIGHT = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512"

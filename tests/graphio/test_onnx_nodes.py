@@ -8,8 +8,8 @@ import pytest
 from support import DEVICES, ROOT
 from support.onnx_cases import check_case, node_cases
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.onnx.functions import all_nodes, has_body
-from tfl.graphio.onnx.ops import RULES
+from tfl.graphio.importers.onnx.functions import all_nodes, has_body
+from tfl.graphio.importers.onnx.ops import RULES
 
 
 def _ops(case):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from support import TFL, run
-from tfl.graphio.checkpoint import Checkpoint, write_checkpoint
+from tfl.graphio.data.checkpoints import Checkpoint, write_checkpoint
 
 LOSS = {"x": "placeholder(float32, [batch])", "loss": "reduce_mean(x * variable(1.0))"}
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from tfl.graphio.data.sources import open_source, parse_source
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.sources import open_source, parse_source
 
 pytestmark = pytest.mark.usefixtures("folder")
 VALUES = np.arange(6, dtype=np.int16).reshape(3, 2)

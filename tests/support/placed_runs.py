@@ -11,7 +11,7 @@ def check(seed, devices, world):
     from support import assert_close, graph_of, session_of
     from support.random_graphs import random_graph
     from tfl.devices.discovery import Machine
-    from tfl.engine.runtime.lowering import Mode
+    from tfl.engine.runtime.step_program import Mode
 
     def two_steps(session):
         results = [list(session.run(graph.outputs, case.feeds, Mode(training=True)).values()) for _ in range(2)]

@@ -1,0 +1,151 @@
+"""Rewrites the primitives that ONNX lacks, or lacks in some types, in terms of those that it has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tfl.engine.export.onnx_primitives import onnx, scalar
+from tfl.engine.program import primitives as p
+from tfl.engine.program.convolution import CONVOLUTIONS, expand_convolution
+from tfl.engine.program.dtypes import BOOL, INT32, INT64, UINT64, reduction_identity
+from tfl.engine.program.elementwise import FUNCTIONS, absolute, cast, elementwise, equal, exp, log, select
+from tfl.engine.program.ir import Instr, Tensor, constant, emit
+
+_COMPUTING = {*FUNCTIONS, "select", "pad", "reduce", "cumsum", "argsort", "dot", "scatter"} - {"and", "or", "not"}
+# Their results on uint64 have other bits than on int64.
+_SIGNED = ("less", "less_equal", "maximum", "minimum", "floordiv", "floormod", "abs", "sign", "argsort", "right_shift")
+
+
+def without_windows(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
+    """Also settles what has no elements, on which runtimes disagree."""
+    out = instr.output
+    if instr.prim not in ("constant", "broadcast") and len(instr.outputs) == 1 and out.size == 0:
+        return p.broadcast(constant(0, out.dtype), out.shape)
+    if instr.prim in ("reduce", "dot", "take", "scatter", "pad", "det") and inputs[0].size == 0:
+        fill = reduction_identity(instr.attrs["kind"], out.dtype) if "kind" in instr.attrs else instr.prim == "det"
+        return p.full(out.shape, instr.attrs.get("value", fill), out.dtype)
+    if instr.prim in CONVOLUTIONS:
+        is_whole = out.dtype.kind == "f" and instr.prim != "conv_filter_grad" and inputs[0].size != 0
+        return None if is_whole else expand_convolution(instr, inputs)[0]
+    if instr.prim == "overlap_add":
+        x, axis = inputs[0], instr.attrs["axis"]
+        moved = p.move_axis(p.move_axis(x, axis, 0), axis + 1, 1)
+        return p.move_axis(p.scatter_add(moved, window_places(instr, x), out.shape[axis]), 0, axis)
+    return None
+
+
+def window_places(instr: Instr, windows: Tensor) -> Tensor:
+    shape = windows.shape[instr.attrs["axis"] :][:2]
+    places = [p.positions(shape, axis, INT64) for axis in (0, 1)]
+    stride, dilation = (scalar(instr.attrs[key]) for key in ("stride", "dilation"))
+    return places[0] * stride + places[1] * dilation
+
+
+def widened(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
+    """Computes with booleans and the rarer integers in int32 or int64, which wrap to the same bits."""
+    if instr.prim not in _COMPUTING:
+        return None
+    at = int(instr.prim == "select")
+    dtype, out = inputs[at].dtype, instr.output
+    if dtype.kind == "f" or dtype in (INT32, INT64):
+        return None
+    if dtype == UINT64 and instr.attrs.get("kind", instr.prim) in _SIGNED:
+        return None
+    wide = INT32 if dtype.itemsize < 4 else INT64
+    operands = inputs[:at] + [cast(x, wide) if x.dtype == dtype else x for x in inputs[at:]]
+    attrs = instr.attrs
+    if instr.prim == "pad":
+        attrs = {**attrs, "value": np.array(attrs["value"], dtype).astype(wide).item()}
+    keeps_type = instr.prim == "argsort" or instr.prim in ("equal", "not_equal", "less", "less_equal")
+    return cast(emit(instr.prim, operands, out.dtype if keeps_type else wide, out.shape, **attrs), out.dtype)
+
+
+def _node(op: str, *operands: Tensor, **attributes: int | str) -> Tensor:
+    return onnx(op, operands, operands[0].dtype, elementwise("equal", operands[0], operands[-1]).shape, **attributes)
+
+
+def _signs_differ(remainder: Tensor, y: Tensor) -> Tensor:
+    return ((remainder < 0) & (y > 0)) | ((remainder > 0) & (y < 0))
+
+
+def _floordiv(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.kind == "f":
+        return elementwise("floor", x / y)
+    quotient = _node("Div", x, y)
+    return quotient if x.dtype == UINT64 else quotient - cast(_signs_differ(x - quotient * y, y), x.dtype)
+
+
+def _floormod(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.kind != "f":
+        return _node("Mod", x, y)
+    remainder = _node("Mod", x, y, fmod=1)
+    return select(_signs_differ(remainder, y), remainder + y, remainder)
+
+
+def _log1p(x: Tensor) -> Tensor:
+    """Scaling by `x / (u - 1)` undoes the rounding of `u`."""
+    u = 1 + x
+    return select(equal(u, 1) | equal(u, np.inf), x, log(u) * (x / (u - 1)))
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    def has_sign_bit(value: Tensor) -> Tensor:
+        return (value < 0) | (1 / value < 0)
+
+    rise, run = absolute(y), absolute(x)
+    angle = elementwise("atan", select(equal(rise, run), cast(rise > 0, x.dtype), rise / run))
+    angle = select(has_sign_bit(x), math.pi - angle, angle)
+    return select(has_sign_bit(y), -angle, angle)
+
+
+def _shifted(x: Tensor, by: Tensor, direction: str) -> Tensor:
+    """BitShift takes only unsigned integers."""
+    return cast(_node("BitShift", cast(x, UINT64), cast(by, UINT64), direction=direction), x.dtype)
+
+
+def _right_shift(x: Tensor, by: Tensor) -> Tensor:
+    """A negative number is inverted before and after, which shifts ones in."""
+    if x.dtype == UINT64:
+        return _shifted(x, by, "RIGHT")
+    signs = -cast(x < 0, x.dtype)
+    return elementwise("bitwise_xor", _shifted(elementwise("bitwise_xor", x, signs), by, "RIGHT"), signs)
+
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "floordiv": _floordiv,
+    "floormod": _floormod,
+    "left_shift": lambda x, by: _shifted(x, by, "LEFT"),
+    "right_shift": _right_shift,
+    "log1p": _log1p,
+    "atan2": _atan2,
+    "expm1": lambda x: select(absolute(x) < 1, elementwise("tanh", x * 0.5) * (exp(x) + 1), exp(x) - 1),
+    "rsqrt": lambda x: _node("Reciprocal", elementwise("sqrt", x)),
+    "not_equal": lambda a, b: ~equal(a, b),
+}
+
+
+def expanded(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
+    if instr.prim in _FUNCTIONS:
+        return _FUNCTIONS[instr.prim](*inputs)
+    if instr.prim == "reduce" and instr.attrs["kind"] in ("maximum", "minimum") and instr.output.dtype.kind == "f":
+        # ONNX does not say what a NaN does to these.
+        x, axes = inputs[0], instr.attrs["axes"]
+        nans = p.total(select(onnx("IsNaN", [x], BOOL, x.shape), x, 0), axes)
+        return p.reduce(x, instr.attrs["kind"], axes) + nans
+    if instr.prim == "argsort" and inputs[0].dtype.kind == "f":
+        return _order_with_nan_largest(inputs[0], instr.attrs["descending"])
+    return None
+
+
+def _order_with_nan_largest(x: Tensor, descending: bool) -> Tensor:
+    """Sorts by value, and then by whether it is NaN. Both sorts are stable."""
+
+    def picked(values: Tensor, order: Tensor) -> Tensor:
+        return onnx("GatherElements", [values, order], values.dtype, values.shape, axis=-1)
+
+    is_nan = ~equal(x, x)
+    order = p.argsort(select(is_nan, 0, x), descending)
+    return picked(order, p.argsort(picked(cast(is_nan, INT32), order), descending))

@@ -1,0 +1,229 @@
+"""From a Graph, some fetches and the shapes of the feeds, to the Program of one step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tfl.engine.graph.nodes import UNKNOWN, Graph, Node, Ref, error_at, in_order, needed_by, unfed
+from tfl.engine.graph.tracer import Tracer, dependencies
+from tfl.engine.ops.arguments import to_tensor
+from tfl.engine.ops.replicas import Replicas, differing
+from tfl.engine.ops.step import Variable
+from tfl.engine.program.checks import Checks, current_checks, first_failure
+from tfl.engine.program.dims import NotKnownYet, dimension_name, is_symbolic
+from tfl.engine.program.dtypes import INT64, Array
+from tfl.engine.program.elementwise import settle
+from tfl.engine.program.errors import OpError
+from tfl.engine.program.ir import Known, Origin, Program, Tensor, all_instrs, constant, on_behalf_of, replay
+from tfl.engine.program.static_values import fed_values
+from tfl.engine.program.world import World
+from tfl.engine.runtime.feeds import bind_dimensions
+from tfl.graphio.diagnostics import TflError
+
+
+def _never(name: str) -> bool:
+    return False
+
+
+class Mode(NamedTuple):
+    """How a step is run, apart from what it fetches and is fed."""
+
+    training: bool = False
+    frozen: Callable[[str], bool] = _never
+    check_numerics: bool = False
+    split_dimensions: tuple[str, ...] = ()  # The names of the batch, when a step computes only a share of it.
+    sizes: tuple[tuple[str, int], ...] = ()  # For dimensions that no feed sizes.
+    replicas: World | None = None  # The ranks that compute the other shares, over which results are averaged.
+
+
+@dataclass
+class Lowered:
+    """A traced step. Its program maps [number, seed, share, weight, *feeds, *read] to [*fetched, *written, status]."""
+
+    graph: Graph
+    tracer: Tracer
+    feeds: dict[Ref, Tensor]
+    checks: Checks = field(default_factory=Checks)
+    statuses: dict[Node, list[Tensor]] = field(default_factory=dict)
+    fetched: list[Tensor] = field(default_factory=list)
+    layout: list[Any] = field(default_factory=list)  # For each fetch: a position in `fetched`, None, or a list of such.
+    read: list[Variable] = field(default_factory=list)
+    written: list[Variable] = field(default_factory=list)
+
+    def program(self, outputs: Sequence[Tensor], running: Sequence[Node]) -> tuple[Program, list[Variable]]:
+        """The program that gives `outputs` and a status, and the variables that it reads."""
+        step = self.tracer.step
+        statuses = [status for node in running for status in self.statuses.get(node, ())]
+        outputs = [*outputs, first_failure(statuses) if statuses else constant(0, INT64)]
+        whole = Program([], outputs)
+        leaves = {tensor for instr in whole.instrs for tensor in instr.inputs if tensor.producer is None}.union(outputs)
+        if missing := [origin for tensor, origin in step.unfed.items() if tensor in leaves]:
+            raise missing_feeds(missing)
+        if step.unfed or step.unsized or step.unshaped:
+            self._check_sized(whole)
+        read = [variable for variable in step.variables.values() if variable.start in leaves]
+        read = [variable for variable in read if variable.start not in self.feeds.values()]
+        whole.inputs = [step.number, step.seed, step.share, step.weight, *self.feeds.values(), *(v.start for v in read)]
+        return whole, read
+
+    def _check_sized(self, program: Program) -> None:
+        for instr in all_instrs(program):
+            for tensor in (*instr.inputs, instr.output):
+                if is_symbolic(sum(tensor.shape)) or (tensor.value is not None and tensor.value.dtype == object):
+                    raise self.unsized_error(instr.origin)
+        for tensor in program.outputs:  # A variable can be one with no instruction between.
+            if is_symbolic(sum(tensor.shape)):
+                raise self.unsized_error(tensor.origin)
+
+    def unsized_error(self, origin: Origin | None) -> TflError:
+        step = self.tracer.step
+        names = {*step.unsized, *(dimension_name(size) for tensor in step.unfed for size in tensor.shape)}
+        sources = [node.name for name, node in self.graph.dimensions.items() if name in names]
+        sources += [
+            node.name
+            for node, value in self.tracer.values.items()
+            if node.op.name == "placeholder" and value is UNKNOWN
+        ]
+        sources += [other.name for other in (*step.unfed.values(), *step.unshaped)]
+        name = sources[0] if sources else "NAME"
+        message = f"{origin.name if origin else 'the step'} depends on the shape of {name}, which was not fed"
+        if origin in step.unshaped:
+            name, message = origin.name, f"{origin.name} was not fed, and nothing gives the size of its default"
+        return error_at(origin, message, f"feed it with --feed {name}=VALUE", "missing-feed")
+
+    def initializer(
+        self, missing: Collection[Variable], stored: Callable[[Variable], bool]
+    ) -> tuple[Program, list[Variable], list[Variable]]:
+        """The program that gives `missing` their initial values, what it reads, and the variables that it gives.
+
+        An initial value may use other variables, which are then initialised too unless they are `stored`.
+        """
+        nodes = [self.graph.variables[v.name] for v in missing if v.name in self.graph.variables]
+        running = in_order(nodes, lambda node: unfed(node.inputs if node.is_variable else node.needs(), self.feeds))
+        wanted = {*missing, *(value for node in running if isinstance(value := self.tracer.values[node], Variable))}
+        initial: dict[Variable, Tensor] = {}
+        for variable in self.tracer.step.variables.values():  # Each comes after those that it uses.
+            if variable in wanted and not stored(variable):
+                if variable.initial is None:
+                    message = f"{variable.name} is read before it has a value"
+                    raise error_at(
+                        variable.start.origin, message, "assign it first, or restore it with --restore", "uninitialized"
+                    )
+                initial[variable] = self._starting_from(initial, [variable.initial], [])[0]
+        # The checks on the way may read these variables too.
+        program, read = self.program(self._starting_from(initial, list(initial.values()), running), [])
+        return Program(program.inputs, program.outputs[:-1]), read, list(initial)
+
+    def _starting_from(
+        self, initial: Mapping[Variable, Tensor], outputs: Sequence[Tensor], running: Sequence[Node]
+    ) -> list[Tensor]:
+        """`outputs` and a status, with initial values in place of their variables."""
+        program, read = self.program(outputs, running)
+        if not any(variable in initial for variable in read):
+            return list(program.outputs)
+        return replay(program, program.inputs[: -len(read)] + [initial.get(other, other.start) for other in read])
+
+
+def missing_feeds(placeholders: Sequence[Origin]) -> TflError:
+    errors = [
+        error_at(
+            node,
+            f"the placeholder {node.name} was not fed",
+            f"pass --feed {node.name}=VALUE or --feed {node.name}=@FILE, or give it a default",
+            "missing-feed",
+        )
+        for node in placeholders
+    ]
+    return TflError.of([error.first for error in errors])
+
+
+def lower(graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> tuple[Lowered, Program]:
+    if missing := graph.placeholders(fetches, feeds):
+        raise missing_feeds(missing)
+    sizes = bind_dimensions({ref: value.shape for ref, value in feeds.items()}, dict(mode.sizes))
+    tracer = Tracer(graph, training=mode.training, frozen=mode.frozen, sizes=sizes)
+    tracer.check_numerics, tracer.split_dimensions = mode.check_numerics, mode.split_dimensions
+    tracer.marks_kernels = True
+    tracer.step.replicas = Replicas(mode.replicas, tracer.step.weight) if mode.replicas else None
+    lowered = Lowered(graph, tracer, {ref: _fed_tensor(ref, value) for ref, value in feeds.items()})
+    tracer.fed = {
+        ref: _fed_variable(tracer, ref, tensor) if ref.node.is_variable else tensor
+        for ref, tensor in lowered.feeds.items()
+    }
+    token = fed_values.set({lowered.feeds[ref]: value for ref, value in feeds.items()})
+    try:
+        with tracer.active():
+            running = _trace(lowered, fetches, with_values=True)
+            try:
+                lowered.layout = [_lay_out(lowered, tracer.resolve(ref), ref.node) for ref in fetches]
+            except NotKnownYet:
+                raise lowered.unsized_error(fetches[0].node) from None
+    finally:
+        fed_values.reset(token)
+    lowered.written = list(tracer.step.latest)
+    outputs = [*lowered.fetched, *map(tracer.step.final, lowered.written)]
+    if tracer.step.replicas:  # So that every rank reports the whole batch's loss, and keeps the same variables.
+        own = differing(outputs, {tracer.step.share, *lowered.feeds.values()})
+        means = dict(zip(own, tracer.step.replicas.means(own, are_results=True), strict=True))
+        outputs = [means.get(tensor, tensor) for tensor in outputs]
+    program, lowered.read = lowered.program(outputs, running)
+    return lowered, program
+
+
+def check_writes(graph: Graph, fetches: Sequence[Ref]) -> None:
+    """Raises the error that a step with these fetches would give for writes in no fixed order."""
+    tracer = Tracer(graph)
+    with tracer.active():
+        _trace(Lowered(graph, tracer, {}), fetches, with_values=False)
+
+
+def _fed_tensor(ref: Ref, value: Array) -> Tensor:
+    tensor = Tensor(value.dtype, value.shape, isinstance(ref.checked, Tensor) and ref.checked.weak, Known.WHEN_FED)
+    tensor.origin = ref.node
+    return tensor
+
+
+def _fed_variable(tracer: Tracer, ref: Ref, tensor: Tensor) -> Variable:
+    trainable = not isinstance(ref.node.result, Variable) or ref.node.result.trainable
+    tracer.step.variables[ref.node.name] = variable = Variable(ref.node.name, tensor, None, trainable)
+    return variable
+
+
+def _trace(lowered: Lowered, fetches: Sequence[Ref], with_values: bool) -> list[Node]:
+    """Traces what the fetches need, and for their shapes alone whatever else those refer to. Gives those that run."""
+    tracer, fed = lowered.tracer, lowered.feeds
+    roots = unfed(fetches, fed)
+    running = tracer.running = set(needed_by(fetches, fed))
+    valued = set(in_order(roots, lambda node: unfed(node.inputs if node.is_variable else node.needs(), fed)))
+    order = in_order(
+        roots, lambda node: [*dependencies(node, fed), *(other for other in node.follows if other in running)]
+    )
+    token = current_checks.set(None)
+    try:
+        for node in order:
+            has_value = with_values and node in valued and (node.body is None or node not in running)
+            tracer.step.acting, tracer.step.types_only = node in running and node.body is None, not has_value
+            current_checks.set(lowered.checks if has_value else None)
+            if tracer.trace(node) is UNKNOWN and has_value:
+                raise lowered.unsized_error(node)
+            if lowered.checks.statuses:
+                lowered.statuses[node], lowered.checks.statuses = lowered.checks.statuses, []
+    finally:
+        current_checks.reset(token)
+    return [node for node in order if node in running]
+
+
+def _lay_out(lowered: Lowered, value: Any, node: Node) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, list):
+        return [_lay_out(lowered, item, node) for item in value]
+    try:
+        with on_behalf_of(node):
+            tensor = lowered.tracer.step.final(value) if isinstance(value, Variable) else settle(to_tensor(value))
+    except OpError as error:  # A list may hold anything until it is fetched.
+        raise error_at(node, error.sentence("this list"), error.help, error.code) from None
+    lowered.fetched.append(tensor)
+    return len(lowered.fetched) - 1

@@ -1,0 +1,1 @@
+"""Describing, comparing and benchmarking graphs. Running a step needs none of this."""

@@ -1,0 +1,111 @@
+"""Runs two sessions on the same inputs, and finds the first node at which they part."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfl.engine.graph.nodes import Graph, Node, Ref, is_automatic, needed_by
+from tfl.engine.program.dims import format_shape
+from tfl.engine.program.dtypes import Array, dtype_name
+from tfl.engine.runtime.session import Session
+from tfl.engine.runtime.step_program import Mode
+
+
+class Tolerance(NamedTuple):
+    relative: float = 1e-4
+    absolute: float = 1e-5
+    of_largest: bool = False  # `relative` is of the tensor's largest value, as suits sums that were reordered.
+
+
+class Difference(NamedTuple):
+    name: str
+    node: Node
+    description: str
+
+
+def describe_difference(a: Any, b: Any, tolerance: Tolerance) -> str | None:
+    if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+        return next(filter(None, (describe_difference(x, y, tolerance) for x, y in zip(a, b, strict=True))), None)
+    if not isinstance(a, np.ndarray) or not isinstance(b, np.ndarray):
+        return None if a is b else "they give different numbers of results"
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return " against ".join(f"{dtype_name(x.dtype)} {format_shape(x.shape)}" for x in (a, b))
+    wrong, gaps = np.asarray(a != b), np.zeros(a.shape)
+    if a.dtype.kind == "f":
+        with np.errstate(all="ignore"):
+            largest = float(np.abs(a[np.isfinite(a)]).max(initial=0)) if tolerance.of_largest else 0
+            wide = [x.astype(np.float64) for x in (a, b)]
+            wrong = ~np.isclose(
+                wide[1], wide[0], tolerance.relative, tolerance.absolute + tolerance.relative * largest, equal_nan=True
+            )
+            gaps = np.nan_to_num(np.abs(wide[0] - wide[1]), nan=np.inf)
+    if not wrong.any():
+        return None
+    worst = np.unravel_index(np.argmax(np.where(wrong, gaps, -1)), a.shape)
+    values = f"{a[worst]!s} against {b[worst]!s}"
+    return f"{wrong.sum():,} of {a.size:,} elements, the worst at {format_shape(worst)}: {values}" if a.ndim else values
+
+
+def _results(session: Session, names: Sequence[str], feeds: Mapping[str, Array], mode: Mode) -> dict[str, Any]:
+    graph = session.graph
+    known = {name: value for name, value in feeds.items() if graph.find(name)}
+    return session.run(names, known, mode)
+
+
+def _shared_names(a: Graph, b: Graph, outputs: Sequence[str], feeds: Mapping[str, Array]) -> list[str]:
+    """The nodes that both graphs run, in the first one's order. Automatic names count only within one graph."""
+    running = [
+        needed_by(
+            [graph.require(name, "--fetch") for name in outputs], {ref for name in feeds if (ref := graph.find(name))}
+        )
+        for graph in (a, b)
+    ]
+    theirs = {node.name for node in running[1] if node.body is None}
+    return [
+        node.name
+        for node in running[0]
+        if node.name in theirs and node.body is None and (a is b or not is_automatic(node.name))
+        if a.names.get(node.name) == Ref(node) and not (node.is_variable and node.name in outputs)
+    ]
+
+
+def _parts(name: str, a: Graph, b: Graph) -> list[str]:
+    """An exported model has a node's several results only as NAME:0, NAME:1 and so on."""
+    results = a.require(name, "--fetch").checked
+    if isinstance(results, list) and not b.find(name) and b.find(f"{name}:0"):
+        return [f"{name}:{i}" for i in range(len(results))]
+    return [name]
+
+
+def first_difference(
+    sessions: Sequence[Session],
+    outputs: Sequence[str],
+    feeds: Mapping[str, Array],
+    mode: Mode,
+    tolerance: Tolerance,
+    only_if_outputs_differ: bool = False,
+) -> Difference | None:
+    """Runs one step in each session."""
+    a, b = (session.graph for session in sessions)
+    outputs = [part for name in outputs for part in _parts(name, a, b)]
+    for name in outputs:
+        if b.find(name) is None:
+            return Difference(name, a.require(name, "--fetch").node, f"{b.document.source.path} has no such node")
+
+    def compare(pair: Sequence[Session], names: Sequence[str]) -> Difference | None:
+        results = [_results(session, names, feeds, mode) for session in pair]
+        found = ((name, describe_difference(results[0][name], results[1][name], tolerance)) for name in names)
+        return next((Difference(name, a.require(name, "--fetch").node, text) for name, text in found if text), None)
+
+    # Fetching every node keeps a device from fusing them, so the outputs are also computed alone, as a real run would.
+    rewound = [copy.copy(session) for session in sessions]
+    for session in rewound:
+        session.variables = dict(session.variables)
+    in_outputs = compare(sessions, outputs)
+    if only_if_outputs_differ and in_outputs is None:
+        return None
+    return compare(rewound, _shared_names(a, b, outputs, feeds)) or in_outputs

@@ -1,0 +1,1 @@
+"""Files of values: tensors, tables, checkpoints and results."""

@@ -1,0 +1,94 @@
+"""The checkpoint format: a safetensors file whose metadata holds, under `tfl`, a version, a checksum and state."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfl.graphio.data.results import write_safetensors
+from tfl.graphio.data.tensors import Array, native, read_archive
+from tfl.graphio.diagnostics import TflError
+
+CHECKPOINT_VERSION = 1
+
+
+@dataclass
+class Checkpoint:
+    tensors: dict[str, Array]
+    state: dict[str, Any] = field(default_factory=dict)  # Empty for a plain .safetensors or .npz file.
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+# Anyone can compute a checksum, so what the state says is checked too.
+_STATE: dict[str, Callable[[Any], bool]] = {
+    "step": lambda step: _is_count(step) and step < 2**62,
+    "seed": _is_count,
+    "position": lambda position: isinstance(position, list) and len(position) == 2 and all(map(_is_count, position)),
+    "averages": lambda averages: (
+        averages.keys() == {"examples", "sums"}
+        and _is_count(averages["examples"])
+        and all(type(total) is float and averages["examples"] for total in averages["sums"].values())
+    ),
+    "classes": lambda classes: all(_is_texts(names) for columns in classes.values() for names in columns.values()),
+    "unset": _is_texts,
+}
+
+
+def checksum(tensors: Mapping[str, Array], record: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def write_checkpoint(path: str | Path, checkpoint: Checkpoint) -> None:
+    numeric = {name: array for name, array in checkpoint.tensors.items() if array.dtype.kind != "T"}
+    strings = {
+        name: [array.shape, array.ravel().tolist()] for name, array in checkpoint.tensors.items() if name not in numeric
+    }
+    record = {"format_version": CHECKPOINT_VERSION, "state": checkpoint.state, "strings": strings}
+    # One key, because safetensors writes several in an order that changes from run to run.
+    write_safetensors(
+        path, numeric, {"tfl": json.dumps({**record, "checksum": checksum(numeric, record)}, sort_keys=True)}
+    )
+
+
+def read_checkpoint(path: str | Path) -> Checkpoint:
+    """A checkpoint, or a plain file of named tensors. The error's code is `damaged` if it is not whole."""
+    archive = read_archive(path)
+    tensors = {name: native(archive.get(name)) for name in archive.entries}
+    if "tfl" not in archive.metadata:
+        return Checkpoint(tensors)
+    damaged = TflError(
+        f"{path} is damaged: its checksum does not match", help="use an earlier checkpoint", code="damaged"
+    )
+    try:
+        record = json.loads(archive.metadata["tfl"])
+        if record["format_version"] > CHECKPOINT_VERSION:
+            message = (
+                f"{path} has format version {record['format_version']}, and this tfl reads up to {CHECKPOINT_VERSION}"
+            )
+            raise TflError(message, help="upgrade tfl", code="version")
+        if record.pop("checksum") != checksum(tensors, record):
+            raise damaged
+        strings = {name: np.array(items, "T").reshape(shape) for name, (shape, items) in record["strings"].items()}
+        for key, value in record["state"].items():
+            if key in _STATE and not _STATE[key](value):
+                raise TflError(f"{path} is damaged: its {key} is not valid", help=damaged.first.help, code="damaged")
+        return Checkpoint(tensors | strings, record["state"])
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
+        raise damaged from None

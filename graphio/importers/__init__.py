@@ -1,0 +1,1 @@
+"""Other tools' model files, read as graph files."""

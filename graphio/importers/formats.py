@@ -1,0 +1,57 @@
+"""Finds the importer for another tool's model file. An importer gives what a graph file would hold."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tfl.graphio.diagnostics import TflError
+
+WEIGHTS = "weights.safetensors"  # The file that an imported graph's `load` nodes name.
+
+
+class Imported(NamedTuple):
+    data: dict[str, Any]  # The mapping of a graph file.
+    tensors: dict[str, Any]  # The arrays in `WEIGHTS`, by key.
+
+
+class _Importer(NamedTuple):
+    module: str  # Has `import_model(path, roots, trainable) -> Imported`.
+    extra: str
+
+
+_IMPORTERS = {
+    ".onnx": _Importer("tfl.graphio.importers.onnx.model", "onnx"),
+    ".pb": _Importer("tfl.graphio.importers.tensorflow.graphdef", "graphdef"),
+    ".pbtxt": _Importer("tfl.graphio.importers.tensorflow.graphdef", "graphdef"),
+}
+
+
+def _model_in(path: Path) -> Path:
+    """A SavedModel is a folder. Its importer says how to freeze it."""
+    return path / "saved_model.pb" if os.path.isfile(path / "saved_model.pb") else path
+
+
+def is_model_file(path: str | Path) -> bool:
+    return _model_in(Path(path)).suffix.lower() in _IMPORTERS
+
+
+def import_with_extra(module: str, extra: str, purpose: str) -> Any:
+    """Imports a module of tfl that needs an optional package."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").startswith("tfl."):
+            raise
+        help = f'install the extra, in the folder of tfl\'s source: pip install ".[{extra}]"'
+        raise TflError(f"{purpose} needs the package {error.name}", help=help, code="extra") from None
+
+
+def import_model(path: Path, roots: tuple[Path, ...], trainable: bool) -> Imported:
+    """With `trainable`, float weights become variables."""
+    path = _model_in(path)
+    module, extra = _IMPORTERS[path.suffix.lower()]
+    imported: Imported = import_with_extra(module, extra, f"reading {path}").import_model(path, roots, trainable)
+    return imported

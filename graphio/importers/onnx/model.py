@@ -1,0 +1,115 @@
+"""Turns an ONNX model into the data of a graph file."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections import Counter
+from pathlib import Path
+
+import onnx
+
+from tfl.graphio.diagnostics import TflError, counted, listed
+from tfl.graphio.importers.formats import Imported
+from tfl.graphio.importers.onnx.collector import Writer
+from tfl.graphio.importers.onnx.functions import all_nodes, defined_in
+from tfl.graphio.importers.onnx.ops import RULES
+from tfl.graphio.importers.onnx.protos import Damaged, TensorReader, read_model, read_type
+from tfl.graphio.importers.onnx.translator import REFUSED, Scope, Translator, declared_ranks, op_name, opsets_of
+from tfl.graphio.importers.onnx.values import Unsupported, Value, call
+from tfl.graphio.syntax.expressions import KEYWORD_VALUES
+
+OLDEST_OPSET = 7
+# Float inputs that are statistics or settings, and no weights.
+_UNTRAINED = {
+    "BatchNormalization": (3, 4),
+    "RotaryEmbedding": (1, 2),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "Clip", "OneHot", "Pow"), (1, 2)),
+}
+
+
+def import_model(path: Path, roots: tuple[Path, ...], trainable: bool) -> Imported:
+    try:
+        return _translate(read_model(path), path, roots, trainable)
+    except Damaged as error:
+        message = f"{path} is not an ONNX model, or is damaged: {error}"
+        raise TflError(message, help="get or export it again", code="damaged") from error
+
+
+def _translate(model: onnx.ModelProto, path: Path, roots: tuple[Path, ...], trainable: bool) -> Imported:
+    graph, outputs = model.graph, [value.name for value in model.graph.output]
+    _check_names(graph)
+    writer, scope = Writer(defined_in(graph)), Scope({}, opsets_of(model), ranks=declared_ranks(graph))
+    _check_opset(model, path)
+    translator = Translator(model, TensorReader(path.parent, roots), writer)
+    translator.add_initializers(graph, scope, defined_in(graph) - _untrained(graph) if trainable else ())
+    inputs = [value for value in graph.input if value.name not in scope.values]
+    for value in inputs:
+        try:
+            scope.values[value.name] = _placeholder(value, writer)
+        except Unsupported as reason:
+            users = sorted({op_name(node) for node in all_nodes(graph.node) if value.name in node.input})
+            translator.refused[f"an input {reason}" + (f" to {listed(users)}" if users else "")] += 1
+            scope.values[value.name] = REFUSED
+    translator.add_nodes(graph.node, scope)
+    translator.refused.update(
+        "an output of the type sequence" for name in outputs if (x := scope.values[name]) and x.items is not None
+    )
+    if translator.refused:
+        raise _refusal(path, translator.refused)
+    return writer.finish((value.name for value in inputs), outputs)
+
+
+def _check_names(graph: onnx.GraphProto) -> None:
+    given = {*(value.name for value in graph.input), *(tensor.name for tensor in graph.initializer)}
+    made = Counter([*given, *(name for node in graph.node for name in node.output if name)])
+    if not all(name and isinstance(name, str) for name in (*made, *(t.values.name for t in graph.sparse_initializer))):
+        raise Damaged("a name in it is empty, or is not text")
+    for name in (name for name, count in made.items() if count > 1):
+        raise Damaged(f"two tensors are called {name}")
+    for name in {value.name for value in graph.output} - (defined_in(graph) - {""}):
+        raise Damaged(f"nothing computes its output {name}")
+
+
+def _check_opset(model: onnx.ModelProto, path: Path) -> None:
+    """A file may state an older opset if none of its ops has changed since."""
+    version, newest = opsets_of(model).get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
+    if version > newest:
+        message = f"{path} has opset {version}, and the installed onnx package knows those up to {newest}"
+        raise TflError(message, help="upgrade it: pip install --upgrade onnx", code="version")
+    ops = {op_name(node) for node in all_nodes(model.graph.node)} if version < OLDEST_OPSET else ()
+    if any(
+        onnx.defs.has(op, OLDEST_OPSET) and onnx.defs.get_schema(op, OLDEST_OPSET).since_version > version for op in ops
+    ):
+        message = f"{path} has opset {version}, and tfl reads opsets from {OLDEST_OPSET}"
+        raise TflError(message, help="export it again, or upgrade it with onnx.version_converter", code="version")
+
+
+def _untrained(graph: onnx.GraphProto) -> set[str]:
+    return {
+        name
+        for node in all_nodes(graph.node)
+        for i, name in enumerate(node.input)
+        if i in _UNTRAINED.get(node.op_type, ()) or (op_name(node) in RULES and i in RULES[op_name(node)].sizing)
+    }
+
+
+def _dimension(name: object) -> str | None:
+    """A name such as `batch size` becomes an identifier. A formula, or a word for `unknown`, is no name."""
+    word = re.sub(r"[ .:/]+", "_", name) if isinstance(name, str) else ""
+    is_name = word.isascii() and word.isidentifier() and not keyword.iskeyword(word) and word not in KEYWORD_VALUES
+    return word if is_name else None
+
+
+def _placeholder(value: onnx.ValueInfoProto, writer: Writer) -> Value:
+    dtype, shape = read_type(value.type)
+    named = zip(shape or (), value.type.tensor_type.shape.dim, strict=True)
+    sizes = [_dimension(axis.dim_param) if size is None else size for size, axis in named]
+    text = call("placeholder", dtype) if shape is None else call("placeholder", dtype, sizes)
+    return Value(writer.define(value.name, text, reserved=True), dtype, shape)
+
+
+def _refusal(path: Path, refused: Counter[str]) -> TflError:
+    entries = [what if count == 1 else f"{what} ({counted(count, 'time')})" for what, count in sorted(refused.items())]
+    message = f"{path} uses what tfl does not support: {'; '.join(entries)}"
+    return TflError(message, help="docs/importing.md lists what is covered", code="unsupported")

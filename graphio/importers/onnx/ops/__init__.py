@@ -1,0 +1,20 @@
+"""The rules for ONNX's ops, a file for each family. Importing a file registers its rules."""
+
+from tfl.graphio.importers.onnx.ops import (  # noqa: F401
+    contributed,
+    control,
+    elementwise,
+    indexing,
+    networks,
+    quantization,
+    recurrent,
+    reductions,
+    sampling,
+    sequences,
+    shapes,
+    signals,
+    windows,
+)
+from tfl.graphio.importers.onnx.rules import RULES
+
+__all__ = ["RULES"]

@@ -1,0 +1,1 @@
+"""What is written for people to look at: curves, TensorBoard events and drawings."""

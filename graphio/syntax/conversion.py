@@ -1,0 +1,61 @@
+"""Converts a graph file between YAML and JSON. Its blocks and expressions stay as they are; comments are lost."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from tfl.graphio.data.tensors import read_archive
+from tfl.graphio.diagnostics import TflError
+from tfl.graphio.importers.formats import WEIGHTS
+from tfl.graphio.syntax.document import FORMAT_VERSION, Document
+from tfl.graphio.syntax.printer import moved_path, plain_data
+from tfl.graphio.syntax.train_section import split_key
+from tfl.graphio.syntax.tree import read_tree
+
+_LOAD = re.compile(r"""\bload\(\s*(?:file\s*=\s*)?(['"])(.*?)\1""")
+
+
+def tensor_file_beside(target: Path, mark: str, spared: Path | None = None) -> str:
+    """A name for a graph's tensors that is not that of someone's weights: a new one, or one that carries `mark`."""
+    for name in (f"{target.stem}.safetensors", f"{target.stem}.constants.safetensors"):
+        path = target.with_name(name)
+        if not path.exists() or (mark in read_archive(path).metadata and not (spared and path.samefile(spared))):
+            return name
+    raise TflError(f"{path} exists, and this command did not write it", help="choose another name for -o", code="file")
+
+
+def document_data(document: Document, folder: Path, tensor_file: str = WEIGHTS) -> dict[str, Any]:
+    """The file's data, with its paths as seen from `folder`. An imported model's weights will be in `tensor_file`."""
+
+    def moved(name: str) -> str:
+        if name in document.unsaved:
+            return tensor_file
+        file, key = split_key(name)
+        return moved_path(file, document.folder, folder) + (f":{key}" if key else "")
+
+    def with_loads_moved(value: Any) -> Any:
+        if isinstance(value, dict):
+            file = {"file": moved(str(value["file"]))} if value.get("op") == "load" and "file" in value else {}
+            if value.get("op") == "load" and not file and isinstance(inputs := value.get("inputs"), list) and inputs:
+                return value | {"inputs": [moved(str(inputs[0])), *inputs[1:]]}
+            return {key: with_loads_moved(item) for key, item in value.items()} | file
+        if isinstance(value, list):
+            return [with_loads_moved(item) for item in value]
+        return _LOAD.sub(lambda match: f"load({moved(match[2])!r}", value) if isinstance(value, str) else value
+
+    tree = read_tree(document.source)
+    data: dict[str, Any] = {"version": FORMAT_VERSION, **(plain_data(tree) if tree else {})}
+    if document.folder.resolve() == folder.resolve() and not document.unsaved:
+        return data
+    data |= {key: with_loads_moved(data[key]) for key in ("nodes", "blocks") if key in data}
+    if includes := data.get("include"):
+        data["include"] = [moved(str(name)) for name in (includes if isinstance(includes, list) else [includes])]
+    sections = [(data.get("train") or {}).get(key) for key in ("data", "validation")]
+    for sources in (section for section in sections if isinstance(section, dict)):
+        for name, source in sources.items():
+            sources[name] = (
+                {**source, "file": moved(str(source["file"]))} if isinstance(source, dict) else moved(str(source))
+            )
+    return data
