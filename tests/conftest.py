@@ -1,6 +1,7 @@
 import io
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,14 @@ from support import Outcome
 os.environ.pop("TFL_DEVICE", None)
 # On some CPUs TensorFlow turns to oneDNN, which gives an empty convolution the wrong shape and treats NaN differently.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+
+
+def pytest_configure(config):
+    """The tests neither read nor fill the user's cache. The processes that they start share this one."""
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory(prefix="tfl-tests-", ignore_cleanup_errors=True)
+        os.environ["TFL_CACHE_DIR"] = cache.name
+        config.add_cleanup(cache.cleanup)
 
 
 @pytest.fixture

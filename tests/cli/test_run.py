@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from support import ROOT, TFL, tfl_process
+from support import DEVICES, ROOT, TFL, tfl_process
 
 GRAPH = """
 nodes:
@@ -170,7 +170,7 @@ def test_batches_give_what_one_step_gives_random_draws_included(tfl):
     assert "batch axis" in tfl(*flags, "--batch-size", 4, "--fetch", "total").err
 
 
-@pytest.mark.parametrize("device", ["numpy", "opencl"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_check_numerics_stops_at_the_first_maker_and_lets_masks_through(tfl, device):
     graph = (
         "nodes:\n  x: placeholder(float32, [2])\n  masked: softmax(where([true, false], x, -inf))\n"
@@ -180,7 +180,7 @@ def test_check_numerics_stops_at_the_first_maker_and_lets_masks_through(tfl, dev
     assert outcome.code == 1 and "bad: log makes an infinity" in outcome.err and "g.yaml:4" in outcome.err
 
 
-@pytest.mark.parametrize("device", ["numpy", "opencl"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_trace_names_the_nodes(tfl, device):
     tfl("run", "g.yaml", *FEED, "--trace", "t.json", "--device", device, graph=GRAPH)
     spans = [event for event in json.loads(Path("t.json").read_text())["traceEvents"] if event["ph"] == "X"]

@@ -93,7 +93,7 @@ def test_the_op_table(row, whole):
 
 @pytest.mark.parametrize("seed", [*range(30), *(pytest.param(n, marks=pytest.mark.slow) for n in range(30, 600))])
 def test_random_graphs(seed):
-    text, feeds = random_graph(seed)
+    text, feeds, *_ = random_graph(seed)
     data = json.loads(text)
     # What changes from step to step is refused, so a constant stands in for it.
     for name, expression in data["nodes"].items():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import ROOT, assert_close, finite_differences, machine, session_of
+from support import COMPILED, ROOT, SCHEDULES, assert_close, finite_differences, machine, session_of
 from support.op_runs import differentiable, nodes_and_feeds, results_of, tolerance
 from support.op_table import ROWS, TESTED_ELSEWHERE
 from tfl.engine.ops.registry import ALIASES, public_ops
@@ -101,12 +101,13 @@ def _agrees_with_numpy(number, device, among=None):
 
 
 @pytest.mark.parametrize("number", _first_rows(), ids=lambda number: str(ROWS[number]))
-def test_opencl_agrees_with_numpy(number):
-    _agrees_with_numpy(number, "opencl", _first_rows())
+@pytest.mark.parametrize("device", COMPILED)
+def test_compiled_devices_agree_with_numpy(device, number):
+    _agrees_with_numpy(number, device, _first_rows())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", range(len(ROWS)), ids=lambda number: str(ROWS[number]))
-@pytest.mark.parametrize("device", ["opencl", "gpu-schedule"])
+@pytest.mark.parametrize("device", SCHEDULES)
 def test_every_row_agrees_with_numpy(device, number):
     _agrees_with_numpy(number, device)

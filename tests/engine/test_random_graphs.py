@@ -1,41 +1,41 @@
-"""numpy, OpenCL and the unoptimized program agree on random graphs.
+"""Every device agrees with the unoptimized program on numpy, on random graphs as written and after `optimize`.
 
-TFL_TEST_SEEDS=FIRST:LAST chooses the graphs of the slow test.
+TFL_TEST_SEEDS=FIRST:LAST chooses the graphs of the slow test, and `-k` its devices:
+
+    TFL_TEST_SEEDS=0:3000 pytest -n 2 -m slow tests/engine/test_random_graphs.py -k "opencl and written"
 """
 
 import os
 
+import numpy as np
 import pytest
 
-from support import assert_close, graph_of, session_of
-from support.random_graphs import random_graph
-from tfl.engine.runtime.step_program import Mode
+from support import SCHEDULES
+from support.agreement import assert_agrees, tolerance
+
+FORMS = {"written": False, "optimized": True}
 
 
-def two_steps(graph, case, device, **options):
-    session = session_of(graph, device, **options)
-    return [list(session.run(graph.outputs, case.feeds, Mode(training=True)).values()) for _ in range(2)]
-
-
-def check(seed, *devices):
-    case = random_graph(seed)
-    graph = graph_of(case.text)
-    expected = two_steps(graph, case, "numpy", optimize=False)
-    for device in devices:
-        assert_close(two_steps(graph, case, device), expected, 1e-3, case.text)
-
-
-@pytest.mark.parametrize("seed", range(100))
-def test_optimizing_changes_nothing(seed):
-    check(seed, "numpy")
+@pytest.mark.parametrize("seed", range(60))
+def test_simplifying_and_optimizing_change_nothing(seed):
+    for after_optimize in FORMS.values():
+        assert_agrees(seed, "numpy", after_optimize)
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_opencl_agrees(seed):
-    check(seed, "opencl" if seed % 3 else "gpu-schedule")
+def test_compiled_devices_agree(seed):
+    assert_agrees(seed, SCHEDULES[seed % len(SCHEDULES)], after_optimize=seed % 5 == 0)
+
+
+def test_only_the_elements_that_rounding_moves_are_excused():
+    expected = np.array([1, 1, 1, np.inf, np.nan], np.float32)
+    allowed = tolerance(expected, [np.array([1, 1 + 2**-22, np.inf, np.inf, np.nan], np.float32)])
+    assert (allowed[[0, 3, 4]] < 1e-37).all() and 2**-22 < allowed[1] < 1e-5 and allowed[2] == np.inf
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("device", ["numpy", *SCHEDULES])
 @pytest.mark.parametrize("seed", range(*map(int, os.environ.get("TFL_TEST_SEEDS", "100:400").split(":"))))
-def test_many_graphs(seed):
-    check(seed, "numpy", "opencl", *["gpu-schedule"] * (seed % 8 == 0))
+def test_many(seed, device, form):
+    assert_agrees(seed, device, FORMS[form])

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from support import error_of, run
+from support import DEVICES, error_of, run
 
-WAYS = [{"device": "numpy"}, {"device": "opencl"}, {"optimize": False}]
+WAYS = [*({"device": device} for device in DEVICES), {"optimize": False}]
 
 
 def typed(expression, **nodes):

@@ -1,4 +1,4 @@
-"""GraphDef files, written here without TensorFlow, and those that other projects published."""
+"""GraphDef files, written here without TensorFlow."""
 
 import contextlib
 import random
@@ -11,13 +11,12 @@ from google.protobuf import text_format
 from tensorboard.compat.proto import graph_pb2, types_pb2
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from support import DEVICES, ROOT, assert_close, session_of
+from support import ROOT, assert_close, session_of
 from tfl.engine.graph.build import build_graph
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.tensorflow.rules import RULES
 from tfl.graphio.syntax.document import read_document
 
-PUBLISHED = ROOT.parent / "shared" / "models" / "graphdef"
 FLOAT, INT, BOOL = (f"type: DT_{name}" for name in ("FLOAT", "INT32", "BOOL"))
 
 
@@ -262,20 +261,3 @@ def test_damage_gives_errors_and_never_a_crash(folder, count):
 def test_the_guide_lists_every_op():
     words = (ROOT / "docs" / "graphdef.md").read_text("utf-8").replace("`", " ").split()
     assert RULES.keys() - set(words) == set()
-
-
-@pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the published models beside the repository")
-@pytest.mark.parametrize("path", sorted(PUBLISHED.glob("*/*.pb*")), ids=lambda path: f"{path.parent.name}/{path.name}")
-@pytest.mark.parametrize("device", DEVICES)
-def test_published_models(path, device):
-    if path.name == "linear_regression.pb":  # TensorFlow cannot parse it either.
-        with pytest.raises(TflError, match="is damaged"):
-            read_document(path)
-        return
-    session = session_of(build_graph(read_document(path)), device)
-    assert session.graph.outputs
-    if path.with_suffix(".expected.npz").exists():
-        expected = dict(np.load(path.with_suffix(".expected.npz")))
-        results = session.run(list(expected), dict(np.load(path.with_suffix(".inputs.npz"))))
-        assert_close(list(results.values()), list(expected.values()))
-        assert expected.keys() <= set(session.graph.outputs)

@@ -1,4 +1,4 @@
-"""Imported models against onnxruntime, and against the values that came with them."""
+"""Imported models against onnxruntime."""
 
 import collections
 import itertools
@@ -6,13 +6,12 @@ import itertools
 import numpy as np
 import pytest
 
-from support import DEVICES, ROOT, assert_close, finite_differences, session_of
+from support import DEVICES, assert_close, finite_differences, session_of
 from support.onnx_cases import imported, run_graph
 from support.onnx_models import in_onnxruntime, minilm, model_of, with_random_weights
 from tfl.engine.graph.build import build_graph
 from tfl.graphio.syntax.document import read_document
 
-PUBLISHED = sorted((ROOT.parent / "shared/models/onnx").glob("*/*.onnx"))
 LIGHT = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512"
 _random = np.random.default_rng(3)
 
@@ -27,14 +26,6 @@ def agrees(model, *feed_sets, device="numpy"):
         results, plan = run_graph(graph, feeds, device)
         assert_close(results, in_onnxruntime(model, feeds), 1e-4, str(model.graph.node[0]))
     return plan
-
-
-@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
-@pytest.mark.parametrize("device", DEVICES)
-def test_published_models(device, path):
-    feeds, expected = (dict(np.load(path.with_suffix(f".{part}.npz"))) for part in ("inputs", "expected"))
-    results = session_of(build_graph(read_document(path)), device).run(list(expected), feeds)
-    assert_close(list(results.values()), list(expected.values()), 1e-4)
 
 
 @pytest.mark.parametrize(

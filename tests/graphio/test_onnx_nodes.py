@@ -5,7 +5,7 @@ import re
 import onnx
 import pytest
 
-from support import DEVICES, ROOT
+from support import COMPILED, DEVICES, ROOT
 from support.onnx_cases import check_case, node_cases
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.onnx.functions import all_nodes, has_body
@@ -45,12 +45,13 @@ def test_a_sample_of_every_op_on_numpy():
     assert len(passed) > 300
 
 
-def test_a_few_on_opencl():
+@pytest.mark.parametrize("device", COMPILED)
+def test_a_few_on_compiled_devices(device):
     names = [
         *("convtranspose_dilations", "maxpool_with_argmax_2d_precomputed_pads", "resize_upsample_scales_cubic"),
         *("scatternd_max", "bitshift_left_uint8", "lstm_with_peepholes", "if", "scan9_sum", "qlinearconv"),
     ]
-    assert len(_passing([node_cases()[f"test_{name}"] for name in names], "opencl")) == len(names)
+    assert len(_passing([node_cases()[f"test_{name}"] for name in names], device)) == len(names)
 
 
 @pytest.mark.slow

@@ -24,7 +24,9 @@ from tfl.graphio.syntax.document import parse_document
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "samples"
 TFL = [sys.executable, "-P", "-m", "tfl.cli"]
-DEVICES = ["numpy", "opencl"]
+COMPILED = ["opencl"]  # The devices that write kernels.
+DEVICES = ["numpy", *COMPILED]
+SCHEDULES = [*COMPILED, "gpu-schedule"]
 
 
 class Outcome(NamedTuple):
@@ -71,7 +73,7 @@ def graph_of(text):
 @functools.cache
 def machine(device):
     """`gpu-schedule` is the OpenCL device, scheduled as if it were a GPU."""
-    if device != "numpy" and not usable_opencl():
+    if device in ("opencl", "gpu-schedule") and not usable_opencl():
         assert not os.environ.get("CI"), "CI needs a working OpenCL driver"
         pytest.skip("there is no OpenCL driver")
     if device != "gpu-schedule":
