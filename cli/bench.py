@@ -16,7 +16,7 @@ from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, shared_options
 from tfl.cli.ranks import current_world, on_workers
 from tfl.cli.shared import Shared
 from tfl.cli.terminal import note, print_json, print_table
-from tfl.devices.discovery import usable_opencl
+from tfl.devices.discovery import compiling_devices
 from tfl.engine.graph.objective import build_objective
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.session import Session
@@ -75,7 +75,7 @@ def bench_command(
 
     \b
     Example:
-      tfl bench model.yaml --train --device opencl --profile
+      tfl bench model.yaml --train --device cpu --profile
     """
     shared = Shared(**options)
     graph, checkpoint, before = shared.graph(file), shared.checkpoint(), _read_baseline(baseline) if baseline else {}
@@ -84,7 +84,7 @@ def bench_command(
     world, replicas = current_world(), shared.replicas(graph) if train else ALONE
     if tune and (world.size > 1 or shared.device_list):
         raise click.UsageError("--tune works on one device at a time, so it cannot have --devices or several workers")
-    for device in ["numpy"] if shared.device_list else devices or world.broadcast(("numpy", *usable_opencl())):
+    for device in ["numpy"] if shared.device_list else devices or world.broadcast(("numpy", *compiling_devices())):
         session = shared.session(graph, checkpoint, device, replicas)
         session.expected_steps = _EXPECTED_STEPS
         benchmark = Benchmark(session, generated_step(session, shared, feeds, train, replicas), world)

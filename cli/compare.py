@@ -11,6 +11,7 @@ from tfl.cli.main import CHECK_FAILED
 from tfl.cli.options import GRAPH, RESTORING, SESSION, shared_options
 from tfl.cli.shared import Shared
 from tfl.cli.terminal import print_diagnostics, print_json, printable
+from tfl.devices.discovery import usable_cpu, usable_opencl
 from tfl.engine.graph.nodes import error_at
 from tfl.engine.runtime.session import Session, on_this_worker
 from tfl.engine.runtime.step_program import Mode
@@ -38,7 +39,7 @@ def explained(difference: Difference, between: str) -> Diagnostic:
     "devices",
     metavar="D",
     multiple=True,
-    help="Give two to compare them. Default for one graph: numpy and opencl.",
+    help="Give two to compare them. Default for one graph: numpy and opencl, or cpu if there is no driver.",
 )
 @click.option(
     "--rtol", type=click.FloatRange(min=0), default=1e-4, show_default=True, help="The relative difference allowed."
@@ -59,9 +60,10 @@ def compare_command(
     shared = Shared(**options)
     if len(devices) > 2 or (second is None and len(devices) == 1):
         raise click.UsageError("give two graphs, or one graph and two --device options")
-    pair = list(devices * 2)[:2] or (
-        ["numpy", "opencl"] if second is None else [os.environ.get("TFL_DEVICE", "auto")] * 2
-    )
+    if devices or second:
+        pair = list((devices or (os.environ.get("TFL_DEVICE", "auto"),)) * 2)[:2]
+    else:
+        pair = ["numpy", "cpu" if not usable_opencl() and usable_cpu() else "opencl"]
     graph, checkpoint = shared.graph(first), shared.checkpoint()
     sessions = [
         in_one_process(shared.session(one, checkpoint, device))

@@ -41,7 +41,7 @@ def offer_completions(command: click.Command) -> None:
     names = {"new": _samples, "ops": _ops}
     for parameter in (parameter for parameter in command.params if parameter.type is click.STRING):
         if parameter.metavar == "D":
-            parameter.type = _Offering(lambda: ("auto", "numpy", "opencl"))
+            parameter.type = _Offering(lambda: ("auto", "numpy", "cpu", "opencl"))
         elif parameter.name == "name" and command.name in names:
             parameter.type = _Offering(names[command.name])
         elif parameter.name in ("file", "files") or parameter.metavar in _FILES:

@@ -27,6 +27,7 @@ COMMANDS = {
     "bench": "bench",
     "show": "show",
     "devices": "devices",
+    "cache": "cache",
     "ops": "reference",
     "schema": "reference",
     "new": "new",

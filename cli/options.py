@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from tfl.cli.plugins import load_installed, load_plugin
+from tfl.devices.cores import MOST_THREADS, threads_set_to
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 POSITIVE = click.IntRange(min=1)
@@ -46,6 +47,11 @@ def _load_plugins(ctx: click.Context, parameter: click.Parameter, names: Sequenc
         ctx.meta["plugins"] = names
 
 
+def _set_threads(ctx: click.Context, parameter: click.Parameter, count: int | None) -> None:
+    if count:
+        ctx.with_resource(threads_set_to(count))
+
+
 def pairs_option(flag: str, name: str, metavar: str, help: str) -> Callable[[_F], _F]:
     return click.option(flag, name, metavar=metavar, multiple=True, callback=_pairs, help=help)
 
@@ -53,10 +59,18 @@ def pairs_option(flag: str, name: str, metavar: str, help: str) -> Callable[[_F]
 OPTIONS: dict[str, Callable[[Any], Any]] = {
     "json": click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
     "device": click.option(
-        "--device", default="auto", envvar="TFL_DEVICE", metavar="D", help="auto, numpy, opencl or opencl:N."
+        "--device", default="auto", envvar="TFL_DEVICE", metavar="D", help="auto, numpy, cpu, opencl or opencl:N."
     ),
     "devices": click.option(
         "--devices", "device_list", metavar="A,B", callback=_device_list, help="Place the nodes on these devices."
+    ),
+    "threads": click.option(
+        "--threads",
+        metavar="N",
+        type=click.IntRange(1, MOST_THREADS),
+        expose_value=False,
+        callback=_set_threads,
+        help="How many threads compute. Default: one for each core.",
     ),
     "plugin": click.option(
         "--plugin",
@@ -104,7 +118,7 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
 }
 GRAPH = ("set", "root")
 RESTORING = ("restore", "restore-skip")
-SESSION = ("seed", "no-optimize", "verbose")
+SESSION = ("threads", "seed", "no-optimize", "verbose")
 DATA = ("data", "validation", "data-dir")
 
 

@@ -7,16 +7,32 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import shutil
 import tempfile
+import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.files import atomic_file
 
 _DIGEST_BYTES = 32
 _STALE_SECONDS = 30 * 24 * 3600
+_DEFAULT_LIMIT = "2GiB"
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+# The folder may hold other things of the user's, so only files that are named like this are ever deleted.
+_ENTRY = re.compile(r"([a-z]+)-[0-9a-f]{32}(\.\d+-\d+)?")
+# Listing the folder is slow, so evicting leaves this share of the limit free, and waits until it has been filled.
+_SLACK = 0.2
+_TALLY_MARKS = 4096  # In a tally of all of the slack.
+
+
+class Entry(NamedTuple):
+    last_used: float
+    nbytes: int
+    kind: str
+    path: Path
 
 
 @functools.cache
@@ -29,20 +45,38 @@ def cache_folder() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
-        folder = Path(tempfile.mkdtemp(prefix="tfl-"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        folder = _until_exit(tempfile.mkdtemp(prefix="tfl-"))
     return folder
+
+
+def _until_exit(folder: str) -> Path:
+    owner = os.getpid()
+
+    def remove() -> None:
+        if os.getpid() == owner:  # Not a forked child.
+            shutil.rmtree(folder, ignore_errors=True)
+
+    atexit.register(remove)
+    return Path(folder)
 
 
 def scratch_folder() -> Path:
     """A folder for this process alone. It lies in the cache, since the system's may forbid running what it holds."""
-    for left in cache_folder().glob("scratch-*"):  # By processes that were killed.
-        with contextlib.suppress(OSError):
-            if time.time() - left.stat().st_mtime > _STALE_SECONDS:
-                shutil.rmtree(left)
-    folder = Path(tempfile.mkdtemp(prefix="scratch-", dir=cache_folder()))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
+    return _until_exit(tempfile.mkdtemp(prefix="scratch-", dir=cache_folder()))
+
+
+def workshop() -> tempfile.TemporaryDirectory[str]:
+    """Like `scratch_folder`, for the length of a `with` block."""
+    cache_folder().mkdir(parents=True, exist_ok=True)  # It may be deleted at any time.
+    return tempfile.TemporaryDirectory(prefix="scratch-", dir=cache_folder(), ignore_cleanup_errors=True)
+
+
+def size_limit() -> int:
+    text = os.environ.get("TFL_CACHE_SIZE") or _DEFAULT_LIMIT
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", text.strip().lower())
+    if match is None:
+        raise TflError(f"TFL_CACHE_SIZE is {text}, which is no size", help="write it as 500MiB or 2G", code="format")
+    return int(float(match[1]) * _UNITS[match[2]])
 
 
 def _path(kind: str, key: str) -> Path:
@@ -51,14 +85,59 @@ def _path(kind: str, key: str) -> Path:
 
 def recall(kind: str, key: str) -> bytes | None:
     """What was remembered under `key`, unless it is missing or damaged."""
+    path = _path(kind, key)
     try:
-        stored = _path(kind, key).read_bytes()
+        stored = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
     digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return data if hashlib.sha256(data).digest() == digest else None
 
 
 def remember(kind: str, key: str, data: bytes) -> None:
-    with contextlib.suppress(TflError), atomic_file(_path(kind, key)) as file:
-        file.write(hashlib.sha256(data).digest() + data)
+    """It does not wait for the disk, since the checksum tells if a crash has cut an entry short."""
+    path = _path(kind, key)
+    partial = path.with_name(f"{path.name}.{os.getpid()}-{threading.get_ident()}")
+    with contextlib.suppress(OSError):
+        partial.write_bytes(hashlib.sha256(data).digest() + data)
+        partial.replace(path)
+        _keep_within_limit(_DIGEST_BYTES + len(data))
+
+
+def _keep_within_limit(added_bytes: int) -> None:
+    """All processes add marks to one tally, in proportion to what they write."""
+    limit = size_limit()
+    tally = _path("tally", str(limit))
+    marks = min(_TALLY_MARKS, int(_TALLY_MARKS * added_bytes / max(limit * _SLACK, 1)) + 1)
+    if tally.exists() and tally.stat().st_size + marks < _TALLY_MARKS:
+        with open(tally, "ab") as file:
+            file.write(b"|" * marks)
+    else:
+        evict(int(limit * (1 - _SLACK)) - _TALLY_MARKS)
+        tally.write_bytes(b"")
+
+
+def entries() -> list[Entry]:
+    found = []
+    for path in cache_folder().iterdir():
+        if match := _ENTRY.fullmatch(path.name):
+            with contextlib.suppress(OSError):  # Another process may have evicted it.
+                status = path.stat()
+                found.append(Entry(status.st_mtime, status.st_size, match[1], path))
+    return found
+
+
+def evict(most_bytes: int) -> None:
+    """Deletes entries, the longest unused first, until no more than `most_bytes` are left."""
+    kept = 0
+    for entry in sorted(entries(), reverse=True):
+        kept += entry.nbytes
+        if kept > most_bytes or entry.kind == "tally":
+            with contextlib.suppress(OSError):
+                entry.path.unlink()
+    for left in cache_folder().glob("scratch-" + "?" * 8):  # By processes that were killed.
+        with contextlib.suppress(OSError):
+            if time.time() - left.stat().st_mtime > _STALE_SECONDS:
+                shutil.rmtree(left)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
+
+from tfl.graphio.diagnostics import TflError
 
 # A container's quota and period, in version 2 and version 1 of Linux's control groups.
 _QUOTA_FILES = (
     ["/sys/fs/cgroup/cpu.max"],
     ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
 )
-_THREAD_SETTINGS = ("POCL_MAX_PTHREAD_COUNT", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+MOST_THREADS = 1024
+_THREAD_SETTINGS = ("TFL_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
 def allowed_cores() -> list[int]:
@@ -28,6 +33,35 @@ def usable_cores() -> int:
     return cores
 
 
+def thread_count() -> int:
+    """How many threads a device on this processor runs."""
+    text = os.environ.get("TFL_THREADS", "").strip()
+    if text and not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MOST_THREADS):
+        raise TflError(f"TFL_THREADS is {text}, and must be a number from 1 to {MOST_THREADS}", code="format")
+    return int(text) if text else usable_cores()
+
+
+@contextlib.contextmanager
+def threads_set_to(count: int) -> Iterator[None]:
+    before, os.environ["TFL_THREADS"] = os.environ.get("TFL_THREADS", ""), str(count)
+    try:
+        yield
+    finally:
+        os.environ["TFL_THREADS"] = before
+
+
+@functools.cache
+def host_memory_bytes() -> int:
+    try:
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (ImportError, ValueError):
+        return 2**46
+    return min(installed, limit) if limit > 0 else installed
+
+
 def take_share_of_cores(position: int, sharers: int) -> None:
     """Confines this process to its part of the cores that `sharers` processes may all use."""
     cores, threads = allowed_cores(), max(1, usable_cores() // sharers)
@@ -39,15 +73,15 @@ def take_share_of_cores(position: int, sharers: int) -> None:
 
 
 def configure_blas() -> None:
-    """After a product, OpenBLAS's threads spin for 2**28 cycles, on cores that an OpenCL kernel may need next."""
+    """After a product, OpenBLAS's threads spin for 2**28 cycles, on cores that a compiled kernel may need next."""
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
 
 
 def configure_pocl() -> None:
     if "POCL_MAX_PTHREAD_COUNT" in os.environ:
         return
-    if usable_cores() == os.cpu_count():
+    if thread_count() == os.cpu_count():
         # Left alone, Linux often wakes two threads on one core, which halves the speed of a short step.
         os.environ.setdefault("POCL_AFFINITY", "1")
     else:
-        os.environ["POCL_MAX_PTHREAD_COUNT"] = str(usable_cores())
+        os.environ["POCL_MAX_PTHREAD_COUNT"] = str(min(thread_count(), usable_cores()))

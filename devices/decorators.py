@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tfl.devices.discovery import device_kinds
 from tfl.devices.plugged import KINDS, Device
 from tfl.engine.ops.plugged import Ops, define_op
 from tfl.engine.ops.registry import find_op, public_ops
@@ -49,7 +48,9 @@ def kernel(name: str, device: str = HOST) -> Callable[[_F], _F]:
 
 def device(kind: str) -> Callable[[_D], _D]:
     """Makes a subclass of `Device` available as `kind` and `kind:N`."""
-    if kind in ("auto", "worker", *device_kinds()) or not (kind.isascii() and kind.isidentifier() and kind.islower()):
+    if kind in ("auto", "worker", "numpy", "opencl", *KINDS) or not (
+        kind.isascii() and kind.isidentifier() and kind.islower()
+    ):
         raise TflError(f"{kind} cannot name a device", help="choose a new word in lower case", code="plugin")
 
     def register(subclass: _D) -> _D:

@@ -1,4 +1,4 @@
-"""Finds devices by name, and chooses one for `auto`. Nothing of OpenCL is loaded until it is wanted."""
+"""Finds devices by name, and chooses one for `auto`. No compiler or driver is loaded until it is wanted."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfl.devices.estimates import opencl_pays
+from tfl.devices import estimates
+from tfl.devices.cores import thread_count
 from tfl.devices.numpy.device import NumpyDevice
 from tfl.devices.plugged import KINDS, PluggedDevice
 from tfl.engine.program.ir import Program
@@ -18,6 +19,7 @@ from tfl.engine.runtime.device import Device, Devices
 from tfl.graphio.diagnostics import TflError, listed, suggest
 
 if TYPE_CHECKING:
+    from tfl.devices.cpu.cpu_device import CpuDevice
     from tfl.devices.opencl.probe import Probe
 
 
@@ -34,20 +36,69 @@ class Machine(Devices):
         if name.lower() == "opencl" and local_rank:  # The ranks of one machine take turns with its GPUs.
             gpus = [name for name in usable_opencl() if _probe().result().devices[int(name.split(":")[1])].is_gpu]
             name = gpus[local_rank % len(gpus)] if gpus else name
+        if re.fullmatch(r"cpu(:\d{1,4})?", name.lower()) and "cpu" not in KINDS:
+            return _open_cpu(name.lower().removesuffix(":0"), thread_count())
         return _open(name.lower())
 
     def preferred(self, program: Program, steps: int) -> Device:
         if self.choice:
             return self.choice
-        pays = all(self.replicas.gather(opencl_pays(program, steps) and bool(usable_opencl())))
-        device = self.named("opencl") if pays else self.host
+        kinds = set(self.replicas.gather(_best_kind(program, steps)))
+        device = self.named(kinds.pop()) if len(kinds) == 1 else self.host
         if self.replicas.size > 1:  # They choose alike and for good, or they would round differently and drift apart.
             self.choice = device
         return device
 
 
+def _best_kind(program: Program, steps: int) -> str:
+    """A GPU, else the C compiler, else an OpenCL driver for the CPU, if the job is long enough to repay it."""
+    if not estimates.compiling_pays(program, steps, estimates.CPU):
+        return "numpy"
+    opencl_pays = estimates.compiling_pays(program, steps, estimates.OPENCL)
+    if opencl_pays and _has_gpu():
+        return "opencl"
+    if usable_cpu():
+        return "cpu"
+    return "opencl" if opencl_pays and usable_opencl() else "numpy"
+
+
+def _has_gpu() -> bool:
+    from tfl.devices.opencl.probe import may_have_gpu
+
+    return may_have_gpu() and any(found.is_gpu and not found.problem for found in _probe().result().devices)
+
+
 def device_kinds() -> list[str]:
-    return ["numpy", "opencl", *KINDS]
+    return list(dict.fromkeys(["numpy", "opencl", "cpu", *KINDS]))
+
+
+def usable_cpu() -> list[str]:
+    """A plugin may have taken the name, which was once free."""
+    return [] if "cpu" in KINDS or _cpu_problem() else ["cpu"]
+
+
+def compiling_devices() -> list[str]:
+    return [*usable_opencl(), *usable_cpu()]
+
+
+@functools.cache
+def _cpu_problem() -> TflError | None:
+    from tfl.devices.cpu.cpu_device import working_toolchain
+
+    try:
+        working_toolchain()
+    except TflError as error:
+        return error
+    return None
+
+
+@functools.cache
+def _open_cpu(name: str, threads: int) -> CpuDevice:
+    from tfl.devices.cpu.cpu_device import CpuDevice, working_toolchain
+
+    if problem := _cpu_problem():
+        raise TflError(f"{name} is unusable: {problem.first.message}", help=problem.first.help, code="device")
+    return CpuDevice(name, working_toolchain(), threads)
 
 
 @functools.cache
@@ -101,7 +152,7 @@ def _require_usable(index: int) -> None:
     if index >= len(devices):
         raise TflError(
             f"there is no device called opencl:{index}",
-            help=f"there are {listed(['numpy', *usable_opencl()])}",
+            help=f"there are {listed(['numpy', *compiling_devices()])}",
             code="device",
         )
     if devices[index].problem:
@@ -117,8 +168,14 @@ def describe_devices() -> dict[str, Any]:
     from tfl.devices.opencl.probe import HOW_TO_GET_A_DRIVER, Found, Probe
 
     found, problem = Probe(again=True).result()
-    host = Found(f"numpy {np.__version__}", False, os.cpu_count() or 1, _open("numpy").memory_bytes, None)
-    plugged = [(f"{kind}:0", Found(c.description, False, 1, c.memory_bytes, None)) for kind, c in KINDS.items()]
+    memory, lack = _open("numpy").memory_bytes, _cpu_problem()
+    listing = {"numpy": Found(f"numpy {np.__version__}", False, os.cpu_count() or 1, memory, None)}
+    listing |= {f"opencl:{index}": device for index, device in enumerate(found)}
+    if "cpu" not in KINDS:
+        description = "C kernels" if lack else _open_cpu("cpu", thread_count()).description
+        why = f"{lack.first.message}; {lack.first.help}" if lack else None
+        listing["cpu"] = Found(description, False, thread_count(), memory, why)
+    listing |= {f"{kind}:0": Found(c.description, False, 1, c.memory_bytes, None) for kind, c in KINDS.items()}
     devices = [
         {
             "name": name,
@@ -126,7 +183,7 @@ def describe_devices() -> dict[str, Any]:
             "usable": d.problem is None,
         }
         | {key: getattr(d, key) for key in ("description", "units", "memory_bytes", "problem")}
-        for name, d in [("numpy", host), *((f"opencl:{index}", d) for index, d in enumerate(found)), *plugged]
+        for name, d in listing.items()
     ]
     lacking = all(device.problem for device in found)
     return {

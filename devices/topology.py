@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from tfl.devices.discovery import Machine, device_kinds, usable_opencl
+from tfl.devices.discovery import Machine, compiling_devices, device_kinds
 from tfl.devices.plugged import KINDS
 from tfl.engine.graph.device_names import DeviceName, parse_device
 from tfl.engine.graph.nodes import Graph
@@ -21,7 +21,7 @@ _LOCAL_LINKS = Links(latency_us=30)  # Mostly the time to wake a thread.
 
 def every_device(graph: Graph, workers: int) -> list[str]:
     """Those here, on each worker, and any further logical ones that the graph names."""
-    here = [HOST, *usable_opencl(), *KINDS]
+    here = [HOST, *compiling_devices(), *KINDS]
     asked = [
         name for name in {node.device: None for node in graph.nodes} if name and parse_device(name).kind in (HOST, None)
     ]
@@ -73,10 +73,10 @@ def cluster_topology(cluster: Cluster) -> Topology:
 
 
 def _supports(name: DeviceName, device: Described) -> Callable[[Instr], bool]:
-    if name.kind == "opencl":
-        from tfl.devices.opencl.support import supports
+    if name.kind in ("opencl", "cpu") and name.kind not in KINDS:
+        from tfl.devices.compiler.support import supports
 
-        return functools.partial(supports, has_double=device.float64)
+        return functools.partial(supports, has_double=device.float64, runs_plugins=name.kind == "opencl")
     if name.kind not in device_kinds():
         raise TflError(
             f"{device.name} is no kind of device", help=suggest(name.kind or "", device_kinds()), code="device"

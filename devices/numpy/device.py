@@ -2,49 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import os
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tfl.devices.cores import usable_cores
+from tfl.devices.cores import host_memory_bytes, usable_cores
+from tfl.devices.numpy.blas import is_worth_sharing, one_blas_thread, shared_matmul
 from tfl.devices.numpy.host_kernels import HOST_KERNELS
 from tfl.engine.graph.nodes import error_at
 from tfl.engine.program import cost
 from tfl.engine.program.calls import HOST, callee_of
 from tfl.engine.program.convolution import CONVOLUTIONS, expand_convolution
 from tfl.engine.program.dtypes import Array
-from tfl.engine.program.ir import Instr, Program, Tensor, bodies, rewritten
-from tfl.engine.program.reference import Kernel, kernel_for
+from tfl.engine.program.ir import Instr, Program, Tensor, all_instrs, bodies, rewritten
+from tfl.engine.program.reference import Kernel, dot_kernel, kernel_for
 from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Stored, Timing, to_host
+
+_UNTHREADED_ELEMENTS = 1024  # No BLAS library starts threads for smaller matrices, and finding it takes milliseconds.
 
 
 class NumpyDevice(Device):
     def __init__(self, name: str = "numpy") -> None:
         self.name = name
         self.rates = Rates(gflops=35 * usable_cores(), gb_per_s=10, instruction_us=2, segment_us=20)
-        self.memory_bytes = self.largest_tensor_bytes = _host_memory()
+        self.memory_bytes = self.largest_tensor_bytes = host_memory_bytes()
 
     def supports(self, instr: Instr) -> bool:
         return True
 
     def compile(self, program: Program, lifetimes: Lifetimes) -> Executable:
         return Interpreter(program, self.name)
-
-
-@functools.cache
-def _host_memory() -> int:
-    try:
-        import resource
-
-        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-        installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (ImportError, ValueError):
-        return 2**46
-    return min(installed, limit) if limit > 0 else installed
 
 
 class Interpreter(Executable):
@@ -73,6 +64,7 @@ class Interpreter(Executable):
                 )
         self.outputs = [slots[tensor] for tensor in program.outputs]
         self.kernels = len(self.steps)
+        self.uses_blas = any(map(_is_large_linear_algebra, all_instrs(program)))
 
     def _kernel(self, instr: Instr) -> Kernel:
         if instr.prim in _CONTROL:
@@ -81,10 +73,14 @@ class Interpreter(Executable):
             )
         if callee := callee_of(instr):
             return callee.kernels[HOST]
+        if instr.prim == "dot" and is_worth_sharing(
+            cost.contraction_flops(instr) // 2, sum(x.size for x in instr.inputs)
+        ):
+            return dot_kernel(instr, shared_matmul)
         return functools.partial(HOST_KERNELS[instr.prim], instr) if instr.prim in HOST_KERNELS else kernel_for(instr)
 
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), one_blas_thread() if self.uses_blas else contextlib.nullcontext():
             return [np.asarray(value) for value in self.call([to_host(value) for value in inputs], timings)]
 
     def call(self, inputs: Sequence[Array], timings: list[Timing] | None = None) -> list[Array]:
@@ -104,6 +100,11 @@ class Interpreter(Executable):
                     Timing(instr.prim, self.device, nodes, start, time.perf_counter(), cost.instr_flops(instr))
                 )
         return [values[slot] for slot in self.outputs]
+
+
+def _is_large_linear_algebra(instr: Instr) -> bool:
+    may_call_blas = instr.prim == "dot" or instr.prim in HOST_KERNELS
+    return may_call_blas and any(x.size >= _UNTHREADED_ELEMENTS for x in (*instr.inputs, *instr.outputs))
 
 
 def _scan(instr: Instr, body: Interpreter, *operands: Array) -> list[Array]:

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from tfl.devices.cache import recall, remember, scratch_folder
-from tfl.devices.cores import configure_pocl, usable_cores
-from tfl.devices.opencl.target import Target
+from tfl.devices.compiler.target import Target
+from tfl.devices.cores import configure_pocl, thread_count
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.runtime.device import Resident
+from tfl.graphio.diagnostics import TflError
 
 # These are read when the libraries load. pyopencl's own caches would be outside ours, and take locks.
 os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
@@ -34,10 +35,21 @@ cl: Any = pyopencl
 Buffer = Any
 DriverError: type[Exception] = pyopencl.Error
 _MOST_PROGRAMS = 64
+_LOADED_BY = os.getpid()
+
+
+def require_own_process() -> None:
+    """A driver's threads are not copied by `fork`, so a child would wait for them for ever."""
+    if os.getpid() != _LOADED_BY:
+        help = 'use device="cpu", or start the child with multiprocessing\'s "spawn" method'
+        raise TflError(
+            "OpenCL was opened before this process was forked, so it cannot be used", help=help, code="device"
+        )
 
 
 def list_devices() -> list[Any]:
     """Every device of every platform, GPUs first."""
+    require_own_process()
     devices = []
     for platform in cl.get_platforms():
         try:
@@ -78,7 +90,7 @@ def describe_target(device: Any) -> Target:
     schedule = os.environ.get("TFL_OPENCL_SCHEDULE", "").lower()
     vector_bytes = _vector_bytes(device)
     is_arm = os.uname().machine in ("arm64", "aarch64") if hasattr(os, "uname") else False
-    cores = device.max_compute_units if is_gpu(device) else min(device.max_compute_units, usable_cores())
+    cores = device.max_compute_units if is_gpu(device) else min(device.max_compute_units, thread_count())
     return Target(
         is_gpu=schedule == "gpu" or (schedule != "cpu" and is_gpu(device)),
         units=cores,
@@ -114,6 +126,7 @@ class Driver:
         self._programs: dict[str, Any] = {}
 
     def allocate(self, nbytes: int) -> Buffer:
+        require_own_process()
         spare = self._spare[nbytes]
         return spare.pop() if spare else cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
 
@@ -128,6 +141,7 @@ class Driver:
         return None
 
     def read(self, buffer: Buffer, array: Array, offset: int = 0, wait: bool = True) -> Any:
+        require_own_process()
         if array.size:
             return cl._cl._enqueue_read_buffer(self.queue, buffer, array, offset, is_blocking=wait)
         return None
@@ -140,6 +154,7 @@ class Driver:
 
     def build(self, source: str) -> Any:
         """The program, from this process's own, or from the cache, or else compiled."""
+        require_own_process()
         if source not in self._programs:
             key = self.identity + source
             program = self._load(recall("program", key))

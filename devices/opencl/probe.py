@@ -41,14 +41,22 @@ class Survey(NamedTuple):
     problem: str | None  # Why there are none.
 
 
+def _vendor_folders() -> list[Path]:
+    named = [os.environ[name] for name in ("OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH") if os.environ.get(name)]
+    return [Path("/etc/OpenCL/vendors"), Path(sys.prefix, "etc/OpenCL/vendors"), *map(Path, named)]
+
+
+def may_have_gpu() -> bool:
+    """On Linux a GPU's driver is registered in a file, and looking for one is far quicker than trying the drivers."""
+    if sys.platform != "linux" or os.environ.get("OCL_ICD_FILENAMES") or os.environ.get("OCL_ICD_VENDORS"):
+        return True
+    return any(any(folder.glob("*.icd")) for folder in _vendor_folders())
+
+
 def _surroundings() -> str:
     """All that could change the answer."""
     spec = importlib.util.find_spec("pyopencl")
-    folders = [
-        Path("/etc/OpenCL/vendors"),
-        Path(sys.prefix, "etc/OpenCL/vendors"),
-        Path(os.environ.get("OCL_ICD_VENDORS", "/nonexistent")),
-    ]
+    folders = _vendor_folders()
     folders += [Path(spec.origin).parent, Path(spec.origin).with_name(".libs")] if spec and spec.origin else []
     prefixes = ("OCL_", "OPENCL_", "POCL_", "OCLGRIND_", "CUDA_VISIBLE", "ROCR_VISIBLE", "LD_")
     settings = sorted(

@@ -9,22 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from tfl.devices.opencl.compiled import Compiled
-from tfl.devices.opencl.driver import Buffer, DeviceArray, Driver, cl
-from tfl.devices.opencl.executable import CompiledStep
-from tfl.devices.opencl.expr import Region
-from tfl.devices.opencl.nests import Control
-from tfl.devices.opencl.target import Kernel, Task
+from tfl.devices.compiler.compiled import Compiled
+from tfl.devices.compiler.executable import CompiledStep
+from tfl.devices.compiler.loops.expr import Region
+from tfl.devices.compiler.loops.nests import Control
+from tfl.devices.compiler.target import Command, Kernel
+from tfl.devices.opencl.driver import Buffer, DeviceArray, Driver, DriverError, cl, require_own_process
 from tfl.engine.runtime.device import Stored, to_host
 
 _MOST_QUEUED = 16384  # Launches between waits, so that a long loop neither fills memory nor ignores Ctrl-C.
 
 
 class QueuedStep(CompiledStep):
+    faults = (DriverError,)
+
     def __init__(self, compiled: Compiled, driver: Driver, device: str) -> None:
         super().__init__(compiled, device)
         self.driver = driver
-        program = driver.build(compiled.source) if compiled.kernels else None
+        program = driver.build(compiled.source()) if compiled.kernels else None
         self.handles = {kernel: cl._cl.Kernel(program, compiled.names[kernel.source]) for kernel in compiled.kernels}
         self.users: dict[Region, list[tuple[Any, int]]] = defaultdict(list)
         for kernel, handle in self.handles.items():
@@ -54,6 +56,7 @@ class QueuedStep(CompiledStep):
 
     def bind(self, inputs: Sequence[Stored], results: list[Any]) -> None:
         driver = self.driver
+        require_own_process()
         for position, region in self.compiled.inputs:
             value = inputs[position]
             if isinstance(value, DeviceArray) and value.driver is driver:
@@ -68,20 +71,20 @@ class QueuedStep(CompiledStep):
                 results[position] = DeviceArray(driver, region.dtype, shape, region.nbytes)
                 self._bind(region, results[position].buffer)
 
-    def perform(self, tasks: Sequence[Task]) -> None:
-        for task in tasks:
-            if isinstance(task, Control):
-                self.drive(task)
+    def perform(self, commands: Sequence[Command]) -> None:
+        for command in commands:
+            if isinstance(command, Control):
+                self.drive(command)
             elif self.timings is None:
-                self._launch(task)
+                self._launch(command)
             else:
                 self.driver.queue.finish()
-                self.timed(task, lambda kernel=task: self._launch(kernel).wait())  # type: ignore[misc]
+                self.timed(command, lambda kernel=command: self._launch(kernel).wait())  # type: ignore[misc]
 
     def _launch(self, kernel: Kernel) -> Any:
         handle, queue = self.handles[kernel], self.driver.queue
         for position, counter in enumerate(kernel.counters, len(kernel.regions)):
-            handle._set_arg_buf(position, struct.pack("i", self.counters[counter]))
+            handle._set_arg_buf(position, struct.pack("q", self.counters[counter]))
         self.queued += 1
         if self.queued % _MOST_QUEUED == 0:
             queue.finish()

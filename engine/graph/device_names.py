@@ -19,7 +19,9 @@ class DeviceName(NamedTuple):
     @property
     def local(self) -> str:
         """Its name on its own worker."""
-        return (self.kind or "") + ("" if self.number is None or self[1:] == (HOST, 0) else f":{self.number}")
+        return (self.kind or "") + (
+            "" if self.number is None or self[1:] in ((HOST, 0), ("cpu", 0)) else f":{self.number}"
+        )
 
     def __str__(self) -> str:
         return f"worker:{self.worker}/{self.local}".rstrip("/") if self.worker or not self.kind else self.local

@@ -175,11 +175,11 @@ def _argsort(instr: Instr, x: Array) -> Array:
     return np.asarray(x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1], INT32)
 
 
-def _dot_kernel(instr: Instr) -> Kernel:
+def dot_kernel(instr: Instr, matmul: Kernel = np.matmul) -> Kernel:
     """Lays both operands out as stacks of matrices, for BLAS."""
     left, right, result = instr.attrs["labels"]
     if (left, right, result) == ((0, 1), (1, 2), (0, 2)):
-        return np.matmul
+        return matmul
     sizes = dict(zip(left + right, instr.inputs[0].shape + instr.inputs[1].shape, strict=True))
     batch = [label for label in result if label in left and label in right]
     rows = [label for label in result if label not in right]
@@ -196,7 +196,7 @@ def _dot_kernel(instr: Instr) -> Kernel:
 
     of_a, of_b, made = as_matrices(left, rows, inner), as_matrices(right, inner, columns), batch + rows + columns
     shape, order = [sizes[label] for label in made], [made.index(label) for label in result]
-    return lambda a, b: (of_a(a) @ of_b(b)).reshape(shape).transpose(order)
+    return lambda a, b: matmul(of_a(a), of_b(b)).reshape(shape).transpose(order)
 
 
 # Each takes its instruction, then the inputs' values.
@@ -227,7 +227,7 @@ REFERENCE = frozenset({*_FUNCTIONS, *_WITH_ATTRIBUTES, "dot"})
 def kernel_for(instr: Instr) -> Kernel:
     """A function of the inputs' values. It gives one array, or a list for `split`."""
     if instr.prim == "dot":
-        return _dot_kernel(instr)
+        return dot_kernel(instr)
     kernel = _FUNCTIONS.get(instr.prim) or functools.partial(_WITH_ATTRIBUTES[instr.prim], instr)
     if instr.output.dtype.kind == "T" and instr.prim != "split":  # numpy would hand back a bare str.
         return lambda *values: np.asarray(kernel(*values), STRING)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -37,6 +38,10 @@ class Transfer(NamedTuple):
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MOST_DEVICES)
+
+
+if hasattr(os, "register_at_fork"):  # A forked child inherits the pool, but none of its threads.
+    os.register_at_fork(after_in_child=_threads.cache_clear)
 
 
 class Dataflow:

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from support import ROOT, SAMPLES, TFL, assert_close, machine, placeholders, run, session_of, tfl_process, with_target
-from tfl.devices.estimates import opencl_pays
-from tfl.devices.opencl.index import Var, flatten, number, unflatten
+from tfl.devices.compiler.loops.index import Var, flatten, number, unflatten
+from tfl.devices.estimates import CPU, compiling_pays
 from tfl.engine.runtime.step_program import Mode, lower
 
 _random = np.random.default_rng(0)
@@ -131,7 +131,7 @@ def test_index_arithmetic_agrees_with_integers(seed):
 def test_auto_counts_the_time_to_compile():
     graph = session_of({"x": "ones([32, 64, 64, 8])", "y": "tanh(conv(x, 32, 3))"}).graph
     program = lower(graph, [graph.names["y"]], {}, Mode())[1]
-    assert (opencl_pays(program, 1), opencl_pays(program, 10_000)) == (False, True)
+    assert (compiling_pays(program, 1, CPU), compiling_pays(program, 10_000, CPU)) == (False, True)
 
 
 @pytest.mark.parametrize("schedule", ["", "gpu"])

@@ -24,7 +24,7 @@ from tfl.graphio.syntax.document import parse_document
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "samples"
 TFL = [sys.executable, "-P", "-m", "tfl.cli"]
-COMPILED = ["opencl"]  # The devices that write kernels.
+COMPILED = ["cpu", "opencl"]  # The devices that write kernels.
 DEVICES = ["numpy", *COMPILED]
 SCHEDULES = [*COMPILED, "gpu-schedule"]
 

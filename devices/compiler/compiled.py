@@ -1,0 +1,51 @@
+"""A compiled step: kernels and a plan of memory. It is plain data, so that it can be cached."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tfl.devices.compiler.emit.dialects import dialect_of
+from tfl.devices.compiler.emit.library import prelude
+from tfl.devices.compiler.layout import Layout
+from tfl.devices.compiler.loops.expr import Region
+from tfl.devices.compiler.memory import Arena, Slot
+from tfl.devices.compiler.target import Command, Kernel, Target
+from tfl.engine.program.dims import Shape
+from tfl.engine.program.dtypes import Array
+
+
+class Output(NamedTuple):
+    position: int
+    shape: Shape
+    region: Region
+    stays: bool
+
+
+@dataclass
+class Compiled:
+    target: Target
+    names: dict[str, str]  # Of the kernels, by their source.
+    kernels: list[Kernel]
+    setup: list[Command]  # To be run again only when a steady input changes.
+    commands: list[Command]
+    launches: int
+    inputs: list[tuple[int, Region]]
+    steady_inputs: list[int]
+    constants: list[Region]
+    outputs: list[Output]
+    constant_outputs: list[Array | None]  # These, such as the status of a step without checks, need no kernel.
+    slots: dict[Region, Slot]
+    arena: Arena  # For the regions that have no slot.
+    layout: Layout | None  # If kernels run in this process.
+    peak_bytes: int
+
+    @property
+    def distinct_kernels(self) -> list[Kernel]:
+        """In the order of `names`."""
+        return list({kernel.source: kernel for kernel in self.kernels}.values())
+
+    def source(self) -> str:
+        """The distinct kernels as one text."""
+        kernels = "\n".join(source.replace("KERNEL", name, 1) for source, name in self.names.items())
+        return prelude([kernels], dialect_of(self.target)) + kernels + "\n"

@@ -1,0 +1,162 @@
+// The functions that are particular to plain C. library.py explains the templates. They include no header, since
+// reading immintrin.h takes longer than compiling a kernel. Each use of a processor's own instruction has a portable
+// form beside it.
+
+// always
+#ifdef __clang__
+#pragma STDC FP_CONTRACT ON
+#pragma clang diagnostic ignored "-Wunknown-warning-option"
+#define VECTORS_OF(bits) __attribute__((noinline, min_vector_width(bits)))
+#else
+/* Or gcc fuses a product with a later sum in one kernel and not in another, and equal values no longer compare equal. */
+#pragma GCC optimize("fp-contract=off")
+#define VECTORS_OF(bits) __attribute__((noinline))
+#endif
+#pragma GCC diagnostic ignored "-Wpsabi"
+#pragma GCC diagnostic ignored "-Wunused-variable"
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#define INLINE static inline __attribute__((always_inline))
+#define LIBM(name, suffix) __builtin_##name##suffix
+#ifndef INFINITY
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+#endif
+
+// splat for floats, signed, unsigned scalars
+#define splat_$T(x) (($T)(x))
+
+// splat for floats, signed, unsigned vectors
+INLINE $T splat_$T($SCALAR x) { return ($T){$EACH(x)}; }
+
+// select for floats, signed, unsigned scalars
+INLINE $T select_$T($MASK mask, $T a, $T b) { return mask ? a : b; }
+
+// select for floats, signed, unsigned vectors
+INLINE $T select_$T($MASK mask, $T a, $T b) { return ($T)((mask & ($MASK)a) | (~mask & ($MASK)b)); }
+
+// to for floats, signed, unsigned, narrow vectors
+#define to_$T(x) __builtin_convertvector(x, $T)
+
+// bits for floats
+INLINE $BITS bits_$T($T x) { return ((union { $T value; $BITS bits; }){.value = x}).bits; }
+
+// from_bits for floats
+INLINE $T from_bits_$T($BITS x) { return ((union { $T value; $BITS bits; }){.bits = x}).value; }
+
+// fma for floats scalars
+INLINE $T fma_$T($T a, $T b, $T c) {
+#if defined(__FP_FAST_FMA) && !defined(__clang__)
+  return __builtin_fma$F(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// fma for floats vectors
+INLINE $T fma_$T($T a, $T b, $T c) {
+#if defined(__clang__)
+  return a * b + c;
+#elif defined(__AVX512F__) && $BYTES == 64
+  return __builtin_ia32_vfmaddp$P512_mask(a, b, c, -1, 4);
+#elif defined(__FMA__) && $BYTES == 32
+  return __builtin_ia32_vfmaddp$P256(a, b, c);
+#elif defined(__FMA__) && $BYTES == 16
+  return __builtin_ia32_vfmaddp$P(a, b, c);
+#elif defined(__aarch64__) && $BYTES <= 16
+  __asm__("fmla %0.$N$P, %1.$N$P, %2.$N$P" : "+w"(c) : "w"(a), "w"(b));
+  return c;
+#else
+  for (int i = 0; i < $N; i++) c[i] = fma_$SCALAR(a[i], b[i], c[i]);
+  return c;
+#endif
+}
+
+// any for signed vectors
+INLINE int any_$T($T mask) { return any_$HALVED(low_$T(mask) | high_$T(mask)); }
+
+// low for floats, signed, unsigned vectors
+INLINE $HALVED low_$T($T x) { return ((union { $T whole; $HALVED halves[2]; }){x}).halves[0]; }
+
+// high for floats, signed, unsigned vectors
+INLINE $HALVED high_$T($T x) { return ((union { $T whole; $HALVED halves[2]; }){x}).halves[1]; }
+
+// even for floats vectors
+INLINE $T even_$T($T a, $T b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, $EACH(2 * @));
+#else
+  return __builtin_shuffle(a, b, ($MASK){$EACH(2 * @)});
+#endif
+}
+
+// odd for floats vectors
+INLINE $T odd_$T($T a, $T b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, $EACH(2 * @ + 1));
+#else
+  return __builtin_shuffle(a, b, ($MASK){$EACH(2 * @ + 1)});
+#endif
+}
+
+// sqrt for floats scalars
+#define sqrt_$T(x) __builtin_sqrt$F(x)
+
+// sqrt for floats vectors
+INLINE $T sqrt_$T($T x) {
+#if (defined(__AVX512F__) && $BYTES == 64) || (defined(__AVX__) && ($BYTES == 32 || $BYTES == 16))
+  __asm__("vsqrtp$P %0, %0" : "+x"(x));
+#elif defined(__SSE2__) && $BYTES == 16
+  __asm__("sqrtp$P %0, %0" : "+x"(x));
+#elif defined(__aarch64__) && $BYTES <= 16
+  __asm__("fsqrt %0.$N$P, %0.$N$P" : "+w"(x));
+#else
+  for (int i = 0; i < $N; i++) x[i] = __builtin_sqrt$F(x[i]);
+#endif
+  return x;
+}
+
+// abs for floats
+INLINE $T abs_$T($T x) { return from_bits_$T(bits_$T(x) << 1 >> 1); }
+
+// copysign for floats
+INLINE $T copysign_$T($T size, $T sign) {
+  return from_bits_$T((bits_$T(size) << 1 >> 1) | (bits_$T(sign) >> ($WIDTH - 1) << ($WIDTH - 1)));
+}
+
+// round for floats
+INLINE $T round_$T($T x) {
+  // From `whole` on, floats have no fraction. So adding it rounds, with ties to even.
+  const $SCALAR whole = $WIDTH == 32 ? 0x1p23f : 0x1p52f;
+  return select_$T(abs_$T(x) < whole, copysign_$T(abs_$T(x) + whole - whole, x), x);
+}
+
+// floor for floats
+INLINE $T floor_$T($T x) {
+  $T nearest = round_$T(x);
+  return select_$T(nearest > x, nearest - 1.0f, nearest);
+}
+
+// ceil for floats
+INLINE $T ceil_$T($T x) { return -floor_$T(-x); }
+
+// fmod for floats scalars
+#define fmod_$T(x, y) __builtin_fmod$F(x, y)
+
+// half_bits for f32
+INLINE u16$X half_bits_$T($T x) {
+  i32$X size = to_i32$X(bits_$T(x) & 0x7fffffffu), sign = to_i32$X(bits_$T(x) >> 31 << 15);
+  // Beside 0.5, the last bit of a float is worth the least half. Larger numbers get the half's exponent and are
+  // rounded to even by hand.
+  i32$X tiny = to_i32$X(bits_$T(abs_$T(x) + 0.5f) - 0x3f000000u);
+  i32$X normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+  i32$X bits = select_i32$X(size < 0x38800000, tiny, select_i32$X(normal < 0x7c00, normal, splat_i32$X(0x7c00)));
+  return to_u16$X(sign | select_i32$X(size > 0x7f800000, splat_i32$X(0x7e00), bits));
+}
+
+// from_half for f32
+INLINE $T from_half_$T(u16$X half) {
+  i32$X bits = to_i32$X(half), size = bits & 0x7fff;
+  i32$X normal = (size << 13) + select_i32$X(size >= 0x7c00, splat_i32$X(0x70000000), splat_i32$X(0x38000000));
+  $T value = select_$T(size < 0x400, to_$T(size) * 0x1p-24f, from_bits_$T(to_u32$X(normal)));
+  return from_bits_$T(bits_$T(value) | to_u32$X(bits >> 15) << 31);
+}

@@ -1,0 +1,294 @@
+"""Writes the text of one kernel. All names in it are made here, so nothing of the user's gets into it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tfl.devices.compiler.emit import operations as f
+from tfl.devices.compiler.emit.dialects import dialect_of
+from tfl.devices.compiler.loops import expr as x
+from tfl.devices.compiler.loops.expr import Expr, Loaded, Region
+from tfl.devices.compiler.loops.index import Atom, Digit, Index, Var, number
+from tfl.devices.compiler.loops.nests import Store
+from tfl.devices.compiler.target import Kernel, Target
+from tfl.engine.program.dtypes import BOOL, DType
+
+
+class Writer:
+    """The body of one kernel. An expression is a vector exactly if it depends on `lane`."""
+
+    def __init__(self, target: Target, wide_indices: bool = True) -> None:
+        self.target, self.dialect = target, dialect_of(target)
+        self.index_type = "i64" if wide_indices else "i32"
+        self.lane: Var | None = None
+        self.lines: list[str] = []
+        self.declarations: list[str] = []
+        self.regions: dict[Region, str] = {}  # The arguments.
+        self._inner: dict[Region, tuple[str, str]] = {}  # The kernel's own pointers, and their address spaces.
+        self.written: set[Region] = set()
+        self.scratch_bytes = 0
+        self.counters: list[Var] = []
+        self.known: ChainMap[Any, str] = ChainMap()  # The names of what has been computed in the enclosing scopes.
+        self._vars: dict[Var, str] = {}
+        self._count = 0
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * len(self.known.maps) + text)
+
+    def name(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def declare(self, c_type: str, text: str, prefix: str = "v") -> str:
+        name = self.name(prefix)
+        self.line(f"{c_type} {name} = {text};")
+        return name
+
+    @contextlib.contextmanager
+    def block(self, header: str = "") -> Iterator[None]:
+        self.line(f"{header} {{".lstrip())
+        self.known = self.known.new_child()
+        yield
+        self.known = self.known.parents
+        self.line("}")
+
+    @contextlib.contextmanager
+    def loop(
+        self, var: Var, start: object = 0, stop: object = None, step: object = 1, unroll: int = 1
+    ) -> Iterator[Index]:
+        """A loop over `var`, or over part of its range."""
+        name = self._vars[var] = self.name("i")
+        if var.size == 1 and str(start) == "0" and stop is None:
+            with self.block():
+                self.line(f"const {self.index_type} {name} = 0;")
+                yield var.index
+            return
+        if unroll > 1 or not self.target.is_gpu:  # Left to itself, a compiler unrolls at great cost in its own time.
+            self.line(self.dialect.unroll(unroll))
+        with self.block(
+            f"for ({self.index_type} {name} = {start}; {name} < {var.size if stop is None else stop}; {name} += {step})"
+        ):
+            yield var.index
+
+    def let(self, size: int, text: str) -> Index:
+        """A value in [0, size) that the kernel computes."""
+        var = Var(size)
+        self._vars[var] = self.declare(f"const {self.index_type}", text, "i")
+        return var.index
+
+    def at_most(self, index: Index, bound: int) -> Index:
+        if index.highest <= bound:
+            return index
+        text = self.index(index)
+        return self.let(bound + 1, f"{text} < {bound} ? {text} : {bound}")
+
+    @contextlib.contextmanager
+    def vectors(self, lanes: int) -> Iterator[Index]:
+        """Inside, whatever uses the index that this gives is computed for all its values at once."""
+        outer, lane = self.lane, Var(lanes)
+        self.lane = lane if lanes > 1 else outer
+        yield lane.index
+        self.lane = outer
+
+    def work_item(self, count: int) -> Index:
+        """In the CPU schedule, which of the kernel's `count` work-items this is."""
+        return self.let(count, self.dialect.item)
+
+    def local_array(self, dtype: DType, size: int) -> Region:
+        region, name, c_type = Region(dtype, size), self.name("shared"), f.storage_type(dtype)
+        if self.dialect.has_scratch:
+            space = self.dialect.global_space
+            self.declarations.append(
+                f"  {space}{c_type} *{name} = ({space}{c_type} *)(scratch + {self.scratch_bytes});"
+            )
+            self.scratch_bytes += (region.nbytes // 64 + 1) * 64
+        else:
+            space = "local "
+            self.declarations.append(f"  local {c_type} {name}[{size}] __attribute__((aligned(64)));")
+        self._inner[region] = (name, space)
+        return region
+
+    def offset_pointer(self, region: Region, offset: Index) -> Region:
+        """A region to load from, which begins `offset` elements into another."""
+        if (region, offset) not in self.known:
+            c_type = f"{self.space(region)}const {f.storage_type(region.dtype)} *"
+            self.known[region, offset] = self.declare(c_type, f"{self.pointer(region)} + {self.index(offset)}", "from")
+        shifted = Region(region.dtype, 0)
+        self._inner[shifted] = (self.known[region, offset], self.space(region))
+        return shifted
+
+    def pointer(self, region: Region) -> str:
+        return (
+            self._inner[region][0]
+            if region in self._inner
+            else self.regions.setdefault(region, f"p{len(self.regions)}")
+        )
+
+    def space(self, region: Region) -> str:
+        return self._inner[region][1] if region in self._inner else self.dialect.global_space
+
+    def index(self, index: Index) -> str:
+        terms = [
+            (scale, self._atom(atom)) for atom, scale in sorted(index.terms.items(), key=lambda term: -abs(term[1]))
+        ]
+        parts = [name if scale == 1 else f"{name} * {scale}" for scale, name in terms]
+        parts += [str(index.constant)] if index.constant or not parts else []
+        return parts[0] if len(parts) == 1 and " " not in parts[0] else f"({' + '.join(parts)})"
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Var):
+            if atom not in self._vars:  # A counter of a loop around the kernel.
+                name = f"counter{len(self.counters)}"
+                self._vars[atom] = name if self.index_type == "i64" else f"(i32){name}"
+                self.counters.append(atom)
+            return self._vars[atom]
+        if atom not in self.known:
+            if isinstance(atom, Loaded):
+                value, last = self.value(atom.expr), atom.size - 1
+                text = f"{value} < 0 ? 0 : {value} > {last} ? {last} : {value}"
+            else:
+                assert isinstance(atom, Digit)
+                text = f"({'u32' if atom.of.highest < 2**32 else 'u64'}){self.index(atom.of)}"
+                text += f" / {atom.divisor}" * (atom.divisor > 1) + f" % {atom.modulus}" * bool(atom.modulus)
+            self.known[atom] = self.declare(f"const {self.index_type}", text, "i")
+        return self.known[atom]
+
+    def lanes_of(self, part: Expr | Index) -> int:
+        return self.lane.size if self.lane in part.vars and self.lane else 1
+
+    def value(self, expr: Expr, lanes: int = 1) -> str:
+        """The name of a variable that holds `expr`, repeated to `lanes` if it is a scalar."""
+        own = self.lanes_of(expr)
+        if expr.op == "constant":
+            return f.splat(f.literal(x.value_of(expr), expr.dtype), expr.dtype, lanes)
+        if expr not in self.known:
+            self.known[expr] = self._compute(expr, own)
+        return self.known[expr] if own > 1 else f.splat(self.known[expr], expr.dtype, lanes)
+
+    def _compute(self, expr: Expr, lanes: int) -> str:
+        c_type = f.register_type(expr.dtype, lanes)
+        if expr.op == "reduce":
+            raise AssertionError("reductions are written before what uses them")
+        if lanes > 1 and not self._is_vectorizable(expr):
+            parts = [self.value(part) for part in self._lane_by_lane(expr)]
+            return self.declare(c_type, ("-" if expr.dtype == BOOL else "") + self.dialect.vector(c_type, parts))
+        if expr.op == "branch":
+            return self._branch(expr, lanes)
+        if expr.index is None:
+            return self.declare(c_type, f.apply(expr.op, expr, [self.value(arg, lanes) for arg in expr.args], lanes))
+        if expr.op == "load":
+            return self.declare(c_type, f.from_storage(self._element(expr.data, expr.index, lanes), expr.dtype, lanes))
+        position = self._position(expr.index, lanes)
+        if expr.op == "within":
+            return self.declare(c_type, f.convert(f"({position} >= 0) & ({position} < {expr.data})", "i32", lanes))
+        return self.declare(
+            c_type, f.narrowed(f.convert(position, f.register_type(expr.dtype), lanes), expr.dtype, lanes)
+        )
+
+    def _is_vectorizable(self, expr: Expr) -> bool:
+        assert self.lane
+        if expr.index is None:
+            return expr.op != "branch" or self.lane not in expr.args[0].vars
+        stride = expr.index.stride(self.lane)
+        return stride == 1 if expr.op == "load" else stride is not None
+
+    def _lane_by_lane(self, expr: Expr) -> list[Expr]:
+        assert self.lane
+        return [x.substitute([expr], {self.lane: number(lane)})[0] for lane in range(self.lane.size)]
+
+    def _first_lane(self, index: Index) -> str:
+        return self.index(index.substitute({self.lane: number(0)}) if self.lane else index)
+
+    def _position(self, index: Index, lanes: int) -> str:
+        if lanes == 1 or self.lane is None:
+            return self.index(index)
+        scalar = "i32" if max(index.highest, -index.lowest) < 2**31 else "i64"
+        c_type = f.widen(scalar, lanes)
+        steps = self.dialect.vector(c_type, [str(lane * index.terms[self.lane]) for lane in range(lanes)])
+        return self.declare(c_type, f"splat_{c_type}({self._first_lane(index)}) + {steps}")
+
+    def _branch(self, expr: Expr, lanes: int) -> str:
+        condition, name = self.value(expr.args[0]), self.name("v")
+        self.line(f"{f.register_type(expr.dtype, lanes)} {name};")
+        for header, side in zip((f"if ({condition})", "else"), expr.args[1:], strict=True):
+            with self.block(header):
+                self.line(f"{name} = {self.value(side, lanes)};")
+        return name
+
+    def _element(self, region: Region, index: Index, lanes: int) -> str:
+        pointer, position = self.pointer(region), self._first_lane(index)
+        if lanes == 1:
+            return f"{pointer}[{position}]"
+        return f"*({self.space(region)}loose_{f.storage_type(region.dtype, lanes)} *)({pointer} + {position})"
+
+    def store(self, region: Region, index: Index, value: str) -> None:
+        """Stores a value that has as many lanes as `index`."""
+        lanes = self.lanes_of(index)
+        self.written.add(region)
+        if self.lane and lanes > 1 and index.stride(self.lane) != 1:
+            for lane in range(lanes):
+                self.store(region, index.substitute({self.lane: number(lane)}), self.dialect.lane(value, lane))
+        else:
+            self.line(f"{self._element(region, index, lanes)} = {f.to_storage(value, region.dtype, lanes)};")
+
+    def store_all(self, stores: Sequence[Store]) -> None:
+        values = [self.value(store.value, self.lanes_of(store.index)) for store in stores]
+        for store, value in zip(stores, values, strict=True):
+            self.store(store.region, store.index, value)
+
+    def hoist(self, exprs: Sequence[Expr], varying: frozenset[Var]) -> None:
+        """Computes, before a loop over `varying`, the parts that are the same in every iteration."""
+        pending, seen = list(exprs), set()
+        while pending:
+            expr = pending.pop()
+            if expr not in seen and expr not in self.known:
+                seen.add(expr)
+                if expr.vars.isdisjoint(varying) and not any(
+                    part.op in ("reduce", "accumulator") and part not in self.known for part in x.walk([expr])
+                ):
+                    self.value(expr)
+                elif expr.op not in ("branch", "reduce"):
+                    pending += expr.args
+
+    def finish(
+        self, kind: str, groups: int, group_size: int, nodes: Mapping[str, None], flops: int = 0, schedule: str = ""
+    ) -> Kernel:
+        space, qualifiers = self.dialect.global_space, self.dialect.qualifiers(self.target, group_size)
+        parameters = [
+            f"{space}{'' if region in self.written else 'const '}{f.storage_type(region.dtype)} *restrict {name}"
+            for region, name in self.regions.items()
+        ] + [f"const i64 counter{i}" for i in range(len(self.counters))]
+        if self.dialect.has_scratch:
+            parameters += ["const i64 item", f"{space}char *restrict scratch"]
+        source = "\n".join(
+            [f"{qualifiers} void KERNEL({', '.join(parameters)}) {{", *self.declarations, *self.lines, "}"]
+        )
+        regions, writes = list(self.regions), [region for region in self.regions if region in self.written]
+        return Kernel(
+            kind,
+            source,
+            regions,
+            writes,
+            self.counters,
+            groups,
+            group_size,
+            self.scratch_bytes,
+            tuple(nodes),
+            flops,
+            schedule,
+        )
+
+
+def moved(stores: Sequence[Store], values: Mapping[Var, Index]) -> list[Store]:
+    exprs = x.substitute([store.value for store in stores], values)
+    return [
+        Store(store.region, store.index.substitute(values), expr) for store, expr in zip(stores, exprs, strict=True)
+    ]
+
+
+def with_accumulator(stores: Sequence[Store], accumulator: Expr) -> list[Store]:
+    exprs = x.transform([s.value for s in stores], lambda expr: accumulator if expr.op == "accumulator" else None, {})
+    return [Store(store.region, store.index, expr) for store, expr in zip(stores, exprs, strict=True)]

@@ -1,0 +1,84 @@
+"""What all ways of running a compiled step share: the set-up, and loops and branches where Python drives them."""
+
+from __future__ import annotations
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tfl.devices.compiler.compiled import Compiled
+from tfl.devices.compiler.loops.expr import Region
+from tfl.devices.compiler.loops.index import Var
+from tfl.devices.compiler.loops.nests import Control
+from tfl.devices.compiler.target import Command, Kernel
+from tfl.engine.runtime.device import Executable, Stored, Timing
+from tfl.graphio.diagnostics import TflError
+
+
+class CompiledStep(Executable):
+    faults: tuple[type[Exception], ...] = ()  # What the device raises when it fails.
+
+    def __init__(self, compiled: Compiled, device: str) -> None:
+        self.compiled, self.device = compiled, device
+        self.kernels, self.peak_bytes = compiled.launches, compiled.peak_bytes
+        self.constants: list[Stored] = []  # The last inputs, which the caller does not give.
+        self.counters: dict[Var, int] = {}
+        self.timings: list[Timing] | None = None
+        self._set_up_with: list[Stored] | None = None
+
+    @abstractmethod
+    def bind(self, inputs: Sequence[Stored], results: list[Any]) -> None:
+        """Points the kernels at the inputs, and at new outputs, which it puts in `results`."""
+
+    @abstractmethod
+    def perform(self, commands: Sequence[Command]) -> None: ...
+
+    @abstractmethod
+    def finish(self, results: list[Any]) -> None:
+        """Waits until the results are there."""
+
+    @abstractmethod
+    def read_flag(self, region: Region, offset: int) -> bool: ...
+
+    def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
+        compiled, self.timings = self.compiled, timings
+        inputs = [*inputs, *self.constants] if self.constants else inputs
+        results: list[Any] = list(compiled.constant_outputs)
+        try:
+            self.bind(inputs, results)
+            if compiled.setup:
+                steady = [inputs[position] for position in compiled.steady_inputs]
+                if self._set_up_with is None or any(a is not b for a, b in zip(steady, self._set_up_with, strict=True)):
+                    self._set_up_with = None
+                    self.perform(compiled.setup)
+                    self._set_up_with = steady
+            self.perform(compiled.commands)
+            self.finish(results)
+        except self.faults as error:
+            raise TflError(
+                f"{self.device} failed: {error}", help="try a smaller batch, or --device numpy", code="device"
+            ) from None
+        return results
+
+    def timed(self, kernel: Kernel, run_and_wait: Callable[[], object]) -> None:
+        assert self.timings is not None
+        start = time.perf_counter()
+        run_and_wait()
+        name, end = self.compiled.names[kernel.source], time.perf_counter()
+        self.timings.append(
+            Timing(name, self.device, kernel.nodes, start, end, kernel.flops, kernel.schedule, kernel.tuning_key)
+        )
+
+    def drive(self, control: Control[Kernel]) -> None:
+        count = self.counters[control.counter] = 0
+        if control.kind == "cond":
+            self.perform(control.bodies[0 if self._holds(control) else 1])
+            return
+        while count != control.limit and self._holds(control):
+            self.perform(control.bodies[0])
+            count += 1
+            self.counters[control.counter] = count & control.counter_bits
+
+    def _holds(self, control: Control[Kernel]) -> bool:
+        return control.flag is None or self.read_flag(control.flag.buffer, self.counters[control.counter])

@@ -1,0 +1,52 @@
+"""What the devices that run generated kernels have in common."""
+
+from __future__ import annotations
+
+import gc
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+
+from tfl.devices.compiler.compiled import Compiled
+from tfl.devices.compiler.executable import CompiledStep
+from tfl.devices.compiler.schedules.tuner import Tuning
+from tfl.devices.compiler.step_cache import cached, lift_constants
+from tfl.devices.compiler.target import Target
+from tfl.engine.program.ir import Program
+from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Timing
+
+_LARGE_BYTES = 32 * 2**20
+
+
+def cpu_rates(target: Target) -> Rates:
+    """Fusion spares most instructions their trip to memory, so that seems much faster than it is."""
+    return Rates(target.units * target.vector_bytes * 2, target.units * 50, 0.1, 40, takes_all_cores=True)
+
+
+class KernelDevice(Device):
+    def __init__(self, name: str, target: Target, identity: str) -> None:
+        """`identity` names the hardware and whatever builds the kernels."""
+        self.name, self.target, self.tuning = name, target, Tuning(identity)
+
+    @abstractmethod
+    def load(self, compiled: Compiled) -> CompiledStep:
+        """Builds the kernels."""
+
+    def compile(self, program: Program, lifetimes: Lifetimes) -> Executable:
+        program, lifetimes, constants = lift_constants(program, lifetimes)
+        step = self.load(self.compiled(program, lifetimes))
+        step.constants = [self.keep(value) for value in constants]
+        return step
+
+    def compiled(self, program: Program, lifetimes: Lifetimes) -> Compiled:
+        def afresh() -> Compiled:
+            from tfl.devices.compiler.pipeline import compile_step
+
+            compiled = compile_step(program, lifetimes, self.target, self.tuning.chooser())
+            if compiled.peak_bytes > _LARGE_BYTES:
+                gc.collect()  # Compiling leaves many cycles, whose memory the step can use.
+            return compiled
+
+        return afresh() if self.tuning.trial else cached(program, lifetimes, (self.target, self.tuning.winners), afresh)
+
+    def tune(self, time_kernels: Callable[[], Sequence[Timing]]) -> int:
+        return self.tuning.search(time_kernels)

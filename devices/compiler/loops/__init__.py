@@ -1,0 +1,1 @@
+"""Loop nests: what a Program computes, element by element, on any device."""

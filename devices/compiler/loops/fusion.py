@@ -1,0 +1,162 @@
+"""Joins loop nests that walk the same elements, so that values pass between them in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+from tfl.devices.compiler.loops import expr as x
+from tfl.devices.compiler.loops.expr import Expr, Region
+from tfl.devices.compiler.loops.index import Index, Var, extent, joint
+from tfl.devices.compiler.loops.nests import Nest, Statement, Store
+
+MOST_BUFFERS = 48  # Drivers need allow only 1,024 bytes of arguments.
+_MOST_OPERATIONS = 256
+_SMALL = 2048
+_SIBLING_REACH = 6  # How far back a nest looks for another that reads the same data.
+
+
+def fuse(statements: Sequence[Statement], outputs: Collection[Region]) -> list[Statement]:
+    fused: list[Statement] = []
+    writer: dict[Region, int] = {}
+    for statement in _small_first(statements):
+        latest = max((writer.get(region, -1) for region in statement.reads), default=-1)
+        position = len(fused)
+        if isinstance(statement, Nest) and not statement.product and not statement.sweep:
+            for candidate in dict.fromkeys(
+                [latest, *range(len(fused) - 1, max(latest, len(fused) - _SIBLING_REACH), -1)]
+            ):
+                host = fused[candidate] if candidate >= 0 else None
+                if isinstance(host, Nest) and (joined := _join(host, statement, candidate == latest)):
+                    fused[position := candidate] = joined
+                    break
+        if position == len(fused):
+            fused.append(statement)
+        writer |= dict.fromkeys(statement.writes, position)
+    return _without_dead_stores(fused, outputs)
+
+
+def _moved_up(
+    statements: Sequence[Statement], may_move: Callable[[Nest], bool]
+) -> tuple[list[Statement], list[Statement]]:
+    """The nests that may move and need nothing from those that stay, and the statements that stay."""
+    late: set[Region] = set()
+    first: list[Statement] = []
+    rest: list[Statement] = []
+    for statement in statements:
+        if (
+            isinstance(statement, Nest)
+            and not statement.product
+            and late.isdisjoint(statement.reads)
+            and may_move(statement)
+        ):
+            first.append(statement)
+        else:
+            rest.append(statement)
+            late.update(statement.writes)
+    return first, rest
+
+
+def _small_first(statements: Sequence[Statement]) -> list[Statement]:
+    """Moves up what is small and needs only inputs, such as a learning rate, so that it holds back no fusion."""
+    first, rest = _moved_up(statements, lambda nest: extent(nest.axes) <= _SMALL)
+    return [*first, *rest]
+
+
+def split_steady(
+    statements: Sequence[Statement], steady: Collection[Region], outputs: Collection[Region]
+) -> tuple[list[Statement], list[Statement]]:
+    """The elementwise nests that need only constants and the `steady` inputs, and the other statements."""
+    known = set(steady)
+    changed = {
+        region for statement in statements if not isinstance(statement, Nest) for region in statement.writes
+    }.union(outputs)
+
+    def is_steady(nest: Nest) -> bool:
+        if all(region in known or region.data is not None for region in nest.reads) and changed.isdisjoint(nest.writes):
+            known.update(nest.writes if not nest.sweep and not _reductions(nest) else ())
+        return known.issuperset(nest.writes)
+
+    return _moved_up(statements, is_steady)
+
+
+def _without_dead_stores(statements: list[Statement], outputs: Collection[Region]) -> list[Statement]:
+    live, kept = set(outputs), []
+    for statement in reversed(statements):
+        if isinstance(statement, Nest):
+            statement = replace(statement, stores=[store for store in statement.stores if store.region in live])
+        if statement.writes:
+            live.update(statement.reads)
+            kept.append(statement)
+    return kept[::-1]
+
+
+def _reductions(nest: Nest) -> set[tuple[Var, ...]]:
+    return {expr.data[1] for expr in x.walk(nest.exprs) if expr.op == "reduce"}
+
+
+def _join(host: Nest, guest: Nest, guest_uses_host: bool) -> Nest | None:
+    if host.sweep or extent(host.axes) != extent(guest.axes):
+        return None
+    reductions = _reductions(guest)
+    if (reductions and reductions != _reductions(host)) or len(
+        {*host.reads, *host.writes, *guest.reads}
+    ) >= MOST_BUFFERS:
+        return None
+    made = {store.region: store for store in host.stores}
+    loads = x.loads_in(guest.exprs)
+    if guest_uses_host:
+        shared = next(load for load in loads if load.data in made)
+        assert shared.index
+        alignment = _align(host.axes, made[shared.data].index, guest.axes, shared.index)
+    elif not host.product and (not guest.axes or not {load.data for load in loads}.isdisjoint(host.reads)):
+        alignment = _align(host.axes, joint(host.axes), guest.axes, joint(guest.axes))
+    else:
+        return None
+    if alignment is None:
+        return None
+    axes, values = alignment
+    host, guest = host.substituted(axes, values), guest.substituted(axes, values)
+    forwarded = {x.load(store.region, store.index): store.value for store in host.stores}
+    exprs = x.transform(guest.exprs, forwarded.get, {})
+    stores = [Store(store.region, store.index, expr) for store, expr in zip(guest.stores, exprs, strict=True)]
+    joined = replace(host, stores=host.stores + stores, nodes=host.nodes | guest.nodes)
+    parts = x.walk(joined.exprs)
+    if len(parts) > _MOST_OPERATIONS or any(part.op == "load" and part.data in made for part in parts):
+        return None
+    if any(map(_guards_reduction, parts)) or (axes and any(store.index.stride(axes[-1]) != 1 for store in stores)):
+        return None
+    return joined
+
+
+def _guards_reduction(expr: Expr) -> bool:
+    return expr.op == "branch" and any(part.op == "reduce" for part in x.walk(expr.args))
+
+
+@dataclass
+class _Unmatched:
+    """The part of an axis that is still to be matched."""
+
+    axis: Var
+    stride: int
+    size: int
+
+
+def _align(host: list[Var], written: Index, guest: list[Var], read: Index) -> tuple[list[Var], dict[Var, Index]] | None:
+    """Axes fine enough to serve both nests so that the two indices move together, and the old axes' values."""
+    sides = [
+        sorted((_Unmatched(axis, index.stride(axis) or 0, axis.size) for axis in axes), key=lambda part: -part.stride)
+        for index, axes in ((written, host), (read, guest))
+    ]
+    pieces: dict[Var, list[Var]] = {axis: [] for axis in (*host, *guest)}
+    while sides[0] and sides[1]:
+        a, b = sides[0][-1], sides[1][-1]
+        piece = Var(min(a.size, b.size))
+        if a.stride != b.stride or a.size % piece.size or b.size % piece.size:
+            return None
+        for side, part in zip(sides, (a, b), strict=True):
+            pieces[part.axis].insert(0, piece)
+            part.stride, part.size = part.stride * piece.size, part.size // piece.size
+            if part.size == 1:
+                side.pop()
+    return [piece for axis in host for piece in pieces[axis]], {axis: joint(parts) for axis, parts in pieces.items()}

@@ -1,0 +1,87 @@
+"""Takes a Program as far as kernels and a plan of memory. What is left is to build and run them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tfl.devices.compiler.compiled import Compiled, Output
+from tfl.devices.compiler.layout import lay_out, mark_waits
+from tfl.devices.compiler.loops.expr import Region
+from tfl.devices.compiler.loops.fusion import fuse, split_steady
+from tfl.devices.compiler.loops.nest_builder import build_nests, new_home
+from tfl.devices.compiler.loops.nests import Statement, all_statements, read_by
+from tfl.devices.compiler.memory import plan_memory
+from tfl.devices.compiler.rewrites import rewrite_for_schedules
+from tfl.devices.compiler.schedules.scheduler import Scheduler
+from tfl.devices.compiler.target import Choose, Kernel, Target
+from tfl.engine.program.dtypes import Array
+from tfl.engine.program.ir import Program
+from tfl.engine.runtime.device import Lifetimes
+
+
+class Loops(NamedTuple):
+    """A step as fused nests."""
+
+    inputs: list[Region]
+    outputs: list[Output]
+    constant_outputs: list[Array | None]
+    setup: list[Statement]  # What needs only constants and steady inputs.
+    statements: list[Statement]
+
+
+def build_loops(program: Program, lifetimes: Lifetimes, target: Target) -> Loops:
+    program = rewrite_for_schedules(program, target)
+    constant_outputs = [tensor.value if tensor.prim == "constant" else None for tensor in program.outputs]
+    computed = {i: tensor for i, tensor in enumerate(program.outputs) if tensor.prim != "constant"}
+    program = Program(program.inputs, list(computed.values()))
+    input_homes, output_homes = [new_home(t) for t in program.inputs], [new_home(t) for t in program.outputs]
+    outputs = [
+        Output(i, tensor.shape, home.region, i in lifetimes.resident)
+        for (i, tensor), home in zip(computed.items(), output_homes, strict=True)
+    ]
+    inputs, results = [home.region for home in input_homes], {output.region for output in outputs}
+    steady = {inputs[i] for i in lifetimes.steady}
+    setup, statements = split_steady(build_nests(program, input_homes, output_homes), steady, results)
+    statements = fuse(statements, results)
+    return Loops(inputs, outputs, constant_outputs, fuse(setup, read_by(statements)), statements)
+
+
+def compile_step(program: Program, lifetimes: Lifetimes, target: Target, choose: Choose | None) -> Compiled:
+    loops = build_loops(program, lifetimes, target)
+    steady = {loops.inputs[i] for i in lifetimes.steady} | {region for early in loops.setup for region in early.writes}
+    scheduler = Scheduler(target, steady, choose)
+    commands = scheduler.schedule(loops.statements)
+    setup = scheduler.schedule(loops.setup) + scheduler.setup
+
+    kernels = [command for command in all_statements([setup, commands]) if isinstance(command, Kernel)]
+    kinds = {kernel.source: kernel.kind for kernel in kernels}
+    read, set_up_from = read_by([*setup, *commands]), read_by(setup)
+    inputs = [(i, region) for i, region in enumerate(loops.inputs) if region in read]
+    constants = [region for region in read if region.data is not None]
+    results = {output.region for output in loops.outputs}
+    kept = [output.region for output in loops.outputs if output.stays]
+    slots, arena = plan_memory(setup, commands, results, kept if target.runs_in_process else None)
+    layout = None
+    if target.runs_in_process:
+        given = [region for _, region in inputs] + [output.region for output in loops.outputs if not output.stays]
+        layout = lay_out([*setup, *commands], given, constants, slots, arena)
+        mark_waits(setup, slots, arena)
+        mark_waits(commands, slots, arena)
+    apart = [*constants, *loops.inputs, *results - arena.offsets.keys()]
+    return Compiled(
+        target=target,
+        names={source: f"{kind}_{i}" for i, (source, kind) in enumerate(kinds.items())},
+        kernels=kernels,
+        setup=setup,
+        commands=commands,
+        launches=sum(isinstance(command, Kernel) for command in all_statements([commands])),
+        inputs=inputs,
+        steady_inputs=[i for i, region in inputs if region in set_up_from],
+        constants=constants,
+        outputs=loops.outputs,
+        constant_outputs=loops.constant_outputs,
+        slots=slots,
+        arena=arena,
+        layout=layout,
+        peak_bytes=arena.nbytes + sum(slot.nbytes for slot in set(slots.values())) + sum(r.nbytes for r in apart),
+    )

@@ -1,0 +1,135 @@
+"""Rewrites a Program into the forms that the schedules run well."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tfl.devices.compiler.loops.storage import VIEWS, is_padded_input
+from tfl.devices.compiler.target import Target
+from tfl.engine.program import primitives as p
+from tfl.engine.program.convolution import expand_convolution
+from tfl.engine.program.elementwise import elementwise
+from tfl.engine.program.ir import Instr, Program, Tensor, bodies, copy_instr, rewritten
+from tfl.engine.program.simplify import simplify, with_bodies
+
+_MOST_PARTS = 8  # Of one concatenation, which bounds a kernel's arguments.
+_LONGEST_SUM = 4096  # Terms that one float32 total takes before its rounding errors show.
+# The order of additions must not depend on the number of cores, so these stand for a large machine.
+_ENOUGH_RESULTS = {False: 256, True: 8192}  # To share out without cutting a reduction, on a CPU and on a GPU.
+_GPU_RESULTS = 64 * 64 * 128  # A tile for each of 128 compute units.
+_MOST_SHARERS = 64
+
+
+def rewrite_for_schedules(program: Program, target: Target) -> Program:
+    def expand(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
+        if bodies(instr):
+            return with_bodies(instr, inputs, [rewritten(body, expand) for body in bodies(instr)])
+        return expand_convolution(instr, inputs)
+
+    def divide(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
+        if bodies(instr):
+            return with_bodies(instr, inputs, [rewritten(body, divide) for body in bodies(instr)])
+        if instr.prim == "concat":
+            return [_concat_in_levels(inputs, instr.attrs["axis"])]
+        if instr.prim == "reduce" and instr.output.size:
+            return [_reduce_in_parts(inputs[0], instr.attrs["kind"], instr.attrs["axes"], target)]
+        if instr.prim == "dot" and instr.output.size:
+            return [_dot_in_parts(inputs[0], inputs[1], instr, target)]
+        return copy_instr(instr, inputs)
+
+    return simplify(rewritten(rewritten(program, expand), divide))
+
+
+def _concat_in_levels(parts: list[Tensor], axis: int) -> Tensor:
+    while len(parts) > _MOST_PARTS:
+        parts = [p.concat(parts[i : i + _MOST_PARTS], axis) for i in range(0, len(parts), _MOST_PARTS)]
+    return p.concat(parts, axis)
+
+
+def _divisor_near(length: int, wanted: int) -> int | None:
+    candidates = [count for count in range(max(2, wanted // 2), min(length, 2 * wanted) + 1) if length % count == 0]
+    return min(candidates, key=lambda count: abs(math.log(count / wanted)), default=None)
+
+
+def _reduce_in_parts(x: Tensor, kind: str, axes: Sequence[int], target: Target) -> Tensor:
+    """Cuts a long reduction into parts, which keeps it accurate and in cache, and gives every core work."""
+    terms = math.prod(x.shape[axis] for axis in axes)
+    results, along_memory = x.size // max(terms, 1), all(size == 1 for size in x.shape[axes[-1] + 1 :])
+    if along_memory or target.is_gpu:
+        is_cut = kind == "add" or results < _ENOUGH_RESULTS[target.is_gpu]
+        longest = _LONGEST_SUM * (4 if along_memory else 1) if is_cut else terms
+    else:  # Each vector of columns passes over all the rows, so a part's rows should stay in the nearest cache.
+        longest = max(16, min(_LONGEST_SUM, 8192 // results)) if x.nbytes > 128 * 1024 else _LONGEST_SUM
+    if terms < 2 * longest:
+        return p.reduce(x, kind, axes)
+    # The parts are the first few axes, and some of the next.
+    cut = next(i for i in range(len(axes)) if math.prod(x.shape[axis] for axis in axes[i + 1 :]) <= longest)
+    axis, later = axes[cut], [other + 1 for other in axes[cut + 1 :]]
+    length = x.shape[axis]
+    wanted = math.ceil(length / max(1, longest // math.prod(x.shape[other - 1] for other in later)))
+    count = wanted if wanted in (1, length) else _divisor_near(length, wanted)
+    if count is None:
+        whole = length // wanted * wanted
+        halves = p.slice_axis(x, axis, 0, whole), p.slice_axis(x, axis, whole, length - whole)
+        combine = {"maximum": "or", "minimum": "and"}[kind] if x.dtype.kind == "b" else kind
+        return elementwise(combine, *(_reduce_in_parts(half, kind, axes, target) for half in halves))
+    parts = p.reduce(p.reshape(x, p.with_size(x.shape, axis, count, length // count)), kind, [axis + 1, *later])
+    if parts.size == x.size:
+        return p.reduce(x, kind, axes)
+    return (
+        _reduce_in_parts(parts, kind, axes[: cut + 1], target)
+        if along_memory
+        else p.reduce(parts, kind, axes[: cut + 1])
+    )
+
+
+def _dot_in_parts(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
+    """Cuts the inner axis of a product whose result is too small to share out, as a filter's gradient is."""
+    left, right, result = instr.attrs["labels"]
+    inner = [(label, size) for label, size in zip(left, a.shape, strict=True) if label not in result and size > 1]
+    terms, results = math.prod(size for _, size in inner), instr.output.size
+    if results == 1 or not result or (result[-1] in left and result[-1] in right):  # No matrix product: a plain sum.
+        return _dot_as_reduction(a, b, instr, target) if terms > _LONGEST_SUM else p.dot(a, b, left, right, result)
+    last = [label for label, size in zip(result, instr.output.shape, strict=True) if size > 1][-1]
+    if last in left and last in right and _is_window_on_padded_input(a):  # A depthwise convolution.
+        return _dot_as_reduction(a, b, instr, target)
+    # On a CPU, four parts cost little, and more only if each is long. A GPU wants enough results to fill it.
+    enough = _GPU_RESULTS // results if target.is_gpu else min(max(4, terms // _LONGEST_SUM // 4), _MOST_SHARERS)
+    wanted = min(terms // 256, enough)
+    worthwhile = wanted > 1 and (target.is_gpu or (terms >= 1024 and results <= min(32 * terms, 40 * 1024)))
+    count = _divisor_near(inner[0][1], min(wanted, inner[0][1])) if worthwhile else None
+    if count is None:
+        return p.dot(a, b, left, right, result)
+    (label, length), part = inner[0], -1
+    operands = []
+    for operand, labels in ((a, left), (b, right)):
+        axis = labels.index(label)
+        operands.append(
+            (
+                p.reshape(operand, p.with_size(operand.shape, axis, count, length // count)),
+                p.with_size(labels, axis, part, label),
+            )
+        )
+    (a, left), (b, right) = operands
+    return p.total(p.dot(a, b, left, right, (part, *result)), [0])
+
+
+def _is_window_on_padded_input(x: Tensor) -> bool:
+    while x.producer and x.prim in VIEWS:
+        x = x.producer.inputs[0]
+    return is_padded_input(x)
+
+
+def _dot_as_reduction(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
+    left, right, result = instr.attrs["labels"]
+    inner = [label for label in left if label not in result]
+    order = [*inner, *result] if instr.output.size > 1 else [*result, *inner]
+
+    def aligned(x: Tensor, labels: Sequence[int]) -> Tensor:
+        moved = p.transpose(x, [labels.index(label) for label in order if label in labels])
+        return p.reshape(moved, [x.shape[labels.index(label)] if label in labels else 1 for label in order])
+
+    return _reduce_in_parts(
+        aligned(a, left) * aligned(b, right), "add", [order.index(label) for label in inner], target
+    )

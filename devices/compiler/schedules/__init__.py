@@ -1,0 +1,1 @@
+"""Schedules: the order in which a CPU or a GPU walks a nest."""

@@ -1,0 +1,268 @@
+"""The CPU schedule of contractions: a register tile inside cache blocks, with the fused stores after it.
+
+Tiles and vectors at an edge move back to fit rather than being masked, so there is one version of each loop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from tfl.devices.compiler.emit import operations as f
+from tfl.devices.compiler.emit.writer import Writer, moved, with_accumulator
+from tfl.devices.compiler.loops import expr as x
+from tfl.devices.compiler.loops.expr import Expr, Region
+from tfl.devices.compiler.loops.index import ZERO, Index, Var, extent, joint, number, spread, unflatten
+from tfl.devices.compiler.schedules.contraction import Contraction, stride_of
+from tfl.devices.compiler.schedules.cpu_tiles import Tiling, count_vectors
+from tfl.engine.program.dims import ceil_div
+
+
+class ContractionSchedule:
+    def __init__(self, c: Contraction, tiling: Tiling) -> None:
+        self.c, self.t, self.nest = c, tiling, c.nest
+        self.vectors = count_vectors(c, tiling.lanes)
+        self.all_tiles, self.all_panels = ceil_div(c.m, tiling.height), ceil_div(self.vectors, tiling.width)
+        self.grid = [extent(c.batch), ceil_div(self.all_tiles, tiling.tiles), ceil_div(self.all_panels, tiling.panels)]
+        self.items = self.grid[0] * self.grid[1] * self.grid[2]
+        # A pass covers the last inner axes whole, part of the one before them, and one step of each other.
+        self.cut = next(i for i in range(len(c.inner)) if extent(c.inner[i + 1 :]) <= tiling.depth)
+        length = c.inner[self.cut].size
+        self.parts = ceil_div(length, max(1, tiling.depth // extent(c.inner[self.cut + 1 :])))
+        self.along = [Var(ceil_div(length, self.parts)), *c.inner[self.cut + 1 :]]
+        self.parts = ceil_div(length, self.along[0].size)
+        self.passes = extent(c.inner[: self.cut]) * self.parts
+        self.block_size = extent(self.along) * tiling.panels * tiling.width * tiling.lanes  # Of `b`, in one pass.
+        self.packing_items = self.grid[0] * self.grid[2] * self.passes
+        self.shared_b = Region(c.dtype, self.packing_items * self.block_size) if tiling.share_b else None
+
+    @property
+    def parts_a_tail(self) -> bool:
+        """Whether some block begins with a vector that moves back, and so overlaps the block before."""
+        size, lanes, block = self.c.columns[-1].size, self.t.lanes, self.t.panels * self.t.width
+        per_row = ceil_div(size, lanes)
+        return size % lanes > 0 and any(first % per_row == per_row - 1 for first in range(block, self.vectors, block))
+
+    def __str__(self) -> str:
+        t = self.t
+        packed = ", a packed" * t.pack_a + ", b packed" * t.pack_b + " apart" * t.share_b
+        return f"{self.c}, tile {t.height}x{t.width}, block {t.tiles}x{t.panels}x{extent(self.along)}{packed}"
+
+    def write(self, w: Writer, item: Index) -> None:
+        _Item(self, w, *unflatten(item, self.grid)).write()
+
+    def write_packing(self, w: Writer, item: Index) -> None:
+        batch, across, current = unflatten(item, [self.grid[0], self.grid[2], self.passes])
+        writer = _Item(self, w, batch, ZERO, across)
+        writer.start_pass(current)
+        writer.pack_b()
+
+
+class _Item:
+    """Writes the code of one work-item."""
+
+    def __init__(self, schedule: ContractionSchedule, w: Writer, batch: Index, down: Index, across: Index) -> None:
+        self.s, self.c, self.t, self.w = schedule, schedule.c, schedule.t, w
+        self.batch, self.down, self.across = spread(batch, self.c.batch), down, across
+        self.depth, self.panel_size = extent(schedule.along), self.t.width * self.t.lanes
+        self.row_size = self.t.panels * self.panel_size
+        self.first_block = (batch * schedule.grid[2] + across) * schedule.passes
+        self.packed_b, self.packed_start = schedule.shared_b, ZERO
+        self.a, self.b, self.stop = self.c.a, self.c.b, str(schedule.along[0].size)
+
+    def write(self) -> None:
+        w, s, t, dtype = self.w, self.s, self.t, self.c.dtype
+        self.sums = w.local_array(dtype, t.height * self.row_size * (t.tiles if s.passes > 1 else 1))
+        self.packed_a = w.local_array(dtype, self.depth * t.height * t.lanes) if t.pack_a else None
+        if t.pack_b and not t.share_b:
+            self.packed_b = w.local_array(dtype, s.block_size)
+        with w.loop(Var(s.passes)) as current:
+            self.start_pass(current)
+            if t.pack_b and not t.share_b:
+                self.pack_b()
+            with self._block_loop(t.tiles, self.down, s.all_tiles) as tile:
+                unmoved = (self.down * t.tiles + tile) * t.height
+                first = w.at_most(unmoved, self.c.m - t.height)
+                sums = tile * (t.height * self.row_size) if s.passes > 1 else ZERO
+                self._multiply_panels(self._rows(tile, first), sums, current)
+                with w.block(f"if ({w.index(current)} == {s.passes - 1})"):
+                    self._finish(first, unmoved - first if self.c.m % t.height else ZERO, sums)
+
+    def _multiply_panels(self, rows: list[Expr], sums: Index, current: Index) -> None:
+        w, t = self.w, self.t
+        whole, rest = divmod(self.s.vectors, t.width)
+        with self._block_loop(t.panels, self.across, whole) as panel:
+            self._multiply(rows, panel, t.width, sums + panel * self.panel_size, current)
+        if rest:  # The last panel is narrower.
+            with w.block(f"if ({w.index(self.across)} == {whole // t.panels})"):
+                last = number(whole % t.panels)
+                self._multiply(rows, last, rest, sums + last * self.panel_size, current)
+
+    def start_pass(self, current: Index) -> None:
+        c, s, part = self.c, self.s, self.s.along[0]
+        start, length = current % s.parts * part.size, c.inner[s.cut].size
+        values = self.batch | spread(current // s.parts, c.inner[: s.cut]) | {c.inner[s.cut]: start + part.index}
+        self.a, self.b = x.substitute([c.a, c.b], values)
+        if s.shared_b:
+            self.packed_start = (self.first_block + current) * s.block_size
+        if length % part.size:
+            self.stop = self.w.index(self.w.at_most(number(length) - start, part.size))
+
+    @contextlib.contextmanager
+    def _block_loop(self, count: int, block: Index, total: int, start: str = "0") -> Iterator[Index]:
+        """Over the `count` things of one block, the last of which may be short."""
+        is_short = (block.highest + 1) * count > total
+        stop = self.w.index(self.w.at_most(number(total) - block * count, count)) if is_short else None
+        with self.w.loop(Var(count), start, stop) as index:
+            yield index
+
+    @contextlib.contextmanager
+    def _inner_loops(self, unroll: int = 1) -> Iterator[None]:
+        along = self.s.along
+        with contextlib.ExitStack() as loops:
+            for var in along:
+                times = 1 if var is not along[-1] else var.size if var.size <= 5 and unroll > 1 else unroll
+                loops.enter_context(self.w.loop(var, stop=self.stop if var is along[0] else None, unroll=times))
+            yield
+
+    def _columns(self, vector: Index, lane: Index) -> Mapping[Var, Index]:
+        """Where the block's `vector` lies among the columns."""
+        *outer, last = self.c.columns
+        lanes, per_row = self.t.lanes, ceil_div(last.size, self.t.lanes)
+        vector = self.across * (self.t.panels * self.t.width) + vector
+        vector = self.w.at_most(vector, self.s.vectors - 1) if self.s.vectors % self.t.width else vector
+        within_row = vector % per_row if outer else vector
+        start = self.w.at_most(within_row * lanes, last.size - lanes) if last.size % lanes else within_row * lanes
+        return spread(vector // per_row, outer) | {last: start + lane}
+
+    def _packed_index(self, panel: Index, vector: Index, step: Index) -> Index:
+        return self.packed_start + (panel * self.depth + step) * self.panel_size + vector * self.t.lanes
+
+    def pack_b(self) -> None:
+        w, t, along = self.w, self.t, self.s.along
+        assert self.packed_b
+        across_memory = stride_of(self.c.b, self.c.columns[-1]) != 1
+        if across_memory and stride_of(self.c.b, self.c.inner[-1]) == 1 and self._can_transpose():
+            self._pack_b_transposed()
+            return
+        with contextlib.ExitStack() as loops:
+            # Read in the order of memory.
+            loops.enter_context(contextlib.nullcontext() if across_memory else self._inner_loops())
+            panel = loops.enter_context(self._block_loop(t.panels, self.across, self.s.all_panels))
+            vector, lane = (
+                loops.enter_context(w.loop(Var(t.width), unroll=1 if across_memory else t.width)),
+                loops.enter_context(w.vectors(t.lanes)),
+            )
+            (value,) = x.substitute([self.b], self._columns(panel * t.width + vector, lane))
+            loops.enter_context(self._inner_loops() if across_memory else contextlib.nullcontext())
+            w.store(self.packed_b, self._packed_index(panel, vector, joint(along)) + lane, w.value(value, t.lanes))
+
+    def _can_transpose(self) -> bool:
+        last, lanes = self.s.along[-1], self.t.lanes
+        shortest = self.c.inner[-1].size % last.size or last.size
+        return lanes > 1 and shortest >= lanes and (self.b.index is not None and self.b.index.stride(last) == 1)
+
+    def _pack_b_transposed(self) -> None:
+        """Loads square blocks along the inner axis, and turns them in registers."""
+        w, t, (*outer, last) = self.w, self.t, self.s.along
+        assert self.packed_b
+        c_type = f.register_type(self.c.dtype, t.lanes)
+        with contextlib.ExitStack() as loops:
+            panel = loops.enter_context(self._block_loop(t.panels, self.across, self.s.all_panels))
+            vector = loops.enter_context(w.loop(Var(t.width)))
+            column = Var(t.lanes)
+            (value,) = x.substitute([self.b], self._columns(panel * t.width + vector, column.index))
+            for var in outer:
+                loops.enter_context(w.loop(var, stop=self.stop if var is outer[0] else None))
+            length = str(last.size) if outer else self.stop
+            step = w.index(loops.enter_context(w.loop(Var(last.size), stop=length, step=t.lanes)))
+            start = w.let(last.size, f"{step} < {length} - {t.lanes} ? {step} : {length} - {t.lanes}")
+            lane = loops.enter_context(w.vectors(t.lanes))
+            rows = [w.value(x.substitute([value], {column: number(i), last: start + lane})[0]) for i in range(t.lanes)]
+            for _ in range(t.lanes.bit_length() - 1):
+                pairs = list(zip(rows[::2], rows[1::2], strict=True))
+                rows = [w.declare(c_type, f"{half}_{c_type}({a}, {b})") for half in ("even", "odd") for a, b in pairs]
+            for i, row in enumerate(rows):
+                position = joint(self.s.along).substitute({last: start + i})
+                w.store(self.packed_b, self._packed_index(panel, vector, position) + lane, row)
+
+    def _rows(self, tile: Index, first: Index) -> list[Expr]:
+        """The tile's elements of `a`, at the inner loops' position."""
+        w, t, c = self.w, self.t, self.c
+        if self.packed_a is None:
+            return [self._anchored(x.substitute([self.a], spread(first + i, c.rows))[0]) for i in range(t.height)]
+        span = t.height * t.lanes
+        vectors, position = (self.down * (t.tiles // t.lanes) + tile // t.lanes) * t.height, joint(self.s.along) * span
+        start = (
+            w.at_most(vectors, c.m // t.lanes - t.height) * t.lanes
+            if c.m % t.lanes == 0
+            else w.at_most(vectors * t.lanes, c.m - span)
+        )
+        with w.block(f"if ({w.index(tile % t.lanes)} == 0)"), w.vectors(t.lanes) as lane:
+            sources = [
+                self._anchored(x.substitute([self.a], spread(start + i + lane, c.rows))[0])
+                for i in range(0, span, t.lanes)
+            ]
+            with self._inner_loops():
+                for i, value in enumerate([w.value(source) for source in sources]):
+                    w.store(self.packed_a, position + i * t.lanes + lane, value)
+        own = w.offset_pointer(self.packed_a, first - start)
+        return [x.load(own, position + i) for i in range(t.height)]
+
+    def _anchored(self, load: Expr) -> Expr:
+        """The same load, with all that the inner loops do not change worked out before them."""
+        assert load.index
+        moving = {*self.s.along, self.w.lane}
+        fixed = Index({atom: scale for atom, scale in load.index.terms.items() if atom not in moving})
+        return x.load(self.w.offset_pointer(load.data, fixed), load.index - fixed)
+
+    def _multiply(self, rows: list[Expr], panel: Index, width: int, sums: Index, current: Index) -> None:
+        w, t = self.w, self.t
+        c_type = f.register_type(self.c.dtype, t.lanes)
+        with w.vectors(t.lanes) as lane:
+            if self.packed_b:
+                step = joint(self.s.along)
+                columns = [
+                    x.load(self.packed_b, self._packed_index(panel, number(j), step) + lane) for j in range(width)
+                ]
+            else:
+                columns = [x.substitute([self.b], self._columns(panel * t.width + j, lane))[0] for j in range(width)]
+            columns = [self._anchored(column) for column in columns]
+            places = {
+                (i, j): sums + i * self.row_size + j * t.lanes + lane for i in range(t.height) for j in range(width)
+            }
+            totals = {cell: w.declare(c_type, w.value(x.scalar(0, self.c.dtype), t.lanes), "total") for cell in places}
+            if self.s.passes > 1:
+                with w.block(f"if ({w.index(current)} > 0)"):
+                    for cell, place in places.items():
+                        w.line(f"{totals[cell]} = {w.value(x.load(self.sums, place))};")
+            with self._inner_loops(unroll=4 if self.depth >= 64 else 2):
+                # The shorter side stays in registers while the other passes through one.
+                for i, j in sorted(places, key=lambda cell: cell if width <= t.height else cell[::-1]):
+                    a, b = w.value(rows[i], t.lanes), w.value(columns[j])
+                    w.line(f"{totals[i, j]} = fma_{c_type}({a}, {b}, {totals[i, j]});")
+            for cell, place in places.items():
+                w.store(self.sums, place, totals[cell])
+
+    def _finish(self, first: Index, repeated_rows: Index, sums: Index) -> None:
+        """Leaves out what a tile or a vector repeats by moving back, where another thread may be storing it."""
+        w, t = self.w, self.t
+        with w.loop(Var(t.height), w.index(repeated_rows)) as row:
+            stores = moved(self.c.nest.stores, self.batch | spread(first + row, self.c.rows))
+            w.hoist([store.value for store in stores], frozenset(self.c.columns))
+
+            def store(vector: Index, lane: Index) -> None:
+                total = x.load(self.sums, sums + row * self.row_size + vector * t.lanes + lane)
+                w.store_all(with_accumulator(moved(stores, self._columns(vector, lane)), total))
+
+            start = "0"
+            if self.s.parts_a_tail:
+                per_row = ceil_div(self.c.columns[-1].size, t.lanes)
+                start = f"({w.index(self.across * (t.panels * t.width) % per_row)} == {per_row - 1})"
+                with w.block(f"if {start}"), w.loop(Var(t.lanes), -self.c.columns[-1].size % t.lanes) as lane:
+                    store(ZERO, lane)
+            with (
+                self._block_loop(t.panels * t.width, self.across, self.s.vectors, start) as vector,
+                w.vectors(t.lanes) as lane,
+            ):
+                store(vector, lane)

@@ -1,0 +1,75 @@
+"""Keeps compiled steps on disk, which spares a later process the Python work of fusing and writing kernels."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tfl.devices.cache import recall, remember
+from tfl.devices.compiler.compiled import Compiled
+from tfl.engine.program import ir
+from tfl.engine.program.dtypes import Array
+from tfl.engine.program.ir import Program, Tensor, bodies
+from tfl.engine.runtime.device import Lifetimes
+
+_LARGE = 256  # Elements of a constant.
+_LEAST_INSTRUCTIONS = 20  # Fewer are compiled as quickly as they are read.
+
+
+def lift_constants(program: Program, lifetimes: Lifetimes) -> tuple[Program, Lifetimes, list[Array]]:
+    """Makes the large constants the last inputs, so that weights are neither hashed nor written to the cache."""
+    large = [instr.output for instr in program.instrs if instr.prim == "constant" and instr.output.size > _LARGE]
+    lifted = {tensor: tensor.value for tensor in large if tensor.value is not None and tensor not in program.outputs}
+    if not lifted:
+        return program, lifetimes, []
+    steady = [*lifetimes.steady, *range(len(program.inputs), len(program.inputs) + len(lifted))]
+    return (
+        Program([*program.inputs, *lifted], program.outputs),
+        lifetimes._replace(steady=steady),
+        list(lifted.values()),
+    )
+
+
+def cached(program: Program, lifetimes: Lifetimes, settings: object, afresh: Callable[[], Compiled]) -> Compiled:
+    """`settings` is whatever else decides the result, and has a `repr` that says it all."""
+    if len(program.instrs) < _LEAST_INSTRUCTIONS:
+        return afresh()
+    key = repr((_compiler_version(), settings, list(lifetimes.resident), list(lifetimes.steady), *_described(program)))
+    if stored := recall("step", key):
+        # Only tfl writes this folder, and it holds machine code anyway. Users' files are never unpickled.
+        compiled: Compiled = pickle.loads(stored)
+        return compiled
+    compiled = afresh()
+    remember("step", key, pickle.dumps(compiled))
+    return compiled
+
+
+@functools.cache
+def _compiler_version() -> object:
+    folders = [Path(module).parent for module in (__file__, ir.__file__)]
+    files = sorted(path for folder in folders for path in folder.rglob("*.py"))
+    return sys.version, np.__version__, [(path.name, (s := path.stat()).st_mtime_ns, s.st_size) for path in files]
+
+
+def _described(program: Program) -> Iterator[object]:
+    numbers: dict[Tensor, int] = {tensor: i for i, tensor in enumerate(program.inputs)}
+    yield [(tensor.dtype.char, tensor.shape) for tensor in program.inputs]
+    for instr in program.instrs:
+        value = instr.output.value if instr.prim == "constant" else None
+        yield (
+            instr.prim,
+            instr.origin and instr.origin.name,
+            [numbers[tensor] for tensor in instr.inputs],
+            [(tensor.dtype.char, tensor.shape) for tensor in instr.outputs],
+            {**instr.attrs, "bodies": [list(_described(body)) for body in bodies(instr)]} if instr.attrs else None,
+            None if value is None else hashlib.sha256(value.tobytes()).digest()[:16],
+        )
+        for tensor in instr.outputs:
+            numbers.setdefault(tensor, len(numbers))
+    yield [numbers[tensor] for tensor in program.outputs]

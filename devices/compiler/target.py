@@ -1,0 +1,63 @@
+"""What schedules need to know about a device, and what they give back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tfl.devices.compiler.loops.expr import Region
+from tfl.devices.compiler.loops.index import Var
+from tfl.devices.compiler.loops.nests import Control
+from tfl.engine.program.dtypes import DType
+
+
+class Target(NamedTuple):
+    is_gpu: bool
+    units: int  # Cores, or a GPU's compute units.
+    vector_bytes: int
+    registers: int  # Vector registers.
+    local_bytes: int
+    group_size: int  # The work-group that the GPU schedule uses: a power of two.
+    has_double: bool
+    in_process: bool  # Kernels run on this process's threads and see its memory, so starting one costs little.
+    language: Literal["opencl", "c"] = "opencl"
+
+    @property
+    def runs_in_process(self) -> bool:
+        return self.in_process and not self.is_gpu
+
+    @property
+    def splits_vectors(self) -> bool:
+        """Whether a vector wider than a register runs well as several. gcc goes through memory instead."""
+        return self.language == "opencl"
+
+    def lanes(self, dtype: DType) -> int:
+        return 1 if self.is_gpu else max(1, min(16, self.vector_bytes // max(dtype.itemsize, 4)))
+
+
+@dataclass(eq=False)
+class Kernel:
+    """`source` calls itself KERNEL, so that equal kernels have equal text."""
+
+    kind: str
+    source: str
+    regions: list[Region]  # Its arguments, which the counters follow.
+    writes: list[Region]
+    counters: list[Var]  # Of the loops around it.
+    groups: int
+    group_size: int
+    scratch_bytes: int
+    nodes: tuple[str, ...]
+    flops: int
+    schedule: str = ""  # For people who read a profile.
+    tuning_key: str | None = None  # Set if there are other schedules to try.
+    waits: bool = True  # For all the kernels before it to end.
+
+    @property
+    def reads(self) -> list[Region]:
+        return [region for region in self.regions if region not in self.writes]
+
+
+Command = Kernel | Control[Kernel]
+Choose = Callable[[str], int]  # Which of a nest's schedules to use, by its key. 0 is the rules' own choice.

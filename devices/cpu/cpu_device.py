@@ -1,0 +1,54 @@
+"""The `cpu` device."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from tfl.devices.compiler.compiled import Compiled
+from tfl.devices.compiler.executable import CompiledStep
+from tfl.devices.compiler.kernel_device import KernelDevice, cpu_rates
+from tfl.devices.compiler.support import supports
+from tfl.devices.cores import host_memory_bytes
+from tfl.devices.cpu.host_memory import HostArray
+from tfl.devices.cpu.native_step import NativeStep
+from tfl.devices.cpu.threads import load_runtime, threads_of
+from tfl.devices.cpu.toolchain import HOW_TO_GET_A_COMPILER, Toolchain, candidates, toolchain_of
+from tfl.devices.cpu.vector_units import best_unit, c_target
+from tfl.engine.program.dtypes import Array
+from tfl.engine.program.ir import Instr
+from tfl.engine.runtime.device import Stored
+from tfl.graphio.diagnostics import TflError
+
+
+class CpuDevice(KernelDevice):
+    def __init__(self, name: str, toolchain: Toolchain, threads: int) -> None:
+        self.toolchain, unit = toolchain, best_unit(toolchain)
+        super().__init__(name, c_target(unit, threads), toolchain.identity)
+        self.description = f"C kernels ({toolchain.description}, vectors: {unit})"
+        self.memory_bytes = self.largest_tensor_bytes = host_memory_bytes()
+        self.rates = cpu_rates(self.target)
+
+    def supports(self, instr: Instr) -> bool:
+        return supports(instr, runs_plugins=False)
+
+    def keep(self, array: Array) -> Stored:
+        return array if array.dtype.kind == "T" else HostArray.of(array)
+
+    def load(self, compiled: Compiled) -> CompiledStep:
+        return NativeStep(compiled, self.name, self.toolchain, threads_of(self.toolchain, self.target.units))
+
+
+@functools.cache
+def working_toolchain() -> Toolchain:
+    """The first compiler that can build and load the runtime."""
+    if os.name != "posix":
+        raise TflError("it needs POSIX threads, which this system lacks", help="use opencl or numpy", code="device")
+    failures = []
+    for command in candidates():
+        try:
+            load_runtime(toolchain := toolchain_of(*command))
+            return toolchain
+        except TflError as error:
+            failures.append(error)
+    raise failures[0] if failures else TflError("no C compiler was found", help=HOW_TO_GET_A_COMPILER, code="device")

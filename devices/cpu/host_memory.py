@@ -1,0 +1,81 @@
+"""Memory of this process that kernels use in place, on drivers that run them on its own threads."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+
+import numpy as np
+
+from tfl.devices.compiler.memory import CACHE_LINE
+from tfl.engine.program.dims import Shape
+from tfl.engine.program.dtypes import Array, DType
+from tfl.engine.runtime.device import Resident
+
+# Sizes whose memory malloc would not give back to the system, once initial values have been replaced.
+_KEPT_BY_MALLOC = range(2**15, 2**22)
+
+
+def address_of(array: Array) -> int:
+    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
+
+
+def aligned_bytes(count: int) -> Array:
+    spare = np.empty(count + CACHE_LINE, np.uint8)
+    return spare[-address_of(spare) % CACHE_LINE :][:count]
+
+
+def _return_freed_memory() -> None:
+    """Compiling and initial values leave megabytes of holes in the heap, which glibc keeps and no large block fits."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # Other C libraries have no such call.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class Block:
+    """Memory that variables' values share. Once none of them is in use, it joins `spare`."""
+
+    __slots__ = ("address", "memory", "spare")
+
+    def __init__(self, memory: Array, spare: list[Array]) -> None:
+        self.memory, self.address, self.spare = memory, address_of(memory), spare
+
+    def __del__(self) -> None:
+        self.spare.append(self.memory)
+
+
+class Blocks:
+    """Hands out blocks of one size again and again, so that steps allocate nothing."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.spare: list[Array] = []
+
+    def take(self) -> Block:
+        return Block(self.spare.pop() if self.spare else self._allocate(), self.spare)
+
+    def _allocate(self) -> Array:
+        if self.nbytes in _KEPT_BY_MALLOC:
+            return np.frombuffer(mmap.mmap(-1, self.nbytes, access=mmap.ACCESS_COPY), np.uint8)
+        if self.nbytes >= _KEPT_BY_MALLOC.stop:
+            _return_freed_memory()
+        return aligned_bytes(self.nbytes)
+
+
+class HostArray(Resident):
+    __slots__ = ("address", "block", "dtype", "shape")
+
+    def __init__(self, dtype: DType, shape: Shape, block: Block, offset: int = 0) -> None:
+        self.dtype, self.shape, self.block, self.address = dtype, shape, block, block.address + offset
+
+    @classmethod
+    def of(cls, array: Array) -> HostArray:
+        kept = cls(array.dtype, array.shape, Blocks(array.nbytes).take())
+        kept._view()[...] = array
+        return kept
+
+    def _view(self) -> Array:
+        return np.ndarray(self.shape, self.dtype, self.block.memory, self.address - self.block.address)
+
+    def to_host(self) -> Array:
+        return self._view().copy()

@@ -1,0 +1,67 @@
+"""A compiled step whose kernels a C compiler has built."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from tfl.devices.compiler.compiled import Compiled
+from tfl.devices.compiler.emit.dialects import PlainC
+from tfl.devices.compiler.emit.library import prelude
+from tfl.devices.compiler.loops.nests import Control
+from tfl.devices.compiler.target import Command, Kernel
+from tfl.devices.cpu.host_memory import address_of
+from tfl.devices.cpu.host_step import HostStep
+from tfl.devices.cpu.orders import Orders, entry_point
+from tfl.devices.cpu.threads import Threads
+from tfl.devices.cpu.toolchain import Toolchain
+
+
+def _symbol(kernel: Kernel) -> str:
+    """It depends on nothing else in the step, so that other steps find the kernel in the cache."""
+    return f"{kernel.kind}_{hashlib.sha256(kernel.source.encode()).hexdigest()[:16]}"
+
+
+def _unit(kernel: Kernel) -> str:
+    text = f"{kernel.source}\n{entry_point(kernel, _symbol(kernel), 'KERNEL')}"
+    return prelude([text], PlainC()) + text
+
+
+class NativeStep(HostStep):
+    def __init__(self, compiled: Compiled, device: str, toolchain: Toolchain, threads: Threads) -> None:
+        super().__init__(compiled, device)
+        self.threads, distinct = threads, compiled.distinct_kernels
+        functions = []
+        if distinct:
+            library = toolchain.library([_unit(kernel) for kernel in distinct])
+            functions = [ctypes.cast(library[_symbol(kernel)], ctypes.c_void_p).value for kernel in distinct]
+        self.functions = np.array(functions, np.uintp)
+        self.orders = Orders(compiled)
+        self.starts = {id(part): self.orders.add_routine(part) for part in (compiled.setup, compiled.commands)}
+        self.alone: dict[Kernel, int] = {}  # Where the orders that run just one kernel start.
+        self._publish()
+
+    def _publish(self) -> None:
+        """Fills in runtime.c's `tfl_step`."""
+        self.tables = np.array(self.orders.table, np.int64), np.array(self.orders.arguments, np.int64)
+        addresses = map(address_of, (*self.tables, self.functions, self.words, self.scratch))
+        self.record = np.array([*addresses, self.layout.scratch_bytes], np.uintp)
+        self.address = address_of(self.record)
+
+    def perform(self, commands: Sequence[Command]) -> None:
+        if self.timings is None:
+            self.threads.follow(self.address, self.starts[id(commands)])
+            return
+        if not self.alone:
+            self.alone = {kernel: self.orders.add_routine([kernel]) for kernel in self.compiled.kernels}
+            self._publish()
+        for command in commands:
+            if isinstance(command, Control):
+                self.drive(command)
+            else:
+                self.show_counters()
+                self.timed(command, partial(self.threads.follow, self.address, self.alone[command]))

@@ -1,0 +1,52 @@
+"""runtime.c, loaded into this process, and its one pool of threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from pathlib import Path
+
+from tfl.devices.cpu.toolchain import Toolchain
+
+_PATIENCE_MICROSECONDS = 50_000  # How long Ctrl-C may wait, unless one kernel takes longer.
+
+
+def runtime_source() -> str:
+    return Path(__file__).with_name("runtime.c").read_text("utf-8")
+
+
+@functools.cache
+def load_runtime(toolchain: Toolchain) -> ctypes.CDLL:
+    return toolchain.library([runtime_source()])
+
+
+class Threads:
+    """They start when they are first needed, and again in a forked child, which inherits none."""
+
+    def __init__(self, toolchain: Toolchain, count: int) -> None:
+        self.count = count
+        library = load_runtime(toolchain)
+        self._open, self._follow = library.tfl_pool_open, library.tfl_follow
+        self._open.argtypes, self._open.restype = [ctypes.c_int], ctypes.c_void_p
+        self._follow.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
+        self._follow.restype = ctypes.c_int64
+        self._forget_pool()
+        os.register_at_fork(after_in_child=self._forget_pool)
+
+    def _forget_pool(self) -> None:
+        self._pool: int | None = None
+        self._turn = threading.Lock()
+
+    def follow(self, step: int, place: int) -> None:
+        """Follows the orders of the `tfl_step` at the address `step`, from `place` to their end."""
+        while place >= 0:
+            with self._turn:
+                self._pool = self._pool or self._open(self.count)
+                place = self._follow(self._pool, step, place, _PATIENCE_MICROSECONDS)
+
+
+@functools.cache
+def threads_of(toolchain: Toolchain, count: int) -> Threads:
+    return Threads(toolchain, count)

@@ -1,0 +1,117 @@
+"""Finds a C compiler, and builds libraries with it. Each source is compiled by itself and cached by its text."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tfl.devices.cache import recall, remember, workshop
+from tfl.devices.cores import usable_cores
+from tfl.graphio.diagnostics import TflError
+
+HOW_TO_GET_A_COMPILER = 'install gcc or clang, or in the folder of tfl\'s source: pip install ".[cc]"'
+# Kernels are vectorized already, so the compiler's own attempts would only take time.
+_FLAGS = ("-O2", "-fPIC", "-w", "-g0", "-fno-math-errno", "-fno-tree-vectorize", "-fno-stack-protector")
+_LONGEST_LOG = 2000
+
+
+class Toolchain(NamedTuple):
+    command: tuple[str, ...]
+    macros: str  # What it predefines, which tells its version and every feature of the processor that it will use.
+
+    @property
+    def identity(self) -> str:
+        return f"{self.command} {self.macros}"
+
+    @property
+    def description(self) -> str:
+        is_clang = self.defines("__clang__")
+        version = re.search(rf"#define {'__clang_major__' if is_clang else '__GNUC__'} (\d+)", self.macros)
+        return f"{'clang' if is_clang else 'gcc'} {version[1] if version else ''}".strip()
+
+    def defines(self, macro: str) -> bool:
+        return f"#define {macro} " in self.macros
+
+    def library(self, sources: Sequence[str]) -> ctypes.CDLL:
+        key = self.identity + "".join(sources)
+        with workshop() as folder:
+            # It is loaded from a copy whose checksum was right, since loading a damaged one would end the process.
+            path = Path(folder, f"{os.urandom(8).hex()}.so")
+            if stored := recall("library", key):
+                path.write_bytes(stored)
+            else:
+                self._link(sources, path)
+                remember("library", key, path.read_bytes())
+            try:
+                return ctypes.CDLL(str(path))
+            except OSError as error:
+                raise _failure(f"what {self.command[0]} builds cannot be loaded: {error}") from None
+
+    def _link(self, sources: Sequence[str], path: Path) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        longest_first = sorted(sources, key=len, reverse=True)
+        objects = [path.with_name(f"{i}.o") for i in range(len(sources))]
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            list(threads.map(self._compile, longest_first, objects))
+        _call(
+            [*self.command, "-shared", *(file.name for file in objects), "-o", path.name, "-lm", "-lpthread"],
+            path.parent,
+        )
+
+    def _compile(self, source: str, path: Path) -> None:
+        if stored := recall("kernel", self.identity + source):
+            path.write_bytes(stored)
+            return
+        path.with_suffix(".c").write_text(source, "utf-8")
+        _call([*self.command, "-c", path.with_suffix(".c").name, "-o", path.name], path.parent)
+        remember("kernel", self.identity + source, path.read_bytes())
+
+
+def _failure(message: str) -> TflError:
+    return TflError(message, help="name another compiler in CC, or use --device numpy", code="device")
+
+
+def _call(command: Sequence[str], folder: Path | None = None) -> str:
+    try:
+        done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    except OSError as error:
+        raise _failure(f"{command[0]} cannot be run: {error.strerror}") from None
+    if done.returncode:
+        raise _failure(f"{command[0]} failed: {done.stderr.strip()[:_LONGEST_LOG] or f'exit {done.returncode}'}")
+    return done.stdout
+
+
+def candidates() -> list[list[str]]:
+    """The compilers to try, best first. One that the user names is the only one."""
+    if named := os.environ.get("CC", "").strip():
+        try:
+            program, *flags = shlex.split(named)
+        except ValueError as error:
+            raise _failure(f"CC is {named}, which is no command: {error}") from None
+        return [[os.path.abspath(found) if (found := shutil.which(program)) else program, *flags]]
+    commands = [[os.path.abspath(found)] for name in ("cc", "gcc", "clang") if (found := shutil.which(name))]
+    if (zig := importlib.util.find_spec("ziglang")) and zig.origin:
+        commands.append([str(Path(zig.origin).with_name("zig")), "cc"])
+    return commands
+
+
+@functools.cache
+def toolchain_of(*command: str) -> Toolchain:
+    """The user's own flags come last, so that they win. NEON needs no flag, and Apple's clang refuses this one."""
+    names_a_processor = any(word.startswith(("-march", "-mcpu")) for word in command)
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    first_flag = next((i for i, word in enumerate(command) if word.startswith("-")), len(command))
+    native = ["-march=native"] if is_x86 and not names_a_processor else []
+    whole = (*command[:first_flag], *_FLAGS, *native, *command[first_flag:])
+    return Toolchain(whole, _call([*whole, "-dM", "-E", "-x", "c", "-"]))

@@ -1,0 +1,33 @@
+"""The vector units that C kernels can be written for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tfl.devices.compiler.target import Target
+from tfl.devices.cpu.toolchain import Toolchain
+
+
+class VectorUnit(NamedTuple):
+    macro: str  # That a compiler defines when it may use the unit.
+    vector_bytes: int
+    registers: int
+
+
+# Best first.
+VECTOR_UNITS = {
+    "avx512": VectorUnit("__AVX512VL__", 64, 32),
+    "avx2": VectorUnit("__AVX2__", 32, 16),
+    "neon": VectorUnit("__aarch64__", 16, 32),
+    "sse2": VectorUnit("__SSE2__", 16, 16),
+    "none": VectorUnit("__STDC__", 4, 16),
+}
+
+
+def best_unit(toolchain: Toolchain) -> str:
+    return next((name for name, unit in VECTOR_UNITS.items() if toolchain.defines(unit.macro)), "none")
+
+
+def c_target(unit: str, threads: int) -> Target:
+    _, vector_bytes, registers = VECTOR_UNITS[unit]
+    return Target(False, threads, vector_bytes, registers, 0, 1, has_double=True, in_process=True, language="c")
