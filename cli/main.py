@@ -24,6 +24,7 @@ COMMANDS = {
     "place": "place",
     "compare": "compare",
     "convert": "convert",
+    "compile": "compile",
     "bench": "bench",
     "show": "show",
     "devices": "devices",

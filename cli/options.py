@@ -72,6 +72,12 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
         callback=_set_threads,
         help="How many threads compute. Default: one for each core.",
     ),
+    "target": click.option(
+        "--target",
+        type=click.Choice(["native", "avx512", "avx2", "sse2", "neon", "none"]),
+        default="native",
+        help="The vector unit to write C for. Default: this machine's.",
+    ),
     "plugin": click.option(
         "--plugin",
         metavar="MODULE",

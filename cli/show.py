@@ -27,14 +27,19 @@ from tfl.graphio.reports.drawing.graphviz import dot_text, run_dot
 from tfl.graphio.reports.drawing.page import page_text
 
 _DRAWINGS = (".html", ".svg", ".dot")
+_STAGES = ("program", "loops", "source")
 
 
 @click.command("show")
 @click.argument("file")
 @click.option("-o", "--output", metavar="FILE", type=PATH, help="Draw the graph as .html, .svg or .dot; - prints DOT.")
 @click.option("--logdir", metavar="DIR", type=PATH, help="Write the graph for TensorBoard.")
-@shared_options("fetch", *GRAPH, "dim")
-def show_command(file: str, output: Path | None, logdir: Path | None, **options: Any) -> None:
+@click.option("--emit", "stage", type=click.Choice(_STAGES), help="Print a stage of compiling the step.")
+@click.option("--train", is_flag=True, help="With --emit: the training step.")
+@shared_options("device", "target", "threads", "feed", "fetch", *GRAPH, "dim")
+def show_command(
+    file: str, output: Path | None, logdir: Path | None, stage: str | None, train: bool, target: str, **options: Any
+) -> None:
     """Summarize or draw a graph, or list the tensors in a checkpoint or result file.
 
     \b
@@ -44,11 +49,21 @@ def show_command(file: str, output: Path | None, logdir: Path | None, **options:
     shared, path = Shared(**options), Path(file)
     if output and str(output) != "-" and output.suffix.lower() not in _DRAWINGS:
         raise click.BadParameter("it must end in .html, .svg or .dot", param_hint="-o")
+    if stage and (output or logdir):
+        raise click.UsageError("--emit prints to standard output, so it cannot have -o or --logdir")
+    if not stage and (train or shared.feeds):
+        raise click.UsageError("--train and --feed need --emit")
     if os.path.isdir(path) or holds_tensors(path) or format_suffix(path) in TABLE_SUFFIXES:
-        if output or logdir:
-            raise click.UsageError(f"{file} holds tensors, and only a graph can be drawn")
+        if output or logdir or stage:
+            raise click.UsageError(f"{file} holds tensors, and only a graph can be drawn or compiled")
         contents = {} if os.path.isdir(path) else read_contents(path)
         _show_tensors(Checkpoint(contents) if contents else open_checkpoint(path, warn), shared.as_json)
+        return
+    if stage:
+        from tfl.cli.stages import stage_text
+
+        text = stage_text(shared, file, stage, train, target)
+        print_json({"stage": stage, "text": text}) if shared.as_json else print(printable(text.rstrip()))
         return
     require_writable(output)
     document = shared.document(file)

@@ -83,7 +83,7 @@ def compiling_devices() -> list[str]:
 
 @functools.cache
 def _cpu_problem() -> TflError | None:
-    from tfl.devices.cpu.cpu_device import working_toolchain
+    from tfl.devices.cpu.threads import working_toolchain
 
     try:
         working_toolchain()
@@ -94,7 +94,8 @@ def _cpu_problem() -> TflError | None:
 
 @functools.cache
 def _open_cpu(name: str, threads: int) -> CpuDevice:
-    from tfl.devices.cpu.cpu_device import CpuDevice, working_toolchain
+    from tfl.devices.cpu.cpu_device import CpuDevice
+    from tfl.devices.cpu.threads import working_toolchain
 
     if problem := _cpu_problem():
         raise TflError(f"{name} is unusable: {problem.first.message}", help=problem.first.help, code="device")

@@ -39,16 +39,3 @@ class CpuDevice(KernelDevice):
         return NativeStep(compiled, self.name, self.toolchain, threads_of(self.toolchain, self.target.units))
 
 
-@functools.cache
-def working_toolchain() -> Toolchain:
-    """The first compiler that can build and load the runtime."""
-    if os.name != "posix":
-        raise TflError("it needs POSIX threads, which this system lacks", help="use opencl or numpy", code="device")
-    failures = []
-    for command in candidates():
-        try:
-            load_runtime(toolchain := toolchain_of(*command))
-            return toolchain
-        except TflError as error:
-            failures.append(error)
-    raise failures[0] if failures else TflError("no C compiler was found", help=HOW_TO_GET_A_COMPILER, code="device")

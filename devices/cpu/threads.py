@@ -8,7 +8,8 @@ import os
 import threading
 from pathlib import Path
 
-from tfl.devices.cpu.toolchain import Toolchain
+from tfl.devices.cpu.toolchain import HOW_TO_GET_A_COMPILER, Toolchain, candidates, toolchain_of
+from tfl.graphio.diagnostics import TflError
 
 _PATIENCE_MICROSECONDS = 50_000  # How long Ctrl-C may wait, unless one kernel takes longer.
 
@@ -20,6 +21,21 @@ def runtime_source() -> str:
 @functools.cache
 def load_runtime(toolchain: Toolchain) -> ctypes.CDLL:
     return toolchain.library([runtime_source()])
+
+
+@functools.cache
+def working_toolchain() -> Toolchain:
+    """The first compiler that can build and load the runtime."""
+    if os.name != "posix":
+        raise TflError("it needs POSIX threads, which this system lacks", help="use opencl or numpy", code="device")
+    failures = []
+    for command in candidates():
+        try:
+            load_runtime(toolchain := toolchain_of(*command))
+            return toolchain
+        except TflError as error:
+            failures.append(error)
+    raise failures[0] if failures else TflError("no C compiler was found", help=HOW_TO_GET_A_COMPILER, code="device")
 
 
 class Threads:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from tfl.devices.compiler.target import Target
 from tfl.devices.cpu.toolchain import Toolchain
+from tfl.devices.cpu.threads import working_toolchain
+from tfl.graphio.diagnostics import TflError, listed
 
 
 class VectorUnit(NamedTuple):
@@ -26,6 +28,17 @@ VECTOR_UNITS = {
 
 def best_unit(toolchain: Toolchain) -> str:
     return next((name for name, unit in VECTOR_UNITS.items() if toolchain.defines(unit.macro)), "none")
+
+
+def unit_named(name: str) -> str:
+    """`native` is the best that this machine's compiler may use."""
+    if name != "native":
+        return name
+    try:
+        return best_unit(working_toolchain())
+    except TflError as error:
+        message = f"this machine's vector unit is not known, since {error.first.message}"
+        raise TflError(message, help=f"pass --target {listed(VECTOR_UNITS, 'or')}", code="device") from None
 
 
 def c_target(unit: str, threads: int) -> Target:

@@ -18,8 +18,8 @@ from tfl.engine.program.elementwise import cast, maximum, minimum, not_equal, se
 from tfl.engine.program.ir import Origin, Tensor, constant, current_origin
 from tfl.engine.program.primitives import reduce
 
-_DETAIL_BITS = 40
-_DETAIL_OFFSET = 2 ** (_DETAIL_BITS - 1)
+DETAIL_BITS = 40
+_DETAIL_OFFSET = 2 ** (DETAIL_BITS - 1)
 DETAIL = "<value>"  # In a message, stands for the offending value.
 
 
@@ -42,8 +42,8 @@ class Checks:
         return first_failure(self.statuses) if self.statuses else None
 
     def explain(self, status: int) -> tuple[Check, str]:
-        check = self.described[(status >> _DETAIL_BITS) - 1]
-        detail = (status & (2**_DETAIL_BITS - 1)) - _DETAIL_OFFSET
+        check = self.described[(status >> DETAIL_BITS) - 1]
+        detail = (status & (2**DETAIL_BITS - 1)) - _DETAIL_OFFSET
         return check, check.message.replace(DETAIL, str(detail)) if check.has_detail else check.message
 
 
@@ -57,7 +57,7 @@ def fail_if(bad: Tensor, message: str, detail: Tensor | None = None, code: str =
     if checks is None or bad.size == 0:
         return
     checks.described.append(Check(message, current_origin.get(), code, detail is not None))
-    failure = constant((len(checks.described) << _DETAIL_BITS) + _DETAIL_OFFSET, INT64)
+    failure = constant((len(checks.described) << DETAIL_BITS) + _DETAIL_OFFSET, INT64)
     if detail is not None:
         failure = failure + maximum(minimum(cast(detail, INT64), _DETAIL_OFFSET - 1), -_DETAIL_OFFSET)
     checks.statuses.append(reduce(select(bad, failure, 0), "maximum", range(bad.rank)))

@@ -106,13 +106,12 @@ class Session:
                 raise error_at(ref.node, f"{ref.name}: it was fed NaN or an infinity", code="not-finite")
         prepared = self.prepare(fetches, feeds, mode)
         lowered = prepared.lowered
-        if missing := [variable for variable in prepared.read if variable.name not in self.variables]:
-            self._initialize(lowered, missing, feeds)
+        self.initialize(lowered, prepared.read, feeds)
         for variable in prepared.read:
             _require_fit(variable, value := self.variables[variable.name])
             if isinstance(value, np.ndarray):
                 self.variables[variable.name] = prepared.plan.keep(variable.start.origin, value)
-        inputs = _inputs(self.step, self.seed, share, feeds, [self.variables[v.name] for v in prepared.read])
+        inputs = step_inputs(self.step, self.seed, share, feeds, [self.variables[v.name] for v in prepared.read])
         *results, status = prepared.plan.run(inputs, self.timings)
         _raise_failure(lowered, status, mode.replicas or ALONE)
         if commit:
@@ -158,12 +157,14 @@ class Session:
         fixed = {ref: feeds[ref].copy() for ref, tensor in lowered.feeds.items() if tensor.value is not None}
         return Prepared(lowered, plan, fixed, step.read)
 
-    def _initialize(self, lowered: Lowered, missing: list[Variable], feeds: Mapping[Ref, Array]) -> None:
+    def initialize(self, lowered: Lowered, needed: list[Variable], feeds: Mapping[Ref, Array]) -> None:
         """Computes initial values on the host and as at step 0, so that they never depend on device or timing."""
+        if not (missing := [variable for variable in needed if variable.name not in self.variables]):
+            return
         program, read, given = lowered.initializer(missing, lambda variable: variable.name in self.variables)
         plan = Plan(simplify(program), Placement(HostOnly(self.devices.host), self.devices.host, anywhere), Variables())
         known = self._on_host([variable.name for variable in read])
-        *values, status = plan.run(_inputs(0, self.seed, WHOLE, feeds, list(known.values())))
+        *values, status = plan.run(step_inputs(0, self.seed, WHOLE, feeds, list(known.values())))
         _raise_failure(lowered, status, ALONE)
         self.variables.update({variable.name: value for variable, value in zip(given, values, strict=True)})
 
@@ -188,7 +189,7 @@ class Session:
     def _try_to_initialize(self, variables: list[Ref]) -> bool:
         try:
             lowered, _ = lower(self.graph, variables, {}, _USUAL)
-            self._initialize(lowered, lowered.read, {})
+            self.initialize(lowered, lowered.read, {})
         except TflError as error:
             if error.first.code not in ("missing-feed", "uninitialized"):
                 raise
@@ -223,7 +224,7 @@ def _require_fit(variable: Variable, value: Stored) -> None:
         raise error_at(variable.start.origin, message, "a variable keeps its type and shape", "shape")
 
 
-def _inputs(step: int, seed: int, share: Share, feeds: Mapping[Ref, Array], read: Sequence[Stored]) -> list[Stored]:
+def step_inputs(step: int, seed: int, share: Share, feeds: Mapping[Ref, Array], read: Sequence[Stored]) -> list[Stored]:
     return [np.array(step, INT64), *_settings(seed, share), *feeds.values(), *read]
 
 

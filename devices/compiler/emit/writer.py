@@ -60,7 +60,7 @@ class Writer:
         self, var: Var, start: object = 0, stop: object = None, step: object = 1, unroll: int = 1
     ) -> Iterator[Index]:
         """A loop over `var`, or over part of its range."""
-        name = self._vars[var] = self.name("i")
+        name = self._vars[var] = self.name("at")
         if var.size == 1 and str(start) == "0" and stop is None:
             with self.block():
                 self.line(f"const {self.index_type} {name} = 0;")
@@ -76,7 +76,7 @@ class Writer:
     def let(self, size: int, text: str) -> Index:
         """A value in [0, size) that the kernel computes."""
         var = Var(size)
-        self._vars[var] = self.declare(f"const {self.index_type}", text, "i")
+        self._vars[var] = self.declare(f"const {self.index_type}", text, "at")
         return var.index
 
     def at_most(self, index: Index, bound: int) -> Index:
@@ -153,7 +153,7 @@ class Writer:
                 assert isinstance(atom, Digit)
                 text = f"({'u32' if atom.of.highest < 2**32 else 'u64'}){self.index(atom.of)}"
                 text += f" / {atom.divisor}" * (atom.divisor > 1) + f" % {atom.modulus}" * bool(atom.modulus)
-            self.known[atom] = self.declare(f"const {self.index_type}", text, "i")
+            self.known[atom] = self.declare(f"const {self.index_type}", text, "at")
         return self.known[atom]
 
     def lanes_of(self, part: Expr | Index) -> int:

@@ -1,0 +1,1 @@
+"""`tfl compile`: a step as C source that runs without Python."""

@@ -1,0 +1,49 @@
+"""The weights of a compiled model: every value that it is not given, laid end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tfl.devices.compiler.memory import CACHE_LINE
+from tfl.engine.program.dims import ceil_div
+from tfl.engine.program.dtypes import Array
+
+_MOST_IN_SOURCE = 64 * 1024  # Bytes. A C compiler is slow to read numbers.
+_CHUNK_BYTES = 2**22
+
+
+class Weights:
+    def __init__(self) -> None:
+        self.arrays: list[Array] = []
+        self.nbytes = CACHE_LINE  # Never 0, since C has no empty array.
+
+    def add(self, array: Array) -> int:
+        """Gives its offset."""
+        offset = self.nbytes - CACHE_LINE
+        self.arrays.append(array)
+        self.nbytes += ceil_div(array.nbytes, CACHE_LINE) * CACHE_LINE
+        return offset
+
+    @property
+    def need_a_file(self) -> bool:
+        return self.nbytes > _MOST_IN_SOURCE
+
+    def chunks(self) -> Iterator[bytes]:
+        """Each is a whole number of cache lines."""
+        for array in self.arrays:
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            for start in range(0, len(data), _CHUNK_BYTES):
+                chunk = data[start : start + _CHUNK_BYTES].tobytes()
+                yield chunk + bytes(-len(chunk) % CACHE_LINE)
+        yield bytes(CACHE_LINE)
+
+    def checksum(self) -> tuple[int, int]:
+        """As session.c computes it: the sum of the 32-bit words, and the sum of that sum's steps."""
+        total = total_of_totals = 0
+        for chunk in self.chunks():
+            running = np.cumsum(np.frombuffer(chunk, "<u4"), dtype=np.uint64)
+            total_of_totals += total * len(running) + int(running.sum())
+            total += int(running[-1])
+        return total % 2**64, total_of_totals % 2**64
