@@ -13,12 +13,15 @@ from tfl.devices.cores import thread_count
 from tfl.devices.cpu.vector_units import c_target, unit_named
 from tfl.devices.discovery import Machine
 from tfl.engine.graph.objective import build_objective
+from tfl.engine.program.ir import Origin
 from tfl.engine.program.printer import program_text
 from tfl.engine.runtime.simplified_step import simplified
 from tfl.engine.runtime.step_program import Mode, lower
 from tfl.engine.tools.made_up_inputs import blank_inputs, dimension_sizes
 from tfl.engine.training.job import training_mode
 from tfl.graphio.diagnostics import TflError
+
+_STEP_INPUTS = ("step", "seed", "share", "weight")  # Every step begins with these.
 
 
 def stage_text(shared: Shared, file: str, stage: str, train: bool, unit: str) -> str:
@@ -32,6 +35,9 @@ def stage_text(shared: Shared, file: str, stage: str, train: bool, unit: str) ->
     feeds = shared.session(graph, None, "numpy").conformed(shared.feed_values(graph, None))
     feeds |= blank_inputs(graph, fetches, feeds, shared.dims)
     step = simplified(*lower(graph, fetches, feeds, mode), optimize=True)
+    given = [*_STEP_INPUTS, *(ref.name for ref in feeds), *(variable.name for variable in step.read)]
+    for name, tensor in zip(given, step.program.inputs, strict=True):
+        tensor.origin = Origin(name, name, None)
     if stage == "program":
         return program_text(step.program)
     target = _target(shared.device, unit)
@@ -50,5 +56,7 @@ def _target(device: str, unit: str) -> Target:
         return c_target(unit_named(unit), thread_count())
     chosen = Machine(device).choice
     if not isinstance(chosen, KernelDevice):
-        raise TflError(f"{device} runs the program as it is", help="pass --device cpu or --device opencl", code="device")
+        raise TflError(
+            f"{device} runs the program as it is", help="pass --device cpu or --device opencl", code="device"
+        )
     return chosen.target

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from tfl.devices.compiler.loops.storage import VIEWS
 from tfl.engine.program.calls import callee_of
 from tfl.engine.program.convolution import CONVOLUTIONS
@@ -9,7 +11,6 @@ from tfl.engine.program.dtypes import FLOAT16, FLOAT64
 from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, all_instrs
 from tfl.graphio.diagnostics import TflError, listed
-from collections import defaultdict
 
 _PRIMITIVES = frozenset({
     *ELEMENTWISE, *VIEWS, *CONVOLUTIONS, "constant", "iota", "pad", "concat", "take", "scatter", "overlap_add",

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import os
-
 from tfl.devices.compiler.compiled import Compiled
 from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.kernel_device import KernelDevice, cpu_rates
@@ -12,13 +9,12 @@ from tfl.devices.compiler.support import supports
 from tfl.devices.cores import host_memory_bytes
 from tfl.devices.cpu.host_memory import HostArray
 from tfl.devices.cpu.native_step import NativeStep
-from tfl.devices.cpu.threads import load_runtime, threads_of
-from tfl.devices.cpu.toolchain import HOW_TO_GET_A_COMPILER, Toolchain, candidates, toolchain_of
+from tfl.devices.cpu.threads import threads_of
+from tfl.devices.cpu.toolchain import Toolchain
 from tfl.devices.cpu.vector_units import best_unit, c_target
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr
 from tfl.engine.runtime.device import Stored
-from tfl.graphio.diagnostics import TflError
 
 
 class CpuDevice(KernelDevice):
@@ -37,5 +33,3 @@ class CpuDevice(KernelDevice):
 
     def load(self, compiled: Compiled) -> CompiledStep:
         return NativeStep(compiled, self.name, self.toolchain, threads_of(self.toolchain, self.target.units))
-
-

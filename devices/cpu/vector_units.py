@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tfl.devices.compiler.target import Target
-from tfl.devices.cpu.toolchain import Toolchain
 from tfl.devices.cpu.threads import working_toolchain
+from tfl.devices.cpu.toolchain import Toolchain
 from tfl.graphio.diagnostics import TflError, listed
 
 

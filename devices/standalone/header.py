@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tfl.devices.standalone.c_text import c_string, filled, identifier, identifiers, numbers, row, rows
+from tfl.devices.standalone.c_text import c_string, filled, identifier, identifiers, row, rows
 from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.program.ir import Tensor
 from tfl.engine.tools.lone_step import LoneStep
@@ -61,7 +61,9 @@ class Interface:
         for i, (name, tensor) in enumerate(tensors.items()):
             shape = f"{self.prefix}_{role}_shape_{i}"
             shapes.append(f"static const int64_t {shape}[] = {row(tensor.shape or [0])};")
-            described.append(row([c_string(name), c_string(dtype_name(tensor.dtype)), tensor.rank, shape, tensor.nbytes]))
+            described.append(
+                row([c_string(name), c_string(dtype_name(tensor.dtype)), tensor.rank, shape, tensor.nbytes])
+            )
         return [*shapes, rows(f"{self.prefix}_tensor {self.prefix}_{role}s", [*described, "{NULL, NULL, 0, NULL, 0}"])]
 
 

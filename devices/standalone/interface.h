@@ -26,7 +26,17 @@ typedef struct {
   size_t bytes;
 } ${prefix}_tensor;
 
+#ifdef __GNUC__
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-variable"
+#ifndef __cplusplus
+#pragma GCC diagnostic ignored "-Wunused-const-variable"
+#endif
+#endif
 $descriptions
+#ifdef __GNUC__
+#pragma GCC diagnostic pop
+#endif
 
 /* 0 is success. A number above 0 names a check of the model's that failed, such as an index out of range. */
 typedef int64_t ${prefix}_status;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +22,8 @@ from tfl.devices.standalone.header import Classes, Interface
 from tfl.devices.standalone.weights import Weights
 from tfl.engine.program.checks import DETAIL, DETAIL_BITS, Check
 from tfl.engine.program.dtypes import Array
-from tfl.engine.program.ir import Program, Tensor, all_instrs
 from tfl.engine.runtime.device import Lifetimes
 from tfl.engine.tools.lone_step import STEP_NUMBER, LoneStep
-from tfl.graphio.diagnostics import TflError, listed
 
 _PREAMBLE = """\
 /* Written by `tfl compile`. The header's text comes first, so that this file stands alone. */

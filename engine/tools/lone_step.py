@@ -12,11 +12,11 @@ from tfl.engine.program.checks import Checks
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program
 from tfl.engine.runtime.device import to_host
+from tfl.engine.runtime.feeds import declared_dtype
 from tfl.engine.runtime.session import WHOLE, Session, step_inputs
 from tfl.engine.runtime.simplified_step import simplified
 from tfl.engine.runtime.step_program import Mode, lower
 from tfl.engine.tools.made_up_inputs import blank_inputs, concrete_shape, dimension_sizes
-from tfl.engine.runtime.feeds import declared_dtype
 
 STEP_NUMBER = 0  # Its position among the program's inputs.
 
@@ -60,7 +60,11 @@ def lone_step(
     return LoneStep(
         step.program,
         inputs,
-        {name: place for fetch, layout in zip(fetches, lowered.layout, strict=True) for name, place in _named(fetch, layout)},
+        {
+            name: place
+            for fetch, layout in zip(fetches, lowered.layout, strict=True)
+            for name, place in _named(fetch, layout)
+        },
         {i: to_host(value) for i, value in enumerate(everything) if i not in inputs.values()},
         {first_variable + i: written[variable] for i, variable in enumerate(step.read) if variable in written},
         lowered.checks,

@@ -77,7 +77,8 @@ def test_a_plugins_op_gives_its_values_and_gradient(folder, sample, device):
     results = session.run({"x": x}, ["y", "slope"])
     np.testing.assert_allclose(results["y"], mish(x), 1e-5)
     np.testing.assert_allclose(results["slope"].flat, finite_differences(lambda x: mish(x).sum(), x, range(12)), 1e-4)
-    assert {timing.device.split(":")[0] for timing in session._session.timings} == {device}
+    used = {timing.device.split(":")[0] for timing in session._session.timings}
+    assert used == ({"cpu", "numpy"} if device == "cpu" else {device})  # The op has no kernel in C.
 
 
 def test_the_sample_device_rounds_only_products(folder, sample):

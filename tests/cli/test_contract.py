@@ -13,7 +13,7 @@ from tfl import api
 from tfl.cli.main import COMMANDS, cli
 
 GRAPH = "--set --root"
-SESSION = f"{GRAPH} --device --restore --restore-skip --seed --no-optimize -v --verbose"
+SESSION = f"{GRAPH} --device --restore --restore-skip --seed --no-optimize -v --verbose --threads"
 SPREAD = "--devices --workers"
 DATA = "--data --validation --data-dir"
 FLAGS = {
@@ -30,7 +30,10 @@ FLAGS = {
     "convert": f"{GRAPH} -o --output --trainable --fetch --dim --restore --restore-skip",
     "bench": f"{SESSION} {SPREAD} --train --seconds --tune --profile --baseline --tolerance --feed --fetch "
     "--dim --training",
-    "show": f"{GRAPH} -o --output --logdir --fetch --dim",
+    "show": f"{GRAPH} -o --output --logdir --fetch --dim --emit --train --device --target --threads --feed",
+    "compile": f"{GRAPH} -o --output --main --input --target --threads --feed --fetch --dim --restore --restore-skip "
+    "--training --seed --no-optimize",
+    "cache": "--clear",
     "ops": "--markdown",
     **dict.fromkeys(("devices", "schema", "new", "completion"), ""),
 }
@@ -65,6 +68,10 @@ KEYS = {
     "show runs/g": "tensors.name tensors.dtype tensors.shape tensors.bytes state.step",
     "devices": "devices.name devices.kind devices.usable devices.description devices.units devices.memory_bytes "
     "devices.problem problem help",
+    "show g.yaml --emit program": "stage text",
+    "compile g.yaml -o g.c": "source header weights target inputs.name inputs.dtype inputs.shape outputs.name "
+    "memory_bytes",
+    "cache": "folder entries bytes limit_bytes kinds",
     "ops relu": "name family usage doc parameters aliases",
     "ops": "ops.name",
     "new": "samples.name samples.description",

@@ -93,10 +93,11 @@ def test_devices_lists_numpy_and_opencl(tfl):
 
 
 @pytest.mark.parametrize("lacking", ["driver", "linker"])
-def test_without_a_usable_driver_everything_runs_on_numpy(folder, lacking):
+def test_without_a_usable_driver_or_compiler_everything_runs_on_numpy(folder, lacking):
     Path("pyopencl.py").write_text("raise ImportError('no libOpenCL')")
     env = {
         "TFL_CACHE_DIR": str(folder),
+        "CC": "no-such-compiler",
         **({"PYTHONPATH": str(folder)} if lacking == "driver" else {"PATH": str(folder)}),
     }
     report = tfl_process("devices", "--json", env=env).json

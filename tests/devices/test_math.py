@@ -92,7 +92,8 @@ def test_own_float32_functions_over_their_whole_range(device):
     x = np.concatenate([sizes, -sizes, np.arange(4000) * np.pi / 2]).astype(np.float32)
     names = ["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "floor", "ceil", "round", "sqrt"]
     with np.errstate(all="ignore"):
-        for name, actual in computed(device, lambda x: {name: elementwise(name, x) for name in names}, x).items():
+        results = computed(device, lambda x: {name: elementwise(name, x) for name in names}, x)
+        for name, actual in results.items():
             assert_within_ulps(actual, expected_float(name, x, x), name)
 
 
@@ -115,7 +116,9 @@ def test_every_half_and_every_tie_between_two(device):
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integer_functions_at_the_ends_of_their_range(device, dtype):
     info = np.iinfo(dtype)
-    values = [value for value in (info.min, info.min + 1, -7, -1, 0, 1, 2, 7, info.max - 1, info.max) if value >= info.min]
+    values = [
+        value for value in (info.min, info.min + 1, -7, -1, 0, 1, 2, 7, info.max - 1, info.max) if value >= info.min
+    ]
     x, y = (np.ascontiguousarray(row) for row in np.array(list(itertools.product(values, repeat=2)), dtype).T)
     expected = computed(machine("numpy").choice, functions_of(dtype), x, y)
     for name, actual in computed(device, functions_of(dtype), x, y).items():

@@ -60,6 +60,12 @@ def mpiexec(ranks):
     return [program or pytest.skip("there is no mpiexec"), "-n", str(ranks)]
 
 
+def program(name):
+    """The path of a program that CI installs. Elsewhere, a test that needs a missing one is skipped."""
+    assert shutil.which(name) or not os.environ.get("CI"), f"CI needs {name}"
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
 def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
@@ -81,11 +87,11 @@ def machine(device):
     return with_target(is_gpu=True, local_bytes=32768)
 
 
-def with_target(**properties):
-    """The OpenCL device, scheduled for other hardware."""
+def with_target(device="opencl", **properties):
+    """A device, scheduled for other hardware."""
     import copy
 
-    other = copy.copy(machine("opencl"))
+    other = copy.copy(machine(device))
     other.choice = copy.copy(other.choice)
     other.choice.target = other.choice.target._replace(**properties)
     return other

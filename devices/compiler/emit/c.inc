@@ -6,6 +6,7 @@
 #ifdef __clang__
 #pragma STDC FP_CONTRACT ON
 #pragma clang diagnostic ignored "-Wunknown-warning-option"
+#pragma clang diagnostic ignored "-Wbitwise-instead-of-logical"
 #define VECTORS_OF(bits) __attribute__((noinline, min_vector_width(bits)))
 #else
 /* Or gcc fuses a product with a later sum in one kernel and not in another, and equal values no longer compare equal. */
@@ -15,7 +16,7 @@
 #pragma GCC diagnostic ignored "-Wpsabi"
 #pragma GCC diagnostic ignored "-Wunused-variable"
 #pragma GCC diagnostic ignored "-Wunused-parameter"
-#define INLINE static inline __attribute__((always_inline))
+#define INLINE static inline __attribute__((always_inline, unused))
 #define LIBM(name, suffix) __builtin_##name##suffix
 #ifndef INFINITY
 #define INFINITY __builtin_inff()

@@ -91,7 +91,7 @@ def splat(text: str, dtype: DType, lanes: int) -> str:
 def _choose(mask: str, if_true: str, if_false: str, dtype: DType, lanes: int) -> str:
     """A vector's `mask` must have lanes as wide as the values'."""
     if lanes == 1:
-        return f"{mask} ? {if_true} : {if_false}"
+        return f"({mask}) ? {if_true} : {if_false}"
     return f"select_{register_type(dtype, lanes)}({mask}, {if_true}, {if_false})"
 
 

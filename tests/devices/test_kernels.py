@@ -1,4 +1,4 @@
-"""Schedules for other hardware, the drivers' limits, and the cache."""
+"""Schedules for other hardware, and the limits of OpenCL drivers."""
 
 import json
 import os
@@ -10,8 +10,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import ROOT, SAMPLES, TFL, assert_close, machine, placeholders, run, session_of, tfl_process, with_target
+from support import (
+    ROOT,
+    SAMPLES,
+    SCHEDULES,
+    assert_close,
+    machine,
+    placeholders,
+    program,
+    run,
+    session_of,
+    tfl_process,
+    with_target,
+)
 from tfl.devices.compiler.loops.index import Var, flatten, number, unflatten
+from tfl.devices.cpu.vector_units import VECTOR_UNITS, c_target
 from tfl.devices.estimates import CPU, compiling_pays
 from tfl.engine.runtime.step_program import Mode, lower
 
@@ -57,6 +70,14 @@ def test_the_widest_vectors_reach_built_in_functions_whole():
     assert_close(list(run(nodes, feeds, with_target(vector_bytes=64)).values()), list(run(nodes, feeds).values()))
 
 
+@pytest.mark.parametrize("unit", VECTOR_UNITS)
+def test_c_for_each_vector_unit_gives_the_same_values(unit):
+    fetch, device = ["product", "slopes", "rows"], with_target("cpu", **c_target(unit, 3)._asdict())
+    assert_close(
+        list(run(GRAPH, FEEDS, device, fetch).values()), list(run(GRAPH, FEEDS, "numpy", fetch).values()), 3e-5
+    )
+
+
 def test_a_driver_that_does_not_know_the_cpu_says_what_to_install(folder):
     machine("opencl")
     env = {"TFL_CACHE_DIR": str(folder), "POCL_EXTRA_BUILD_FLAGS": "-DX\t-tune-cpu\tnewer"}
@@ -72,7 +93,7 @@ def test_float64_goes_to_numpy_where_the_device_lacks_it():
     assert session.run(["y"], {"x": 1}) == {"y": 1 / 3} and plans[0].fallbacks
 
 
-@pytest.mark.parametrize("device", ["opencl", "gpu-schedule"])
+@pytest.mark.parametrize("device", SCHEDULES)
 def test_weights_that_were_packed_once_are_packed_again_when_they_change(device):
     nodes = {
         "w": "variable(ones([40, 50]))",
@@ -99,16 +120,6 @@ def test_a_dense_layer_is_one_kernel_and_so_is_its_update():
     session.run(["step"], {"x": np.ones((64, 32))})
     forward, backward = (timing.nodes for timing in session.timings if timing.flops)
     assert "y" in forward and "step" in backward
-
-
-def test_own_vector_math_is_accurate_over_the_whole_range():
-    x = np.concatenate(
-        [np.linspace(-87, 88.7, 20001), np.geomspace(1e-30, 5, 5000), -np.geomspace(1e-30, 5, 5000)]
-    ).astype(np.float32)
-    nodes = {name: f"{name}(x)" for name in ("exp", "tanh", "sigmoid", "erf")}
-    exact = run(placeholders({"x": x.astype(np.float64)}) | nodes, {"x": x})
-    for name, values in run(placeholders({"x": x}) | nodes, {"x": x}, "opencl").items():
-        np.testing.assert_allclose(values, exact[name], rtol=6e-7, err_msg=name)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -145,36 +156,6 @@ def test_tuning_changes_no_result(folder, schedule):
     assert tfl_process("compare", "g.yaml", "--atol", 1e-3, env=env).code == 0
 
 
-def test_processes_share_one_cache_and_its_damage_costs_only_time(folder):
-    command = [
-        *TFL,
-        "run",
-        str(SAMPLES / "digits.yaml"),
-        "--feed",
-        "image=" + str(np.ones((1, 8, 8, 1)).tolist()),
-        "--fetch",
-        "logits",
-        "--json",
-        "--device",
-    ]
-    expected = json.loads(subprocess.check_output([*command, "numpy"]))["logits"]
-    cache = folder / "cache"
-
-    def run_at_once(count, cache):
-        env = {**os.environ, "TFL_CACHE_DIR": str(cache)}
-        processes = [subprocess.Popen([*command, "opencl"], stdout=subprocess.PIPE, env=env) for _ in range(count)]
-        for process in processes:
-            np.testing.assert_allclose(json.loads(process.communicate()[0])["logits"], expected, atol=1e-5)
-
-    run_at_once(8, cache)
-    assert {path.name.split("-")[0] for path in cache.iterdir()} >= {"drivers", "program"}
-    assert not list(cache.glob("scratch-*"))
-    for path in cache.iterdir():
-        path.write_bytes(path.read_bytes()[:-9])
-    run_at_once(1, cache)
-    run_at_once(1, Path(os.devnull, "unwritable"))
-
-
 @pytest.mark.parametrize("vector_bytes", [32, 64])
 def test_long_rows_and_windows_on_a_padded_input(vector_bytes):
     rng = np.random.default_rng(0)
@@ -208,27 +189,41 @@ def test_ctrl_c_while_the_driver_links_exits_130(folder):
     assert (outcome.code, outcome.err.strip()) == (130, "")
 
 
-def test_a_cached_step_is_used_again_only_for_the_same_program():
-    """The graphs differ in a large constant, which is an input of the step, and in a small one, which is not."""
-    for seed, scale in ((0, 2.0), (1, 2.0), (1, 3.0), (1, 3.0)):
-        weights = np.random.default_rng(seed).normal(size=(20, 20)).round(2)
-        nodes = {"x": "placeholder(float32, [3, 20])", "w": weights.tolist(), "y": "x"}
-        for _ in range(8):
-            nodes["y"] = f"tanh({nodes['y']} @ w / {scale})"
-        feeds = {"x": np.linspace(-0.1, 0.1, 60, dtype=np.float32).reshape(3, 20)}
-        assert_close(run(nodes, feeds, "opencl")["y"], run(nodes, feeds)["y"], 1e-3)
+@pytest.mark.parametrize("device", SCHEDULES)
+def test_a_branch_on_a_loops_own_flags(device):
+    graph = """
+    blocks:
+      maybe(total, flag):
+        return: cond(flag, square, negative, total) + 1
+    nodes:
+      flags: placeholder(bool, [5])
+      totals: scan(maybe, flags, 2.0)
+    """
+    assert run(graph, {"flags": [True, False, False, True, False]}, device)["totals"].tolist() == [5, -4, 5, 26, -25]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", SCHEDULES)
+def test_a_loops_stack_may_pass_two_to_the_31(device):
+    nodes = {"x": "placeholder(uint8, [5])", "y": "reduce_max(scan(add, x, zeros([536870912], uint8)), 1)"}
+    assert run(nodes, {"x": [1] * 5}, device)["y"].tolist() == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("device", SCHEDULES)
+def test_halves_are_stored_at_any_address(device):
+    assert (
+        run({"y": "zeros([100], float16) + placeholder(float16, [], default=2)"}, {}, device)["y"].tolist() == [2] * 100
+    )
 
 
 def under_oclgrind(folder, script, *arguments):
     """Runs Python on Oclgrind's simulated GPU, which reports races and accesses out of bounds."""
-    assert shutil.which("oclgrind") or not os.environ.get("CI"), "CI needs oclgrind"
-    program = shutil.which("oclgrind") or pytest.skip("oclgrind is not installed")
     flags = ["--data-races", "--uniform-writes", "--max-wgsize", "64", "--log", str(folder / "log")]
     # LLVM's optimizer makes switches on 3-bit integers, which Oclgrind simulates wrongly. So kernels run as written.
     flags += ["--build-options", "-cl-opt-disable"]
     env = {**os.environ, "TFL_OPENCL_SCHEDULE": "gpu", "TFL_OPENCL_DOUBLE": "0", "TFL_CACHE_DIR": str(folder)}
     done = subprocess.run(
-        [program, *flags, sys.executable, "-P", "-m", script, *map(str, arguments)],
+        [program("oclgrind"), *flags, sys.executable, "-P", "-m", script, *map(str, arguments)],
         capture_output=True,
         text=True,
         env=env,
