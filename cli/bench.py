@@ -24,7 +24,8 @@ from tfl.engine.runtime.step_program import Mode
 from tfl.engine.tools.benchmark import Benchmark
 from tfl.engine.tools.made_up_inputs import dimension_sizes, generate_inputs
 from tfl.graphio.diagnostics import TflError, byte_size, counted, listed
-from tfl.graphio.files import decode_text, read_bytes
+from tfl.graphio.files import read_bytes
+from tfl.graphio.text import decode_text
 
 _EXPECTED_STEPS = 10_000  # What `auto` is told, so that it picks the faster device.
 _ATTEMPTS = 4  # Noise only ever adds time, so a device fails its baseline only if every attempt does.

@@ -47,8 +47,11 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def invoke(self, ctx: click.Context) -> object:
+        from tfl.cli.terminal import showing_notices
+
         try:
-            return super().invoke(ctx)
+            with showing_notices():
+                return super().invoke(ctx)
         except BrokenPipeError:  # click would turn it into the exit code 1.
             _drop_output()
             raise SystemExit(BROKEN_PIPE) from None

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import click
 
-from tfl.graphio.diagnostics import Diagnostic, Location
+from tfl.graphio.diagnostics import Diagnostic, Location, Notice
 
 _COLOURS = {"error": "red", "warning": "yellow"}
 _LONGEST_LINE = 140
@@ -75,6 +77,23 @@ def print_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:
 
 def warn(diagnostic: Diagnostic) -> None:
     print_diagnostics([diagnostic])
+
+
+@contextlib.contextmanager
+def showing_notices() -> Iterator[None]:
+    """Prints each of the readers' notices once, as a warning."""
+
+    def show(message: Warning | str, *details: Any) -> None:
+        if not isinstance(message, Notice):
+            show_other(message, *details)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            warn(message.diagnostic)
+
+    shown: set[str] = set()
+    with warnings.catch_warnings(action="always", category=Notice):
+        show_other, warnings.showwarning = warnings.showwarning, show  # type: ignore[assignment]
+        yield
 
 
 def note(text: str) -> None:

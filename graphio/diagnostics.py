@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,17 @@ class SourceFile:
 
     def line(self, number: int) -> str:
         return self.lines[number - 1] if 0 < number <= len(self.lines) else ""
+
+
+class Excerpt(SourceFile):
+    """One line of a file that is too large to keep."""
+
+    def __init__(self, path: str, number: int, text: str) -> None:
+        super().__init__(path, text)
+        self.number = number
+
+    def line(self, number: int) -> str:
+        return self.text if number == self.number else ""
 
 
 class Location(NamedTuple):
@@ -99,6 +111,18 @@ def warning(
     node: str | None = None,
 ) -> Diagnostic:
     return Diagnostic(message, location, help, code, node, severity="warning")
+
+
+class Notice(UserWarning):
+    """What a reader left out of a file, or assumed about it. The command line prints each once."""
+
+    def __init__(self, diagnostic: Diagnostic) -> None:
+        super().__init__(f"{diagnostic.message}; {diagnostic.help}")
+        self.diagnostic = diagnostic
+
+
+def announce(message: str, help: str) -> None:
+    warnings.warn(Notice(warning(message, help=help, code="assumed")), stacklevel=2)
 
 
 def did_you_mean(word: str, candidates: Iterable[str]) -> str | None:

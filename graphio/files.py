@@ -1,11 +1,9 @@
-"""Reading text in any common encoding, writing files whole, and keeping graphs inside their folders."""
+"""Reading files, writing them whole, and keeping graphs inside their folders."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import os
-import re
 import shlex
 import sys
 import unicodedata
@@ -16,41 +14,6 @@ from typing import BinaryIO
 from tfl.graphio.diagnostics import TflError, did_you_mean
 
 PARTIAL_SUFFIX = ".partial"
-
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_FENCE = re.compile(r"(\s*)```\w* *(?=\n)")
-_PADDING = re.compile(r"""(?<!\0)\0++(?=[,;|\t\n"])""")
-
-
-def decode_text(data: bytes, name: str) -> str:
-    """Decodes as editors and spreadsheets save, and makes every line end a line feed."""
-    encodings = next(([encoding] for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if encodings is None and b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        with contextlib.suppress(UnicodeDecodeError):
-            text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
-            if "\0" in text:  # Exports of fixed width pad their cells with it.
-                text = _PADDING.sub("", text) if text.count("\0") < len(text) / 2 else text
-            if "\0" not in text:
-                return _without_fence(text)
-    raise TflError(
-        f"{name} is not a text file", help="save it as UTF-8 text, and a spreadsheet as CSV", code="encoding"
-    )
-
-
-def _without_fence(text: str) -> str:
-    """Empties the lines of ``` around text that was copied from a Markdown page."""
-    if opening := _FENCE.match(text):
-        return opening[1] + text[opening.end() :].rstrip().removesuffix("```")
-    return text
 
 
 def _check_file_name(name: str) -> None:

@@ -6,6 +6,8 @@ MAX_RANK = 16
 MAX_NESTING = 100
 # `a + b + c + ...` nests in the syntax tree though not on the page, so it has a limit of its own.
 MAX_OPERATOR_CHAIN = 1000
+# DuckDB takes minutes to plan the reading of a wider table whose quotes hide separators.
+MAX_QUOTED_COLUMNS = 30_000
 
 # A compressed file may unpack to this many times its size, or to the sizes below whatever its own.
 MAX_COMPRESSION = 200

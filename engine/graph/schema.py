@@ -60,6 +60,14 @@ def _training() -> dict[str, Schema]:
         header={"type": "boolean"},
         fill={"type": ["string", "number"], "description": "Stands in for blank cells and unseen classes."},
         decimal={"enum": [".", ","]},
+        missing=_names("Further words that mark a gap."),
+        encoding={"type": "string", "description": "Such as cp1251 or shift_jis."},
+        separator={"type": "string", "minLength": 1, "maxLength": 1},
+        quotes={"type": "boolean", "description": "Whether quotes enclose cells, or are ordinary text."},
+        tidy={
+            "type": "boolean",
+            "description": "Whether titles, empty rows and totals are left out.",
+        },
         window=_count("Cuts the source into consecutive windows of this length."),
         offset=_count("Where the first window starts.", 0),
     )

@@ -16,8 +16,8 @@ from tfl.engine.program.ir import Origin
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import conform, convert, declared_dtype, declared_shape, feed_target, fitted_shape
 from tfl.engine.runtime.session import Share
-from tfl.graphio.data.columns import Classes, class_names
-from tfl.graphio.data.sources import open_source
+from tfl.graphio.data.classes import Classes, class_names
+from tfl.graphio.data.sources import Grids, open_source
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.syntax.train_section import Source
 
@@ -117,13 +117,14 @@ class Dataset:
 def open_dataset(graph: Graph, sources: Mapping[str, tuple[Source, Path]], classes: dict[str, Classes]) -> Dataset:
     """Each source comes with the folder that it is relative to. New class lists are added to `classes`."""
     columns = {}
+    grids: Grids = {}
     for name, (source, folder) in sources.items():
         ref = feed_target(graph, name, "data")
         found = classes.get(name, {})
         train = graph.document.train
         in_file = train is not None and source in (*train.data.values(), *train.validation.values())
         roots = graph.document.roots if in_file else None  # What the user types may lie anywhere.
-        values = open_source(source, folder, declared_dtype(ref) == STRING, found, roots)
+        values = open_source(source, folder, declared_dtype(ref) == STRING, found, roots, grids)
         columns[ref] = _column(ref, source, values)._replace(classes=class_names(found))
         classes |= {name: found} if found else {}
     for ref, column in columns.items():

@@ -13,7 +13,7 @@ from tfl.engine.runtime.snapshots import Warn
 from tfl.engine.runtime.step_program import Lowered, Mode, lower
 from tfl.engine.tools.made_up_inputs import index_bounds
 from tfl.engine.training.data import Dataset, open_dataset
-from tfl.graphio.data.columns import Classes
+from tfl.graphio.data.classes import Classes
 from tfl.graphio.diagnostics import Diagnostic, TflError, counted, warning
 from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE, Source
 

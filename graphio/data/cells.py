@@ -6,7 +6,7 @@ import re
 import unicodedata
 
 _MISSING = frozenset({
-    "", "na", "n/a", "null", "none", "?", "-", "--", "\u2013", "\u2014",
+    "", "na", "n/a", "null", "none", "?", "\\n", "<na>", "-", "--", "\u2013", "\u2014",
     "#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!",
 })  # fmt: skip
 _WORDS = {"true": "1", "false": "0"} | {

@@ -35,8 +35,9 @@ from tfl.graphio.data.file_bytes import (
 )
 from tfl.graphio.data.literals import array_of, parse_json
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, byte_size, listed, suggest
-from tfl.graphio.files import decode_text, read_bytes
+from tfl.graphio.files import read_bytes
 from tfl.graphio.limits import MAX_EMPTY_ROWS, MAX_FILE_BYTES, MAX_RANK
+from tfl.graphio.text import decode_text
 
 Array = NDArray[Any]
 BINARY_SUFFIXES = (".npy", ".npz", ".safetensors")

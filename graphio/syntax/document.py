@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tfl.graphio.diagnostics import Diagnostic, Location, SourceFile, TflError, byte_size, suggest
-from tfl.graphio.files import confined_path, decode_text, read_bytes
+from tfl.graphio.files import confined_path, read_bytes
 from tfl.graphio.importers.formats import WEIGHTS, import_model, is_model_file
 from tfl.graphio.limits import MAX_FILE_BYTES, MAX_NESTING
 from tfl.graphio.syntax import fields
@@ -20,6 +20,7 @@ from tfl.graphio.syntax.fields import Reference
 from tfl.graphio.syntax.printer import json_text
 from tfl.graphio.syntax.train_section import TrainSection, read_train_section
 from tfl.graphio.syntax.tree import Mapping, Tree, read_tree
+from tfl.graphio.text import decode_text
 
 FORMAT_VERSION = 1
 TOP_LEVEL_KEYS = ("nodes", "outputs", "blocks", "include", "train", "seed", "version", "name", "description")

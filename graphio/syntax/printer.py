@@ -146,14 +146,13 @@ def moved_path(name: str, old: Path, new: Path) -> str:
 
 
 def _source_data(source: Source, old: Path, new: Path) -> Any:
-    fields = {
+    unset = vars(Source("")) | {"location": source.location}
+    given: dict[str, Any] = {
         key: list(value) if isinstance(value, tuple) else value
         for key, value in vars(source).items()
-        if key != "location"
+        if value != unset[key]
     }
-    given: dict[str, Any] = {key: value for key, value in fields.items() if value is False or value} | {
-        "file": moved_path(source.file, old, new)
-    }
+    given["file"] = moved_path(source.file, old, new)
     return (
         ":".join(given.values())
         if given.keys() <= {"file", "key"} and split_key(":".join(given.values()))[1] == source.key

@@ -10,7 +10,7 @@ import safetensors.numpy
 from tfl.graphio.data.sources import open_source, parse_source
 from tfl.graphio.diagnostics import TflError
 
-pytestmark = pytest.mark.usefixtures("folder")
+pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.filterwarnings("ignore::tfl.graphio.diagnostics.Notice")]
 VALUES = np.arange(6, dtype=np.int16).reshape(3, 2)
 IDX = b"\0\0\x0b\x02" + struct.pack(">II", 3, 2) + VALUES.astype(">i2").tobytes()
 CLEAN = "petal length,width,kind\n1.5,2000,b\n-0.25,3,a\n4,1e-2,b\n"

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tensorboard.compat.proto import graph_pb2, types_pb2
 
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.files import decode_text, read_bytes
+from tfl.graphio.files import read_bytes
 from tfl.graphio.importers.tensorflow.nodes import (
     ARGUMENT,
     Function,
@@ -27,6 +27,7 @@ from tfl.graphio.importers.tensorflow.nodes import (
     unused_name,
 )
 from tfl.graphio.limits import MAX_NESTING, MAX_NODES, MAX_RANK
+from tfl.graphio.text import decode_text
 
 # Each type that tfl has, and the field in which a tensor lists its elements.
 ELEMENT_FIELDS = {
