@@ -16,6 +16,7 @@ from tfl.cli.ranks import current_world, on_workers
 from tfl.cli.shared import Shared
 from tfl.cli.terminal import format_measures, note, print_diagnostics, print_json, warn
 from tfl.engine.graph.objective import OPTIMIZER_SCOPE, build_objective
+from tfl.engine.graph.warnings import training_warnings
 from tfl.engine.runtime.snapshots import restored_variables
 from tfl.engine.runtime.step_program import Mode
 from tfl.engine.training.folder import RunFolder
@@ -73,6 +74,7 @@ def train_command(
         raise click.UsageError("give --steps or --epochs, not both")
     graph = shared.graph(file)
     objective = build_objective(graph, learning_rate)
+    print_diagnostics(training_warnings(graph, objective) if not current_world().rank else [])
     folder = RunFolder(out or Path("runs", re.sub(r"[^\w.\- ]|^\.+", "_", graph.document.name)), keep)
     world, replicas = current_world(), shared.replicas(graph)
     with contextlib.nullcontext() if world.rank else folder.locked():

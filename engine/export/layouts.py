@@ -14,9 +14,11 @@ import numpy as np
 
 from tfl.engine.export.onnx_primitives import applied, onnx, operand
 from tfl.engine.program import primitives as p
+from tfl.engine.program.channel_scales import swallows
 from tfl.engine.program.dims import at_least, is_symbolic
 from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, Tensor, all_instrs, emit
+from tfl.engine.program.static_values import constant_value
 
 
 def laid_out(program: Program) -> Program:
@@ -115,6 +117,8 @@ def _folded(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
     ):
         return None
     x, filters, *bias = convolution.inputs
+    if bias and not _joins_bias(bias[0], number, is_added=instr.prim != "multiply"):
+        return None
     vector = p.broadcast(p.reshape(number, (number.size,)), images.shape[-1:])
     if instr.prim == "multiply":
         filters, bias = (
@@ -124,6 +128,12 @@ def _folded(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
     else:
         bias = [sum(bias, vector if instr.prim == "add" else -vector)]
     return _last(emit("onnx", [x, filters, *bias], x.dtype, convolution.output.shape, **convolution.attrs))
+
+
+def _joins_bias(bias: Tensor, number: Tensor, is_added: bool) -> bool:
+    """A scalar after a bias belongs to a formula, whose order matters. So does an addend that it would swallow."""
+    total = constant_value(bias)
+    return number.size > 1 and not (is_added and (total is None or swallows(total, np.ravel(np.asarray(number.value)))))
 
 
 def _on_channels_first(instr: Instr, inputs: list[Tensor]) -> Tensor | None:

@@ -144,6 +144,9 @@ class GraphWriter:
         a, b = map(self._size, formula.operands)
         if formula.function == "//":  # Div rounds towards zero, and Mod takes the divisor's sign.
             return self._arithmetic("Div", self._arithmetic("Sub", a, self._arithmetic("Mod", a, b)), b)
+        if formula.function == "broadcast":  # The larger, except that 0 and 1 give 0.
+            is_filled = self._node(self.top, "Min", [a, b, self._size(1)])
+            return self._arithmetic("Mul", self._arithmetic("Max", a, b), is_filled)
         return self._arithmetic({"%": "Mod", "max": "Max", "min": "Min"}[formula.function], a, b)
 
     def _dimension(self, dimension: str) -> str:

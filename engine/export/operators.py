@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from typing import Any
 
 from onnx.helper import np_dtype_to_tensor_dtype
@@ -93,20 +92,9 @@ _RULES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _mixes_open_sizes(operands: Sequence[Tensor]) -> bool:
-    axes = zip_longest(*(reversed(x.shape) for x in operands), fillvalue=1)
-    return any(len(set(filter(is_symbolic, sizes))) > 1 for sizes in axes)
-
-
-def _checked(x: Tensor) -> Tensor:
-    """Two open sizes that meet were taken to be equal. If one turns out to be 1, what follows would be wrong."""
-    return _like(x, "Reshape", x, sizes(x.shape), allowzero=1)
-
-
 def as_onnx(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
     if instr.prim == "windows":
         return _like(instr.output, "Gather", *inputs, window_places(instr, instr.output), axis=instr.attrs["axis"])
     if instr.prim in _PLAIN:
-        result = _like(instr.output, _PLAIN[instr.prim], *inputs)
-        return _checked(result) if _mixes_open_sizes(inputs) else result
+        return _like(instr.output, _PLAIN[instr.prim], *inputs)
     return _RULES[instr.prim](instr.output, *inputs, **instr.attrs) if instr.prim in _RULES else None

@@ -118,6 +118,8 @@ def _trace_nodes(tracer: Tracer, fetches: list[Ref], refused: Refused) -> None:
         is_first_unknown = tracer.trace(node) is UNKNOWN and not any(
             tracer.values[other] is UNKNOWN for other in dependencies(node, tracer.fed)
         )
+        if node.body and node.body.is_dead:
+            continue
         if is_first_unknown:
             refused["have no shape" if node.op.name == "placeholder" else _UNSIZED].append(node)
         elif node in running and node.op.name in _WRITES:

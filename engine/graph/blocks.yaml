@@ -18,9 +18,9 @@ blocks:
   batch_norm(x, momentum=0.9, epsilon=1e-5):
     scale: variable(cast_like(ones([shape(x)[-1]]), x))
     offset: variable(cast_like(zeros([shape(x)[-1]]), x))
-    mean: variable(cast_like(zeros([shape(x)[-1]]), x), trainable=false)
-    variance: variable(cast_like(ones([shape(x)[-1]]), x), trainable=false)
-    batch_mean, batch_variance: moments(x, range(rank(x) - 1))
+    mean: variable(cast_like(zeros([shape(x)[-1]]), batch_mean), trainable=false)
+    variance: variable(cast_like(ones([shape(x)[-1]]), batch_mean), trainable=false)
+    batch_mean, batch_variance: moments(x, range(rank(x) - 1), widen=true)
     update_mean: assign(mean, mean * momentum + batch_mean * (1 - momentum), collections=[updates])
     update_variance: assign(variance, variance * momentum + batch_variance * (1 - momentum), collections=[updates])
     used_mean: where(training(), batch_mean, mean)
@@ -32,7 +32,7 @@ blocks:
     scale: variable(cast_like(ones([shape(x)[-1]]), x))
     offset: variable(cast_like(zeros([shape(x)[-1]]), x))
     mean, variance: moments(x, [-1], keepdims=true)
-    return: batch_normalization(x, mean, variance, offset, scale, epsilon)
+    return: layer_normalization(x, scale, offset, epsilon)
 
   # Looks up a learned vector for each integer below `count`.
   embedding(ids, count, width):

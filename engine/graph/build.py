@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from tfl.engine.graph.builder import GiveUp
 from tfl.engine.graph.definition_order import Evaluation, Task
 from tfl.engine.graph.expansion import Expander
-from tfl.engine.graph.nodes import Graph, Node, Value, in_order
+from tfl.engine.graph.nodes import Body, Graph, Node, Value, in_order
 from tfl.engine.graph.scopes import Naming, Owner, Place, has_failed
 from tfl.engine.program.ir import Tensor
 from tfl.graphio.diagnostics import Diagnostic, TflError, did_you_mean
@@ -130,10 +130,10 @@ def _check_references(ex: Expander) -> None:
 
 def _order_updates(graph: Graph) -> None:
     """Makes the updates of calls that share a variable run in file order."""
-    by_variable: dict[Node, list[Node]] = defaultdict(list)
+    by_variable: dict[tuple[Node, Body | None], list[Node]] = defaultdict(list)
     for node in graph.collection("updates"):
-        if node.op.name in ("assign", "assign_add", "assign_sub") and node.calls and node.body is None:
-            by_variable[node.args["ref"].node].append(node)
+        if node.op.name in ("assign", "assign_add", "assign_sub") and node.calls:
+            by_variable[node.args["ref"].node, node.body].append(node)
     for updates in by_variable.values():
         for index, update in enumerate(updates):
             earlier = tuple(other for other in updates[:index] if other.calls is not update.calls)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tfl.engine.graph.callees import (
     EVERY_CALL,
     Callee,
@@ -27,6 +29,8 @@ from tfl.engine.graph.scopes import (
     has_failed,
 )
 from tfl.engine.ops.registry import OPS, Op
+from tfl.engine.program.ir import Tensor
+from tfl.engine.program.static_values import constant_value
 from tfl.graphio.diagnostics import Location, TflError
 from tfl.graphio.limits import MAX_NESTING
 from tfl.graphio.syntax.definitions import RETURN
@@ -270,6 +274,7 @@ def _control_call(
         return value
     for key in callees:
         body = args[key] = Body(op.name != "cond", place.body)
+        body.is_dead = bool(place.body and place.body.is_dead) or key == _ruled_out(args.get("predicate"))
         uses = sum(other.block is callees[key].block for other in callees.values())
         inside = place._replace(body=body).repeated(uses)
         if body.is_loop:
@@ -278,6 +283,15 @@ def _control_call(
         values = body.parameters if body.is_loop else [args["x"]] * arity if arity else []
         body.result = yield from enter(key, values, scope if key in ("block", "body") else scope.child(key), inside)
     return ex.builder.add(op.name, args, call.location, place, name)
+
+
+def _ruled_out(predicate: Value) -> str | None:
+    """The block of a `cond` that its predicate never chooses."""
+    known = predicate.checked if isinstance(predicate, Ref) else predicate
+    known = constant_value(known) if isinstance(known, Tensor) else known
+    if not isinstance(known, bool | np.ndarray) or np.size(known) != 1:
+        return None
+    return "if_false" if known else "if_true"
 
 
 def _stand_in(ex: Expander, value: Value, sliced: bool, location: Location, place: Place) -> Value:

@@ -21,6 +21,7 @@ from tfl.graphio.syntax.definitions import RETURN, Definition
 from tfl.graphio.syntax.document import Document
 from tfl.graphio.syntax.expressions import (
     NAMED_NUMBERS,
+    OPTIMIZER_NAME,
     Call,
     Comprehension,
     Conditional,
@@ -221,9 +222,20 @@ class Expander:
             return Dimension(text)
         if text in NAMED_NUMBERS:
             return NAMED_NUMBERS[text]
+        if OPTIMIZER_NAME.fullmatch(text):
+            return self._optimizer_mark(name)
         if match := re.fullmatch(r"(.+):(\d{1,9})", text):
             return (yield from self._result(Name(match[1], name.location), int(match[2]), place))
         return (yield from self._read_late(name, place))
+
+    def _optimizer_mark(self, name: Name) -> Value:
+        """An empty group that stands for a training phase's optimizer, which is built only when training starts."""
+        train = self.graph.document.train
+        if not train or int(name.text.partition("_")[2] or 1) > len(train.phases):
+            raise TflError(f"the train section has no optimizer called {name.text}", name.location, code="unknown-name")
+        place = Place(self.top, Owner(Naming(name.text, name.text), (-1,)))
+        mark = self.graph.names.get(name.text)
+        return mark or self.builder.add("group", {"inputs": []}, name.location, place, name.text)
 
     def _bound(self, binding: Binding, top_level_name: str | None) -> Evaluation[Value]:
         if top_level_name:

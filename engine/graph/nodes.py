@@ -60,6 +60,11 @@ class Body:
     parameters: list[Any] = field(default_factory=list)  # Each a Ref or a list of them.
     result: Any = None
     updates: list[Node] = field(default_factory=list)
+    is_dead: bool = False  # A branch that constants or fixed sizes rule out, or a body inside one.
+
+    @property
+    def is_in_branch(self) -> bool:
+        return not self.is_loop or (self.parent is not None and self.parent.is_in_branch)
 
     def is_within(self, other: Body | None) -> bool:
         return other is None or self is other or (self.parent is not None and self.parent.is_within(other))

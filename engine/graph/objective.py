@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tfl.engine.graph.nodes import Body, Graph, Node, Ref, Value, error_at, needed_by
+from tfl.engine.graph.nodes import Graph, Node, Ref, Value, needed_by
 from tfl.engine.ops.arguments import WORDS, find_word
 from tfl.engine.ops.calculus import matches
 from tfl.engine.ops.optimizers import OPTIMIZERS
@@ -39,6 +39,7 @@ class Objective:
     phases: list[TrainingPhase]
     metrics: dict[str, Ref]
     frozen: Freeze
+    idle: list[Node]  # The updates that no phase runs, though they are not frozen.
 
     def fetches(self, index: int) -> list[Ref]:
         """What a phase runs: its loss, its learning rate if that varies, in the first the metrics, then updates."""
@@ -67,15 +68,38 @@ def build_objective(graph: Graph, learning_rate: float | None = None, check_loss
             raise TflError(f"freeze names {pattern}, which matches nothing", location, help, "unknown-name")
     frozen = Freeze(tuple(pattern.name for pattern in section.freeze))
     waiting = [node for node in graph.collection("updates") if not _is_frozen(node, frozen)]
+    awaited = {node: _awaited_phase(graph, [Ref(node)]) for node in waiting}
     phases = []
     for index, (phase, settings) in enumerate(zip(section.phases, graph.settings, strict=True)):
         loss = graph.require(phase.loss.name, "the loss", phase.loss.location)
-        due = updates_for(loss, waiting)
+        if _awaited_phase(graph, [loss]) > index:
+            message = f"the loss {phase.loss.name} needs a node that runs after its optimizer"
+            raise TflError(message, phase.loss.location, "let only updates and metrics wait for it", "cycle")
+        due = updates_for(loss, [node for node in waiting if not awaited[node]])
+        due += [node for node in waiting if awaited[node] == index + 1]
         waiting = [node for node in waiting if node not in due]
         settings = settings | ({} if learning_rate is None else {"learning_rate": learning_rate})
-        phases.append(_phase(phase, loss, settings, due, f"_{index + 1}" if index else "", check_loss))
+        phases.append(_phase(phase, loss, settings, due, _suffix(index), check_loss))
+        if mark := _optimizer_mark(graph, index):
+            mark.follows += (phases[-1].update.node,)
     metrics = {name: graph.require(name, "a metric", location) for name, location in section.metrics}
-    return Objective(section, phases, metrics, frozen)
+    return Objective(section, phases, metrics, frozen, waiting)
+
+
+def _optimizer_mark(graph: Graph, index: int) -> Node | None:
+    """The empty group that stands for a phase's optimizer in the graph, if an `after` names it."""
+    ref = graph.names.get(OPTIMIZER_SCOPE + _suffix(index))
+    return ref.node if ref and ref.node.op.name == "group" else None
+
+
+def _awaited_phase(graph: Graph, refs: list[Ref]) -> int:
+    """The last phase, counted from 1, whose optimizer these must run after. 0 if there is none."""
+    marks = {mark: index + 1 for index in range(len(graph.settings)) if (mark := _optimizer_mark(graph, index))}
+    return max((marks.get(node, 0) for node in needed_by(refs)), default=0) if marks else 0
+
+
+def _suffix(index: int) -> str:
+    return f"_{index + 1}" if index else ""
 
 
 def _node(name: str, op: str, location: Location | None, **args: Value) -> Ref:
@@ -117,12 +141,6 @@ def _phase(
 
 def _runner(update: Node) -> Ref:
     """Runs an update without bringing its value to the host."""
-    body: Body | None = update.body
-    while body:
-        if body.is_loop:
-            message = f"{update.name} would write a variable inside scan or while_loop"
-            raise error_at(update, message, "use layer_norm there, or freeze it", "write-in-loop")
-        body = body.parent
     runner = Node(f"{update.name}/run", OPS["group"], {"inputs": [Ref(update)]}, update.location)
     return Ref(runner)
 

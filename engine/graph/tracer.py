@@ -10,9 +10,10 @@ from typing import Any
 
 from tfl.engine.graph.nodes import UNKNOWN, Body, Dimension, Graph, Node, Ref, Value, error_at, in_order, refs_in
 from tfl.engine.ops.arguments import CONVERTERS, Tensors, to_tensor
-from tfl.engine.ops.checks import fail_unless_finite
+from tfl.engine.ops.checks import fail_if_narrowed, fail_unless_finite, is_open_literal
 from tfl.engine.ops.kernels import mark_kernels
 from tfl.engine.ops.step import Step, Variable, Writes, active_step, merge_writes
+from tfl.engine.program.checks import current_checks
 from tfl.engine.program.dims import NotKnownYet, format_shape, is_symbolic, multiple_of
 from tfl.engine.program.elementwise import identity, settle
 from tfl.engine.program.errors import OpError, require
@@ -22,6 +23,7 @@ from tfl.graphio.limits import MAX_RANK
 
 _SUBJECTS = {"index": "indexing", "literal": "this constant", "body_input": "scan"}
 _WRITTEN_OUT = ("literal", "constant", "list")  # What they hold is meant, even if it is not finite.
+_CASTS = ("cast", "cast_like")  # They wrap around because they were asked to.
 _MOST_ELEMENTS = 2**56
 # How many instructions one node may make: so many, and so many more for each node of the graph.
 _MOST_WORK, _WORK_A_NODE = 100_000, 1000
@@ -69,8 +71,9 @@ class Tracer:
         except NotKnownYet:
             result = UNKNOWN
         except OpError as error:
-            # A branch may not fit these feeds. Its `cond` traces it again, and objects if it has to run.
-            if not (step.training is not None and step.types_only and node.body and not node.body.is_loop):
+            # A branch may not fit these sizes. Its `cond` traces it again, and objects if it has to run.
+            may_not_run = node.body and (node.body.is_dead if step.training is None else node.body.is_in_branch)
+            if not (step.types_only and may_not_run):
                 raise self._explain(node, error) from None
             result = UNKNOWN
         except MemoryError:  # Some ops compute tables as they are traced.
@@ -115,6 +118,7 @@ class Tracer:
                 arguments[name] = [convert(item, name) for item in value]
             else:
                 arguments[name] = None if value is None and parameter.nullable else convert(value, name)
+        operands = _tensors(list(arguments.values()))
         named = dict(arguments) if self.marks_kernels and op.kernels else None
         if op.rest:
             leading = [arguments.pop(p.name, p.default) for p in op.positional]
@@ -126,6 +130,8 @@ class Tracer:
             result = self._finish(node, mark_kernels(op, named, result) if named else result, since)
         elif isinstance(result, list) and op.name != "list":
             result = [self._finish(node, to_tensor(item), since) for item in result]
+        if current_checks.get() and op.name not in _CASTS and any(map(is_open_literal, operands)):
+            fail_if_narrowed(_tensors(result.initial if isinstance(result, Variable) else result), since)
         if self.check_numerics and op.name not in _WRITTEN_OUT:
             sources = (
                 []
@@ -189,6 +195,12 @@ class Tracer:
         return error_at(node, error.sentence(_SUBJECTS.get(node.op.name, node.op.name)), help, error.code)
 
 
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list):
+        return [tensor for item in value if isinstance(item, list | Tensor) for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
 def _floats(value: Any) -> list[Tensor]:
     if isinstance(value, list):
         return [tensor for item in value for tensor in _floats(item)]
@@ -243,7 +255,7 @@ class _BodyCall:
         tracer.values.update(given)
         acting, types_only = step.acting, step.types_only
         runs = set(in_order(inside(roots), lambda node: inside(ref.node for ref in node.needs())))
-        for node in in_order(inside(roots), lambda node: inside(dependencies(node))):
+        for node in in_order(inside(roots), lambda n: inside([*dependencies(n), *(f for f in n.follows if f in runs)])):
             if node.body is self.body:  # Those of inner bodies are traced by their own control nodes.
                 step.acting, step.types_only = acting and node in runs, types_only or node not in runs
                 tracer.trace(node, seen)

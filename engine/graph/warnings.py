@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from tfl.engine.graph.nodes import Graph, Node, Ref, Value, diagnostic_at, needed_by, refs_in
+from tfl.engine.graph.nodes import Graph, Node, Ref, Value, diagnostic_at, needed_by, placed_with, refs_in
+from tfl.engine.graph.objective import Objective, build_objective
 from tfl.engine.graph.stability import stable_form
 from tfl.engine.program.dims import dimension_name, format_shape
 from tfl.engine.program.ir import Tensor
@@ -14,6 +15,7 @@ from tfl.graphio.diagnostics import Diagnostic, warning
 
 def find_warnings(graph: Graph) -> list[Diagnostic]:
     found = [*_unused_nodes(graph), *_idle_assertions(graph), *_shadowed_dimensions(graph)]
+    found += training_warnings(graph, build_objective(graph)) if graph.document.train else []
     checks = (_repeated_dimensions, _unstable, _decimal_comma)
     found += [diagnostic for node in graph.nodes for check in checks for diagnostic in check(node)]
     unique = {(diagnostic.location, diagnostic.code): diagnostic for diagnostic in reversed(found)}
@@ -55,6 +57,31 @@ def _idle_assertions(graph: Graph) -> Iterator[Diagnostic]:
         if node not in running:
             help = f"add it to outputs, or give the node that it guards after=[{node.owner.rpartition('.')[2]}]"
             yield warning_at(node, f"the assertion {node.owner} never runs", help, "idle-assertion")
+
+
+def training_warnings(graph: Graph, objective: Objective) -> list[Diagnostic]:
+    return [*_idle_updates(objective), *_hidden_by_loss(graph, objective)]
+
+
+def _idle_updates(objective: Objective) -> Iterator[Diagnostic]:
+    """A call that shares its variables with one that does run, as on validation data, is meant to be idle."""
+    running = set(needed_by(objective.all_fetches)) if objective.idle else set()
+    written = {placed_with(node) for node in running if node.op.name.startswith("assign")}
+    for node in objective.idle:
+        if node not in running and placed_with(node) not in written:
+            scope = node.owner.rpartition(".")[0]
+            message = f"the update {node.owner} never runs in training, since no loss needs the call {scope}"
+            help = f"name it in an update at the top level: run_it: group({node.owner}, collections=[updates])"
+            yield warning_at(node, message, help, "idle-update")
+
+
+def _hidden_by_loss(graph: Graph, objective: Objective) -> Iterator[Diagnostic]:
+    section, losses = objective.section, [phase.loss for phase in objective.phases]
+    for name, location in (*section.metrics, *(phase.loss for phase in section.phases)):
+        if name == "loss" and losses != [graph.find(name)]:
+            message = "the node loss is not reported, since training reports what it minimizes under that name"
+            yield warning(message, location, "rename the node", "hidden-metric", name)
+            return
 
 
 def _shadowed_dimensions(graph: Graph) -> Iterator[Diagnostic]:

@@ -10,6 +10,7 @@ import numpy as np
 from tfl.engine.ops.registry import op
 from tfl.engine.program import elementwise as e
 from tfl.engine.program.checks import fail_if
+from tfl.engine.program.derivatives import unless_idle
 from tfl.engine.program.dims import shapes_differ
 from tfl.engine.program.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, STRING, DType
 from tfl.engine.program.errors import OpError, require
@@ -121,7 +122,13 @@ _unary("rsqrt", "`1 / sqrt(x)`.")
 @op(adapts=True)
 def reciprocal(x: Tensor) -> Tensor:
     """`1 / x`."""
-    return 1 / e.typed(x, FLOATS)
+    x = e.typed(x, FLOATS)
+    return composite(1 / x, [x], _reciprocal_gradient)
+
+
+def _reciprocal_gradient(g: Tensor, out: Tensor, x: Tensor) -> list[Tensor]:
+    out = unless_idle(g, out, e.is_finite(out))
+    return [-g * out * out]
 
 
 _unary("exp", "e to the power `x`.")
@@ -162,7 +169,8 @@ def asinh(x: Tensor) -> Tensor:
 def acosh(x: Tensor) -> Tensor:
     """The inverse hyperbolic cosine."""
     x = e.typed(x, FLOATS)
-    return e.elementwise("log1p", x - 1 + e.sqrt(x - 1) * e.sqrt(x + 1))
+    result = e.elementwise("log1p", x - 1 + e.sqrt(x - 1) * e.sqrt(x + 1))
+    return composite(result, [x], lambda g, out, x: [g / e.elementwise("sinh", out)])
 
 
 @op(adapts=True)

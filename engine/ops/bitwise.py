@@ -35,7 +35,7 @@ def invert(x: Tensor) -> Tensor:
 
 
 def _shift(name: str, x: Tensor, y: Tensor) -> Tensor:
-    x, y = map(e.settle, e.same_type(x, y, family=INTEGERS))
+    x, y = e.settle_together(e.same_type(x, y, family=INTEGERS))
     return e.elementwise(name, x, e.minimum(e.maximum(y, 0), 8 * x.dtype.itemsize - 1))
 
 

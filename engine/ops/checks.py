@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
-from tfl.engine.program.checks import fail_if
+from tfl.engine.program.checks import DETAIL, fail_if
 from tfl.engine.program.dtypes import BOOLEANS, FLOATS
-from tfl.engine.program.elementwise import is_finite, not_equal, settle, typed
-from tfl.engine.program.ir import Tensor
+from tfl.engine.program.elementwise import cast, is_finite, not_equal, settle, typed
+from tfl.engine.program.ir import Known, Tensor, ancestors
 
 FAMILY = "Checks"
 
@@ -21,6 +21,23 @@ def fail_unless_finite(x: Tensor, subject: str, sources: Sequence[Tensor] = ()) 
     for source in sources:
         infinite = infinite & p.reduce(is_finite(settle(source)), "minimum", range(source.rank))
     fail_if(infinite, f"{subject} an infinity", code="not-finite")
+
+
+def fail_if_narrowed(results: Sequence[Tensor], since: int) -> None:
+    """Checks each integer literal that took a narrower type after serial `since`, and whose value was not yet known."""
+    for instr in ancestors(results, since=since):
+        if instr.prim == "cast" and _may_wrap(source := instr.inputs[0], instr.output):
+            message = f"{DETAIL} does not fit in {instr.output.dtype}; cast it to int64 first"
+            fail_if(not_equal(cast(instr.output, source.dtype, weak=True), source), message, source)
+
+
+def _may_wrap(source: Tensor, result: Tensor) -> bool:
+    return is_open_literal(source) and result.dtype.kind in "iu" and result.dtype.itemsize < source.dtype.itemsize
+
+
+def is_open_literal(value: object) -> bool:
+    """An integer that takes the type of what it meets, and that feeds or the step decide, as `global_step() * 9`."""
+    return isinstance(value, Tensor) and value.weak and value.dtype.kind in "iu" and value.known != Known.ALWAYS
 
 
 @op

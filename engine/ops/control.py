@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from tfl.engine.ops.arguments import Body, Raw, Size, Tensors, stack_tensors, to_tensor
+from tfl.engine.ops.loop_variables import trace_body
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.shapes import unstack
 from tfl.engine.ops.step import current_step
 from tfl.engine.program import control
 from tfl.engine.program import primitives as p
-from tfl.engine.program.checks import first_failure, report, separate_checks
-from tfl.engine.program.dims import format_shape, shapes_differ
-from tfl.engine.program.dtypes import BOOL, INT32, INT64
-from tfl.engine.program.elementwise import adapt, cast, equal, same_type, select, settle
+from tfl.engine.program.checks import Checks, first_failure, report, separate_checks
+from tfl.engine.program.dims import NotKnownYet, anonymous, format_shape, shapes_differ
+from tfl.engine.program.dtypes import BOOL, INT64
+from tfl.engine.program.elementwise import adapt, cast, equal, same_type, select, settled_type
 from tfl.engine.program.errors import OpError, require, require_equal, type_name
 from tfl.engine.program.ir import Known, Tensor, constant, next_serial
 from tfl.engine.program.static_values import constant_value, evaluate
@@ -54,13 +55,15 @@ class _State:
         require(len(flat) == len(self.initial), f"has a state of {len(self.initial)}, and its body returns {len(flat)}")
         return flat
 
-    def settle(self, body: Callable[[Tensors], Tensors]) -> None:
+    def settle(self, body: Callable[[Tensors], Tensors], sliced: Sequence[Tensor] = ()) -> None:
         """Gives each literal in the state the type that it meets in the body."""
         if any(x.weak for x in self.initial):
-            with _iteration(Tensor(INT32, ())), separate_checks():
+            with _iteration(Tensor(INT64, ())), separate_checks(), current_step().writes_set_aside():
                 after = self._returned(body(self.argument([x.like() for x in self.initial])))
+            integers = [x for x in sliced if x.weak and x.dtype.kind != "f"]  # The body sees no value of theirs.
             self.initial = [
-                settle(same_type(x, y)[0]) if x.weak else x for x, y in zip(self.initial, after, strict=True)
+                adapt(x, settled_type([*same_type(x, y), *integers])) if x.weak else x
+                for x, y in zip(self.initial, after, strict=True)
             ]
 
     def following(self, value: Tensors) -> list[Tensor]:
@@ -106,15 +109,23 @@ def scan(block: Body, xs: Tensors, initial: Raw) -> Tensors:
         items = [item.parameter for item in slices]
         return block(current, items if isinstance(xs, list) else items[0])
 
-    state.settle(lambda current: call(current, [control.slice_of(x) for x in inputs]))
+    state.settle(lambda current: call(current, [control.slice_of(x) for x in inputs]), inputs)
     counter, slices = control.slice_of(p.iota(first.shape[0])), [control.slice_of(x) for x in inputs]
     since, parameters = next_serial(), [x.like() for x in state.initial]
-    with _iteration(counter.parameter), separate_checks() as checks:
-        following = state.following(call(state.argument(parameters), slices))
+
+    def iterate() -> tuple[list[Tensor], Checks]:
+        with _iteration(counter.parameter), separate_checks() as checks:
+            return state.following(call(state.argument(parameters), slices)), checks
+
+    body = trace_body(iterate)
+    following, checks = body.result
     carried = [*map(control.Carried, state.initial, parameters, following), _carried_status(checks.status())]
-    final, stacked = control.scan(carried, [counter, *slices], following, first.shape[0], since)
+    final, stacked = control.scan(
+        [*carried, *body.variables.values()], [counter, *slices], following, first.shape[0], since
+    )
     if checks.statuses:
-        report(final[-1])
+        report(final[len(following)])
+    body.commit(final)
     return state.result(stacked)
 
 
@@ -131,41 +142,44 @@ def while_loop(condition: Body, body: Body, initial: Raw, maximum_iterations: Si
     needs `maximum_iterations`."""
     state = _State(initial, body)
     state.settle(body)
-    with _iteration(constant(0, INT32)):
+    with _iteration(constant(0, INT64)):
         starting = _predicate(condition(state.argument(state.initial)), "the condition")
-    since, parameters, count = next_serial(), [x.like() for x in state.initial], Tensor(INT32, ())
-    with separate_checks() as checks:
-        with _iteration(count):
-            following = state.following(body(state.argument(parameters)))
-        with _iteration(count + 1):
-            going = _predicate(condition(state.argument(following)), "the condition")
+    since, parameters, count = next_serial(), [x.like() for x in state.initial], Tensor(INT64, ())
+
+    def iterate() -> tuple[list[Tensor], Tensor, Checks]:
+        with separate_checks() as checks:
+            with _iteration(count):
+                following = state.following(body(state.argument(parameters)))
+            with _iteration(count + 1):
+                return following, _predicate(condition(state.argument(following)), "the condition"), checks
+
+    traced = trace_body(iterate)
+    following, going, checks = traced.result
     status = _carried_status(checks.status())
     carried = [
         control.Carried(starting, starting.like(), going & equal(status.next, 0) if checks.statuses else going),
-        control.Carried(constant(0, INT32), count, count + 1),
+        control.Carried(constant(0, INT64), count, count + 1),
         status,
         *map(control.Carried, state.initial, parameters, following),
     ]
-    final = control.while_loop(carried, maximum_iterations, since)
+    final = control.while_loop([*carried, *traced.variables.values()], maximum_iterations, since)
     if checks.statuses:
         report(final[2])
-    return state.result(final[3:])
+    traced.commit(final)
+    return state.result(final[3 : len(carried)])
 
 
 @op
 def cond(predicate: Tensor, if_true: Body, if_false: Body, x: Raw = None) -> Tensors:
-    """Runs only the block that `predicate` chooses, on `x`. If sizes alone decide the choice, the blocks may return
-    different shapes."""
+    """Runs only the block that `predicate` chooses, on `x`. If sizes and constants alone decide the choice, the blocks
+    may return different shapes, and the other block need not fit `x`."""
     step, predicate = current_step(), _predicate(predicate, "the predicate")
-    seen, latest = step.seen, dict(step.latest)
     try:
         return _either(predicate, if_true, if_false)
-    except (OpError, TflError):
-        by_sizes = predicate.known == Known.ALWAYS and constant_value(predicate) is None
-        chosen = evaluate(predicate) if by_sizes or step.training is not None else None
+    except (OpError, TflError, NotKnownYet):
+        chosen = evaluate(predicate) if predicate.known == Known.ALWAYS or step.training is not None else None
         if chosen is None:
             raise
-    step.seen, step.latest = seen, latest
     return (if_true if chosen else if_false)()
 
 
@@ -173,23 +187,28 @@ def _chosen(predicate: Tensor, pairs: list[list[Tensor]], since: int) -> list[Te
     """A choice that sizes decide is made now, so that its result can be a shape in turn."""
     if (known := constant_value(predicate)) is not None:
         return [pair[not known] for pair in pairs]
-    if predicate.known == Known.ALWAYS and current_step().training is None:
-        return [select(predicate, a, b) for a, b in pairs]
+    if current_step().training is None:
+        pairs = [_of_either_shape(a, b, index) for index, (a, b) in enumerate(pairs)]
+        if predicate.known == Known.ALWAYS:
+            return [select(predicate, a, b) for a, b in pairs]
     return control.cond(predicate, [a for a, _ in pairs], [b for _, b in pairs], since)
 
 
+def _of_either_shape(a: Tensor, b: Tensor, index: int) -> list[Tensor]:
+    """While a graph is checked, a size in which the blocks may differ is a new open size, and neither block's."""
+    owner = f"{current_step().node.name}:{index}"
+    shape = [x if x == y else anonymous(owner, axis) for axis, (x, y) in enumerate(zip(a.shape, b.shape, strict=True))]
+    return [p.reshape(a, shape), p.reshape(b, shape)]
+
+
 def _either(predicate: Tensor, if_true: Body, if_false: Body) -> Tensors:
-    step = current_step()
-    since, seen, latest = next_serial(), step.seen, dict(step.latest)
+    step, since = current_step(), next_serial()
     results, statuses, writes = [], [], []
     for block in (if_true, if_false):
-        with separate_checks() as checks:
+        with separate_checks() as checks, step.writes_set_aside() as values:
             results.append(block())
         statuses.append(checks.status())
-        writes.append(
-            {variable: write.value for variable, write in step.seen.items() if seen.get(variable) is not write}
-        )
-        step.seen, step.latest = seen, dict(latest)
+        writes.append(values)
     first, second = _flat(results[0]), _flat(results[1])
     require(
         len(first) == len(second),

@@ -19,7 +19,7 @@ from tfl.engine.program.dims import (
     shapes_differ,
 )
 from tfl.engine.program.dtypes import FLOATS, NUMBERS
-from tfl.engine.program.elementwise import same_type, settle
+from tfl.engine.program.elementwise import same_type, settle_together
 from tfl.engine.program.errors import require, require_equal, require_rank
 from tfl.engine.program.ir import Tensor
 
@@ -83,7 +83,7 @@ class Layout:
 def _operands(images: Tensor, filters: Tensor, rank: int) -> list[Tensor]:
     require_rank(images, rank, "the images, [batch, ..., channels],")
     require_rank(filters, rank, "the filters, [..., in, out],")
-    return [settle(x) for x in same_type(images, filters, family=FLOATS if images.weak else NUMBERS)]
+    return settle_together(same_type(images, filters, family=FLOATS if images.weak else NUMBERS))
 
 
 def _groups(channels: int, filters: Tensor) -> int:

@@ -11,7 +11,6 @@ from tfl.engine.ops.arguments import Ints, Raw, Sizes, to_int, to_static, to_ten
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import DETAIL, check_range, fail_if
-from tfl.engine.program.decompositions import below_diagonal
 from tfl.engine.program.dims import (
     at_least,
     at_most,
@@ -98,7 +97,7 @@ def _pick(x: Tensor, axis: int, key: Tensor) -> Tensor:
     if known is not None:
         position = _position(known.item(), length, "an axis")
         return p.reshape(p.slice_axis(x, axis, position, 1), p.with_size(x.shape, axis))
-    key = as_indices(key)
+    key = p.counting_to(as_indices(key), length)
     fail_if((key < -length) | (key >= length), f"index {DETAIL} is out of range for an axis of {length}", key)
     return take_along(x, select(key < 0, key + length, key), axis)
 
@@ -151,6 +150,7 @@ def slice_(input_: Tensor, begin: Tensor, size: Ints) -> Tensor:
             require(fits, f"cannot take {count} from {first} along axis {axis}", input_)
             x = p.slice_axis(x, axis, first, count)
         else:
+            start = p.counting_to(start, length)
             fail_if(
                 (start < 0) | (start > length - count),
                 f"a slice of {count} from {DETAIL} does not fit in {length}",
@@ -167,11 +167,12 @@ def flat_rows(x: Tensor, indices: Tensor, coordinates: list[Tensor], batch_dims:
     )
     require(batch_dims >= 0 and fits, f"needs the first {batch_dims} axes to agree", x, indices)
     shape = broadcast_shape(coordinates) if coordinates else indices.shape[:-1]
-    rows = p.broadcast(constant(0, indices.dtype), shape)
+    count = math.prod(size for size in x.shape[: batch_dims + len(coordinates)] if size != 0)
+    rows = p.broadcast(p.counting_to(constant(0, indices.dtype), count), shape)
     for axis in range(batch_dims):
-        rows = rows * x.shape[axis] + p.positions(shape, axis, indices.dtype)
+        rows = rows * x.shape[axis] + p.positions(shape, axis, rows.dtype)
     for coordinate, length in zip(coordinates, x.shape[batch_dims:], strict=False):
-        rows = rows * length + _checked(coordinate, length)
+        rows = rows * length + cast(_checked(coordinate, length), rows.dtype)
     return rows
 
 
@@ -247,7 +248,7 @@ def nonzero(x: Tensor) -> Tensor:
 def band_part(input: Tensor, num_lower: int, num_upper: int) -> Tensor:
     """Keeps so many diagonals below and above the main one, and zeroes the rest. -1 keeps them all."""
     require(typed(input, NUMBERS_OR_BOOLEANS).rank >= 2, "needs a matrix", input)
-    below = below_diagonal(input.shape)
+    below = p.counting_to(p.below_diagonal(input.shape), at_least(num_lower, num_upper))
     inside = (below <= num_lower if not is_negative(num_lower) else constant(True)) & (
         -below <= num_upper if not is_negative(num_upper) else constant(True)
     )

@@ -6,6 +6,7 @@ import math
 import re
 
 from tfl.engine.ops.arguments import Ints, Word
+from tfl.engine.ops.reductions import root
 from tfl.engine.ops.registry import op
 from tfl.engine.program import decompositions as d
 from tfl.engine.program import primitives as p
@@ -19,8 +20,7 @@ from tfl.engine.program.elementwise import (
     is_finite,
     same_type,
     select,
-    settle,
-    sqrt,
+    settle_together,
     typed,
 )
 from tfl.engine.program.errors import OpError, normalize_axes, normalize_axis, require, require_equal
@@ -49,7 +49,7 @@ def _summed(operand: Labelled, wanted: list[int]) -> Labelled:
 
 
 def _numbers(*tensors: Tensor) -> list[Tensor]:
-    return [settle(x) for x in same_type(*tensors, family=NUMBERS)]
+    return settle_together(same_type(*tensors, family=NUMBERS))
 
 
 @op
@@ -203,7 +203,7 @@ def eigh(tensor: Tensor) -> list[Tensor]:
 def trace(x: Tensor) -> Tensor:
     """The sum of each matrix's diagonal."""
     require(typed(x, NUMBERS).rank >= 2, "needs matrices", x)
-    return p.total(select(equal(d.below_diagonal(x.shape), 0), x, 0), [-2, -1])
+    return p.total(select(equal(p.below_diagonal(x.shape), 0), x, 0), [-2, -1])
 
 
 @op
@@ -216,10 +216,9 @@ def norm(tensor: Tensor, ord: Word = "euclidean", axis: Ints | None = None, keep
     valid = order in (None, 1, 2, math.inf) or (not is_matrix and type(order) in (int, float) and order > 0)
     require(valid and (axis is None or len(axes) in (1, 2)), f"has no norm of order {ord} along {len(axes)} axes")
     if order is None or (order == 2 and not is_matrix):
-        result = _euclidean(x, axes)
+        result = _vector_norm(x, axes, 2)
     elif axis is None or not is_matrix:
-        powers = p.total(absolute(x) ** order, axes) ** (1 / order) if order != math.inf else None
-        result = powers or p.reduce(absolute(x), "maximum", axes)
+        result = p.reduce(absolute(x), "maximum", axes) if order == math.inf else _vector_norm(x, axes, order)
     else:
         pair = [normalize_axis(i, x) for i in axis]
         x = p.transpose(x, [i for i in range(x.rank) if i not in pair] + pair)
@@ -229,5 +228,5 @@ def norm(tensor: Tensor, ord: Word = "euclidean", axis: Ints | None = None, keep
 
 
 @p.in_float32
-def _euclidean(x: Tensor, axes: Ints) -> Tensor:
-    return sqrt(p.total(x * x, axes))
+def _vector_norm(x: Tensor, axes: Ints, order: float) -> Tensor:
+    return root(p.total(x * x if order == 2 else absolute(x) ** order, axes), order)

@@ -27,8 +27,11 @@ def _pair(labels: Tensor, logits: Tensor) -> list[Tensor]:
 def softmax_cross_entropy_with_logits(labels: Tensor, logits: Tensor, axis: int = -1) -> Tensor:
     """The cross-entropy of each example, where `labels` are probabilities along `axis`."""
     labels, logits = _pair(labels, logits)
-    axis = normalize_axis(axis, logits)
+    return _cross_entropy(labels, logits, normalize_axis(axis, logits))
 
+
+@p.in_float32
+def _cross_entropy(labels: Tensor, logits: Tensor, axis: int) -> Tensor:
     def gradient(g: Tensor, out: Tensor, labels: Tensor, logits: Tensor) -> list[Tensor]:
         g = p.reshape(g, p.kept_shape(logits.shape, [axis]))
         return [-g * log_probabilities(logits, axis), g * (probabilities(logits, axis) - labels)]
@@ -43,6 +46,7 @@ def sparse_softmax_cross_entropy_with_logits(labels: Tensor, logits: Tensor) -> 
     require(fits, "needs one label for each row of logits", labels, logits)
     labels, logits, axis = as_indices(labels), typed(logits, FLOATS), logits.rank - 1
     check_range(labels, logits.shape[axis], "label")
+    labels = p.counting_to(labels, logits.shape[axis])
     chosen = equal(p.reshape(labels, (*labels.shape, 1)), p.positions(logits.shape, axis, labels.dtype))
 
     def gradient(g: Tensor, out: Tensor, logits: Tensor, chosen: Tensor) -> list[Tensor]:
@@ -74,5 +78,9 @@ def log_poisson_loss(targets: Tensor, log_input: Tensor, compute_full_loss: bool
 @op
 def l2_loss(t: Tensor) -> Tensor:
     """Half the sum of the squares."""
-    t = typed(t, FLOATS)
-    return p.total(t * t) * 0.5
+    return _half_of_squares(typed(t, FLOATS))
+
+
+@p.in_float32
+def _half_of_squares(x: Tensor) -> Tensor:
+    return p.total(x * x) * 0.5

@@ -8,7 +8,7 @@ from tfl.engine.ops.arguments import Ints, Raw, Size
 from tfl.engine.ops.reductions import variance
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
-from tfl.engine.program.dtypes import FLOATS, NUMBERS
+from tfl.engine.program.dtypes import FLOAT16, FLOAT32, FLOATS, NUMBERS
 from tfl.engine.program.elementwise import (
     absolute,
     cast,
@@ -21,6 +21,7 @@ from tfl.engine.program.elementwise import (
     rsqrt,
     same_type,
     select,
+    settle,
     typed,
 )
 from tfl.engine.program.errors import normalize_axes, normalize_axis, require, require_equal, require_rank
@@ -148,8 +149,12 @@ def bias_add(value: Tensor, bias: Tensor) -> Tensor:
 @op
 def l2_normalize(x: Tensor, axis: Ints | None = None, epsilon: Operand = 1e-12) -> Tensor:
     """Scales to length 1 along `axis`, or as a whole."""
-    x = typed(x, FLOATS)
-    return x * rsqrt(maximum(p.total(x * x, normalize_axes(axis, x), keepdims=True), epsilon))
+    return _unit_length(typed(x, FLOATS), normalize_axes(axis, x), epsilon)
+
+
+@p.in_float32
+def _unit_length(x: Tensor, axes: Ints, epsilon: Operand) -> Tensor:
+    return x * rsqrt(maximum(p.total(x * x, axes, keepdims=True), epsilon))
 
 
 @op
@@ -157,8 +162,12 @@ def local_response_normalization(
     input: Tensor, depth_radius: Size = 5, bias: Operand = 1, alpha: Operand = 1, beta: Operand = 0.5
 ) -> Tensor:
     """Divides by `(bias + alpha * s) ** beta`, where `s` sums the squares of the channels within `depth_radius`."""
-    x = typed(input, FLOATS)
     require_rank(input, 4, "the input")
+    return _locally_normalized(typed(input, FLOATS), depth_radius, bias, alpha, beta)
+
+
+@p.in_float32
+def _locally_normalized(x: Tensor, depth_radius: int, bias: Operand, alpha: Operand, beta: Operand) -> Tensor:
     nearby = p.windows(p.pad_axis(x * x, 3, depth_radius, depth_radius), 3, x.shape[3], 2 * depth_radius + 1, 1)
     return x * (bias + alpha * p.total(nearby, [4])) ** -beta
 
@@ -167,8 +176,16 @@ def local_response_normalization(
 def batch_normalization(
     x: Tensor, mean: Tensor, variance: Tensor, offset: Tensor | None, scale: Tensor | None, variance_epsilon: Tensor
 ) -> Tensor:
-    """`(x - mean) / sqrt(variance + variance_epsilon) * scale + offset`."""
-    x, mean, variance, epsilon = same_type(x, mean, variance, variance_epsilon, family=FLOATS)
+    """`(x - mean) / sqrt(variance + variance_epsilon) * scale + offset`. With `float16` for `x`, the others may be
+    `float32`."""
+    return _normalized(x, mean, variance, offset, scale, variance_epsilon)
+
+
+@p.in_float32
+def _normalized(
+    x: Tensor, mean: Tensor, variance: Tensor, offset: Tensor | None, scale: Tensor | None, epsilon: Tensor
+) -> Tensor:
+    x, mean, variance, epsilon = same_type(x, mean, variance, epsilon, family=FLOATS)
     factor = rsqrt(variance + epsilon)
     if scale and scale.shape == factor.shape:  # One factor a channel.
         result = (x - mean) * (factor * scale)
@@ -178,8 +195,25 @@ def batch_normalization(
 
 
 @op
-def moments(x: Tensor, axes: Ints | None, shift: Raw = None, keepdims: bool = False) -> list[Tensor]:
-    """`mean, variance` along `axes`. As in TensorFlow, `shift` is not used."""
+def layer_normalization(x: Tensor, scale: Tensor, offset: Tensor, epsilon: Tensor) -> Tensor:
+    """`batch_normalization` of each row along the last axis, by its own mean and variance."""
+    require(x.rank > 0, "needs at least one axis", x)
+    return _rows_normalized(settle(typed(x, FLOATS)), scale, offset, epsilon)
+
+
+@p.in_float32
+def _rows_normalized(x: Tensor, scale: Tensor, offset: Tensor, epsilon: Tensor) -> Tensor:
+    axes = [x.rank - 1]
+    return _normalized(x, p.mean(x, axes, True), variance(x, axes, True), offset, scale, epsilon)
+
+
+@op
+def moments(
+    x: Tensor, axes: Ints | None, shift: Raw = None, keepdims: bool = False, *, widen: bool = False
+) -> list[Tensor]:
+    """`mean, variance` along `axes`. With `widen`, those of `float16` are `float32`, since a variance soon outgrows
+    `float16`. As in TensorFlow, `shift` is not used."""
     require(not isinstance(shift, bool), "takes keepdims by name", help="write keepdims=...")
     x, axes = typed(x, FLOATS), normalize_axes(axes, x)
+    x = cast(x, FLOAT32) if widen and x.dtype == FLOAT16 else x
     return [p.mean(x, axes, keepdims), variance(x, axes, keepdims)]

@@ -59,8 +59,8 @@ class Update:
         """Replaces a slot's value by `rule` of it."""
         shape = self.variable.start.shape
         start = p.broadcast(initial, shape) if initial else p.full(shape, 0, self.dtype)
-        state = current_step().declare(f"{self.prefix}/{slot}/{self.variable.name}", start, start)
-        self.writes[state] = rule(state.start)
+        state = current_step().slot(f"{self.prefix}/{slot}/{self.variable.name}", start)
+        self.writes[state] = rule(current_step().read(state))
         return self.writes[state]
 
 
@@ -164,9 +164,10 @@ def _clipped(gradients: list[Tensor], settings: Mapping[str, Any]) -> list[Tenso
 def apply_gradients(name: str, settings: Mapping[str, Any], gradients: Mapping[Variable, Tensor]) -> None:
     """Writes one update. The optimizer's state is kept in variables under the node's name."""
     step = current_step()
+    require(not (step.replicas and step.iterations), "cannot run inside a loop when a batch is shared among workers")
     prefix, zero = step.node.name, cast(literal(0), INT64)
-    counter = step.declare(f"{prefix}/iterations", zero, zero)
-    writes = {counter: counter.start + 1}
+    counter = step.slot(f"{prefix}/iterations", zero)
+    writes = {counter: step.read(counter) + 1}
     updates = [Update(settings, writes[counter], variable, prefix) for variable in gradients]
     widened = [cast(g, u.dtype) for g, u in zip(gradients.values(), updates, strict=True)]
     widened = step.replicas.means(widened) if step.replicas else widened

@@ -6,11 +6,12 @@ import math
 
 from tfl.engine.ops.arguments import DataFormat, Ints, Padding
 from tfl.engine.ops.convolutions import Layout
+from tfl.engine.ops.reductions import as_index_type
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.convolution import merge_windows, spatial_windows
 from tfl.engine.program.dtypes import FLOATS, INT32, INT64, NUMBERS, DType, highest, lowest
-from tfl.engine.program.elementwise import cast, equal, not_equal, select, settle, typed
+from tfl.engine.program.elementwise import equal, not_equal, select, settle, typed
 from tfl.engine.program.errors import require
 from tfl.engine.program.ir import Tensor, constant
 
@@ -87,7 +88,8 @@ def max_pool_with_argmax(
     windows = pool.windows(pool.layout.inward(settle(input)))
     best = p.reshape(pool.layout.inward(largest), p.kept_shape(windows.shape, pool.taps))
     winners = select(equal(windows, best) | not_equal(windows, windows), places, highest(INT64))
-    return [largest, cast(pool.layout.outward(p.reduce(winners, "minimum", pool.taps)), output_dtype)]
+    first = pool.layout.outward(p.reduce(winners, "minimum", pool.taps))
+    return [largest, as_index_type(first, math.prod(numbered), output_dtype)]
 
 
 @op

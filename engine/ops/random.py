@@ -12,7 +12,7 @@ from tfl.engine.ops.registry import op
 from tfl.engine.ops.step import current_step
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import fail_if
-from tfl.engine.program.dims import Shape, format_shape, shapes_differ
+from tfl.engine.program.dims import Shape, format_shape, is_negative, shapes_differ
 from tfl.engine.program.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, UINT32, UINT64, DType
 from tfl.engine.program.elementwise import (
     adapt,
@@ -49,6 +49,8 @@ def _bits(shape: Shape, seed: Word, stream: int = 0) -> Tensor:
     key = [elementwise("threefry", *_words(step.seed), *words[i : i + 2]) for i in (0, 2)]
     for iteration in step.iterations:
         key = [elementwise("threefry", *key, cast(iteration, UINT32), half) for half in (0, 1)]
+    if is_negative(2**32 - math.prod(shape)):  # Positions have 32 bits, so each stretch of them has a key of its own.
+        key[0] = key[0] + cast(p.reshape(p.iota(math.prod(shape), UINT64), shape) // 2**32, UINT32)
     return elementwise("threefry", *key, _element_positions(shape), cast(step.number, UINT32))
 
 

@@ -8,8 +8,20 @@ from tfl.engine.ops.arguments import Direction, Ints, Size
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.step import only_shape_matters
 from tfl.engine.program import primitives as p
+from tfl.engine.program.checks import DETAIL, fail_if
 from tfl.engine.program.dims import is_negative
-from tfl.engine.program.dtypes import BOOLEANS, FLOATS, INT32, INT64, NUMBERS, NUMBERS_OR_BOOLEANS, DType, Family
+from tfl.engine.program.dtypes import (
+    BOOLEANS,
+    FLOATS,
+    INT32,
+    INT64,
+    NUMBERS,
+    NUMBERS_OR_BOOLEANS,
+    DType,
+    Family,
+    highest,
+    index_type,
+)
 from tfl.engine.program.elementwise import (
     absolute,
     cast,
@@ -81,13 +93,32 @@ def reduce_variance(input_tensor: Tensor, axis: Ints | None = None, keepdims: bo
 @op
 def reduce_std(input_tensor: Tensor, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """The square root of the variance."""
-    return sqrt(reduce_variance(input_tensor, axis, keepdims))
+    return _deviation(typed(input_tensor, FLOATS), normalize_axes(axis, input_tensor), keepdims)
+
+
+@p.in_float32
+def _deviation(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
+    return root(variance(x, axes, keepdims), 2)
+
+
+def root(total: Tensor, order: float) -> Tensor:
+    """The root of a sum of powers, as a norm is. At 0, where it has a corner, its gradient is 0."""
+
+    def gradient(g: Tensor, out: Tensor, total: Tensor) -> list[Tensor]:
+        is_zero = equal(total, 0)
+        return [select(is_zero, 0, g / (order * select(is_zero, 1, out) ** (order - 1)))]
+
+    return p.composite(sqrt(total) if order == 2 else total ** (1 / order), [total], gradient)
 
 
 @op
 def reduce_logsumexp(input_tensor: Tensor, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """`log(reduce_sum(exp(x)))`, without overflow."""
-    x, axes = typed(input_tensor, FLOATS), normalize_axes(axis, input_tensor)
+    return _log_of_total(typed(input_tensor, FLOATS), normalize_axes(axis, input_tensor), keepdims)
+
+
+@p.in_float32
+def _log_of_total(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
     top = stop_gradient(p.reduce(x, "maximum", axes, keepdims=True))
     top = select(is_finite(top), top, 0)
     logged = log(p.total(exp(x - top), axes, keepdims))
@@ -100,7 +131,15 @@ def _first_extreme(x: Tensor, kind: str, axis: int | None, dtype: DType) -> Tens
     require(dtype.kind in "iu", "needs an integer output_type")
     winners = equal(x, p.reduce(x, kind, [axis], keepdims=True))
     winners = winners | not_equal(x, x) if x.dtype.kind == "f" else winners
-    return cast(p.reduce(select(winners, p.positions(x.shape, axis), x.shape[axis]), "minimum", [axis]), dtype)
+    first = p.reduce(select(winners, p.positions(x.shape, axis), x.shape[axis]), "minimum", [axis])
+    return as_index_type(first, x.shape[axis], dtype)
+
+
+def as_index_type(indices: Tensor, count: int, dtype: DType) -> Tensor:
+    """Indices below `count` in the type that was asked for. The step fails on one that the type cannot hold."""
+    if is_negative(int(highest(dtype)) + 1 - count):
+        fail_if(indices > highest(dtype), f"the index {DETAIL} does not fit in {dtype}", indices)
+    return cast(indices, dtype)
 
 
 @op
@@ -140,13 +179,14 @@ def cumprod(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = F
 
 
 def take_along_last(x: Tensor, indices: Tensor) -> Tensor:
-    rows = p.reshape(p.iota(math.prod(x.shape[:-1])), (*x.shape[:-1], 1))
-    return p.take(p.reshape(x, (x.size,)), rows * x.shape[-1] + indices)
+    rows = p.reshape(p.iota(math.prod(x.shape[:-1]), index_type(x.size)), (*x.shape[:-1], 1))
+    return p.take(p.reshape(x, (x.size,)), rows * x.shape[-1] + cast(indices, rows.dtype))
 
 
 def _sorted(values: Tensor, axis: int, direction: str) -> tuple[Tensor, Tensor]:
     """The values with `axis` last, and their order."""
     x = p.move_axis(values, normalize_axis(axis, typed(values, NUMBERS)), -1)
+    require(index_type(x.shape[-1]) == INT32, "can sort fewer than 2 ** 31 elements along an axis", values)
     return x, p.argsort(x, direction == "DESCENDING")
 
 

@@ -10,7 +10,7 @@ from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import is_negative, shapes_differ
 from tfl.engine.program.dtypes import ANYTHING, NUMBERS
-from tfl.engine.program.elementwise import elementwise, same_type, select, settle
+from tfl.engine.program.elementwise import elementwise, same_type, select, settle_together
 from tfl.engine.program.errors import normalize_axis, require
 from tfl.engine.program.ir import Tensor
 
@@ -19,7 +19,7 @@ FAMILY = "Shapes"
 
 def _updated(tensor: Tensor, depth: int, rows: Tensor, updates: Tensor, kind: str) -> Tensor:
     """`rows` count along the first `depth` axes, joined."""
-    x, updates = map(settle, same_type(tensor, updates, family=ANYTHING if kind == "replace" else NUMBERS))
+    x, updates = settle_together(same_type(tensor, updates, family=ANYTHING if kind == "replace" else NUMBERS))
     x = joined(x, depth)
     if kind != "replace":
         return p.reshape(elementwise(kind, x, p.scatter(updates, rows, x.shape[0], kind)), tensor.shape)
@@ -49,7 +49,7 @@ def _element_rows(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     spare = [have - used for i, (have, used) in enumerate(zip(x.shape, indices.shape, strict=False)) if i != axis]
     fits = indices.rank == x.rank and not any(map(is_negative, spare))
     require(fits, f"needs indices of the same rank, and no larger except along axis {axis}", x, indices)
-    coordinates = [indices if i == axis else p.positions(indices.shape, i, indices.dtype) for i in range(x.rank)]
+    coordinates = [indices if i == axis else p.positions(indices.shape, i) for i in range(x.rank)]
     return flat_rows(x, indices, coordinates, 0)
 
 

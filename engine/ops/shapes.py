@@ -10,9 +10,9 @@ from tfl.engine.ops.arguments import Ints, PadMode, Raw, Size, Sizes, Static, st
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import differ, format_shape, is_negative, is_symbolic, shapes_differ
-from tfl.engine.program.dtypes import INT64, STRING, DType
+from tfl.engine.program.dtypes import INT64, STRING, DType, misfit
 from tfl.engine.program.elementwise import broadcast_pair, same_type, select
-from tfl.engine.program.errors import normalize_axes, normalize_axis, require
+from tfl.engine.program.errors import OpError, normalize_axes, normalize_axis, require
 from tfl.engine.program.ir import Tensor, constant
 
 FAMILY = "Shapes"
@@ -21,6 +21,8 @@ FAMILY = "Shapes"
 def _sizes(value: object, out_type: DType | None) -> Tensor:
     array = np.array(value)
     require(out_type is None or out_type.kind in "iu", "needs an integer out_type")
+    if out_type and array.dtype != object and (wrong := misfit(array, out_type)) is not None:
+        raise OpError(f"gives {wrong}, which {out_type} cannot hold", code="type")
     return constant(array, out_type or INT64, weak=out_type is None)
 
 

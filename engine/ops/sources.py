@@ -9,8 +9,21 @@ from tfl.engine.ops.registry import op
 from tfl.engine.ops.step import current_step
 from tfl.engine.program import dims
 from tfl.engine.program import primitives as p
-from tfl.engine.program.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, NUMBERS, STRING, DType
-from tfl.engine.program.elementwise import adapt, cast, equal, same_type, select, settle
+from tfl.engine.program.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT64,
+    INTEGERS,
+    NUMBERS,
+    STRING,
+    DType,
+    highest,
+    index_type,
+    lowest,
+)
+from tfl.engine.program.elementwise import adapt, cast, equal, same_type, select, settle, settled_type
 from tfl.engine.program.errors import normalize_axis, require, require_family
 from tfl.engine.program.ir import Known, Operand, Tensor, constant
 
@@ -111,7 +124,7 @@ def eye(
     """An identity matrix, or a stack of them."""
     require(dtype != STRING, "cannot make strings")
     shape = (num_rows, num_rows if num_columns is None else num_columns)
-    matrix = cast(equal(p.positions(shape, 0), p.positions(shape, 1)), dtype)
+    matrix = cast(equal(p.below_diagonal(shape), 0), dtype)
     return p.broadcast(matrix, (*(batch_shape or ()), *shape))
 
 
@@ -130,8 +143,11 @@ def range_(start: Tensor, limit: Tensor | None = None, delta: Operand = 1, dtype
         require((high - low) * step >= 0, f"cannot get from {low} to {high} in steps of {step}")
         require((high - low) / step < 2**63, "makes more numbers than the limit of 2 ** 63")
         count = -((low - high) // step) if first.dtype.kind != "f" else math.ceil((high - low) / step)
-    result = dtype or settle(first).dtype
+    result = dtype or settled_type([first, last, stride])
     require(result.kind in NUMBERS.kinds, "makes numbers only")
+    if result.kind in "iu" and not dims.is_symbolic(high - low) and not dims.is_symbolic(low) and count:
+        for end in (low, low + (count - 1) * step):
+            require(lowest(result) - 1 < end < highest(result) + 1, f"reaches {end}, which {result} cannot hold")
     wide = result if result.kind == first.dtype.kind == "f" else first.dtype
     return cast(cast(first, wide) + p.iota(count, wide) * cast(stride, wide), result)
 
@@ -162,12 +178,12 @@ def one_hot(
     given = [value for value in (on_value, off_value) if value]
     for value in given:
         require(value.rank == 0, "needs scalars for on_value and off_value", value)
-    dtype = dtype or (settle(same_type(*given)[0]).dtype if given else FLOAT32)
+    dtype = dtype or (settled_type(same_type(*given)) if given else FLOAT32)
     require(dtype != STRING or len(given) == 2, "needs both on_value and off_value for strings")
     on, off = (
         adapt(value, dtype) if value else constant(usual, dtype) for value, usual in ((on_value, 1), (off_value, 0))
     )
     axis = normalize_axis(-1 if axis is None else axis, indices, indices.rank + 1)
     column = p.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
-    column = cast(column, INT64) if column.dtype.itemsize < 4 else column
+    column = cast(column, INT64) if column.dtype.itemsize < 4 or index_type(depth) == INT64 else column
     return select(equal(column, p.positions(p.with_size(column.shape, axis, depth), axis, column.dtype)), on, off)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from tfl.engine.program.dtypes import FLOAT64, INT64, UINT32, Array
 from tfl.engine.program.elementwise import stop_gradient
 from tfl.engine.program.errors import OpError
 from tfl.engine.program.ir import Origin, Tensor, current_origin
+from tfl.engine.program.primitives import composite
+from tfl.graphio.syntax.expressions import OPTIMIZER_NAME
 
 _write_order = itertools.count()
 
@@ -91,6 +94,10 @@ class Step:
         variable.start.origin = self.node
         return variable
 
+    def slot(self, name: str, initial: Tensor) -> Variable:
+        """An optimizer's state. It is declared once, however often a loop's body is traced."""
+        return self.variables.get(name) or self.declare(name, initial, initial)
+
     def read(self, variable: Variable) -> Tensor:
         return self.seen[variable].value if variable in self.seen else variable.start
 
@@ -98,22 +105,48 @@ class Step:
         return self.latest[variable].value if variable in self.latest else variable.start
 
     def write(self, values: Mapping[Variable, Tensor]) -> None:
-        if self.iterations:
-            help = "carry the value in the loop's state, and assign the result afterwards"
-            raise OpError("cannot write a variable inside scan or while_loop", help=help, code="write-in-loop")
-        writes = {}
-        for variable, value in values.items():
+        for variable in values:
             other = self.latest.get(variable)
             if self.acting and other and self.seen.get(variable) is not other:
                 message = f"in {self.node.name} and {other.by.name} both write {variable.name}, in no fixed order"
-                help = f"order them: give {self.node.name} after=[{other.by.name}]"
+                help = f"order them: give {self.node.name} after=[{_spelled(other.by.name)}]"
                 raise OpError(message, help=help, code="write-conflict")
-            writes[variable] = Write(next(_write_order), stop_gradient(value), self.node)
-            writes[variable].value.origin = variable.start.origin
-            variable.written.append(writes[variable].value)
+        self._record(values, in_loop=bool(self.iterations))
+
+    def carry_in(self, values: Mapping[Variable, Tensor]) -> None:
+        """Lets a loop's body see these as what the iteration before it wrote."""
+        self._record(values, in_loop=True)
+
+    def _record(self, values: Mapping[Variable, Tensor], in_loop: bool) -> None:
+        writes = {}
+        for variable, value in values.items():
+            value = stop_gradient(value)
+            if in_loop:  # A gradient cannot name a tensor in a body, so what reaches this one counts for the variable.
+                value = composite(value, [variable.start], lambda gradient, *_: [gradient])
+            else:
+                variable.written.append(value)
+            value.origin = variable.start.origin
+            writes[variable] = Write(next(_write_order), value, self.node)
         self.seen = {**self.seen, **writes}
         if self.acting:
             self.latest |= writes
+
+    @contextlib.contextmanager
+    def writes_set_aside(self) -> Iterator[dict[Variable, Tensor]]:
+        """Undoes the writes of a body. Once it has been traced, what this yields holds their values."""
+        seen, latest, written = self.seen, self.latest, dict[Variable, Tensor]()
+        self.latest = dict(latest)
+        try:
+            yield written
+            written |= {v: write.value for v, write in self.seen.items() if seen.get(v) is not write}
+        finally:
+            self.seen, self.latest = seen, latest
+
+
+def _spelled(name: str) -> str:
+    """How an expression refers to a node."""
+    is_plain = all(part.isidentifier() for part in name.split(".")) or OPTIMIZER_NAME.fullmatch(name)
+    return name if is_plain else f'node("{name}")'
 
 
 active_step: ContextVar[Step] = ContextVar("active_step")

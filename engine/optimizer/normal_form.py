@@ -42,7 +42,7 @@ def prepare(graph: Graph, prunes: bool, fast_math: bool, frozen: Mapping[str, Ar
     r = Rewriter(graph, kept, [graph.require(name, "data") for name in fed], fast_math)
     with r.tracer.active():
         _hoist_initial_values(r)
-        running = set(needed_by(kept.values()))
+        running = set(needed_by([*kept.values(), *map(Ref, updates)]))
         for node in r.nodes:
             node.after, node.follows = (
                 tuple(dict.fromkeys([*node.after, *(Ref(n) for n in node.follows if n in running)])),

@@ -11,6 +11,7 @@ import numpy as np
 from tfl.engine.graph.nodes import Node, Ref, Value
 from tfl.engine.optimizer.rewriter import Rewriter, tensor_of
 from tfl.engine.program.chains import LONGEST_CHAIN, cheaper_product
+from tfl.engine.program.channel_scales import swallows
 from tfl.engine.program.dims import is_symbolic, resolve
 from tfl.engine.program.dtypes import Array, dtype_name
 
@@ -54,8 +55,9 @@ def fold_batch_norm(r: Rewriter) -> None:
         with np.errstate(all="ignore"):
             factor = np.broadcast_to(scale / np.sqrt(variance + epsilon), (channels,))
             weights = weights * factor.reshape(weights.shape[-2:] if layer.op.name == "depthwise_conv2d" else -1)
-            folded = [array.astype(result.dtype) for array in (weights, (bias - mean) * factor + offset)]
-        if all(np.isfinite(array).all() for array in folded):
+            shift = (bias - mean) * factor
+            folded = [array.astype(result.dtype) for array in (weights, shift + offset)]
+        if not swallows(shift, offset) and all(np.isfinite(array).all() for array in folded):
             new_weights, new_bias = (
                 r.make(node, "constant", value=array, dtype=dtype_name(result.dtype)) for array in folded
             )

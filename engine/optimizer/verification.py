@@ -2,20 +2,75 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 
+from tfl.engine.graph.nodes import Graph
 from tfl.engine.graph.objective import build_objective
+from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.step_program import Mode
 from tfl.engine.tools.comparison import Difference, Tolerance, describe_difference, first_difference
-from tfl.engine.tools.made_up_inputs import dimension_sizes, generate_inputs
+from tfl.engine.tools.made_up_inputs import dimension_sizes, generate_inputs, open_sizes
+from tfl.graphio.diagnostics import TflError, listed
 
 _STEPS = 2  # The second shows what the first wrote.
+_MOST_VARIED = 6  # Open sizes that are tried one by one. Each try compiles both graphs.
 _TOLERANCE = Tolerance(of_largest=True)
 
 
 def verify(
+    before: Session, after: Session, feeds: Mapping[str, Array], dims: Mapping[str, int], frozen: bool
+) -> Difference | None:
+    """Compares whole steps at the usual sizes, and then the outputs at others, where a wrong rewrite may show."""
+    if found := _compare_steps(_afresh(before), _afresh(after), feeds, dims, frozen):
+        return found
+    for sizes in _other_sizes(before.graph, dims):
+        if found := _compare_outputs(before, after, feeds, sizes):
+            return found
+    return None
+
+
+def _afresh(session: Session) -> Session:
+    """A session of its own for each set of sizes, since those may shape the variables."""
+    other = copy.copy(session)
+    other.variables = dict(session.variables)
+    return other
+
+
+def _other_sizes(graph: Graph, dims: Mapping[str, int]) -> list[dict[str, int]]:
+    """The open sizes all different, each of them 1 in turn, and each of them alone not 1. Those given stay."""
+    usual = open_sizes(graph, dimension_sizes(graph, dims))
+    free = [name for name in usual if name not in dims]
+    ones = dict.fromkeys(free, 1)
+    changes = [{name: usual[name] + i for i, name in enumerate(free)}, ones]
+    for name in free[:_MOST_VARIED]:
+        changes += [{name: 1}, ones | {name: usual[name]}]
+    distinct = {tuple((usual | change).values()): usual | change for change in changes}
+    return [sizes for sizes in distinct.values() if sizes != usual]
+
+
+def _compare_outputs(
+    before: Session, after: Session, feeds: Mapping[str, Array], sizes: Mapping[str, int]
+) -> Difference | None:
+    graph, mode = before.graph, Mode(sizes=tuple(sizes.items()))
+    outputs = [graph.require(name, "outputs") for name in graph.outputs]
+    try:
+        made = generate_inputs(graph, outputs, before.conformed(feeds), sizes, mode, before.seed)
+        _afresh(before).evaluate(outputs, made, mode)
+    except TflError:  # The graph as written does not take these sizes.
+        return None
+    inputs = {ref.name: value for ref, value in made.items()}
+    try:
+        found = first_difference([_afresh(before), _afresh(after)], graph.outputs, inputs, mode, _TOLERANCE, True)
+    except TflError as error:
+        found = Difference(graph.outputs[0], outputs[0].node, f"the new graph fails: {error.first.message}")
+    shapes = listed(f"{name} of {format_shape(value.shape)}" for name, value in inputs.items())
+    return found and found._replace(description=f"{found.description}, with {shapes}")
+
+
+def _compare_steps(
     before: Session, after: Session, feeds: Mapping[str, Array], dims: Mapping[str, int], frozen: bool
 ) -> Difference | None:
     graph = before.graph

@@ -11,6 +11,14 @@ import numpy as np
 from tfl.engine.program.dtypes import FLOAT64, Array
 from tfl.engine.program.ir import Instr, Program, Tensor, constant, copy_instr, emit, rewritten
 
+# An addend this much smaller than what it is added to keeps fewer than 10 of float32's 24 bits.
+_SWALLOWED = 2.0**-14
+
+
+def swallows(total: Array, addend: Array) -> bool:
+    """Whether adding `addend` to `total` ahead of time would lose it in some channel, as an epsilon is lost."""
+    return bool(((addend != 0) & (np.abs(addend) < _SWALLOWED * np.abs(total))).any())
+
 
 class _Scaled(NamedTuple):
     """`convolution * scale + shift`."""
@@ -47,7 +55,10 @@ def _chains(program: Program) -> dict[Tensor, _Scaled]:
                 and x.shape == instr.output.shape
                 and (by := _per_channel(other)) is not None
             ):
-                chains[instr.output] = _extended(chains.pop(x), instr.prim, by)
+                if instr.prim in ("add", "subtract") and swallows(chains[x].shift, by):
+                    del chains[x]  # The graph counts on an exact cancellation, which any folding may spoil.
+                elif by.size > 1 or not chains[x].shift.any():  # Scalars after a shift are a formula, and no layer.
+                    chains[instr.output] = _extended(chains.pop(x), instr.prim, by)
     return {end: chain for end, chain in chains.items() if (chain.scale != 1).any()}
 
 

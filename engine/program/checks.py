@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tfl.engine.program.dtypes import INT64
 from tfl.engine.program.elementwise import cast, maximum, minimum, not_equal, select
 from tfl.engine.program.ir import Origin, Tensor, constant, current_origin
-from tfl.engine.program.primitives import reduce
+from tfl.engine.program.primitives import counting_to, reduce
 
 DETAIL_BITS = 40
 _DETAIL_OFFSET = 2 ** (DETAIL_BITS - 1)
@@ -66,7 +66,7 @@ def fail_if(bad: Tensor, message: str, detail: Tensor | None = None, code: str =
 def check_range(indices: Tensor, count: int, what: str = "index") -> None:
     if checks := current_checks.get():
         checks.ranges.append((indices, count, current_origin.get()))
-    wide = indices if indices.dtype.kind == "i" and indices.dtype.itemsize >= 4 else cast(indices, INT64)
+    wide = counting_to(indices, count)
     fail_if((wide < 0) | (wide >= count), f"{what} {DETAIL} is out of range [0, {count})", wide)
 
 
@@ -84,12 +84,18 @@ def first_failure(statuses: Sequence[Tensor]) -> Tensor:
 
 
 @contextlib.contextmanager
+def collecting_checks(checks: Checks | None) -> Iterator[None]:
+    token = current_checks.set(checks)
+    try:
+        yield
+    finally:
+        current_checks.reset(token)
+
+
+@contextlib.contextmanager
 def separate_checks() -> Iterator[Checks]:
     """Keeps apart the checks of a body, which count only if it runs."""
     outer = current_checks.get()
     inner = Checks(outer.described, outer.ranges) if outer else Checks()
-    token = current_checks.set(inner if outer else None)
-    try:
+    with collecting_checks(inner if outer else None):
         yield inner
-    finally:
-        current_checks.reset(token)

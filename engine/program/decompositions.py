@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tfl.engine.program import primitives as p
+from tfl.engine.program.control import branch
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.elementwise import cast, equal, literal, select
 from tfl.engine.program.errors import OpError
@@ -52,13 +53,8 @@ def eigh(matrix: Tensor) -> list[Tensor]:
     return _emit("eigh", (matrix,), matrix.shape[-1:], matrix.shape[-2:])
 
 
-def below_diagonal(shape: Shape) -> Tensor:
-    """How far below the diagonal each element of a matrix lies."""
-    return p.positions(shape[-2:], 0) - p.positions(shape[-2:], 1)
-
-
 def _eye(like: Tensor) -> Tensor:
-    return cast(equal(below_diagonal(like.shape), 0), like.dtype)
+    return cast(equal(p.below_diagonal(like.shape), 0), like.dtype)
 
 
 def inverse(matrix: Tensor) -> Tensor:
@@ -70,7 +66,7 @@ def _as_row(vector: Tensor) -> Tensor:
 
 
 def _lower_with_half_diagonal(x: Tensor) -> Tensor:
-    return select(below_diagonal(x.shape) >= 0, x * (1 - 0.5 * _eye(x)), 0)
+    return select(p.below_diagonal(x.shape) >= 0, x * (1 - 0.5 * _eye(x)), 0)
 
 
 def _safe_reciprocal(x: Tensor) -> Tensor:
@@ -84,7 +80,23 @@ def _solve(g: Tensor, out: Tensor, matrix: Tensor, right: Tensor) -> Gradients:
 
 
 def _det(g: Tensor, out: Tensor, matrix: Tensor) -> Gradients:
-    return [p.reshape(g * out, (*g.shape, 1, 1)) * _t(inverse(matrix))]
+    """By the inverse, which is quick. Only where there is none, by singular values."""
+    g, out = (p.reshape(x, (*x.shape, 1, 1)) for x in (g, out))
+    is_singular = equal(out, 0)
+    usual = out * _t(inverse(select(is_singular, _eye(matrix), matrix)))
+
+    def cofactors(any_is_singular: bool) -> list[Tensor]:
+        if not any_is_singular:
+            return [usual]
+        return [select(is_singular, _cofactors(select(is_singular, matrix, _eye(matrix))), usual)]
+
+    return [g * branch(p.reduce(is_singular, "maximum", range(out.rank)), cofactors)[0]]
+
+
+def _cofactors(matrix: Tensor) -> Tensor:
+    values, u, v = svd(matrix, matrix.shape[-1], False)
+    sign = p.reshape(det(u) * det(v), (*matrix.shape[:-2], 1, 1))
+    return sign * _mm(u * _as_row(p.product_of_others(values, (values.rank - 1,))), _t(v))
 
 
 def _cholesky(g: Tensor, lower: Tensor, matrix: Tensor) -> Gradients:

@@ -24,6 +24,16 @@ def _pow(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Gradients:
     return g * y * x ** select(equal(y, 0), 1, y - 1), g * out * select(positive, log(select(positive, x, 1)), 0)
 
 
+def unless_idle(g: Tensor, factor: Tensor, is_regular: Tensor) -> Tensor:
+    """`factor`, but 1 at a pole that no gradient reaches, so that 0 stays 0 there."""
+    return select(equal(g, 0) & ~is_regular, 1, factor)
+
+
+def _rsqrt(g: Tensor, out: Tensor, x: Tensor) -> Gradients:
+    out = unless_idle(g, out, x > 0)
+    return [g * -0.5 * out * out * out]
+
+
 def _either(condition: Tensor, g: Tensor) -> Gradients:
     return select(condition, g, 0), select(condition, 0, g)
 
@@ -60,7 +70,7 @@ def _reduce(g: Tensor, out: Tensor, x: Tensor, kind: str, axes: tuple[int, ...])
     if kind == "add":
         return [p.broadcast(p.reshape(g, kept), x.shape)]
     if kind == "multiply":
-        return [p.reshape(g, kept) * _product_of_others(x, axes)]
+        return [p.reshape(g, kept) * p.product_of_others(x, axes)]
     winners = cast(equal(x, p.reshape(out, kept)), x.dtype)
     return [winners * (p.reshape(g, kept) / p.total(winners, axes, keepdims=True))]
 
@@ -78,31 +88,6 @@ def _scatter(g: Tensor, out: Tensor, updates: Tensor, indices: Tensor, kind: str
         return [g]
     wins = equal(updates, p.take(out, indices))
     return [select(wins, g / maximum(over_row(cast(wins, g.dtype)), 1), 0)]
-
-
-def _product_of_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """For each element, the product of the others, by running products from both ends. No division, so zeros
-    are no special case, at any order."""
-    order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
-    moved = p.transpose(x, order)
-    count = math.prod(x.shape[axis] for axis in axes)
-    rows = p.reshape(moved, (math.prod(moved.shape[: -len(axes)]), count))
-
-    def shifted(values: Tensor, by: int) -> Tensor:
-        return p.slice_axis(p.pad_axis(values, 1, by, 0, 1), 1, 0, count)
-
-    def product_before(values: Tensor) -> Tensor:
-        values = shifted(values, 1)
-        for level in range(max(count - 1, 0).bit_length()):
-            values = values * shifted(values, 2**level)
-        return values
-
-    others = product_before(rows) * p.flip(product_before(p.flip(rows, 1)), 1)
-    return p.transpose(p.reshape(others, moved.shape), _inverse(order))
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _dot(g: Tensor, out: Tensor, a: Tensor, b: Tensor, labels: tuple[p.Labels, ...]) -> Gradients:
@@ -147,8 +132,8 @@ DERIVATIVES: dict[str, Callable[..., Gradients]] = {
     "pow": _pow,
     "negative": lambda g, out, x: [-g],
     "abs": lambda g, out, x: [g * elementwise("sign", x)],
-    "sqrt": lambda g, out, x: [g * 0.5 / out],
-    "rsqrt": lambda g, out, x: [g * -0.5 * out * out * out],
+    "sqrt": lambda g, out, x: [g * 0.5 / unless_idle(g, out, out > 0)],
+    "rsqrt": _rsqrt,
     "exp": lambda g, out, x: [g * out],
     "expm1": lambda g, out, x: [g * exp(x)],
     "log": lambda g, out, x: [g / x],
@@ -169,7 +154,7 @@ DERIVATIVES: dict[str, Callable[..., Gradients]] = {
     "minimum": lambda g, out, x, y: _either(x <= y, g),
     "select": lambda g, out, condition, x, y: [None, *_either(condition, g)],
     "reshape": lambda g, out, x: [p.reshape(g, x.shape)],
-    "transpose": lambda g, out, x, order: [p.transpose(g, _inverse(order))],
+    "transpose": lambda g, out, x, order: [p.transpose(g, p.inverse_order(order))],
     "slice": _slice,
     "pad": _pad,
     "concat": lambda g, out, *parts, axis: p.split(g, [part.shape[axis] for part in parts], axis),

@@ -7,6 +7,7 @@ arithmetic, so shapes are annotated as integers throughout. A question that a Sy
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from collections.abc import Iterable, Mapping
@@ -186,6 +187,37 @@ def at_most(size: int, bound: int) -> int:
     return result
 
 
+def broadcast_size(a: int, b: int) -> int | None:
+    """The size that two sizes broadcast to, or None if they cannot. Either of two open sizes may turn out to be 1."""
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if not (is_symbolic(a) and is_symbolic(b)):
+        return b if is_symbolic(a) else a if is_symbolic(b) else None
+    sizes = {*_broadcast_operands(a), *_broadcast_operands(b)}
+    # A table cut to a length, as positions' embeddings are, broadcasts with that length to that length.
+    kept = [size for size in sizes if not any(_is_capped(size, other) for other in sizes)]
+    result: int = functools.reduce(functools.partial(_formula, "broadcast"), sorted(kept, key=repr))
+    return result
+
+
+def _operands(size: object, function: str) -> tuple[Any, ...]:
+    """Empty unless the size is a formula of `function`."""
+    name = size.name if isinstance(size, Sym) else None
+    return name.operands if isinstance(name, Formula) and name.function == function else ()
+
+
+def _broadcast_operands(size: Any) -> list[Any]:
+    return [leaf for operand in _operands(size, "broadcast") for leaf in _broadcast_operands(operand)] or [size]
+
+
+def _is_capped(size: int, other: int) -> bool:
+    """Whether `size` is the smaller of `other` and a positive number."""
+    operands = _operands(size, "min")
+    return other in operands and any(not is_symbolic(cap) and cap > 0 for cap in operands)
+
+
 def never_negative(size: Any) -> bool:
     """Whether a size is 0 or more whatever is fed. A dimension is, and a formula may not be."""
     if not isinstance(size, Sym):
@@ -201,7 +233,9 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def multiple_of(size: object, name: str) -> int | None:
-    """`k` if the size is `k * name`."""
+    """`k` if the size is `k * name`, or is that broadcast with other sizes."""
+    if operands := _operands(size, "broadcast"):
+        return multiple_of(operands[0], name) or multiple_of(operands[1], name)
     return size.terms.get((name,)) if isinstance(size, Sym) and len(size.terms) == 1 else None
 
 

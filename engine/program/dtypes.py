@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tfl.engine.program.dims import is_symbolic
+
 DType = np.dtype[Any]
 Array = NDArray[Any]
 
@@ -48,6 +50,11 @@ def lowest(dtype: DType) -> float:
 
 def highest(dtype: DType) -> float:
     return np.inf if dtype.kind == "f" else True if dtype.kind == "b" else int(np.iinfo(dtype).max)
+
+
+def index_type(count: int) -> DType:
+    """The type that can count to `count`. An open size is given its type once it is fed."""
+    return INT32 if is_symbolic(count) or count < 2**31 else INT64
 
 
 def reduction_identity(kind: str, dtype: DType) -> float:

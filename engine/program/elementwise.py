@@ -8,10 +8,22 @@ from typing import Any
 import numpy as np
 
 from tfl.engine.program import dtypes
-from tfl.engine.program.dims import Shape, is_symbolic
-from tfl.engine.program.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Family, dtype_name, misfit
+from tfl.engine.program.dims import Shape, broadcast_size
+from tfl.engine.program.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    DType,
+    Family,
+    dtype_name,
+    highest,
+    lowest,
+    misfit,
+)
 from tfl.engine.program.errors import OpError, require_family, type_name
-from tfl.engine.program.ir import Operand, Tensor, constant, emit
+from tfl.engine.program.ir import Operand, Tensor, bodies, constant, emit
 from tfl.engine.program.static_values import constant_value
 
 _FLOAT_FUNCTIONS = (
@@ -118,12 +130,30 @@ def literal(value: Any) -> Tensor:
 
 def settle(x: Tensor) -> Tensor:
     """Gives a literal that met no tensor its own type."""
-    if not x.weak:
-        return x
-    if x.dtype.kind == "f":
-        return cast(x, FLOAT32)
-    value = constant_value(x)
-    return cast(x, INT32 if value is None or misfit(value, INT32) is None else x.dtype)
+    return cast(x, settled_type([x]))
+
+
+def settle_together(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Tensors of one type, as `same_type` gives them, in one settled type."""
+    dtype = settled_type(tensors)
+    return [cast(x, dtype) for x in tensors]
+
+
+def settled_type(tensors: Sequence[Tensor]) -> DType:
+    """Integer literals are `int32`, unless one of them, or one that they are chosen or computed from, needs more."""
+    if not tensors[0].weak or tensors[0].dtype.kind == "f":
+        return FLOAT32 if tensors[0].weak else tensors[0].dtype
+    pending, seen = list(tensors), set(tensors)
+    while pending:
+        x = pending.pop()
+        if (value := constant_value(x)) is not None:
+            if misfit(value, INT32) is not None:
+                return tensors[0].dtype
+        elif x.producer:
+            sources = [*x.producer.inputs, *(result for body in bodies(x.producer) for result in body.outputs)]
+            pending += (new := {t for t in sources if t.weak and t.dtype.kind in "iu"} - seen)
+            seen |= new
+    return INT32
 
 
 def adapt(x: Tensor, dtype: DType) -> Tensor:
@@ -166,6 +196,8 @@ def same_type(*operands: Operand, family: Family = dtypes.ANYTHING) -> list[Tens
 
 def _join(x: Operand, lead: Tensor) -> Tensor:
     if not isinstance(x, Tensor):
+        if type(x) is int and lead.dtype.kind in "iu" and not lowest(lead.dtype) <= x <= highest(lead.dtype):
+            raise OpError(f"would count to {x}, which {dtype_name(lead.dtype)} cannot hold", code="limit")
         return constant(x, lead.dtype)
     if x.dtype != lead.dtype and not (x.weak and lead.dtype.kind in "fiu"):
         # Suggest the conversion that loses least.
@@ -194,12 +226,6 @@ def broadcast_pair(a: Shape, b: Shape) -> Shape | None:
     if a == b or not b:
         return a
     rank = max(len(a), len(b))
-    shape = []
-    for x, y in zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True):
-        if x == y or y == 1 or (is_symbolic(y) and x != 1):
-            shape.append(x)
-        elif x == 1 or is_symbolic(x):
-            shape.append(y)
-        else:
-            return None
-    return tuple(shape)
+    sizes = list(map(broadcast_size, (1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b))
+    shape = tuple(size for size in sizes if size is not None)
+    return shape if len(shape) == rank else None

@@ -52,10 +52,35 @@ def backpropagate(outputs: Sequence[Tensor], seeds: Gradients, targets: Sequence
 
 def _differentiate(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gradients:
     if instr.prim in _STRUCTURED:
-        return _STRUCTURED[instr.prim](instr, incoming, wanted)
+        reached = _reached_operands(instr, [gradient is not None for gradient in incoming])
+        wanted = [is_wanted and is_reached for is_wanted, is_reached in zip(wanted, reached, strict=True)]
+        return _STRUCTURED[instr.prim](instr, incoming, wanted) if any(wanted) else []
     if len(instr.outputs) > 1 or instr.prim == "split":
         return DERIVATIVES[instr.prim](incoming, instr.outputs, *instr.inputs, **instr.attrs)
     return DERIVATIVES[instr.prim](incoming[0], instr.output, *instr.inputs, **instr.attrs)
+
+
+def _reached_operands(instr: Instr, reached: list[bool]) -> list[bool]:
+    """The operands of a loop or branch that a gradient comes to, if one comes to the results that are `reached`.
+
+    The others must get none at all. Zeros would not do, since zero times an infinite derivative is NaN.
+    """
+    carried = instr.attrs.get("carried", 0)
+    while True:  # What reaches a state in one iteration reaches the result of the iteration before.
+        flags = [any(pair) for pair in zip(*(_reached_inputs(body, reached) for body in bodies(instr)), strict=True)]
+        states = [now or before for now, before in zip(flags[:carried], reached, strict=False)]
+        if states == reached[:carried]:
+            return [False, *flags] if instr.prim == "cond" else states + flags[carried:]
+        reached = states + reached[carried:]
+
+
+def _reached_inputs(body: Program, outputs: list[bool]) -> list[bool]:
+    reached = set(_chosen(body.outputs, outputs))
+    for instr in reversed(body.instrs):
+        results = [output in reached and output.dtype.kind == "f" for output in instr.outputs]
+        if any(results) and instr.prim != "stop_gradient":
+            reached.update(_chosen(instr.inputs, _reached_operands(instr, results)) if bodies(instr) else instr.inputs)
+    return [tensor in reached and tensor.dtype.kind == "f" for tensor in body.inputs]
 
 
 def or_zeros(gradients: Gradients, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -106,7 +131,7 @@ def _scan_gradient(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gra
     inputs = [identity(tensor) for tensor in (*(item.parameter for item in sliced), *instr.inputs[varying:])]
     outputs = _replay_with_kept(body, inputs, kept, sliced)
 
-    flowing = [tensor.dtype.kind == "f" for tensor in instr.outputs[:carried]]
+    flowing = _reached_operands(instr, [gradient is not None for gradient in incoming])[:carried]
     seeds = [tensor.like() if flows else None for tensor, flows in zip(instr.outputs, flowing, strict=False)]
     for gradient in incoming[carried:]:
         sliced += [control.slice_of(gradient)] if gradient else []

@@ -65,19 +65,15 @@ def _deciding(instr: Instr, inputs: list[Tensor]) -> list[Tensor]:
     return inputs if instr.prim == "concat" else inputs[:1]
 
 
-def _inverse(order: Sequence[int]) -> Order:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
 def _lying_like(x: Tensor, order: Order, deferred: dict[Tensor, _Deferred]) -> Tensor:
     """What gives `x` when it is transposed by `order`."""
     if x in deferred and deferred[x].order == order:
         return deferred[x].base
-    return p.transpose(p.reshape(x, (1,) * (len(order) - x.rank) + x.shape), _inverse(order)) if x.rank else x
+    return p.transpose(p.reshape(x, (1,) * (len(order) - x.rank) + x.shape), p.inverse_order(order)) if x.rank else x
 
 
 def _again(instr: Instr, bases: list[Tensor], order: Order, /, **attrs: Any) -> _Deferred:
-    shape = tuple(instr.output.shape[axis] for axis in _inverse(order))
+    shape = tuple(instr.output.shape[axis] for axis in p.inverse_order(order))
     return _Deferred(emit(instr.prim, bases, instr.output.dtype, shape, **(instr.attrs | attrs)), order)
 
 
@@ -86,7 +82,7 @@ def _along_axis(instr: Instr, bases: list[Tensor], order: Order) -> _Deferred | 
 
 
 def _pad(instr: Instr, bases: list[Tensor], order: Order) -> _Deferred | None:
-    return _again(instr, bases, order, before=tuple(instr.attrs["before"][axis] for axis in _inverse(order)))
+    return _again(instr, bases, order, before=tuple(instr.attrs["before"][axis] for axis in p.inverse_order(order)))
 
 
 def _reduce(instr: Instr, bases: list[Tensor], order: Order) -> _Deferred | None:
@@ -122,7 +118,7 @@ def _reshape(instr: Instr, bases: list[Tensor], order: Order) -> _Deferred | Non
                 return None
         keys.append(place[run[0]] if run else -1)
     lying = sorted(range(len(new)), key=keys.__getitem__)
-    return _Deferred(p.reshape(bases[0], [new[axis] for axis in lying]), _inverse(lying))
+    return _Deferred(p.reshape(bases[0], [new[axis] for axis in lying]), p.inverse_order(lying))
 
 
 _RULES: dict[str, Callable[[Instr, list[Tensor], Order], _Deferred | None]] = {

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
-from tfl.engine.program.dims import Shape, is_symbolic
-from tfl.engine.program.dtypes import FLOAT16, FLOAT32, INT32, DType
+from tfl.engine.program.dims import Shape, broadcast_size, is_symbolic
+from tfl.engine.program.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType, index_type
 from tfl.engine.program.elementwise import cast
 from tfl.engine.program.ir import Instr, Tensor, constant, emit
 
@@ -34,13 +34,24 @@ def _like(prim: str, x: Tensor, shape: Sequence[int], *others: Tensor, **attrs: 
     return emit(prim, (x, *others), x.dtype, tuple(shape), x.weak, **attrs)
 
 
-def iota(count: int, dtype: DType = INT32) -> Tensor:
-    return emit("iota", (), dtype, (count,))
+def iota(count: int, dtype: DType | None = None) -> Tensor:
+    return emit("iota", (), dtype or index_type(count), (count,))
 
 
-def positions(shape: Shape, axis: int, dtype: DType = INT32) -> Tensor:
+def counting_to(indices: Tensor, count: int) -> Tensor:
+    """Integers in a signed type in which arithmetic on positions up to `count` does not wrap around."""
+    return indices if indices.dtype in (INT64, index_type(count)) else cast(indices, INT64)
+
+
+def positions(shape: Shape, axis: int, dtype: DType | None = None) -> Tensor:
     """Each element's index along `axis`, ready to broadcast to `shape`."""
     return reshape(iota(shape[axis], dtype), [size if i == axis % len(shape) else 1 for i, size in enumerate(shape)])
+
+
+def below_diagonal(shape: Shape) -> Tensor:
+    """How far below the diagonal each element of a matrix lies."""
+    dtype = max(map(index_type, shape[-2:]))
+    return positions(shape[-2:], 0, dtype) - positions(shape[-2:], 1, dtype)
 
 
 def full(shape: Shape, value: float, dtype: DType) -> Tensor:
@@ -174,6 +185,31 @@ def sum_to(x: Tensor, shape: Shape) -> Tensor:
     return reshape(total(x, [axis for axis in range(x.rank) if padded[axis] == 1 != x.shape[axis]]), shape)
 
 
+def product_of_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """For each element, the product of the others, by running products from both ends. No division, so zeros
+    are no special case, at any order."""
+    order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
+    moved = transpose(x, order)
+    count = math.prod(x.shape[axis] for axis in axes)
+    rows = reshape(moved, (math.prod(moved.shape[: -len(axes)]), count))
+
+    def shifted(values: Tensor, by: int) -> Tensor:
+        return slice_axis(pad_axis(values, 1, by, 0, 1), 1, 0, count)
+
+    def product_before(values: Tensor) -> Tensor:
+        values = shifted(values, 1)
+        for level in range(max(count - 1, 0).bit_length()):
+            values = values * shifted(values, 2**level)
+        return values
+
+    others = product_before(rows) * flip(product_before(flip(rows, 1)), 1)
+    return transpose(reshape(others, moved.shape), inverse_order(order))
+
+
+def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
 @in_float32
 def cumsum(x: Tensor, axis: int) -> Tensor:
     return _like("cumsum", x, x.shape, axis=axis)
@@ -187,7 +223,9 @@ def argsort(x: Tensor, descending: bool) -> Tensor:
 @in_float32
 def dot(a: Tensor, b: Tensor, a_labels: Sequence[int], b_labels: Sequence[int], labels: Sequence[int]) -> Tensor:
     """An einsum of two operands, in which each label stands in at least two of the three lists, once in each."""
-    sizes = dict(zip((*b_labels, *a_labels), b.shape + a.shape, strict=True))
+    sizes: dict[int, Any] = {}
+    for label, size in zip((*a_labels, *b_labels), a.shape + b.shape, strict=True):
+        sizes[label] = broadcast_size(sizes.get(label, 1), size)  # An open size may be a 1 that is then dropped.
     # Numbered as they first appear, so that equal contractions have equal attributes.
     number = {label: i for i, label in enumerate(dict.fromkeys((*a_labels, *b_labels)))}
     canonical = tuple(tuple(number[label] for label in group) for group in (a_labels, b_labels, labels))

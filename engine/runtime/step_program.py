@@ -9,14 +9,25 @@ from typing import Any, NamedTuple
 from tfl.engine.graph.nodes import UNKNOWN, Graph, Node, Ref, error_at, in_order, needed_by, unfed
 from tfl.engine.graph.tracer import Tracer, dependencies
 from tfl.engine.ops.arguments import to_tensor
+from tfl.engine.ops.checks import fail_if_narrowed
 from tfl.engine.ops.replicas import Replicas, differing
 from tfl.engine.ops.step import Variable
-from tfl.engine.program.checks import Checks, current_checks, first_failure
+from tfl.engine.program.checks import Checks, collecting_checks, first_failure
 from tfl.engine.program.dims import NotKnownYet, dimension_name, is_symbolic
 from tfl.engine.program.dtypes import INT64, Array
 from tfl.engine.program.elementwise import settle
 from tfl.engine.program.errors import OpError
-from tfl.engine.program.ir import Known, Origin, Program, Tensor, all_instrs, constant, on_behalf_of, replay
+from tfl.engine.program.ir import (
+    Known,
+    Origin,
+    Program,
+    Tensor,
+    all_instrs,
+    constant,
+    next_serial,
+    on_behalf_of,
+    replay,
+)
 from tfl.engine.program.static_values import fed_values
 from tfl.engine.program.world import World
 from tfl.engine.runtime.feeds import bind_dimensions
@@ -56,6 +67,7 @@ class Lowered:
         """The program that gives `outputs` and a status, and the variables that it reads."""
         step = self.tracer.step
         statuses = [status for node in running for status in self.statuses.get(node, ())]
+        statuses += self.checks.statuses if running else []  # Those of settling the fetches' types.
         outputs = [*outputs, first_failure(statuses) if statuses else constant(0, INT64)]
         whole = Program([], outputs)
         leaves = {tensor for instr in whole.instrs for tensor in instr.inputs if tensor.producer is None}.union(outputs)
@@ -200,18 +212,14 @@ def _trace(lowered: Lowered, fetches: Sequence[Ref], with_values: bool) -> list[
     order = in_order(
         roots, lambda node: [*dependencies(node, fed), *(other for other in node.follows if other in running)]
     )
-    token = current_checks.set(None)
-    try:
-        for node in order:
-            has_value = with_values and node in valued and (node.body is None or node not in running)
-            tracer.step.acting, tracer.step.types_only = node in running and node.body is None, not has_value
-            current_checks.set(lowered.checks if has_value else None)
+    for node in order:
+        has_value = with_values and node in valued and (node.body is None or node not in running)
+        tracer.step.acting, tracer.step.types_only = node in running and node.body is None, not has_value
+        with collecting_checks(lowered.checks if has_value else None):
             if tracer.trace(node) is UNKNOWN and has_value:
                 raise lowered.unsized_error(node)
-            if lowered.checks.statuses:
-                lowered.statuses[node], lowered.checks.statuses = lowered.checks.statuses, []
-    finally:
-        current_checks.reset(token)
+        if lowered.checks.statuses:
+            lowered.statuses[node], lowered.checks.statuses = lowered.checks.statuses, []
     return [node for node in order if node in running]
 
 
@@ -221,8 +229,10 @@ def _lay_out(lowered: Lowered, value: Any, node: Node) -> Any:
     if isinstance(value, list):
         return [_lay_out(lowered, item, node) for item in value]
     try:
-        with on_behalf_of(node):
+        with on_behalf_of(node), collecting_checks(lowered.checks):
+            since = next_serial()
             tensor = lowered.tracer.step.final(value) if isinstance(value, Variable) else settle(to_tensor(value))
+            fail_if_narrowed([tensor], since)
     except OpError as error:  # A list may hold anything until it is fetched.
         raise error_at(node, error.sentence("this list"), error.help, error.code) from None
     lowered.fetched.append(tensor)

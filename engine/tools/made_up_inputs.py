@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from tfl.engine.graph.nodes import Graph, Node, Ref, error_at
-from tfl.engine.program.dims import Shape, dimension_name, is_symbolic
+from tfl.engine.graph.nodes import Graph, Node, Ref, error_at, in_order, unfed
+from tfl.engine.graph.tracer import dependencies
+from tfl.engine.program.dims import Shape, Sym, dimension_name, is_symbolic
 from tfl.engine.program.dtypes import Array, DType, highest
 from tfl.engine.program.ir import Origin, Tensor, ancestors
 from tfl.engine.runtime.feeds import bind_dimensions, declared_dtype, declared_shape
@@ -20,7 +21,7 @@ _KEEP_EVERY_VALUE = ("identity", "cast", "reshape", "transpose", "broadcast")
 
 
 def check_dimensions(graph: Graph, given: Mapping[str, int]) -> None:
-    for name in given.keys() - graph.dimensions.keys():
+    for name in given.keys() - graph.dimensions.keys() - open_sizes(graph, {}).keys():
         raise TflError(
             f"--dim names {name}, and there is no such dimension",
             help=suggest(name, graph.dimensions),
@@ -34,9 +35,17 @@ def dimension_sizes(graph: Graph, given: Mapping[str, int]) -> dict[str, int]:
     given = {name: size for node in _with_defaults(graph) for name, size in _default_sizes(node).items()} | dict(given)
     shapes = [declared_shape(Ref(node)) for node in graph.nodes if node.op.name == "placeholder"]
     leading = {dimension_name(shape[0]) for shape in shapes if shape}
-    return {
-        name: given.get(name, _batch_size(graph) if name in leading else _DEFAULT_SIZE) for name in graph.dimensions
-    }
+    return {name: _batch_size(graph) if name in leading else _DEFAULT_SIZE for name in graph.dimensions} | given
+
+
+def open_sizes(graph: Graph, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Every size that the placeholders leave open, named or `null`, with the value that made-up inputs give it."""
+    found: dict[str, int] = {}
+    for ref in (Ref(node) for node in graph.nodes if node.op.name == "placeholder"):
+        if shape := declared_shape(ref):
+            pairs: Iterable[tuple[object, int]] = zip(shape, concrete_shape(graph, ref, sizes), strict=True)
+            found |= {size.name: value for size, value in pairs if isinstance(size, Sym) and size.name}
+    return found
 
 
 def _with_defaults(graph: Graph) -> list[Node]:
@@ -65,9 +74,18 @@ def concrete_shape(graph: Graph, ref: Ref, sizes: Mapping[str, int]) -> Shape:
         )
     defaults = [_batch_size(graph), *[_DEFAULT_SIZE] * len(shape)]
     return tuple(
-        sizes.get(dimension_name(size) or "", defaults[axis]) if is_symbolic(size) else size
-        for axis, size in enumerate(shape)
+        sizes.get(size.name or "", defaults[axis]) if isinstance(size, Sym) else size for axis, size in enumerate(shape)
     )
+
+
+def _giving_sizes(fetches: Sequence[Ref], feeds: Mapping[Ref, Array]) -> list[Node]:
+    """The placeholders with a `null` size that the fetches refer to. It must be fed even for its shape alone."""
+    return [
+        node
+        for node in in_order(unfed(fetches, feeds), lambda node: dependencies(node, feeds))
+        if node.op.name == "placeholder" and node.args.get("default") is None
+        if any(is_symbolic(size) and not dimension_name(size) for size in declared_shape(Ref(node)) or ())
+    ]
 
 
 def blank_inputs(
@@ -76,7 +94,8 @@ def blank_inputs(
     """Ones, which take no memory, for each placeholder that is needed and not fed, or whose default has other sizes."""
     sizes = bind_dimensions({ref: value.shape for ref, value in feeds.items()}, dimension_sizes(graph, dims))
     outgrown = [node for node in _with_defaults(graph) if not _default_sizes(node).items() <= sizes.items()]
-    refs = [Ref(node) for node in (*graph.placeholders(fetches, feeds), *outgrown) if Ref(node) not in feeds]
+    wanted = (*graph.placeholders(fetches, feeds), *outgrown, *_giving_sizes(fetches, feeds))
+    refs = [Ref(node) for node in wanted if Ref(node) not in feeds]
     return {ref: np.broadcast_to(np.ones((), declared_dtype(ref)), concrete_shape(graph, ref, sizes)) for ref in refs}
 
 

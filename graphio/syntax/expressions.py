@@ -16,6 +16,8 @@ from tfl.graphio.limits import MAX_NESTING, MAX_OPERATOR_CHAIN
 from tfl.graphio.syntax.quote_hints import quoting_help
 from tfl.graphio.syntax.tree import Scalar
 
+OPTIMIZER_NAME = re.compile(r"train/optimizer(_([2-9]|[1-9]\d{1,3}))?")  # Of the first phase, or a later one.
+
 
 @dataclass(slots=True)
 class Literal:
@@ -278,11 +280,22 @@ def _constant(value: Any, at: Location) -> Literal:
 
 def _call(function: str, args: list[Expression], keywords: dict[str, Expression], at: Location) -> Expression:
     if function != "node":
-        return Call(function, args, keywords, at)
+        after = {"after": _with_optimizer_names(keywords["after"])} if "after" in keywords else {}
+        return Call(function, args, keywords | after, at)
     match args:
         case [Literal(str() as name) | Name(name)] if not keywords:
             return Name(name, at)
     raise TflError("node takes one name in quotes", at, 'write node("conv1/Relu")', "syntax")
+
+
+def _with_optimizer_names(expression: Expression) -> Expression:
+    """In `after`, `train/optimizer` is a name and no division."""
+    match expression:
+        case ListOf(items, at):
+            return ListOf([_with_optimizer_names(item) for item in items], at)
+        case Call("divide", [Name(a), Name(b)], _, at, True) if OPTIMIZER_NAME.fullmatch(f"{a}/{b}"):
+            return Name(f"{a}/{b}", at)
+    return expression
 
 
 def _refusal(node: ast.AST, at: Location) -> TflError:

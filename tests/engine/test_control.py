@@ -144,10 +144,9 @@ def test_gradients_to_the_second_order(expression):
     ("nodes", "message"),
     [
         ({"out": "scan(accumulate, zeros([2, 3]), 0.0)"}, "float32 [] becomes float32 [3]"),
-        ({"out": "while_loop(reduce_any, flip, true)"}, "cannot write a variable"),
         ({"out": "while_loop(square_it, square_it, 2.0)"}, "needs one boolean"),
         ({"x": "1.0", "out": "gradients(while_loop(small, grow, [0, x])[1], x)"}, "maximum_iterations"),
-        ({"out": "cond(true, square_it, reduce_sum, w)"}, "one shape"),
+        ({"out": "cond(global_step() > 0, square_it, reduce_sum, w)"}, "one shape"),
         ({"out": "scan(accumulate, [1], 0, scael=2)"}, "no parameter called scael"),
         ({"n": "placeholder(int32, [])", "out": "repeat(layer, n, 0.0)"}, "must be known while the graph is built"),
     ],

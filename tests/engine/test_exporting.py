@@ -210,11 +210,9 @@ def test_inputs_and_outputs_keep_their_names():
     assert [value.name for value in model.graph.output] == ["x", "same", "y", "again", "halves:0", "halves:1", "w"]
 
 
-def test_an_open_size_of_1_that_broadcasts_fails_and_gives_no_wrong_mean():
+def test_either_open_size_may_be_1_and_broadcast():
     nodes = {"x": "placeholder(float32, [null])", "y": "placeholder(float32, [null])", "mean": "reduce_mean(x + y)"}
-    run = runner(check(nodes, {"x": floats(3), "y": floats(3)}, {"x": floats(3), "y": floats(1)}))
-    with pytest.raises(Exception, match="cannot be reshaped"):
-        run({"x": floats(1), "y": floats(3)})
+    check(nodes, *({"x": floats(m), "y": floats(n)} for m, n in ((3, 3), (3, 1), (1, 3))))
 
 
 def test_sizes_that_must_be_known():
