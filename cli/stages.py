@@ -21,8 +21,6 @@ from tfl.engine.tools.made_up_inputs import blank_inputs, dimension_sizes
 from tfl.engine.training.job import training_mode
 from tfl.graphio.diagnostics import TflError
 
-_STEP_INPUTS = ("step", "seed", "share", "weight")  # Every step begins with these.
-
 
 def stage_text(shared: Shared, file: str, stage: str, train: bool, unit: str) -> str:
     graph = shared.graph(file)
@@ -35,8 +33,7 @@ def stage_text(shared: Shared, file: str, stage: str, train: bool, unit: str) ->
     feeds = shared.session(graph, None, "numpy").conformed(shared.feed_values(graph, None))
     feeds |= blank_inputs(graph, fetches, feeds, shared.dims)
     step = simplified(*lower(graph, fetches, feeds, mode), optimize=True)
-    given = [*_STEP_INPUTS, *(ref.name for ref in feeds), *(variable.name for variable in step.read)]
-    for name, tensor in zip(given, step.program.inputs, strict=True):
+    for name, tensor in zip(step.signature.input_names, step.program.inputs, strict=True):
         tensor.origin = Origin(name, name, None)
     if stage == "program":
         return program_text(step.program)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from tfl.engine.program import cost
 from tfl.engine.program.ir import Program, bodies
+from tfl.engine.program.traits import Kind, names_of
 
-_NO_PASS = (*cost.VIEWS, "dot")  # These make no pass over memory of their own.
+_NO_PASS = names_of(Kind.SOURCE, Kind.VIEW, Kind.DOT)  # These make no pass over memory of their own.
 _UNKNOWN_ITERATIONS = 100  # Of a while loop.
 
 

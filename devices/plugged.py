@@ -18,7 +18,6 @@ from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies, copy_instr
 from tfl.engine.runtime import device as engine
 from tfl.engine.runtime.device import Executable, Lifetimes, Rates, Resident, Stored, Timing, to_host
-from tfl.engine.runtime.partition import SOURCES
 from tfl.graphio.diagnostics import TflError
 
 
@@ -88,7 +87,7 @@ class PluggedDevice(engine.Device):
             raise _failure(self.name, instr, error) from error
 
     def supports(self, instr: Instr) -> bool:
-        return instr.prim in SOURCES or self.kernel(instr) is not None
+        return instr.prim.is_source or self.kernel(instr) is not None
 
     def keep(self, array: Array) -> Stored:
         return _Buffer(self.device, self.device.upload(array), array.dtype, array.shape)
@@ -111,8 +110,8 @@ def _failure(device: str, instr: Instr, error: Exception) -> TflError:
 class _PluggedStep(Executable):
     def __init__(self, owner: PluggedDevice, program: Program, lifetimes: Lifetimes) -> None:
         self.name, self.device, self.program, self.resident = owner.name, owner.device, program, lifetimes.resident
-        self.constants = {i.output: self.device.upload(_reference(i)()) for i in program.instrs if i.prim in SOURCES}
-        self.steps = [(i, kernel) for i in program.instrs if i.prim not in SOURCES and (kernel := owner.kernel(i))]
+        self.constants = {i.output: self.device.upload(_reference(i)()) for i in program.instrs if i.prim.is_source}
+        self.steps = [(i, kernel) for i in program.instrs if not i.prim.is_source and (kernel := owner.kernel(i))]
         kept = set(program.outputs)
         self.last_use = {tensor: instr for instr in program.instrs for tensor in instr.inputs if tensor not in kept}
         self.kernels, self.peak_bytes = len(self.steps), cost.peak_bytes(program)[0]

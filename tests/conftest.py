@@ -9,6 +9,7 @@ import pytest
 from support import Outcome
 
 os.environ.pop("TFL_DEVICE", None)
+os.environ["TFL_VERIFY"] = "1"  # Every Program is checked before and after it is simplified.
 # On some CPUs TensorFlow turns to oneDNN, which gives an empty convolution the wrong shape and treats NaN differently.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 

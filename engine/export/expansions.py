@@ -9,12 +9,19 @@ import numpy as np
 
 from tfl.engine.export.onnx_primitives import onnx, scalar
 from tfl.engine.program import primitives as p
-from tfl.engine.program.convolution import CONVOLUTIONS, expand_convolution
+from tfl.engine.program.convolution import expand_convolution
 from tfl.engine.program.dtypes import BOOL, INT32, INT64, UINT64, reduction_identity
-from tfl.engine.program.elementwise import FUNCTIONS, absolute, cast, elementwise, equal, exp, log, select
+from tfl.engine.program.elementwise import absolute, cast, elementwise, equal, exp, log, select
 from tfl.engine.program.ir import Instr, Tensor, constant, emit
+from tfl.engine.program.traits import Kind, names_of
 
-_COMPUTING = {*FUNCTIONS, "select", "pad", "reduce", "cumsum", "argsort", "dot", "scatter"} - {"and", "or", "not"}
+_COMPUTING = {*names_of(Kind.ELEMENTWISE, Kind.ALONG_AXES, Kind.DOT), "pad"} - {
+    "and",
+    "or",
+    "not",
+    "cast",
+    "overlap_add",
+}
 # Their results on uint64 have other bits than on int64.
 _SIGNED = ("less", "less_equal", "maximum", "minimum", "floordiv", "floormod", "abs", "sign", "argsort", "right_shift")
 
@@ -27,7 +34,7 @@ def without_windows(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
     if instr.prim in ("reduce", "dot", "take", "scatter", "pad", "det") and inputs[0].size == 0:
         fill = reduction_identity(instr.attrs["kind"], out.dtype) if "kind" in instr.attrs else instr.prim == "det"
         return p.full(out.shape, instr.attrs.get("value", fill), out.dtype)
-    if instr.prim in CONVOLUTIONS:
+    if instr.prim.is_convolution:
         is_whole = out.dtype.kind == "f" and instr.prim != "conv_filter_grad" and inputs[0].size != 0
         return None if is_whole else expand_convolution(instr, inputs)[0]
     if instr.prim == "overlap_add":
@@ -59,7 +66,7 @@ def widened(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
     attrs = instr.attrs
     if instr.prim == "pad":
         attrs = {**attrs, "value": np.array(attrs["value"], dtype).astype(wide).item()}
-    keeps_type = instr.prim == "argsort" or instr.prim in ("equal", "not_equal", "less", "less_equal")
+    keeps_type = instr.prim == "argsort" or instr.prim.compares
     return cast(emit(instr.prim, operands, out.dtype if keeps_type else wide, out.shape, **attrs), out.dtype)
 
 

@@ -2,74 +2,77 @@
 
 from __future__ import annotations
 
-from tfl.engine.export.onnx_primitives import onnx, operand, scalar, sizes
+import functools
+from collections.abc import Callable
+
+from tfl.engine.export.onnx_primitives import onnx, scalar, sizes
 from tfl.engine.graph.nodes import Node
 from tfl.engine.program import primitives as p
+from tfl.engine.program.attributes import Composite, Sliding
 from tfl.engine.program.dims import is_symbolic
+from tfl.engine.program.dtypes import FLOAT32
 from tfl.engine.program.elementwise import cast, maximum, minimum
-from tfl.engine.program.ir import Instr, Tensor, ancestors, copy_instr, emit
+from tfl.engine.program.ir import Instr, Tensor, copy_instr, emit
+from tfl.engine.program.static_values import constant_value
 
 # An index out of range is an error in these, and stays one. Other ops may count on its being clamped.
 _CHECKING_INDICES = ("gather", "gather_nd", "gather_elements", "index", "slice", "scatter_nd", "sort", "top_k")
 
 
 def recognized(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
-    """A rule for the program as it was traced, in which each op's primitives still stand together."""
+    """A rule for the program as it was traced, which still has its composites."""
     out = instr.output
     if instr.prim == "constant" and out.value is not None and out.value.dtype == object:
         return p.reshape(cast(sizes(list(out.value.flat)), out.dtype), out.shape)
-    if not isinstance(instr.origin, Node) or any(x.size == 0 for x in inputs):
+    if any(x.size == 0 for x in inputs):
         return None
-    if instr.prim in ("take", "scatter") and instr.origin.op.name not in _CHECKING_INDICES:
+    if instr.prim == "composite" and out.dtype.kind == "f":
+        composite = instr.typed(Composite)
+        claim = _CLAIMS.get(composite["name"])
+        return claim(out, *inputs[1:], **composite["settings"]) if claim else None
+    is_clamping = isinstance(instr.origin, Node) and instr.origin.op.name not in _CHECKING_INDICES
+    if instr.prim in ("take", "scatter") and is_clamping:
         rows = (inputs[0] if instr.prim == "take" else out).shape[0]
-        return copy_instr(instr, [inputs[0], minimum(maximum(inputs[1], 0), cast(scalar(rows - 1), inputs[1].dtype))])[
-            0
-        ]
-    if out.dtype.kind != "f":
-        return None
-    match instr.origin.op.name, instr.prim:
-        case "relu", "composite":
-            return onnx("Relu", inputs[1:], out.dtype, out.shape)
-        case "softmax" | "log_softmax" as name, "composite":
-            axis = next(step.attrs["axes"][0] for step in ancestors(inputs[:1], inputs[1:]) if step.prim == "reduce")
-            return onnx("Softmax" if name == "softmax" else "LogSoftmax", inputs[1:], out.dtype, out.shape, axis=axis)
-        case "max_pool", "composite":
-            return _pool("MaxPool", inputs[0], instr)
-        case "avg_pool", "divide":
-            return _pool("AveragePool", inputs[0], instr)
+        clamped = minimum(maximum(inputs[1], 0), cast(scalar(rows - 1), inputs[1].dtype))
+        return copy_instr(instr, [inputs[0], clamped])[0]
     return None
 
 
-def _pool(op: str, reduced: Tensor, last: Instr) -> Tensor | None:
-    """A `pool` primitive on channels-last images, from the reduction of their padded windows."""
-    if _uncast(reduced).prim != "reduce":  # A gradient's instructions belong to the same node.
-        return None
-    x, steps = _uncast(operand(_uncast(reduced))), list[Instr]()
-    while x.producer and x.prim == "windows" and x.producer.origin is last.origin:
-        steps.insert(0, x.producer)
-        x = operand(x)
-    if len(steps) != last.output.rank - 2:
-        return None
-    window = [step.output.shape[step.attrs["axis"] + 1] for step in steps]
-    pads = [0] * (2 * len(steps))
-    if x.producer and x.prim == "pad" and x.producer.origin is last.origin:
-        before, images = x.producer.attrs["before"], operand(x)
-        after = [padded - size - start for padded, size, start in zip(x.shape, images.shape, before, strict=True)]
-        amounts = [*before[1:-1], *after[1:-1]]
-        if all(not is_symbolic(n - size) and n < size for n, size in zip(amounts, window * 2, strict=True)):
-            x, pads = images, amounts
-        elif op == "AveragePool":  # It would count the padding.
-            return None
-    attributes = {"kernel_shape": window, "strides": [step.attrs["stride"] for step in steps], "pads": pads}
-    if set(dilations := [step.attrs["dilation"] for step in steps]) != {1}:
-        attributes["dilations"] = dilations
-    if any(map(is_symbolic, [*window, *attributes["strides"], *dilations])):
-        return None
-    if op == "AveragePool" and "dilations" in attributes:  # It has none in this opset.
-        return None
-    return cast(emit("pool", [x], x.dtype, last.output.shape, op=op, attributes=attributes), last.output.dtype)
+def _plain(op: str, out: Tensor, x: Tensor, **attributes: int) -> Tensor:
+    return onnx(op, [x], out.dtype, out.shape, **attributes)
 
 
-def _uncast(x: Tensor) -> Tensor:
-    """float16 is reduced in float32."""
-    return operand(x) if x.prim == "cast" else x
+def _layer_norm(out: Tensor, x: Tensor, scale: Tensor, offset: Tensor, epsilon: Tensor) -> Tensor | None:
+    """ONNX computes the statistics in float32, and takes epsilon as an attribute."""
+    known = constant_value(epsilon)
+    if known is None or known.ndim or x.dtype != FLOAT32 or not scale.shape == offset.shape == x.shape[-1:]:
+        return None
+    return onnx("LayerNormalization", [x, scale, offset], out.dtype, out.shape, epsilon=float(known))
+
+
+def _pool(op: str, out: Tensor, x: Tensor, window: tuple[int, ...], sliding: Sliding) -> Tensor | None:
+    """A `pool` primitive, on channels-last images."""
+    strides, dilations = list(sliding.strides), list(sliding.dilations)
+    if any(map(is_symbolic, [*window, *strides, *dilations])):
+        return None
+    pads = [amount for side in zip(*sliding.padding, strict=True) for amount in side]
+    takes_pads = all(not is_symbolic(n) and n < size for n, size in zip(pads, window * 2, strict=True))
+    is_dilated = set(dilations) != {1}
+    if op == "AveragePool" and (is_dilated or not takes_pads):  # It has no dilations, and would count a frame of ours.
+        return None
+    if not takes_pads:
+        x, pads = p.pad(x, [(0, 0), *sliding.padding, (0, 0)], float("-inf")), [0] * len(pads)
+    attributes = {"kernel_shape": list(window), "strides": strides, "pads": pads}
+    attributes |= {"dilations": dilations} if is_dilated else {}
+    return emit("pool", [x], out.dtype, out.shape, op=op, attributes=attributes)
+
+
+# By a composite's name. Each takes its result, its inputs and its settings, and may decline with None.
+_CLAIMS: dict[str, Callable[..., Tensor | None]] = {
+    "relu": functools.partial(_plain, "Relu"),
+    "softmax": functools.partial(_plain, "Softmax"),
+    "log_softmax": functools.partial(_plain, "LogSoftmax"),
+    "layer_norm": _layer_norm,
+    "max_pool": functools.partial(_pool, "MaxPool"),
+    "avg_pool": functools.partial(_pool, "AveragePool"),
+}

@@ -14,9 +14,9 @@ import numpy as np
 
 from tfl.engine.export.onnx_primitives import applied, onnx, operand
 from tfl.engine.program import primitives as p
+from tfl.engine.program.attributes import Sliding
 from tfl.engine.program.channel_scales import swallows
 from tfl.engine.program.dims import at_least, is_symbolic
-from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, Tensor, all_instrs, emit
 from tfl.engine.program.static_values import constant_value
 
@@ -81,18 +81,18 @@ def _first_shape(x: Tensor) -> tuple[int, ...]:
     return (x.shape[0], x.shape[-1], *x.shape[1:-1])
 
 
-def _moves(sliding: p.Sliding) -> dict[str, Any]:
+def _moves(sliding: Sliding) -> dict[str, Any]:
     return {"strides": list(sliding.strides), "dilations": list(sliding.dilations), "group": sliding.groups}
 
 
-def _convolution(x: Tensor, filters: Tensor, shape: tuple[int, ...], sliding: p.Sliding) -> Tensor:
+def _convolution(x: Tensor, filters: Tensor, shape: tuple[int, ...], sliding: Sliding) -> Tensor:
     pads = [amount for side in zip(*sliding.padding, strict=True) for amount in side]
     if any(map(is_symbolic, pads)):
         x, pads = p.pad(x, [(0, 0), (0, 0), *sliding.padding]), [0] * len(pads)
     return onnx("Conv", [x, filters], x.dtype, shape, pads=pads, **_moves(sliding))
 
 
-def _transposed_convolution(x: Tensor, filters: Tensor, shape: tuple[int, ...], sliding: p.Sliding) -> Tensor:
+def _transposed_convolution(x: Tensor, filters: Tensor, shape: tuple[int, ...], sliding: Sliding) -> Tensor:
     """Makes all that the filters touch, and then pads and cuts it to size."""
     axes = zip(x.shape[2:], filters.shape[2:], sliding.strides, sliding.dilations, strict=True)
     touched = [(count - 1) * stride + (taps - 1) * dilation + 1 for count, taps, stride, dilation in axes]
@@ -147,7 +147,7 @@ def _on_channels_first(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
         attrs = {**attrs, "axis": order.index(attrs["axis"])}
     elif instr.prim == "pad":
         attrs = {**attrs, "before": tuple(attrs["before"][axis] for axis in order)}
-    elif instr.prim not in ELEMENTWISE and attrs.get("op") not in ("Relu", "Reciprocal"):
+    elif not instr.prim.is_elementwise and attrs.get("op") not in ("Relu", "Reciprocal"):
         return None
     operands = [_first(p.reshape(x, (1,) * (rank - x.rank) + x.shape)) if x.rank else x for x in inputs]
     return _last(emit(instr.prim, operands, out.dtype, _first_shape(out), **attrs))

@@ -177,11 +177,11 @@ class GraphWriter:
 
     def _loop_inputs(self, instr: Instr) -> dict[str, Tensor]:
         """The counter, whether to go on, and the state."""
-        state = {self._fresh("state"): x for x in bodies(instr)[0].inputs[: instr.attrs["carried"]]}
+        state = {self._fresh("state"): x for x in bodies(instr)[0].inputs[: instr.carried]}
         return {self._fresh("iteration"): Tensor(INT64, ()), self._fresh("going"): Tensor(BOOL, ()), **state}
 
     def _while(self, nodes: Nodes, instr: Instr, operands: list[str], outputs: list[str]) -> None:
-        (body,), carried, inputs = bodies(instr), instr.attrs["carried"], self._loop_inputs(instr)
+        (body,), carried, inputs = bodies(instr), instr.carried, self._loop_inputs(instr)
         inner: Nodes = []
         results = self._program(inner, body, [*list(inputs)[2:], *operands[carried:]], {})
         graph = self._subgraph(inner, inputs, [results[0], *results], [body.outputs[0], *body.outputs])
@@ -190,11 +190,11 @@ class GraphWriter:
 
     def _scan(self, nodes: Nodes, instr: Instr, operands: list[str], outputs: list[str]) -> None:
         """As a Loop, since Scan needs at least one sequence and one iteration."""
-        (body,), carried, inputs = bodies(instr), instr.attrs["carried"], self._loop_inputs(instr)
+        (body,), carried, inputs = bodies(instr), instr.carried, self._loop_inputs(instr)
         (position, going, *state), inner = inputs, Nodes()
         if instr.attrs["reverse"]:
             position = self._node(inner, "Sub", [self._count(instr.attrs["length"] - 1), position])
-        end = carried + instr.attrs["sliced"]
+        end = carried + instr.sliced
         slices = [self._node(inner, "Gather", [whole, position]) for whole in operands[carried:end]]
         results = self._program(inner, body, [*state, *slices, *operands[end:]], {})
         graph = self._subgraph(inner, inputs, [going, *results], [inputs[going], *body.outputs])

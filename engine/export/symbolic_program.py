@@ -13,15 +13,14 @@ from tfl.engine.graph.nodes import UNKNOWN, Node, Ref, in_order, needed_by, unfe
 from tfl.engine.graph.tracer import Tracer, dependencies
 from tfl.engine.ops.arguments import to_tensor
 from tfl.engine.ops.step import Step
-from tfl.engine.program.convolution import CONVOLUTIONS
 from tfl.engine.program.dims import NotKnownYet, is_symbolic, resolve
 from tfl.engine.program.dtypes import STRING, Array
 from tfl.engine.program.elementwise import settle
 from tfl.engine.program.ir import Instr, Known, Origin, Program, Tensor, all_instrs, constant, on_behalf_of, replay
+from tfl.engine.program.traits import Kind
 from tfl.engine.runtime.session import Session
 from tfl.graphio.diagnostics import TflError, listed
 
-_DECOMPOSITIONS = ("solve", "cholesky", "qr", "svd", "eigh")
 _WRITES = ("assign", "assign_add", "assign_sub", "minimize")
 Refused = dict[str, list[Origin]]  # The nodes, by what they do.
 _COUNTING = "count steps"
@@ -155,13 +154,13 @@ def _find_refusals(program: Program, refused: Refused) -> None:
             continue
         if any(tensor.dtype == STRING for tensor in (*instr.inputs, *instr.outputs)):
             refused["work on strings"].append(instr.origin)
-        elif instr.prim in CONVOLUTIONS and _has_open_form(instr):
+        elif instr.prim.is_convolution and _has_open_form(instr):
             refused[_UNSIZED].append(instr.origin)
         elif instr.prim == "threefry":
             refused["draw random numbers"].append(instr.origin)
         elif instr.prim == "call":
             refused["call a plugin"].append(instr.origin)
-        elif instr.prim in _DECOMPOSITIONS:
+        elif instr.prim.kind is Kind.DECOMPOSITION and instr.prim != "det":
             refused["need a matrix decomposition"].append(instr.origin)
 
 

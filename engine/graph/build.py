@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tfl.engine.graph.builder import GiveUp
-from tfl.engine.graph.definition_order import Evaluation, Task
+from tfl.engine.graph.definition_order import Evaluation, Fiber
 from tfl.engine.graph.expansion import Expander
 from tfl.engine.graph.nodes import Body, Graph, Node, Value, in_order
 from tfl.engine.graph.scopes import Naming, Owner, Place, has_failed
@@ -37,17 +37,17 @@ def expand(document: Document) -> tuple[Graph, list[Diagnostic]]:
     graph.top_level = {name: definition.location for definition in document.definitions for name in definition.names}
     with contextlib.suppress(GiveUp), ex.builder.tracer.active():
         unique = {definition.names: definition for definition in document.definitions}
-        tasks: list[Task] = []
+        fibers: list[Fiber] = []
         with _reporting(ex):
-            tasks = ex.define(list(unique.values()), top)
+            fibers = ex.define(list(unique.values()), top)
         phases = document.train.phases if document.train else []
         settings = [
-            Task("train", p.optimizer.location or tasks[0].location, _settings(ex, p, top, i))
+            Fiber("train", p.optimizer.location or fibers[0].location, _settings(ex, p, top, i))
             for i, p in enumerate(phases)
         ]
-        ex.scheduler.start(tasks + settings)
+        ex.scheduler.start(fibers + settings)
         ex.scheduler.run()
-        graph.settings = [task.value for task in settings]
+        graph.settings = [fiber.value for fiber in settings]
         graph.unused = [name for name in graph.top_level if name not in ex.used and name in graph.names]
         _report_cycles(ex)
         _check_reuse(ex)
@@ -78,7 +78,7 @@ def _settings(ex: Expander, phase: Phase, top: Place, index: int) -> Evaluation[
 
 def _report_cycles(ex: Expander) -> None:
     for ring in ex.scheduler.cycles():
-        names = [name for name, _ in itertools.groupby(task.name for task in ring)]
+        names = [name for name, _ in itertools.groupby(fiber.name for fiber in ring)]
         shown = names if len(names) <= 30 else [*names[:20], f"({len(names) - 25} more)", *names[-5:]]
         help = "a node cannot use its own result: keep state in a variable, or loop with scan or while_loop"
         message = f"these nodes form a cycle: {' -> '.join([*shown, names[0]])}"
@@ -99,7 +99,7 @@ def _check_references(ex: Expander) -> None:
 
     def check(reference: Reference, purpose: str, scalar: bool = False) -> None:
         binding = ex.bindings.get(reference.name) or ex.bindings.get(reference.name.partition(".")[0].partition(":")[0])
-        if binding and (not binding.task.done or has_failed(binding.task.value)):
+        if binding and (not binding.fiber.done or has_failed(binding.fiber.value)):
             return
         with _reporting(ex):
             if "," in reference.name and not binding:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from tfl.engine.graph.callees import (
 )
 from tfl.engine.graph.definition_order import Evaluation, Lull
 from tfl.engine.graph.device_names import parse_device
+from tfl.engine.graph.evaluator import Evaluator
 from tfl.engine.graph.forecast import alike_calls, least_size
 from tfl.engine.graph.nodes import Body, CallSite, Ref, Value, refs_in
 from tfl.engine.graph.scopes import (
@@ -36,15 +37,12 @@ from tfl.graphio.limits import MAX_NESTING
 from tfl.graphio.syntax.definitions import RETURN
 from tfl.graphio.syntax.expressions import NAMED_NUMBERS, Call, Expression, Literal, Name
 
-if TYPE_CHECKING:
-    from tfl.engine.graph.expansion import Expander
-
 AS_PASSED = "passed"  # A way to read a bare word: not yet, since it is an argument of a block.
 _BLOCK_CALL = ("scope", "reuse")
 _CONTROL = ("repeat", "scan", "while_loop", "cond")
 
 
-def expand_call(ex: Expander, call: Call, place: Place, name: str | None) -> Evaluation[Value]:
+def expand_call(ex: Evaluator, call: Call, place: Place, name: str | None) -> Evaluation[Value]:
     target = OPS[call.function] if call.operator else find_callee(call.function, call.location, place)
     keywords, tags = dict(call.keywords), []
     if keywords:
@@ -69,7 +67,7 @@ def expand_call(ex: Expander, call: Call, place: Place, name: str | None) -> Eva
     return value
 
 
-def _words(ex: Expander, expression: Expression | None, place: Place, what: str) -> Evaluation[list[str]]:
+def _words(ex: Evaluator, expression: Expression | None, place: Place, what: str) -> Evaluation[list[str]]:
     value = None if expression is None else (yield from ex.evaluate(expression, place, None, "str"))
     words = [] if value is None or has_failed(value) else value if isinstance(value, list) else [value]
     if expression and not all(isinstance(word, str) for word in words):
@@ -77,7 +75,7 @@ def _words(ex: Expander, expression: Expression | None, place: Place, what: str)
     return words
 
 
-def _carrying(ex: Expander, options: Mapping[str, Expression], place: Place) -> Evaluation[Place]:
+def _carrying(ex: Evaluator, options: Mapping[str, Expression], place: Place) -> Evaluation[Place]:
     """`place`, with the call's `after` and `device`, which hold for everything inside it."""
     if "after" in options:
         value = yield from ex.evaluate(options["after"], place)
@@ -95,7 +93,7 @@ def _carrying(ex: Expander, options: Mapping[str, Expression], place: Place) -> 
 
 
 def _op_call(
-    ex: Expander, op: Op, call: Call, keywords: Mapping[str, Expression], place: Place, name: str | None
+    ex: Evaluator, op: Op, call: Call, keywords: Mapping[str, Expression], place: Place, name: str | None
 ) -> Evaluation[Value]:
     builder, inner, naming = ex.builder, place, None
     if op.name == "variable":  # Its initial value is named under it, so that calls which share it draw alike.
@@ -141,7 +139,7 @@ def _is_fixed(key: Value) -> bool:
     )
 
 
-def _item(ex: Expander, items: list[Value], key: Value, location: Location) -> Value:
+def _item(ex: Evaluator, items: list[Value], key: Value, location: Location) -> Value:
     def number(value: Value) -> Any:
         return None if value is None else ex.builder.static(value, "int", "an index into a list", location)
 
@@ -160,7 +158,7 @@ def _claim_scope(place: Place) -> bool:
 
 
 def _scope(
-    ex: Expander, call: Call, options: Mapping[str, Expression], place: Place, outermost: bool
+    ex: Evaluator, call: Call, options: Mapping[str, Expression], place: Place, outermost: bool
 ) -> Evaluation[Naming]:
     scope = place.owner.path if outermost else place.owner.path.child(place.owner.next(call.function))
     for word in (yield from _words(ex, options.get("scope"), place, "scope")):
@@ -174,7 +172,7 @@ def _scope(
 
 
 def _block_call(
-    ex: Expander, callee: Callee, call: Call, keywords: dict[str, Expression], place: Place, name: str | None
+    ex: Evaluator, callee: Callee, call: Call, keywords: dict[str, Expression], place: Place, name: str | None
 ) -> Evaluation[Value]:
     outermost = _claim_scope(place)
     options = {key: keywords.pop(key) for key in _BLOCK_CALL if key in keywords and key not in callee.block.parameters}
@@ -186,7 +184,7 @@ def _block_call(
 
 
 def _enter(
-    ex: Expander,
+    ex: Evaluator,
     callee: Callee,
     call: Call,
     args: list[Value],
@@ -220,14 +218,14 @@ def _enter(
         if key not in parameters and default is not None:
             parameters[key] = yield from ex.evaluate(default, defaults_place, None, AS_PASSED)
     ex.scheduler.start(ex.define(block.definitions, inside, name))
-    value = yield from frame.bindings[RETURN].task.result()
+    value = yield from frame.bindings[RETURN].fiber.result()
     if (returned := ex.graph.names.get(scope.child(RETURN).name)) and scope.name not in ex.builder.reserved:
         ex.graph.names.setdefault(scope.name, returned)
     return value
 
 
 def _control_call(
-    ex: Expander, op: Op, call: Call, keywords: dict[str, Expression], place: Place, name: str | None
+    ex: Evaluator, op: Op, call: Call, keywords: dict[str, Expression], place: Place, name: str | None
 ) -> Evaluation[Value]:
     outermost = _claim_scope(place)
     options = {key: keywords.pop(key) for key in _BLOCK_CALL if key in keywords}
@@ -294,7 +292,7 @@ def _ruled_out(predicate: Value) -> str | None:
     return "if_false" if known else "if_true"
 
 
-def _stand_in(ex: Expander, value: Value, sliced: bool, location: Location, place: Place) -> Value:
+def _stand_in(ex: Evaluator, value: Value, sliced: bool, location: Location, place: Place) -> Value:
     def one(like: Value) -> Value:
         return ex.builder.add("body_input", {"like": like, "sliced": sliced}, location, place._replace(after=()))
 

@@ -22,10 +22,12 @@ class Lull(NamedTuple):
     urgency: Callable[[], int]
 
 
-Evaluation = Generator["Task | Lull", None, _T]
+Evaluation = Generator["Fiber | Lull", None, _T]
 
 
-class Task:
+class Fiber:
+    """The evaluation of one definition, which pauses while it waits."""
+
     __slots__ = ("done", "location", "name", "value", "waiters", "waiting_for", "work")
 
     def __init__(self, name: str, location: Location, work: Evaluation[Any]) -> None:
@@ -34,8 +36,8 @@ class Task:
         self.work = work
         self.done = False
         self.value: Any = None
-        self.waiters: list[Task] = []
-        self.waiting_for: Task | None = None
+        self.waiters: list[Fiber] = []
+        self.waiting_for: Fiber | None = None
 
     def result(self) -> Evaluation[Any]:
         if not self.done:
@@ -45,60 +47,60 @@ class Task:
 
 class Scheduler:
     def __init__(self) -> None:
-        self._ready: list[Task] = []
-        self._lulls: list[tuple[Lull, Task]] = []
-        self._waiting: dict[Task, None] = {}
+        self._ready: list[Fiber] = []
+        self._lulls: list[tuple[Lull, Fiber]] = []
+        self._waiting: dict[Fiber, None] = {}
 
-    def start(self, tasks: list[Task]) -> None:
-        self._ready += reversed(tasks)
+    def start(self, fibers: list[Fiber]) -> None:
+        self._ready += reversed(fibers)
 
     def run(self) -> None:
         while self._ready or self._lulls:
             while self._ready:
-                task = self._ready.pop()
-                if not task.done and task not in self._waiting:
-                    self._advance(task)
+                fiber = self._ready.pop()
+                if not fiber.done and fiber not in self._waiting:
+                    self._advance(fiber)
             if self._lulls:
                 self._end_lull()
 
-    def _advance(self, task: Task) -> None:
+    def _advance(self, fiber: Fiber) -> None:
         try:
-            awaited = next(task.work)
+            awaited = next(fiber.work)
         except StopIteration as finished:
-            task.done, task.value = True, finished.value
-            self._wake(task.waiters)
+            fiber.done, fiber.value = True, finished.value
+            self._wake(fiber.waiters)
             return
-        self._waiting[task] = None
+        self._waiting[fiber] = None
         if isinstance(awaited, Lull):
-            self._lulls.append((awaited, task))
+            self._lulls.append((awaited, fiber))
         else:
-            task.waiting_for = awaited
-            awaited.waiters.append(task)
+            fiber.waiting_for = awaited
+            awaited.waiters.append(fiber)
             self._ready.append(awaited)
 
-    def _wake(self, tasks: list[Task]) -> None:
-        for task in tasks:
-            del self._waiting[task]
-        self.start(tasks)
+    def _wake(self, fibers: list[Fiber]) -> None:
+        for fiber in fibers:
+            del self._waiting[fiber]
+        self.start(fibers)
 
     def _end_lull(self) -> None:
         urgencies = [lull.urgency() for lull, _ in self._lulls]
         least = min(urgencies)
         # The late ones go one at a time, since each may add to what the next is waiting for.
         chosen = {urgencies.index(least)} if least in (1, 2) else {i for i, u in enumerate(urgencies) if u == least}
-        self._wake([task for i, (_, task) in enumerate(self._lulls) if i in chosen])
+        self._wake([fiber for i, (_, fiber) in enumerate(self._lulls) if i in chosen])
         self._lulls = [entry for i, entry in enumerate(self._lulls) if i not in chosen]
 
-    def cycles(self) -> list[list[Task]]:
-        """The rings of tasks that were left waiting for one another."""
+    def cycles(self) -> list[list[Fiber]]:
+        """The rings of fibers that were left waiting for one another."""
         rings, visited = [], set()
         for first in self._waiting:
-            path: list[Task] = []
-            task: Task | None = first
-            while task is not None and task not in visited:
-                visited.add(task)
-                path.append(task)
-                task = task.waiting_for
-            if task in path:
-                rings.append(path[path.index(task) :])
+            path: list[Fiber] = []
+            fiber: Fiber | None = first
+            while fiber is not None and fiber not in visited:
+                visited.add(fiber)
+                path.append(fiber)
+                fiber = fiber.waiting_for
+            if fiber in path:
+                rings.append(path[path.index(fiber) :])
         return rings

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from tfl.engine.graph.builder import GraphBuilder
 from tfl.engine.graph.calls import AS_PASSED, expand_call
-from tfl.engine.graph.definition_order import Evaluation, Lull, Scheduler, Task
+from tfl.engine.graph.definition_order import Evaluation, Fiber, Lull, Scheduler
 from tfl.engine.graph.forecast import alike_calls, checked_list
 from tfl.engine.graph.nodes import UNKNOWN, Dimension, Ref, Value, refs_in
 from tfl.engine.graph.scopes import FAILED, Binding, Frame, Naming, Owner, Place, Word, has_failed
@@ -60,24 +60,24 @@ class Expander:
             self.define(document.definitions, Place(frame, Owner(frame.scope, (-1,))))
         return self._files[document]
 
-    def define(self, definitions: list[Definition], place: Place, returned_as: str | None = None) -> list[Task]:
-        """Makes a task for each definition of a frame. `place` is that of the call."""
-        frame, order, tasks = place.frame, place.owner.next_order(), []
+    def define(self, definitions: list[Definition], place: Place, returned_as: str | None = None) -> list[Fiber]:
+        """Makes a fiber for each definition of a frame. `place` is that of the call."""
+        frame, order, fibers = place.frame, place.owner.next_order(), []
         for position, definition in enumerate(definitions):
             namings = [frame.scope.child(name) for name in definition.names]
             here = place._replace(owner=Owner(namings[0], (*order, position)), locals={})
             name = returned_as if definition.names == (RETURN,) and frame.calls else None
-            tasks.append(
-                Task(name or namings[0].name, definition.location, self._define(definition, here, namings, name))
+            fibers.append(
+                Fiber(name or namings[0].name, definition.location, self._define(definition, here, namings, name))
             )
             for item, (short, naming) in enumerate(zip(definition.names, namings, strict=True)):
                 if naming.name in self.bindings:
-                    help = f"the other is at {self.bindings[naming.name].task.location}; rename one"
+                    help = f"the other is at {self.bindings[naming.name].fiber.location}; rename one"
                     raise TflError(f"two nodes are called {naming.name}", definition.location, help, "repeated-key")
-                binding = Binding(tasks[-1], item if len(namings) > 1 else None)
+                binding = Binding(fibers[-1], item if len(namings) > 1 else None)
                 frame.bindings[short] = self.bindings[naming.name] = binding
                 self.builder.reserved.add(naming.name)
-        return tasks
+        return fibers
 
     def _define(
         self, definition: Definition, place: Place, namings: list[Naming], name: str | None
@@ -240,7 +240,7 @@ class Expander:
     def _bound(self, binding: Binding, top_level_name: str | None) -> Evaluation[Value]:
         if top_level_name:
             self.used.add(top_level_name)
-        value = yield from binding.task.result()
+        value = yield from binding.fiber.result()
         return value if binding.item is None or value is FAILED else value[binding.item]
 
     def _result(self, name: Name, item: int, place: Place) -> Evaluation[Value]:
@@ -271,7 +271,7 @@ class Expander:
             return Dimension(text)
         # If it lies in a call that could not be expanded, that is the mistake to report.
         binding = self._binding(text.partition(".")[0], place.frame)
-        if binding and has_failed((yield from binding.task.result())):
+        if binding and has_failed((yield from binding.fiber.result())):
             return FAILED
         if self.builder.errors and text in self._undeclared_dimensions():
             return FAILED

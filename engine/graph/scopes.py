@@ -10,7 +10,7 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
-from tfl.engine.graph.definition_order import Task
+from tfl.engine.graph.definition_order import Fiber
 from tfl.engine.graph.nodes import Body, CallSite, Ref, Value
 from tfl.graphio.diagnostics import SourceFile
 from tfl.graphio.syntax.definitions import Block
@@ -36,7 +36,7 @@ class Naming(NamedTuple):
 
 
 class Binding(NamedTuple):
-    task: Task
+    fiber: Fiber
     item: int | None = None  # Which of the names in `q, r: ...` it is.
 
 

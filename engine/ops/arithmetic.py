@@ -123,7 +123,7 @@ _unary("rsqrt", "`1 / sqrt(x)`.")
 def reciprocal(x: Tensor) -> Tensor:
     """`1 / x`."""
     x = e.typed(x, FLOATS)
-    return composite(1 / x, [x], _reciprocal_gradient)
+    return composite("reciprocal", 1 / x, [x], _reciprocal_gradient)
 
 
 def _reciprocal_gradient(g: Tensor, out: Tensor, x: Tensor) -> list[Tensor]:
@@ -162,7 +162,7 @@ def asinh(x: Tensor) -> Tensor:
     # x * x / (1 + sqrt(1 + x * x)), in terms that do not overflow.
     excess = size / (1 / size + e.sqrt(1 + 1 / (size * size)))
     result = e.elementwise("sign", x) * e.elementwise("log1p", size + excess)
-    return composite(result, [x], lambda g, out, x: [g / e.elementwise("cosh", out)])
+    return composite("asinh", result, [x], lambda g, out, x: [g / e.elementwise("cosh", out)])
 
 
 @op(adapts=True)
@@ -170,7 +170,7 @@ def acosh(x: Tensor) -> Tensor:
     """The inverse hyperbolic cosine."""
     x = e.typed(x, FLOATS)
     result = e.elementwise("log1p", x - 1 + e.sqrt(x - 1) * e.sqrt(x + 1))
-    return composite(result, [x], lambda g, out, x: [g / e.elementwise("sinh", out)])
+    return composite("acosh", result, [x], lambda g, out, x: [g / e.elementwise("sinh", out)])
 
 
 @op(adapts=True)

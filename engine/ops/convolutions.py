@@ -8,6 +8,7 @@ from tfl.engine.ops.arguments import DataFormat, Ints, Padding, Sizes
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.shapes import padding_pairs
 from tfl.engine.program import primitives as p
+from tfl.engine.program.attributes import Sliding
 from tfl.engine.program.dims import (
     Shape,
     at_least,
@@ -52,7 +53,7 @@ class Layout:
 
     def sliding(
         self, x: Tensor, window: Sequence[int], strides: Ints | None, padding: Padding, dilations: Ints | None = None
-    ) -> tuple[p.Sliding, Shape]:
+    ) -> tuple[Sliding, Shape]:
         """How a window moves over channels-last images, and how many places it takes along each axis."""
         steps, gaps = self.per_axis(strides, "strides"), self.per_axis(dilations, "dilations")
         require(0 not in window, "needs a window that is not empty")
@@ -64,7 +65,7 @@ class Layout:
                 at_least((n - 1) * step + span - length, 0)
                 for n, (length, span, step) in zip(counts, axes, strict=True)
             ]
-            return p.Sliding(steps, gaps, tuple((n // 2, n - n // 2) for n in needed)), tuple(counts)
+            return Sliding(steps, gaps, tuple((n // 2, n - n // 2) for n in needed)), tuple(counts)
         pairs = [(0, 0)] * x.rank if padding == "VALID" else padding_pairs(padding, x)
         require(pairs[0] == pairs[self.channels] == (0, 0), "cannot pad the batch or the channels")
         pairs = [pairs[axis] for axis in self.spatial]
@@ -77,7 +78,7 @@ class Layout:
             x,
             help="use padding=SAME",
         )
-        return p.Sliding(steps, gaps, tuple(pairs)), tuple(counts)
+        return Sliding(steps, gaps, tuple(pairs)), tuple(counts)
 
 
 def _operands(images: Tensor, filters: Tensor, rank: int) -> list[Tensor]:

@@ -84,7 +84,7 @@ def mark_kernels(op: Op, arguments: Mapping[str, Any], result: Tensor) -> Tensor
         return result
     dtype = next((x.dtype for x in tensors.values() if not x.weak and x.dtype.kind != "b"), result.dtype)
     operands = [adapt(x, dtype) if x.weak else x for x in tensors.values()]
-    return p.composite(result, [result, *operands], _Mark(op, list(tensors), settings))
+    return p.composite("kernel", result, [result, *operands], _Mark(op, list(tensors), settings))
 
 
 def has_kernels(program: Program) -> bool:

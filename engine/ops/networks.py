@@ -34,14 +34,14 @@ _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 @op
 def relu(features: Tensor) -> Tensor:
     """`maximum(features, 0)`. NaN is passed on."""
-    return p.composite(maximum(features, 0), [features], lambda g, out, x: [select(out > 0, g, 0)])
+    return p.composite("relu", maximum(features, 0), [features], lambda g, out, x: [select(out > 0, g, 0)])
 
 
 @op
 def relu6(features: Tensor) -> Tensor:
     """`relu`, capped at 6."""
     capped = minimum(maximum(features, 0), 6)
-    return p.composite(capped, [features], lambda g, out, x: [select((out > 0) & (out < 6), g, 0)])
+    return p.composite("relu6", capped, [features], lambda g, out, x: [select((out > 0) & (out < 6), g, 0)])
 
 
 @op
@@ -56,7 +56,7 @@ def elu(features: Tensor) -> Tensor:
     """`features` where it is positive, and `exp(features) - 1` elsewhere."""
     x = typed(features, FLOATS)
     return p.composite(
-        select(x < 0, elementwise("expm1", x), x), [x], lambda g, out, x: [select(out < 0, g * (out + 1), g)]
+        "elu", select(x < 0, elementwise("expm1", x), x), [x], lambda g, out, x: [select(out < 0, g * (out + 1), g)]
     )
 
 
@@ -76,7 +76,9 @@ def _gelu_gradient(g: Tensor, out: Tensor, x: Tensor) -> list[Tensor]:
 @p.in_float32
 def _gelu(x: Tensor, approximate: bool) -> Tensor:
     if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u).
-        return p.composite(x * sigmoid(x * (_GELU_SCALE * (1 + _GELU_CUBIC * (x * x)))), [x], _gelu_gradient)
+        return p.composite(
+            "approximate_gelu", x * sigmoid(x * (_GELU_SCALE * (1 + _GELU_CUBIC * (x * x)))), [x], _gelu_gradient
+        )
     return 0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5)))
 
 
@@ -97,7 +99,9 @@ def sigmoid(x: Tensor) -> Tensor:
 def softplus(features: Tensor) -> Tensor:
     """`log(1 + exp(features))`, without overflow."""
     x = typed(features, FLOATS)
-    return p.composite(maximum(x, 0) + elementwise("log1p", exp(-absolute(x))), [x], lambda g, out, x: [g * sigmoid(x)])
+    return p.composite(
+        "softplus", maximum(x, 0) + elementwise("log1p", exp(-absolute(x))), [x], lambda g, out, x: [g * sigmoid(x)]
+    )
 
 
 def _shifted(x: Tensor, axis: int) -> Tensor:
@@ -108,7 +112,9 @@ def _shifted(x: Tensor, axis: int) -> Tensor:
 def probabilities(x: Tensor, axis: int) -> Tensor:
     powers = exp(_shifted(x, axis))
     result = powers * (1 / p.total(powers, [axis], keepdims=True))
-    return p.composite(result, [x], lambda g, out, x: [(g - p.total(g * out, [axis], keepdims=True)) * out])
+    return p.composite(
+        "softmax", result, [x], lambda g, out, x: [(g - p.total(g * out, [axis], keepdims=True)) * out], axis=axis
+    )
 
 
 @p.in_float32
@@ -122,7 +128,9 @@ def log_probabilities(x: Tensor, axis: int, exact_near_0: bool = False) -> Tenso
         result = shifted - elementwise("log1p", tops - 1 + rest)
     else:
         result = shifted - log(p.total(exp(shifted), [axis], keepdims=True))
-    return p.composite(result, [x], lambda g, out, x: [g - p.total(g, [axis], keepdims=True) * exp(out)])
+    return p.composite(
+        "log_softmax", result, [x], lambda g, out, x: [g - p.total(g, [axis], keepdims=True) * exp(out)], axis=axis
+    )
 
 
 @op
@@ -204,7 +212,9 @@ def layer_normalization(x: Tensor, scale: Tensor, offset: Tensor, epsilon: Tenso
 @p.in_float32
 def _rows_normalized(x: Tensor, scale: Tensor, offset: Tensor, epsilon: Tensor) -> Tensor:
     axes = [x.rank - 1]
-    return _normalized(x, p.mean(x, axes, True), variance(x, axes, True), offset, scale, epsilon)
+    x, scale, offset, epsilon = same_type(x, scale, offset, epsilon)
+    result = _normalized(x, p.mean(x, axes, True), variance(x, axes, True), offset, scale, epsilon)
+    return p.composite("layer_norm", result, [x, scale, offset, epsilon])
 
 
 @op

@@ -61,7 +61,7 @@ def define_op(
             f"{key.upper()}_{i}": n for key, x in zip(operands, inputs, strict=True) for i, n in enumerate(x.shape)
         }
         (result,) = call(Callee(name, kernels, opencl, macros), inputs, [like])
-        return p.composite(result, inputs, functools.partial(_gradients, name, gradient, settings))
+        return p.composite(f"plugin:{name}", result, inputs, functools.partial(_gradients, name, gradient, settings))
 
     emit.__doc__ = function.__doc__
     emit.__signature__ = inspect.Signature([_annotated(parameter) for parameter in parameters])  # type: ignore[attr-defined]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from tfl.engine.ops.arguments import DataFormat, Ints, Padding
 from tfl.engine.ops.convolutions import Layout
@@ -39,6 +40,9 @@ class _Pool:
     def windows(self, x: Tensor, fill: float = 0) -> Tensor:
         return spatial_windows(x, self.window, self.counts, self.sliding, fill)
 
+    def named(self, name: str, result: Tensor, x: Tensor, rule: Callable[..., list[Tensor]] | None = None) -> Tensor:
+        return p.composite(name, result, [x], rule, window=self.window, sliding=self.sliding)
+
     def gradient_to_first_maximum(self, g: Tensor, out: Tensor, x: Tensor) -> list[Tensor]:
         windows = self.windows(x, lowest(x.dtype))
         kept = p.kept_shape(windows.shape, self.taps)
@@ -64,7 +68,7 @@ def max_pool(
     pool = _Pool(input, ksize, strides, padding, data_format, dilations)
     x = pool.layout.inward(settle(typed(input, NUMBERS)))
     result = p.reduce(pool.windows(x, lowest(x.dtype)), "maximum", pool.taps)
-    return pool.layout.outward(p.composite(result, [x], pool.gradient_to_first_maximum))
+    return pool.layout.outward(pool.named("max_pool", result, x, pool.gradient_to_first_maximum))
 
 
 @op
@@ -110,6 +114,6 @@ def avg_pool(
 @p.in_float32
 def _average(x: Tensor, pool: _Pool) -> Tensor:
     if all(pair == (0, 0) for pair in pool.sliding.padding):
-        return p.mean(pool.windows(x), pool.taps)
+        return pool.named("avg_pool", p.mean(pool.windows(x), pool.taps), x)
     inside = p.full((1, *x.shape[1:-1], 1), 1, x.dtype)
-    return p.total(pool.windows(x), pool.taps) / p.total(pool.windows(inside), pool.taps)
+    return pool.named("avg_pool", p.total(pool.windows(x), pool.taps) / p.total(pool.windows(inside), pool.taps), x)

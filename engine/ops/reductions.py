@@ -81,7 +81,7 @@ def variance(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
         return [scale * (x - p.mean(x, axes, keepdims=True))]
 
     deviation = x - p.mean(x, axes, keepdims=True)
-    return p.composite(p.mean(deviation * deviation, axes, keepdims), [x], gradient)
+    return p.composite("variance", p.mean(deviation * deviation, axes, keepdims), [x], gradient, axes=axes)
 
 
 @op
@@ -108,7 +108,7 @@ def root(total: Tensor, order: float) -> Tensor:
         is_zero = equal(total, 0)
         return [select(is_zero, 0, g / (order * select(is_zero, 1, out) ** (order - 1)))]
 
-    return p.composite(sqrt(total) if order == 2 else total ** (1 / order), [total], gradient)
+    return p.composite("root", sqrt(total) if order == 2 else total ** (1 / order), [total], gradient, order=order)
 
 
 @op

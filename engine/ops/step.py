@@ -15,7 +15,7 @@ from tfl.engine.program.dtypes import FLOAT64, INT64, UINT32, Array
 from tfl.engine.program.elementwise import stop_gradient
 from tfl.engine.program.errors import OpError
 from tfl.engine.program.ir import Origin, Tensor, current_origin
-from tfl.engine.program.primitives import composite
+from tfl.engine.program.primitives import standing_for
 from tfl.graphio.syntax.expressions import OPTIMIZER_NAME
 
 _write_order = itertools.count()
@@ -122,7 +122,7 @@ class Step:
         for variable, value in values.items():
             value = stop_gradient(value)
             if in_loop:  # A gradient cannot name a tensor in a body, so what reaches this one counts for the variable.
-                value = composite(value, [variable.start], lambda gradient, *_: [gradient])
+                value = standing_for(value, variable.start)
             else:
                 variable.written.append(value)
             value.origin = variable.start.origin

@@ -26,7 +26,7 @@ def due_updates(graph: Graph) -> list[Node]:
     return [runner.node.inputs[0].node for phase in phases for runner in phase.also]
 
 
-def prepare(graph: Graph, prunes: bool, fast_math: bool, frozen: Mapping[str, Array] | None) -> Rewriter:
+def normalized(graph: Graph, prunes: bool, fast_math: bool, frozen: Mapping[str, Array] | None) -> Rewriter:
     """With `frozen` values, the variables become those constants and training goes."""
     if frozen is not None:
         graph.document.train, graph.settings = None, []

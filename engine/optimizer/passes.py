@@ -10,7 +10,7 @@ from tfl.engine.graph.nodes import Graph, Node, in_order, is_automatic, refs_in
 from tfl.engine.graph.objective import updates_for
 from tfl.engine.optimizer.algebra import EXACT, FAST_MATH, apply_rules
 from tfl.engine.optimizer.constants import TENSOR_KINDS, fold
-from tfl.engine.optimizer.normal_form import prepare
+from tfl.engine.optimizer.normal_form import normalized
 from tfl.engine.optimizer.products import fold_batch_norm, order_matmuls
 from tfl.engine.optimizer.redundancy import merge_common, prune
 from tfl.engine.optimizer.rewriter import Rewriter
@@ -57,7 +57,7 @@ def optimize(
     """Rewrites `graph` in place."""
     outputs, named = graph.outputs, _named_by_file(graph)
     originals = {name: node.op.name for name, node in named.items()}
-    r, changes = prepare(graph, "prune" in passes, "fast-math" in passes, frozen), Counter(dict.fromkeys(passes, 0))
+    r, changes = normalized(graph, "prune" in passes, "fast-math" in passes, frozen), Counter(dict.fromkeys(passes, 0))
     changes.update({"prune": len(set(named.values()) - set(r.nodes))} if "prune" in passes else {})
     sizes = _only_sizes(r, named)
     with r.tracer.active():

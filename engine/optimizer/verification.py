@@ -5,10 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 
-from tfl.engine.graph.nodes import Graph
+from tfl.engine.graph.nodes import Graph, Ref, in_order, unfed
 from tfl.engine.graph.objective import build_objective
-from tfl.engine.program.dims import format_shape
+from tfl.engine.graph.tracer import dependencies
+from tfl.engine.program.dims import dimension_name, format_shape, is_symbolic
 from tfl.engine.program.dtypes import Array
+from tfl.engine.runtime.feeds import declared_shape
 from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.step_program import Mode
 from tfl.engine.tools.comparison import Difference, Tolerance, describe_difference, first_difference
@@ -51,13 +53,28 @@ def _other_sizes(graph: Graph, dims: Mapping[str, int]) -> list[dict[str, int]]:
     return [sizes for sizes in distinct.values() if sizes != usual]
 
 
+def _inputs_for_outputs(
+    session: Session, feeds: Mapping[str, Array], sizes: Mapping[str, int], mode: Mode
+) -> dict[Ref, Array]:
+    """A placeholder with a `null` size gets one even if only its shape is used, since nothing else gives that size."""
+    graph, fed = session.graph, session.conformed(feeds)
+    outputs = [graph.require(name, "outputs") for name in graph.outputs]
+    unsized = [
+        Ref(node)
+        for node in in_order(unfed(outputs, fed), lambda node: dependencies(node, fed))
+        if node.op.name == "placeholder"
+        and any(is_symbolic(size) and not dimension_name(size) for size in declared_shape(Ref(node)) or ())
+    ]
+    return generate_inputs(graph, outputs + unsized, fed, sizes, mode, session.seed)
+
+
 def _compare_outputs(
     before: Session, after: Session, feeds: Mapping[str, Array], sizes: Mapping[str, int]
 ) -> Difference | None:
     graph, mode = before.graph, Mode(sizes=tuple(sizes.items()))
     outputs = [graph.require(name, "outputs") for name in graph.outputs]
     try:
-        made = generate_inputs(graph, outputs, before.conformed(feeds), sizes, mode, before.seed)
+        made = _inputs_for_outputs(before, feeds, sizes, mode)
         _afresh(before).evaluate(outputs, made, mode)
     except TflError:  # The graph as written does not take these sizes.
         return None
@@ -77,13 +94,8 @@ def _compare_steps(
     objectives = (
         [build_objective(s.graph, check_loss=False) for s in (before, after)] if after.graph.document.train else []
     )
-    fetches = [graph.require(name, "outputs") for name in graph.outputs] + (
-        objectives[0].all_fetches if objectives else []
-    )
     sizes = tuple(dimension_sizes(graph, dims).items())
-    made = generate_inputs(
-        graph, fetches[: len(graph.outputs)], before.conformed(feeds), dims, Mode(sizes=sizes), before.seed
-    )
+    made = _inputs_for_outputs(before, feeds, dims, Mode(sizes=sizes))
     made = (
         generate_inputs(graph, objectives[0].all_fetches, made, dims, Mode(True, sizes=sizes), before.seed)
         if objectives

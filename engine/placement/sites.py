@@ -57,7 +57,8 @@ def estimated_seconds(instr: Instr, rates: Rates) -> float:
     if bodies(instr):
         once = max(sum(estimated_seconds(inner, rates) for inner in body.instrs) for body in bodies(instr))
         return cost.iterations(instr) * once
-    if instr.prim in cost.VIEWS:
+    if instr.prim.needs_no_kernel:
         return rates.instruction_us / 1e6 * bool(instr.inputs)
-    moved = sum(tensor.nbytes for tensor in (*instr.inputs[instr.prim == "take" :], *instr.outputs))
+    read = instr.inputs[1:] if instr.prim == "take" else instr.inputs  # Only some rows of a table are read.
+    moved = sum(tensor.nbytes for tensor in (*read, *instr.outputs))
     return rates.instruction_us / 1e6 + max(moved / rates.gb_per_s, cost.contraction_flops(instr) / rates.gflops) / 1e9

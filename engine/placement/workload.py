@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from tfl.engine.graph.nodes import Body, Graph, Node, placed_with
 from tfl.engine.program import cost
 from tfl.engine.program.ir import Instr, Origin, Tensor, bodies
-from tfl.engine.runtime.partition import SOURCES
 from tfl.engine.runtime.segments import Item, rough_seconds
 from tfl.engine.runtime.simplified_step import Simplified
 
@@ -70,7 +69,7 @@ class Workload:
             Item(
                 set(task.needs.values()),
                 sum(map(rough_seconds, task.instrs)),
-                all(i.prim in cost.VIEWS for i in task.instrs),
+                all(i.prim.needs_no_kernel for i in task.instrs),
             )
             for task in self.tasks
         ]
@@ -82,7 +81,7 @@ class Workload:
             self.tasks.append(Task(self._group(node), node))
         for node in self.step.variables.written.values():
             self._group(node)
-        for instr in (instr for instr in program.instrs if instr.prim not in SOURCES):
+        for instr in (instr for instr in program.instrs if not instr.prim.is_source):
             if not (self.tasks and self.tasks[-1].instrs and self.tasks[-1].origin is instr.origin):
                 self.tasks.append(Task(self._group(instr.origin), instr.origin))
             index, task = len(self.tasks) - 1, self.tasks[-1]
@@ -102,4 +101,4 @@ class Workload:
 
 def held_bytes(tensor: Tensor) -> int:
     """On the device that makes it."""
-    return 0 if tensor.prim in cost.VIEWS else tensor.nbytes
+    return 0 if tensor.prim and tensor.prim.needs_no_kernel else tensor.nbytes

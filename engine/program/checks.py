@@ -41,10 +41,10 @@ class Checks:
     def status(self) -> Tensor | None:
         return first_failure(self.statuses) if self.statuses else None
 
-    def explain(self, status: int) -> tuple[Check, str]:
-        check = self.described[(status >> DETAIL_BITS) - 1]
-        detail = (status & (2**DETAIL_BITS - 1)) - _DETAIL_OFFSET
-        return check, check.message.replace(DETAIL, str(detail)) if check.has_detail else check.message
+
+def decoded(status: int) -> tuple[int, int]:
+    """Which of the described checks failed, and the offending value."""
+    return (status >> DETAIL_BITS) - 1, (status & (2**DETAIL_BITS - 1)) - _DETAIL_OFFSET
 
 
 # None while ops are only being checked, or traced for their shapes.

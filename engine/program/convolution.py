@@ -6,15 +6,17 @@ import math
 from collections.abc import Sequence
 
 from tfl.engine.program import primitives as p
+from tfl.engine.program.attributes import Convolution, Sliding
 from tfl.engine.program.ir import Instr, Tensor, copy_instr
+from tfl.engine.program.traits import Kind, names_of
 
 # Labels. Positions along spatial axis i are 10 + i, and filter taps 20 + i.
 _BATCH, _GROUP, _CHANNEL, _FILTER = range(4)
-CONVOLUTIONS = ("conv", "conv_input_grad", "conv_filter_grad")
+CONVOLUTIONS = names_of(Kind.CONVOLUTION)
 
 
 def spatial_windows(
-    x: Tensor, sizes: Sequence[int], counts: Sequence[int], sliding: p.Sliding, fill: float = 0
+    x: Tensor, sizes: Sequence[int], counts: Sequence[int], sliding: Sliding, fill: float = 0
 ) -> Tensor:
     """Images as [batch, position, tap, position, tap, ..., channels]."""
     x = p.pad(x, [(0, 0), *sliding.padding, (0, 0)], fill)
@@ -23,7 +25,7 @@ def spatial_windows(
     return x
 
 
-def merge_windows(x: Tensor, shape: Sequence[int], sliding: p.Sliding) -> Tensor:
+def merge_windows(x: Tensor, shape: Sequence[int], sliding: Sliding) -> Tensor:
     """The transpose of `spatial_windows`, giving images of `shape`."""
     for i, (before, after) in reversed(list(enumerate(sliding.padding))):
         x = p.overlap_add(x, 1 + 2 * i, before + shape[1 + i] + after, sliding.strides[i], sliding.dilations[i])
@@ -34,7 +36,7 @@ def merge_windows(x: Tensor, shape: Sequence[int], sliding: p.Sliding) -> Tensor
 class _Layout:
     """The labels of the three tensors, whose last axes are split by group."""
 
-    def __init__(self, sliding: p.Sliding) -> None:
+    def __init__(self, sliding: Sliding) -> None:
         spatial = range(len(sliding.strides))
         self.groups = sliding.groups
         self.positions, self.taps = [10 + i for i in spatial], [20 + i for i in spatial]
@@ -46,19 +48,19 @@ class _Layout:
         return p.reshape(x, (*x.shape[:-1], self.groups, x.shape[-1] // self.groups))
 
 
-def _forward(x: Tensor, w: Tensor, shape: Sequence[int], sliding: p.Sliding) -> Tensor:
+def _forward(x: Tensor, w: Tensor, shape: Sequence[int], sliding: Sliding) -> Tensor:
     at = _Layout(sliding)
     patches = at.grouped(spatial_windows(x, w.shape[:-2], shape[1:-1], sliding))
     return p.reshape(p.dot(patches, at.grouped(w), at.windows, at.filters, at.result), shape)
 
 
-def _filter_gradient(x: Tensor, dy: Tensor, shape: Sequence[int], sliding: p.Sliding) -> Tensor:
+def _filter_gradient(x: Tensor, dy: Tensor, shape: Sequence[int], sliding: Sliding) -> Tensor:
     at = _Layout(sliding)
     patches = at.grouped(spatial_windows(x, shape[:-2], dy.shape[1:-1], sliding))
     return p.reshape(p.dot(patches, at.grouped(dy), at.windows, at.result, at.filters), shape)
 
 
-def _input_gradient(dy: Tensor, w: Tensor, shape: Sequence[int], sliding: p.Sliding) -> Tensor:
+def _input_gradient(dy: Tensor, w: Tensor, shape: Sequence[int], sliding: Sliding) -> Tensor:
     at = _Layout(sliding)
     spans = [(size - 1) * dilation for size, dilation in zip(w.shape, sliding.dilations, strict=False)]
     padding = tuple((span - before, span - after) for span, (before, after) in zip(spans, sliding.padding, strict=True))
@@ -81,8 +83,8 @@ _EXPANSIONS = {"conv": _forward, "conv_input_grad": _input_gradient, "conv_filte
 
 def expand_convolution(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
     """A rewrite that expands convolutions and leaves all else as it is."""
-    if instr.prim not in _EXPANSIONS:
+    if not instr.prim.is_convolution:
         return copy_instr(instr, inputs)
     if any(tensor.size == 0 for tensor in (*inputs, instr.output)):
         return [p.zeros_like(instr.output)]
-    return [_EXPANSIONS[instr.prim](inputs[0], inputs[1], instr.output.shape, instr.attrs["sliding"])]
+    return [_EXPANSIONS[instr.prim](inputs[0], inputs[1], instr.output.shape, instr.typed(Convolution)["sliding"])]

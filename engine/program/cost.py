@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 
+from tfl.engine.program.attributes import Dot
 from tfl.engine.program.ir import Instr, Program, bodies
-
-# These make no new memory on any device.
-VIEWS = ("constant", "iota", "reshape", "transpose", "broadcast", "slice", "split", "windows")
-_FREE = (*VIEWS, "pad", "concat", "take", "cast", "identity", "stop_gradient", "composite")
+from tfl.engine.program.traits import Kind
 
 
 def contraction_flops(instr: Instr) -> int:
     if instr.prim == "dot":
-        labels = instr.attrs["labels"][0] + instr.attrs["labels"][1]
-        return 2 * math.prod(dict(zip(labels, instr.inputs[0].shape + instr.inputs[1].shape, strict=True)).values())
+        left, right, _ = instr.typed(Dot)["labels"]
+        return 2 * math.prod(
+            dict(zip(left + right, instr.inputs[0].shape + instr.inputs[1].shape, strict=True)).values()
+        )
     match instr.prim, (*instr.inputs, instr.output):
         case ("conv", (_, filters, result)) | ("conv_input_grad", (result, filters, _)):
             return 2 * result.size * math.prod(filters.shape[:-1])
@@ -31,7 +31,7 @@ def iterations(instr: Instr) -> int:
 def instr_flops(instr: Instr) -> int:
     if bodies(instr):
         return iterations(instr) * max(map(flops, bodies(instr)))
-    if instr.prim in _FREE:
+    if instr.prim.kind in (Kind.SOURCE, Kind.VIEW, Kind.COPY, Kind.MARKER) or instr.prim == "cast":
         return 0
     return contraction_flops(instr) or max(tensor.size for tensor in (*instr.inputs[:1], instr.output))
 
@@ -49,7 +49,7 @@ def peak_bytes(program: Program) -> tuple[int, Instr | None]:
     largest, maker = 0, None
     for instr in program.instrs:
         for output in instr.outputs:
-            held[output] = output.nbytes if instr.prim not in VIEWS[2:] or output in outputs else 0
+            held[output] = output.nbytes if not instr.prim.is_view or output in outputs else 0
             now += held[output]
             # A view takes no memory, but one larger than any memory would take for ever to read.
             if output.nbytes > largest and (held[output] or instr.prim == "broadcast"):

@@ -26,7 +26,7 @@ def prune_loops(program: Program) -> Program:
             return copy_instr(instr, inputs)
         new_bodies, keep_inputs, keep_outputs = plans[instr]
         attrs = {**instr.attrs, "bodies": new_bodies}
-        carried, sliced = attrs.get("carried", 0), attrs.get("sliced", 0)
+        carried, sliced = instr.carried, instr.sliced
         counts = {"carried": sum(keep_inputs[:carried]), "sliced": sum(keep_inputs[carried : carried + sliced])}
         attrs |= {key: count for key, count in counts.items() if key in attrs}
         outputs = [output.like() for output in instr.outputs]
@@ -38,7 +38,7 @@ def prune_loops(program: Program) -> Program:
 
 def _plan(instr: Instr, needed: list[bool]) -> tuple[list[Program], list[bool], list[bool]]:
     """The pruned bodies, and which operands and results stay."""
-    carried = instr.attrs.get("carried", 0)
+    carried = instr.carried
     if instr.prim == "while":
         needed[0] = True
     while True:  # A carried value is needed if anything needed reads it, in any later iteration.

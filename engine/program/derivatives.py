@@ -12,6 +12,7 @@ from typing import Any
 
 from tfl.engine.program import decompositions
 from tfl.engine.program import primitives as p
+from tfl.engine.program.attributes import Labels, Sliding
 from tfl.engine.program.elementwise import cast, elementwise, equal, exp, log, maximum, rsqrt, select
 from tfl.engine.program.ir import Tensor
 
@@ -90,7 +91,7 @@ def _scatter(g: Tensor, out: Tensor, updates: Tensor, indices: Tensor, kind: str
     return [select(wins, g / maximum(over_row(cast(wins, g.dtype)), 1), 0)]
 
 
-def _dot(g: Tensor, out: Tensor, a: Tensor, b: Tensor, labels: tuple[p.Labels, ...]) -> Gradients:
+def _dot(g: Tensor, out: Tensor, a: Tensor, b: Tensor, labels: tuple[Labels, ...]) -> Gradients:
     left, right, result = labels
     return p.dot(g, b, result, right, left), p.dot(a, g, left, result, right)
 
@@ -103,22 +104,22 @@ def _overlap_add(g: Tensor, out: Tensor, x: Tensor, axis: int, stride: int, dila
     return [p.windows(g, axis, x.shape[axis], x.shape[axis + 1], stride, dilation)]
 
 
-def _conv(g: Tensor, out: Tensor, x: Tensor, w: Tensor, sliding: p.Sliding) -> Gradients:
+def _conv(g: Tensor, out: Tensor, x: Tensor, w: Tensor, sliding: Sliding) -> Gradients:
     return p.convolution(g, w, "conv_input_grad", x.shape, sliding), p.convolution(
         x, g, "conv_filter_grad", w.shape, sliding
     )
 
 
-def _conv_input_grad(g: Tensor, out: Tensor, dy: Tensor, w: Tensor, sliding: p.Sliding) -> Gradients:
+def _conv_input_grad(g: Tensor, out: Tensor, dy: Tensor, w: Tensor, sliding: Sliding) -> Gradients:
     return p.convolution(g, w, "conv", dy.shape, sliding), p.convolution(g, dy, "conv_filter_grad", w.shape, sliding)
 
 
-def _conv_filter_grad(g: Tensor, out: Tensor, x: Tensor, dy: Tensor, sliding: p.Sliding) -> Gradients:
+def _conv_filter_grad(g: Tensor, out: Tensor, x: Tensor, dy: Tensor, sliding: Sliding) -> Gradients:
     return p.convolution(dy, g, "conv_input_grad", x.shape, sliding), p.convolution(x, g, "conv", dy.shape, sliding)
 
 
-def _composite(g: Tensor, out: Tensor, result: Tensor, *inputs: Tensor, rule: Any) -> Gradients:
-    return [None, *rule(g, out, *inputs)]
+def _composite(g: Tensor, out: Tensor, result: Tensor, *inputs: Tensor, rule: Any, **_: Any) -> Gradients:
+    return [None, *rule(g, out, *inputs)] if rule else [g]
 
 
 DERIVATIVES: dict[str, Callable[..., Gradients]] = {

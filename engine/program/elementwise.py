@@ -25,37 +25,20 @@ from tfl.engine.program.dtypes import (
 from tfl.engine.program.errors import OpError, require_family, type_name
 from tfl.engine.program.ir import Operand, Tensor, bodies, constant, emit
 from tfl.engine.program.static_values import constant_value
+from tfl.engine.program.traits import PRIMITIVES, Kind, names_of
 
-_FLOAT_FUNCTIONS = (
-    *("divide", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "asin", "acos", "atan"),
-    *("atan2", "sinh", "cosh", "tanh", "erf", "sigmoid", "floor", "ceil", "round"),
-)
-COMPARISONS = {
-    "equal": dtypes.ANYTHING,
-    "not_equal": dtypes.ANYTHING,
-    "less": dtypes.NUMBERS,
-    "less_equal": dtypes.NUMBERS,
-}
-# What each function accepts. Its result has the operands' type, or is boolean for a comparison.
-FUNCTIONS: dict[str, Family] = {
-    "add": dtypes.NUMBERS_OR_STRINGS,
-    **dict.fromkeys(("subtract", "multiply", "floordiv", "floormod", "pow", "abs", "sign"), dtypes.NUMBERS),
-    **dict.fromkeys(("negative", "maximum", "minimum"), dtypes.NUMBERS),
-    **dict.fromkeys(_FLOAT_FUNCTIONS, dtypes.FLOATS),
-    **dict.fromkeys(("and", "or", "not"), dtypes.BOOLEANS),
-    **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor", "threefry"), dtypes.INTEGERS),
-    **dict.fromkeys(("left_shift", "right_shift"), dtypes.INTEGERS),  # By less than the type's width.
-    **COMPARISONS,
-}
-# All of these broadcast their operands as numpy does.
-ELEMENTWISE = frozenset({*FUNCTIONS, "select", "cast"})
+ELEMENTWISE = names_of(Kind.ELEMENTWISE)
 
 
 def elementwise(name: str, *operands: Operand) -> Tensor:
-    tensors = same_type(*operands, family=FUNCTIONS[name])
-    if name in COMPARISONS:
-        return emit(name, tensors, BOOL, broadcast_shape(tensors))
-    return emit(name, tensors, tensors[0].dtype, broadcast_shape(tensors), tensors[0].weak)
+    prim = PRIMITIVES[name]
+    tensors = same_type(*operands, family=prim.accepts or dtypes.ANYTHING)
+    if prim.compares:
+        return emit(prim, tensors, BOOL, broadcast_shape(tensors))
+    return emit(prim, tensors, tensors[0].dtype, broadcast_shape(tensors), tensors[0].weak)
+
+
+Tensor.elementwise = elementwise
 
 
 def equal(a: Operand, b: Operand) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tfl.engine.program import control
 from tfl.engine.program import primitives as p
+from tfl.engine.program.attributes import Scan, While
 from tfl.engine.program.derivatives import DERIVATIVES, Gradients
 from tfl.engine.program.elementwise import cast, identity
 from tfl.engine.program.errors import OpError
@@ -51,7 +52,7 @@ def backpropagate(outputs: Sequence[Tensor], seeds: Gradients, targets: Sequence
 
 
 def _differentiate(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gradients:
-    if instr.prim in _STRUCTURED:
+    if bodies(instr):
         reached = _reached_operands(instr, [gradient is not None for gradient in incoming])
         wanted = [is_wanted and is_reached for is_wanted, is_reached in zip(wanted, reached, strict=True)]
         return _STRUCTURED[instr.prim](instr, incoming, wanted) if any(wanted) else []
@@ -65,7 +66,7 @@ def _reached_operands(instr: Instr, reached: list[bool]) -> list[bool]:
 
     The others must get none at all. Zeros would not do, since zero times an infinite derivative is NaN.
     """
-    carried = instr.attrs.get("carried", 0)
+    carried = instr.carried
     while True:  # What reaches a state in one iteration reaches the result of the iteration before.
         flags = [any(pair) for pair in zip(*(_reached_inputs(body, reached) for body in bodies(instr)), strict=True)]
         states = [now or before for now, before in zip(flags[:carried], reached, strict=False)]
@@ -98,7 +99,7 @@ def _chosen(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
 
 def _cond_gradient(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gradients:
     def backward(taken: bool) -> list[Tensor]:
-        inputs = [identity(tensor) for tensor in instr.inputs[1:]]
+        inputs = [identity(tensor) for tensor in instr.body_operands]
         targets = _chosen(inputs, wanted[1:])
         return or_zeros(backpropagate(replay(bodies(instr)[not taken], inputs), incoming, targets), targets)
 
@@ -107,21 +108,21 @@ def _cond_gradient(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gra
 
 def _while_gradient(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gradients:
     """Differentiates the same loop written as a scan, whose spare iterations do nothing."""
-    if instr.attrs["limit"] is None:
+    if (limit := instr.typed(While)["limit"]) is None:
         raise OpError("cannot go through a while_loop that has no maximum_iterations", code="argument")
-    count = instr.attrs["carried"]
+    count = instr.carried
     inputs = [identity(tensor) for tensor in instr.inputs]
     since = next_serial()
     state = [tensor.like() for tensor in instr.outputs]
     after = control.branch(state[0], lambda going: replay(bodies(instr)[0], state + inputs[count:]) if going else state)
-    final, _ = control.scan(list(map(control.Carried, inputs, state, after)), [], [], instr.attrs["limit"], since)
+    final, _ = control.scan(list(map(control.Carried, inputs, state, after)), [], [], limit, since)
     return _spread(backpropagate(final, incoming, _chosen(inputs, wanted)), wanted)
 
 
 def _scan_gradient(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gradients:
     """A scan in the other direction, which redoes each iteration from what the forward one kept."""
-    (body,), carried = bodies(instr), instr.attrs["carried"]
-    varying = carried + instr.attrs["sliced"]
+    (body,), carried = bodies(instr), instr.carried
+    varying = carried + instr.sliced
     kept = dict(zip(body.outputs[carried:], instr.outputs[carried:], strict=True))
     since = next_serial()
     sliced = [
@@ -151,7 +152,7 @@ def _scan_gradient(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gra
         elif gradient:
             so_far = gradient.like()
             loop[i] = control.Carried(p.zeros_like(tensor), so_far, so_far + gradient)
-    length, reverse = instr.attrs["length"], not instr.attrs["reverse"]
+    length, reverse = instr.typed(Scan)["length"], not instr.typed(Scan)["reverse"]
     finals, stacks = control.scan(list(loop.values()), sliced, list(stacked), length, since, reverse)
     final, stack = dict(zip(loop, finals, strict=True)), dict(zip(stacked, stacks, strict=True))
     return [
@@ -170,7 +171,7 @@ def _replay_with_kept(
         if len(results) > 1 or instr.output not in kept:
             return results
         sliced.append(control.slice_of(kept[instr.output]))
-        return [p.composite(sliced[-1].parameter, results, lambda gradient, *_: [gradient])]
+        return [p.standing_for(sliced[-1].parameter, results[0])]
 
     return replay(body, inputs, rewrite)
 

@@ -12,12 +12,13 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from enum import IntEnum
-from typing import Any
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 
 from tfl.engine.program.dims import Shape, format_shape
 from tfl.engine.program.dtypes import Array, DType, dtype_name
+from tfl.engine.program.traits import Primitive, primitive
 from tfl.graphio.diagnostics import Location
 
 
@@ -44,9 +45,7 @@ class Known(IntEnum):
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:
     def apply(self: Tensor, other: Operand) -> Tensor:
-        from tfl.engine.program.elementwise import elementwise
-
-        return elementwise(name, other, self) if reflected else elementwise(name, self, other)
+        return Tensor.elementwise(name, other, self) if reflected else Tensor.elementwise(name, self, other)
 
     return apply
 
@@ -56,6 +55,8 @@ class Tensor:
 
     __slots__ = ("dtype", "known", "origin", "producer", "shape", "value", "weak")
     __array_ufunc__ = None  # So that numpy's scalars defer to the operators below.
+    # What those operators call. `elementwise.py` sets it, since that module needs this class.
+    elementwise: ClassVar[Callable[..., Tensor]]
 
     def __init__(self, dtype: DType, shape: Shape, weak: bool = False, known: Known = Known.WHEN_RUN) -> None:
         self.dtype = dtype
@@ -79,7 +80,7 @@ class Tensor:
         return self.size * self.dtype.itemsize
 
     @property
-    def prim(self) -> str | None:
+    def prim(self) -> Primitive | None:
         return self.producer.prim if self.producer else None
 
     def like(self) -> Tensor:
@@ -100,17 +101,14 @@ class Tensor:
     __and__, __or__ = _operator("and"), _operator("or")
 
     def __neg__(self) -> Tensor:
-        from tfl.engine.program.elementwise import elementwise
-
-        return elementwise("negative", self)
+        return Tensor.elementwise("negative", self)
 
     def __invert__(self) -> Tensor:
-        from tfl.engine.program.elementwise import elementwise
-
-        return elementwise("not", self)
+        return Tensor.elementwise("not", self)
 
 
 Operand = Tensor | float
+_Attributes = TypeVar("_Attributes")
 _serials = itertools.count()
 current_origin: ContextVar[Origin | None] = ContextVar("current_origin", default=None)
 
@@ -119,7 +117,7 @@ class Instr:
     __slots__ = ("attrs", "inputs", "origin", "outputs", "prim", "serial")
 
     def __init__(self, prim: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
-        self.prim = prim
+        self.prim = primitive(prim)
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
         self.attrs = attrs
@@ -133,6 +131,25 @@ class Instr:
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
+
+    def typed(self, attributes: type[_Attributes]) -> _Attributes:
+        """`attrs`, as the class from `attributes.py` that this primitive has in the table."""
+        return cast(_Attributes, self.attrs)
+
+    @property
+    def carried(self) -> int:
+        """How many of a loop's first operands and results are its state."""
+        return int(self.attrs.get("carried", 0))
+
+    @property
+    def sliced(self) -> int:
+        """How many operands, after the state, a scan takes one slice at a time."""
+        return int(self.attrs.get("sliced", 0))
+
+    @property
+    def body_operands(self) -> tuple[Tensor, ...]:
+        """The operands that the bodies' parameters stand for: all but a branch's predicate."""
+        return self.inputs[1:] if self.prim == "cond" else self.inputs
 
 
 def next_serial() -> int:

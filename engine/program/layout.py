@@ -60,7 +60,7 @@ def _to_channels_first(rank: int) -> Order:
 
 def _deciding(instr: Instr, inputs: list[Tensor]) -> list[Tensor]:
     """The inputs whose layout the result may take."""
-    if instr.prim in ELEMENTWISE:
+    if instr.prim.is_elementwise:
         return [x for x in inputs if x.shape == instr.output.shape]
     return inputs if instr.prim == "concat" else inputs[:1]
 

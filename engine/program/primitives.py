@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
+from tfl.engine.program.attributes import Sliding
 from tfl.engine.program.dims import Shape, broadcast_size, is_symbolic
 from tfl.engine.program.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType, index_type
 from tfl.engine.program.elementwise import cast
 from tfl.engine.program.ir import Instr, Tensor, constant, emit
 
-Labels = tuple[int, ...]
-Padding = tuple[tuple[int, int], ...]
 _P = ParamSpec("_P")
 
 
@@ -238,15 +237,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return dot(a, b, (*batch, 0, 1), (*batch, 1, 2), (*batch, 0, 2))
 
 
-class Sliding(NamedTuple):
-    """How a filter moves over images laid out as [batch, *spatial, channels]."""
-
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    padding: Padding
-    groups: int = 1
-
-
 @in_float32
 def convolution(a: Tensor, b: Tensor, prim: str, shape: Shape, sliding: Sliding) -> Tensor:
     """`conv` of images and filters, `conv_input_grad` of a gradient and filters, or `conv_filter_grad` of images
@@ -254,9 +244,21 @@ def convolution(a: Tensor, b: Tensor, prim: str, shape: Shape, sliding: Sliding)
     return _like(prim, a, shape, b, sliding=sliding)
 
 
-def composite(result: Tensor, inputs: Sequence[Tensor], rule: Callable[..., Sequence[Tensor | None]]) -> Tensor:
-    """`result`, with `rule(gradient, result, *inputs)` in place of the gradient that its own steps would give.
+def composite(
+    name: str,
+    result: Tensor,
+    inputs: Sequence[Tensor],
+    rule: Callable[..., Sequence[Tensor | None]] | None = None,
+    **settings: Any,
+) -> Tensor:
+    """`result`, marked as the function `name` of `inputs` and `settings`, for a stage that has that function whole.
 
-    The rule may be applied to a copy of the program, so it must use no tensors but those passed to it.
+    `rule(gradient, result, *inputs)` takes the place of the gradient that its own steps would give. It may be applied
+    to a copy of the program, so it must use no tensors but those passed to it.
     """
-    return _like("composite", result, result.shape, *inputs, rule=rule)
+    return _like("composite", result, result.shape, *inputs, name=name, settings=settings, rule=rule)
+
+
+def standing_for(value: Tensor, original: Tensor) -> Tensor:
+    """`value`, whose gradient goes to `original`."""
+    return composite("stand_in", value, [original], lambda gradient, *_: [gradient])

@@ -49,9 +49,8 @@ class _Printer:
         arguments = [self.names[tensor] for tensor in instr.inputs]
         if instr.prim == "constant" and instr.output.value is not None:
             arguments.append(_constant_text(instr.output.value))
-        arguments += [
-            f"{key}={_attribute_text(value)}" for key, value in instr.attrs.items() if key not in ("bodies", "rule")
-        ]
+        shown = {key: value for key, value in instr.attrs.items() if key not in ("bodies", "rule", "settings")}
+        arguments += [f"{key}={_attribute_text(value)}" for key, value in shown.items()]
         yield f"{self._declared(instr.outputs)} = {instr.prim}({', '.join(arguments)})" + _comment(instr)
         for body, title in zip(bodies(instr), _BODY_TITLES.get(instr.prim, ()), strict=True):
             yield from (_INDENT + line for line in self.lines(body, title))

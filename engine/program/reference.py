@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from tfl.engine.program import attributes as a
 from tfl.engine.program.dtypes import FLOAT64, INT32, STRING, Array, DType, reduction_identity
 from tfl.engine.program.ir import Instr
+from tfl.engine.program.traits import Kind, names_of
 
 Kernel = Callable[..., Any]
 
@@ -106,7 +108,7 @@ _FUNCTIONS: dict[str, Kernel] = {
     "sigmoid": _sigmoid,
     "threefry": _threefry,
     "select": _select,
-    **dict.fromkeys(("identity", "stop_gradient", "composite"), lambda x, *_: x),
+    **dict.fromkeys(names_of(Kind.MARKER), lambda x, *_: x),
 }
 
 
@@ -116,14 +118,20 @@ def _along(axis: int, start: int, count: int, step: int = 1) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, span)
 
 
+def _slice(instr: Instr, x: Array) -> Array:
+    at = instr.typed(a.Slice)
+    return np.asarray(x[_along(at["axis"], at["start"], instr.output.shape[at["axis"]], at["step"])])
+
+
 def _pad(instr: Instr, x: Array) -> Array:
-    result = np.full(instr.output.shape, instr.attrs["value"], x.dtype)
-    result[tuple(slice(start, start + size) for start, size in zip(instr.attrs["before"], x.shape, strict=True))] = x
+    result = np.full(instr.output.shape, instr.typed(a.Pad)["value"], x.dtype)
+    starts = instr.typed(a.Pad)["before"]
+    result[tuple(slice(start, start + size) for start, size in zip(starts, x.shape, strict=True))] = x
     return result
 
 
 def _split(instr: Instr, x: Array) -> list[Array]:
-    axis = instr.attrs["axis"]
+    axis = instr.typed(a.Along)["axis"]
     return np.split(x, list(itertools.accumulate(part.shape[axis] for part in instr.outputs[:-1])), axis)
 
 
@@ -136,20 +144,23 @@ def _take(instr: Instr, x: Array, indices: Array) -> Any:
 
 
 def _scatter(instr: Instr, updates: Array, indices: Array) -> Array:
-    result = np.full(instr.output.shape, reduction_identity(instr.attrs["kind"], updates.dtype), updates.dtype)
+    kind = instr.typed(a.Scatter)["kind"]
+    result = np.full(instr.output.shape, reduction_identity(kind, updates.dtype), updates.dtype)
     if result.size:
-        getattr(np, instr.attrs["kind"]).at(result, _rows(indices, len(result)), updates)
+        getattr(np, kind).at(result, _rows(indices, len(result)), updates)
     return result
 
 
 def _windows(instr: Instr, x: Array) -> Array:
-    axis, step = instr.attrs["axis"], x.strides[instr.attrs["axis"]]
-    strides = (*x.strides[:axis], step * instr.attrs["stride"], step * instr.attrs["dilation"], *x.strides[axis + 1 :])
+    at = instr.typed(a.Windows)
+    axis, step = at["axis"], x.strides[at["axis"]]
+    strides = (*x.strides[:axis], step * at["stride"], step * at["dilation"], *x.strides[axis + 1 :])
     return np.lib.stride_tricks.as_strided(x, instr.output.shape, strides, writeable=False)
 
 
 def _overlap_add(instr: Instr, x: Array) -> Array:
-    axis, stride, dilation = (instr.attrs[key] for key in ("axis", "stride", "dilation"))
+    at = instr.typed(a.Windows)
+    axis, stride, dilation = at["axis"], at["stride"], at["dilation"]
     result = np.zeros(instr.output.shape, x.dtype)
     for tap in range(x.shape[axis + 1]):
         result[_along(axis, tap * dilation, x.shape[axis], stride)] += np.moveaxis(x, axis + 1, 0)[tap]
@@ -157,7 +168,7 @@ def _overlap_add(instr: Instr, x: Array) -> Array:
 
 
 def _reduce(instr: Instr, x: Array) -> Any:
-    kind, axes = instr.attrs["kind"], instr.attrs["axes"]
+    kind, axes = instr.typed(a.Reduce)["kind"], instr.typed(a.Reduce)["axes"]
     function = getattr(np, kind)
     terms = math.prod(x.shape[axis] for axis in axes)
     if 1 < terms <= 9 and x.size > 4096:  # A pool's few taps: whole-array passes beat numpy's short inner loops.
@@ -170,14 +181,14 @@ def _reduce(instr: Instr, x: Array) -> Any:
 
 
 def _argsort(instr: Instr, x: Array) -> Array:
-    if not instr.attrs["descending"]:
+    if not instr.typed(a.Sort)["descending"]:
         return np.argsort(x, kind="stable").astype(INT32)
     return np.asarray(x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1], INT32)
 
 
 def dot_kernel(instr: Instr, matmul: Kernel = np.matmul) -> Kernel:
     """Lays both operands out as stacks of matrices, for BLAS."""
-    left, right, result = instr.attrs["labels"]
+    left, right, result = instr.typed(a.Dot)["labels"]
     if (left, right, result) == ((0, 1), (1, 2), (0, 2)):
         return matmul
     sizes = dict(zip(left + right, instr.inputs[0].shape + instr.inputs[1].shape, strict=True))
@@ -196,7 +207,7 @@ def dot_kernel(instr: Instr, matmul: Kernel = np.matmul) -> Kernel:
 
     of_a, of_b, made = as_matrices(left, rows, inner), as_matrices(right, inner, columns), batch + rows + columns
     shape, order = [sizes[label] for label in made], [made.index(label) for label in result]
-    return lambda a, b: matmul(of_a(a), of_b(b)).reshape(shape).transpose(order)
+    return lambda x, y: matmul(of_a(x), of_b(y)).reshape(shape).transpose(order)
 
 
 # Each takes its instruction, then the inputs' values.
@@ -207,9 +218,7 @@ _WITH_ATTRIBUTES: dict[str, Kernel] = {
     "reshape": lambda instr, x: x.reshape(instr.output.shape),
     "transpose": lambda instr, x: x.transpose(instr.attrs["order"]),
     "broadcast": lambda instr, x: np.broadcast_to(x, instr.output.shape),
-    "slice": lambda instr, x: x[
-        _along(instr.attrs["axis"], instr.attrs["start"], instr.output.shape[instr.attrs["axis"]], instr.attrs["step"])
-    ],
+    "slice": _slice,
     "pad": _pad,
     "concat": lambda instr, *parts: np.concatenate(parts, instr.attrs["axis"]),
     "split": _split,

@@ -12,7 +12,7 @@ from tfl.engine.program.channel_scales import fold_scales
 from tfl.engine.program.dead_results import prune_loops
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, can_skip_cast
-from tfl.engine.program.elementwise import ELEMENTWISE, broadcast_shape
+from tfl.engine.program.elementwise import broadcast_shape
 from tfl.engine.program.ir import (
     Instr,
     Program,
@@ -27,10 +27,8 @@ from tfl.engine.program.ir import (
 from tfl.engine.program.layout import defer_transposes, has_channels_first
 from tfl.engine.program.primitives import slice_axis
 from tfl.engine.program.reference import REFERENCE, kernel_for
+from tfl.engine.program.traits import primitive
 
-_MARKERS = ("identity", "stop_gradient", "composite")  # Only differentiation needs these.
-_MOVES = ("reshape", "transpose", "broadcast", "slice", "windows")
-_COMMUTATIVE = ("add", "multiply", "equal", "not_equal", "and", "or")
 _SMALL = 64  # Folding may make a constant this large out of smaller ones.
 
 
@@ -57,7 +55,7 @@ def _parts(split: Instr) -> list[tuple[Tensor, int]]:
 
 
 def _unmark(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
-    if instr.prim in _MARKERS:
+    if instr.prim.is_marker:
         return inputs[:1]
     return with_bodies(instr, inputs, [rewritten(body, _unmark) for body in bodies(instr)])
 
@@ -82,7 +80,7 @@ class Simplifier:
         self.seen: dict[Hashable, Sequence[Tensor]] = {}
 
     def rewrite(self, instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
-        if instr.prim in _MARKERS:
+        if instr.prim.is_marker:
             return inputs[:1]
         if instr.prim == "constant":
             return [self.constant(instr.output.value)]
@@ -97,8 +95,8 @@ class Simplifier:
 
     def _structure(self, instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Simplifies the bodies, which get their own copies of the scalar constants that they capture."""
-        operands = inputs[instr.prim == "cond" :]
-        fixed = instr.attrs.get("carried", 0) + instr.attrs.get("sliced", 0)
+        operands = inputs[len(inputs) - len(instr.body_operands) :]
+        fixed = instr.carried + instr.sliced
         new_bodies = []
         for body in bodies(instr):
             inner = Simplifier()
@@ -122,12 +120,12 @@ class Simplifier:
 
     def make(self, prim: str, inputs: Sequence[Tensor], like: Tensor, **attrs: Any) -> Tensor:
         """The simplest tensor that equals `prim` of `inputs`, which has the type and shape of `like`."""
-        if prim in ELEMENTWISE and any(tensor.prim == "broadcast" for tensor in inputs):
+        if primitive(prim).is_elementwise and any(tensor.prim == "broadcast" for tensor in inputs):
             # Work on the few distinct values, and repeat the result instead.
             inputs = [_operand(tensor) if tensor.prim == "broadcast" else tensor for tensor in inputs]
             return self.grown(self.make(prim, inputs, Tensor(like.dtype, broadcast_shape(inputs))), like.shape)
         if (
-            prim in _MOVES
+            primitive(prim).is_view
             and (source := _operand(inputs[0]) if inputs[0].prim == "broadcast" else None)
             and source.size == 1
         ):
@@ -148,7 +146,7 @@ class Simplifier:
         self, prim: str, inputs: Sequence[Tensor], like: Sequence[Tensor], attrs: dict[str, Any]
     ) -> Sequence[Tensor]:
         origin = current_origin.get()
-        operands = frozenset(inputs) if prim in _COMMUTATIVE and like[0].dtype.kind != "T" else tuple(inputs)
+        operands = frozenset(inputs) if primitive(prim).commutes and like[0].dtype.kind != "T" else tuple(inputs)
         key = (
             prim,
             operands,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,9 +38,13 @@ _COMPARING: dict[str, Callable[[Any, Any], Any]] = {
     "minimum": lambda a, b: a + b - _larger(a, b),
 }
 
-# A fed tensor gets its `value` only when something here asks for it. That marks the feeds which the program
-# has been specialised to, so that other feeds can change without building it again.
-fed_values: ContextVar[Mapping[Tensor, Array]] = ContextVar("fed_values")
+
+class FedValues(NamedTuple):
+    values: Mapping[Tensor, Array]
+    consulted: set[Tensor]  # The program is specialised to these. Other feeds can change without building it again.
+
+
+fed_values: ContextVar[FedValues | None] = ContextVar("fed_values", default=None)
 
 
 class _HasValue:
@@ -62,11 +66,13 @@ def evaluate(tensor: Tensor) -> Array | None:
 
 
 def _value(tensor: Tensor) -> Array:
-    if tensor.value is None:
-        tensor.value = fed_values.get({}).get(tensor)
-    if tensor.value is None:
+    if tensor.value is not None:
+        return tensor.value
+    fed = fed_values.get()
+    if fed is None or tensor not in fed.values:
         raise NotKnownYet
-    return tensor.value
+    fed.consulted.add(tensor)
+    return fed.values[tensor]
 
 
 def constant_value(tensor: Tensor) -> Array | None:
@@ -99,9 +105,8 @@ def _run(instr: Instr) -> list[Array]:
 def _run_symbolic(instr: Instr, values: list[Array]) -> list[Array]:
     if instr.prim == "cast" and instr.output.dtype.kind in "iu":
         return values
-    if instr.prim not in {*_SYMBOLIC, *_COMPARING} or (
-        instr.prim in ("take", "select") and values[instr.prim == "take"].dtype == object
-    ):
+    chooser = {"take": 1, "select": 0}.get(instr.prim)  # The operand that says which elements, and must be known.
+    if instr.prim not in {*_SYMBOLIC, *_COMPARING} or (chooser is not None and values[chooser].dtype == object):
         raise NotKnownYet
     if instr.prim == "reduce":
         results = getattr(np, instr.attrs["kind"]).reduce(values[0], instr.attrs["axes"])

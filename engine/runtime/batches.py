@@ -11,7 +11,8 @@ from tfl.engine.graph.nodes import Ref, error_at
 from tfl.engine.program.dims import format_shape, is_symbolic
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import bind_dimensions, conform, declared_shape, feed_target
-from tfl.engine.runtime.session import Session, Share
+from tfl.engine.runtime.session import Session
+from tfl.engine.runtime.signature import Share
 from tfl.engine.runtime.step_program import Mode
 from tfl.graphio.diagnostics import TflError
 
@@ -45,7 +46,7 @@ def run_in_batches(
     for start in range(0, max(count, 1), size):
         pieces = {ref: (*[slice(None)] * axis, slice(start, start + size)) for ref, axis in split.items()}
         values = {ref: conform(ref, value[pieces.get(ref, ...)]) for ref, value in fed.items()}
-        if written := session.prepare(refs, values, mode).lowered.written:
+        if written := session.prepare(refs, values, mode).signature.written:
             raise TflError(f"--batch-size cannot split a step that writes {written[0].name}", code="feed")
         parts.append(session.evaluate(refs, values, mode, Share(start, count)))
     session.step += 1

@@ -8,16 +8,16 @@ from typing import NamedTuple
 from tfl.engine.graph.device_names import DeviceName, parse_device
 from tfl.engine.graph.nodes import asked_device, error_at
 from tfl.engine.program.calls import callee_of
-from tfl.engine.program.cost import VIEWS, peak_bytes
+from tfl.engine.program.cost import peak_bytes
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, bodies
+from tfl.engine.program.verifier import verified
 from tfl.engine.runtime.dataflow import Dataflow, Segment, Transfer
 from tfl.engine.runtime.device import Device, Devices, Lifetimes, Remote, Stored, Timing
 from tfl.engine.runtime.segments import Item, cut, rough_seconds
 from tfl.graphio.diagnostics import TflError, byte_size, counted
 
-SOURCES = ("constant", "iota")  # Made again in each segment that uses them.
 _ANY = "any device"
 
 
@@ -84,9 +84,9 @@ class Plan:
         self.fallbacks: list[Instr] = []  # What the chosen device lacks.
         self.flow: Dataflow | None = None
         self._devices: dict[str, Device] = {}
-        instrs = [instr for instr in program.instrs if instr.prim not in SOURCES]
+        instrs = [instr for instr in program.instrs if not instr.prim.is_source]
         lanes = self._lanes(instrs)
-        sources = list(dict.fromkeys(tensor for tensor in program.outputs if tensor.prim in SOURCES))
+        sources = list(dict.fromkeys(tensor for tensor in program.outputs if _is_source(tensor)))
         if self.world.size == 1 and set(lanes) <= {_Lane(0, self.device.name)} and self._can_give(program.outputs):
             self.segments = [_compiled(self.device, program, variables.lifetimes)]
         else:
@@ -95,7 +95,7 @@ class Plan:
     def _can_give(self, outputs: Sequence[Tensor]) -> bool:
         """An input that is also an output has no instruction, and yet the device would have to copy it."""
         copies = [Instr("reshape", [t], [t.like()], {}) for t in outputs if t.producer is None]
-        sources = [t.producer for t in outputs if t.producer and t.prim in SOURCES]
+        sources = [t.producer for t in outputs if t.producer and _is_source(t)]
         return all(map(self.device.supports, [*copies, *sources]))
 
     def _lanes(self, instrs: Sequence[Instr]) -> list[_Lane]:
@@ -125,12 +125,12 @@ class Plan:
         program, world = self.program, self.world
         maker = {tensor: i for i, instr in enumerate(instrs) for tensor in instr.outputs}
         items = [
-            Item({maker[t] for t in instr.inputs if t in maker}, rough_seconds(instr), instr.prim in VIEWS)
+            Item({maker[t] for t in instr.inputs if t in maker}, rough_seconds(instr), instr.prim.needs_no_kernel)
             for instr in instrs
         ]
         parts = cut(items, lanes, len({self.placement[instr.origin] for instr in instrs}) > 1 or world.size > 1)
         part_of = {t: index for index, part in enumerate(parts) for i in part for t in instrs[i].outputs}
-        used = [dict.fromkeys(t for i in part for t in instrs[i].inputs if t.prim not in SOURCES) for part in parts]
+        used = [dict.fromkeys(t for i in part for t in instrs[i].inputs if not _is_source(t)) for part in parts]
         needs = [[tensor for tensor in tensors if part_of.get(tensor) != index] for index, tensors in enumerate(used)]
         # Where each tensor is wanted: on a device, or with None on the host of a rank.
         wanted: dict[Tensor, dict[tuple[int, str | None], None]] = {}
@@ -186,6 +186,11 @@ class Plan:
         ]
 
 
+def _is_source(tensor: Tensor) -> bool:
+    """Such a tensor is made again in each segment that uses it."""
+    return tensor.prim is not None and tensor.prim.is_source
+
+
 def lacked(instr: Instr, supports: Callable[[Instr], bool]) -> list[Instr]:
     """What a device lacks of an instruction and its bodies. Only the host makes calls inside a loop or branch."""
     inner = [other for body in bodies(instr) for other in all_instrs(body)]
@@ -194,7 +199,7 @@ def lacked(instr: Instr, supports: Callable[[Instr], bool]) -> list[Instr]:
 
 def _compiled(device: Device, program: Program, lifetimes: Lifetimes) -> Segment:
     _check_memory(program, device)
-    return Segment(device, program, device.compile(program, lifetimes))
+    return Segment(device, program, device.compile(verified(program), lifetimes))
 
 
 def _check_memory(program: Program, device: Device) -> None:

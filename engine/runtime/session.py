@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,42 +10,28 @@ import numpy as np
 from tfl.engine.graph.device_names import parse_device
 from tfl.engine.graph.nodes import Graph, Ref, asked_device, error_at
 from tfl.engine.ops.kernels import has_kernels, use_kernels
-from tfl.engine.ops.step import Variable
 from tfl.engine.program.dims import format_shape, is_symbolic
-from tfl.engine.program.dtypes import INT64, UINT32, Array, dtype_name
+from tfl.engine.program.dtypes import Array, dtype_name
 from tfl.engine.program.ir import Origin, Program
 from tfl.engine.program.simplify import simplify
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Device, Devices, Remote, Stored, Timing, to_host
 from tfl.engine.runtime.feeds import conform, feed_target
 from tfl.engine.runtime.partition import Placement, Plan, Variables
+from tfl.engine.runtime.signature import WHOLE, Share, Signature, Slot
 from tfl.engine.runtime.simplified_step import Simplified, simplified
 from tfl.engine.runtime.step_program import Lowered, Mode, lower
-from tfl.graphio.diagnostics import TflError, byte_size
+from tfl.graphio.diagnostics import Diagnostic, TflError, byte_size
 
 _MOST_PLANS = 32
 _USUAL = Mode()
 
 
-class Share(NamedTuple):
-    """The part of a batch that a step computes."""
+class Prepared(NamedTuple):
+    """A compiled step, good for all feeds of its shapes that its signature holds for."""
 
-    first: int = 0
-    total: int = 0
-    weight: float = 1.0  # In a mean over ranks.
-
-
-WHOLE = Share()
-
-
-@dataclass
-class Prepared:
-    """A compiled step, good for all feeds of its shapes, as long as those in `fixed` keep their values."""
-
-    lowered: Lowered
+    signature: Signature
     plan: Plan
-    fixed: dict[Ref, Array]
-    read: list[Variable]
 
 
 class Placer(Protocol):
@@ -75,6 +59,8 @@ class Session:
         self.timings: list[Timing] | None = None  # Set it to a list to record every kernel's run.
         self.on_compile: Callable[[Plan], None] = lambda plan: None
         self._prepared: dict[Hashable, list[Prepared]] = {}
+        # The step that was compiled last, until a step runs. Its variables' initial values need its trace.
+        self._fresh: tuple[Prepared, Lowered] | None = None
 
     @property
     def device_name(self) -> str:
@@ -104,27 +90,28 @@ class Session:
         for ref, fed in feeds.items() if mode.check_numerics else ():
             if fed.dtype.kind == "f" and not np.isfinite(fed).all():
                 raise error_at(ref.node, f"{ref.name}: it was fed NaN or an infinity", code="not-finite")
-        prepared = self.prepare(fetches, feeds, mode)
-        lowered = prepared.lowered
-        self.initialize(lowered, prepared.read, feeds)
-        for variable in prepared.read:
-            _require_fit(variable, value := self.variables[variable.name])
+        signature, plan = prepared = self.prepare(fetches, feeds, mode)
+        fresh, self._fresh = self._fresh, None
+        if any(slot.name not in self.variables for slot in signature.read):
+            lowered = fresh[1] if fresh and fresh[0] is prepared else lower(self.graph, fetches, feeds, mode)[0]
+            self.initialize(lowered, [slot.name for slot in signature.read], feeds)
+        for slot, origin in zip(signature.read, plan.variables.read.values(), strict=True):
+            _require_fit(slot, origin, value := self.variables[slot.name])
             if isinstance(value, np.ndarray):
-                self.variables[variable.name] = prepared.plan.keep(variable.start.origin, value)
-        inputs = step_inputs(self.step, self.seed, share, feeds, [self.variables[v.name] for v in prepared.read])
-        *results, status = prepared.plan.run(inputs, self.timings)
-        _raise_failure(lowered, status, mode.replicas or ALONE)
+                self.variables[slot.name] = plan.keep(origin, value)
+        arguments = signature.arguments(self.step, self.seed, share, by_name(feeds), self.variables)
+        results = plan.run(arguments, self.timings)
+        _raise_failure(signature.failure(results), mode.replicas or ALONE)
         if commit:
-            names = [variable.name for variable in lowered.written]
-            self.variables.update(zip(names, results[len(lowered.fetched) :], strict=True))
-        return [_filled(layout, results) for layout in lowered.layout]
+            self.variables.update(signature.writes(results))
+        return signature.fetches(results)
 
     def prepare(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode = _USUAL) -> Prepared:
         key = (mode, len(fetches), *fetches, *[(ref, value.shape, value.dtype) for ref, value in feeds.items()])
         candidates = self._prepared.pop(key, [])
         self._prepared[key] = candidates  # Most recently used last.
         for prepared in candidates:
-            if not prepared.fixed or all(np.array_equal(feeds[ref], value) for ref, value in prepared.fixed.items()):
+            if not prepared.signature.fixed or prepared.signature.holds_for(by_name(feeds)):
                 return prepared
         candidates[:] = [self._compile(fetches, feeds, mode), *candidates[:_MOST_PLANS]]
         if len(self._prepared) > _MOST_PLANS:
@@ -154,19 +141,19 @@ class Session:
             step = simplified(lowered, use_kernels(program, kinds), self.optimize)
         plan = Plan(step.program, placement, step.variables)
         self.on_compile(plan)
-        fixed = {ref: feeds[ref].copy() for ref, tensor in lowered.feeds.items() if tensor.value is not None}
-        return Prepared(lowered, plan, fixed, step.read)
+        self._fresh = Prepared(step.signature, plan), lowered
+        return self._fresh[0]
 
-    def initialize(self, lowered: Lowered, needed: list[Variable], feeds: Mapping[Ref, Array]) -> None:
+    def initialize(self, lowered: Lowered, needed: Sequence[str], feeds: Mapping[Ref, Array]) -> None:
         """Computes initial values on the host and as at step 0, so that they never depend on device or timing."""
-        if not (missing := [variable for variable in needed if variable.name not in self.variables]):
+        if not (missing := [name for name in needed if name not in self.variables]):
             return
-        program, read, given = lowered.initializer(missing, lambda variable: variable.name in self.variables)
+        program, signature = lowered.initializer(missing, self.variables)
         plan = Plan(simplify(program), Placement(HostOnly(self.devices.host), self.devices.host, anywhere), Variables())
-        known = self._on_host([variable.name for variable in read])
-        *values, status = plan.run(step_inputs(0, self.seed, WHOLE, feeds, list(known.values())))
-        _raise_failure(lowered, status, ALONE)
-        self.variables.update({variable.name: value for variable, value in zip(given, values, strict=True)})
+        known = self._on_host([slot.name for slot in signature.read])
+        results = plan.run(signature.arguments(0, self.seed, WHOLE, by_name(feeds), known))
+        _raise_failure(signature.failure(results), ALONE)
+        self.variables.update(signature.writes(results))
 
     def _on_host(self, names: Sequence[str]) -> dict[str, Array]:
         """Where a step is split over ranks they must all ask together, since each holds only its own variables."""
@@ -189,7 +176,7 @@ class Session:
     def _try_to_initialize(self, variables: list[Ref]) -> bool:
         try:
             lowered, _ = lower(self.graph, variables, {}, _USUAL)
-            self.initialize(lowered, lowered.read, {})
+            self.initialize(lowered, [variable.name for variable in lowered.read], {})
         except TflError as error:
             if error.first.code not in ("missing-feed", "uninitialized"):
                 raise
@@ -217,35 +204,18 @@ def anywhere(origin: Origin | None) -> None:
     return None
 
 
-def _require_fit(variable: Variable, value: Stored) -> None:
-    if value.shape != variable.start.shape or value.dtype != variable.start.dtype:
-        kinds = [f"{dtype_name(x.dtype)} {format_shape(x.shape)}" for x in (value, variable.start)]
-        message = f"the variable {variable.name} holds {kinds[0]}, and this step needs {kinds[1]}"
-        raise error_at(variable.start.origin, message, "a variable keeps its type and shape", "shape")
+def by_name(feeds: Mapping[Ref, Array]) -> dict[str, Array]:
+    return {ref.name: value for ref, value in feeds.items()}
 
 
-def step_inputs(step: int, seed: int, share: Share, feeds: Mapping[Ref, Array], read: Sequence[Stored]) -> list[Stored]:
-    return [np.array(step, INT64), *_settings(seed, share), *feeds.values(), *read]
+def _require_fit(slot: Slot, origin: Origin | None, value: Stored) -> None:
+    if value.shape != slot.shape or value.dtype != slot.dtype:
+        kinds = [f"{dtype_name(x.dtype)} {format_shape(x.shape)}" for x in (value, slot)]
+        message = f"the variable {slot.name} holds {kinds[0]}, and this step needs {kinds[1]}"
+        raise error_at(origin, message, "a variable keeps its type and shape", "shape")
 
 
-@functools.lru_cache(maxsize=4)
-def _settings(seed: int, share: Share) -> list[Array]:
-    return [np.array([seed % 2**32, seed // 2**32], UINT32), np.array(share[:2], UINT32), np.array(share.weight)]
-
-
-def _raise_failure(lowered: Lowered, status: Stored, replicas: World) -> None:
+def _raise_failure(failure: Diagnostic | None, replicas: World) -> None:
     """A step that fails on one rank fails on all."""
-    failure = int(to_host(status))
-    if replicas.largest(failure)[0]:
-        diagnostics = None
-        if failure:
-            check, message = lowered.checks.explain(failure)
-            message = f"{check.origin.name}: {message}" if check.origin else message
-            diagnostics = error_at(check.origin, message, code=check.code).diagnostics
-        raise TflError.of(next(filter(None, replicas.gather(diagnostics))))
-
-
-def _filled(layout: Any, results: list[Stored]) -> Any:
-    if isinstance(layout, list):
-        return [_filled(item, results) for item in layout]
-    return None if layout is None else to_host(results[layout])
+    if replicas.largest(int(failure is not None))[0]:
+        raise TflError.of([next(filter(None, replicas.gather(failure)))])

@@ -8,7 +8,9 @@ from tfl.engine.ops.step import Variable
 from tfl.engine.program.chains import order_products
 from tfl.engine.program.ir import Program
 from tfl.engine.program.simplify import simplify
+from tfl.engine.program.verifier import verified
 from tfl.engine.runtime.partition import Variables
+from tfl.engine.runtime.signature import Signature
 from tfl.engine.runtime.step_program import Lowered
 
 
@@ -17,9 +19,11 @@ class Simplified(NamedTuple):
     program: Program
     read: list[Variable]
     variables: Variables
+    signature: Signature
 
 
 def simplified(lowered: Lowered, program: Program, optimize: bool) -> Simplified:
+    program = verified(program)
     program = order_products(simplify(program)) if optimize else simplify(program, optimize=False)
     # Simplifying drops the marks of differentiation, and with them some reads.
     first = len(program.inputs) - len(lowered.read)
@@ -31,4 +35,6 @@ def simplified(lowered: Lowered, program: Program, optimize: bool) -> Simplified
         {len(lowered.fetched) + i: variable.start.origin for i, variable in enumerate(lowered.written)},
         [first + i for i, variable in enumerate(read) if variable not in lowered.tracer.step.latest],
     )
-    return Simplified(lowered, program, list(read), variables)
+    return Simplified(
+        lowered, program, list(read), variables, lowered.signature(list(read), lowered.written, lowered.layout)
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from tfl.engine.ops.arguments import to_tensor
 from tfl.engine.ops.checks import fail_if_narrowed
 from tfl.engine.ops.replicas import Replicas, differing
 from tfl.engine.ops.step import Variable
-from tfl.engine.program.checks import Checks, collecting_checks, first_failure
+from tfl.engine.program.checks import Check, Checks, collecting_checks, first_failure
 from tfl.engine.program.dims import NotKnownYet, dimension_name, is_symbolic
 from tfl.engine.program.dtypes import INT64, Array
 from tfl.engine.program.elementwise import settle
@@ -28,9 +28,10 @@ from tfl.engine.program.ir import (
     on_behalf_of,
     replay,
 )
-from tfl.engine.program.static_values import fed_values
+from tfl.engine.program.static_values import FedValues, fed_values
 from tfl.engine.program.world import World
 from tfl.engine.runtime.feeds import bind_dimensions
+from tfl.engine.runtime.signature import Failure, Signature, Slot
 from tfl.graphio.diagnostics import TflError
 
 
@@ -51,7 +52,7 @@ class Mode(NamedTuple):
 
 @dataclass
 class Lowered:
-    """A traced step. Its program maps [number, seed, share, weight, *feeds, *read] to [*fetched, *written, status]."""
+    """A traced step. It is needed only until the step is compiled, and for its variables' initial values."""
 
     graph: Graph
     tracer: Tracer
@@ -62,6 +63,12 @@ class Lowered:
     layout: list[Any] = field(default_factory=list)  # For each fetch: a position in `fetched`, None, or a list of such.
     read: list[Variable] = field(default_factory=list)
     written: list[Variable] = field(default_factory=list)
+    fixed: dict[str, Array] = field(default_factory=dict)  # The feeds whose values decided a shape.
+
+    def signature(self, read: Sequence[Variable], written: Sequence[Variable], layout: list[Any]) -> Signature:
+        feeds = tuple(Slot(ref.name, tensor.dtype, tensor.shape) for ref, tensor in self.feeds.items())
+        failures = tuple(map(_failure, self.checks.described))
+        return Signature(feeds, _slots(read), _slots(written), layout, self.fixed, failures)
 
     def program(self, outputs: Sequence[Tensor], running: Sequence[Node]) -> tuple[Program, list[Variable]]:
         """The program that gives `outputs` and a status, and the variables that it reads."""
@@ -105,19 +112,17 @@ class Lowered:
             name, message = origin.name, f"{origin.name} was not fed, and nothing gives the size of its default"
         return error_at(origin, message, f"feed it with --feed {name}=VALUE", "missing-feed")
 
-    def initializer(
-        self, missing: Collection[Variable], stored: Callable[[Variable], bool]
-    ) -> tuple[Program, list[Variable], list[Variable]]:
-        """The program that gives `missing` their initial values, what it reads, and the variables that it gives.
+    def initializer(self, missing: Collection[str], stored: Container[str]) -> tuple[Program, Signature]:
+        """The program that writes the initial values of the variables called `missing`.
 
         An initial value may use other variables, which are then initialised too unless they are `stored`.
         """
-        nodes = [self.graph.variables[v.name] for v in missing if v.name in self.graph.variables]
+        nodes = [self.graph.variables[name] for name in missing if name in self.graph.variables]
         running = in_order(nodes, lambda node: unfed(node.inputs if node.is_variable else node.needs(), self.feeds))
-        wanted = {*missing, *(value for node in running if isinstance(value := self.tracer.values[node], Variable))}
+        wanted = {*missing, *(v.name for node in running if isinstance(v := self.tracer.values[node], Variable))}
         initial: dict[Variable, Tensor] = {}
         for variable in self.tracer.step.variables.values():  # Each comes after those that it uses.
-            if variable in wanted and not stored(variable):
+            if variable.name in wanted and variable.name not in stored:
                 if variable.initial is None:
                     message = f"{variable.name} is read before it has a value"
                     raise error_at(
@@ -126,7 +131,7 @@ class Lowered:
                 initial[variable] = self._starting_from(initial, [variable.initial], [])[0]
         # The checks on the way may read these variables too.
         program, read = self.program(self._starting_from(initial, list(initial.values()), running), [])
-        return Program(program.inputs, program.outputs[:-1]), read, list(initial)
+        return Program(program.inputs, program.outputs[:-1]), self.signature(read, list(initial), [])
 
     def _starting_from(
         self, initial: Mapping[Variable, Tensor], outputs: Sequence[Tensor], running: Sequence[Node]
@@ -136,6 +141,15 @@ class Lowered:
         if not any(variable in initial for variable in read):
             return list(program.outputs)
         return replay(program, program.inputs[: -len(read)] + [initial.get(other, other.start) for other in read])
+
+
+def _slots(variables: Sequence[Variable]) -> tuple[Slot, ...]:
+    return tuple(Slot(variable.name, variable.start.dtype, variable.start.shape) for variable in variables)
+
+
+def _failure(check: Check) -> Failure:
+    message = f"{check.origin.name}: {check.message}" if check.origin else check.message
+    return Failure(error_at(check.origin, message, code=check.code).first, check.has_detail)
 
 
 def missing_feeds(placeholders: Sequence[Origin]) -> TflError:
@@ -164,7 +178,8 @@ def lower(graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode
         ref: _fed_variable(tracer, ref, tensor) if ref.node.is_variable else tensor
         for ref, tensor in lowered.feeds.items()
     }
-    token = fed_values.set({lowered.feeds[ref]: value for ref, value in feeds.items()})
+    fed = FedValues({lowered.feeds[ref]: value for ref, value in feeds.items()}, set())
+    token = fed_values.set(fed)
     try:
         with tracer.active():
             running = _trace(lowered, fetches, with_values=True)
@@ -174,6 +189,7 @@ def lower(graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode
                 raise lowered.unsized_error(fetches[0].node) from None
     finally:
         fed_values.reset(token)
+    lowered.fixed = {ref.name: feeds[ref].copy() for ref, tensor in lowered.feeds.items() if tensor in fed.consulted}
     lowered.written = list(tracer.step.latest)
     outputs = [*lowered.fetched, *map(tracer.step.final, lowered.written)]
     if tracer.step.replicas:  # So that every rank reports the whole batch's loss, and keeps the same variables.

@@ -13,7 +13,8 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program
 from tfl.engine.runtime.device import to_host
 from tfl.engine.runtime.feeds import declared_dtype
-from tfl.engine.runtime.session import WHOLE, Session, step_inputs
+from tfl.engine.runtime.session import Session, by_name
+from tfl.engine.runtime.signature import WHOLE
 from tfl.engine.runtime.simplified_step import simplified
 from tfl.engine.runtime.step_program import Mode, lower
 from tfl.engine.tools.made_up_inputs import blank_inputs, concrete_shape, dimension_sizes
@@ -48,12 +49,12 @@ def lone_step(
     feeds = {**given, **fixed}
     lowered, program = lower(graph, refs, feeds, Mode(training, sizes=tuple(dims.items())))
     for ref in given:
-        if lowered.feeds[ref].value is not None:
+        if ref.name in lowered.fixed:
             message = f"the value of {ref.name} decides a shape, so it cannot be left open"
             raise error_at(ref.node, message, f"fix it with --feed {ref.name}=VALUE", "feed")
     step = simplified(lowered, program, session.optimize)
-    session.initialize(lowered, step.read, feeds)
-    everything = step_inputs(session.step, session.seed, WHOLE, feeds, [session.variables[v.name] for v in step.read])
+    session.initialize(lowered, [slot.name for slot in step.signature.read], feeds)
+    everything = step.signature.arguments(session.step, session.seed, WHOLE, by_name(feeds), session.variables)
     first_variable = len(everything) - len(step.read)
     inputs = {ref.name: first_variable - len(feeds) + i for i, ref in enumerate(given)}
     written = {variable: len(lowered.fetched) + i for i, variable in enumerate(lowered.written)}

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from tfl.engine.graph.nodes import Graph, Node, Ref, error_at, in_order, unfed
-from tfl.engine.graph.tracer import dependencies
+from tfl.engine.graph.nodes import Graph, Node, Ref, error_at
 from tfl.engine.program.dims import Shape, Sym, dimension_name, is_symbolic
 from tfl.engine.program.dtypes import Array, DType, highest
 from tfl.engine.program.ir import Origin, Tensor, ancestors
@@ -78,24 +77,13 @@ def concrete_shape(graph: Graph, ref: Ref, sizes: Mapping[str, int]) -> Shape:
     )
 
 
-def _giving_sizes(fetches: Sequence[Ref], feeds: Mapping[Ref, Array]) -> list[Node]:
-    """The placeholders with a `null` size that the fetches refer to. It must be fed even for its shape alone."""
-    return [
-        node
-        for node in in_order(unfed(fetches, feeds), lambda node: dependencies(node, feeds))
-        if node.op.name == "placeholder" and node.args.get("default") is None
-        if any(is_symbolic(size) and not dimension_name(size) for size in declared_shape(Ref(node)) or ())
-    ]
-
-
 def blank_inputs(
     graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], dims: Mapping[str, int]
 ) -> dict[Ref, Array]:
     """Ones, which take no memory, for each placeholder that is needed and not fed, or whose default has other sizes."""
     sizes = bind_dimensions({ref: value.shape for ref, value in feeds.items()}, dimension_sizes(graph, dims))
     outgrown = [node for node in _with_defaults(graph) if not _default_sizes(node).items() <= sizes.items()]
-    wanted = (*graph.placeholders(fetches, feeds), *outgrown, *_giving_sizes(fetches, feeds))
-    refs = [Ref(node) for node in wanted if Ref(node) not in feeds]
+    refs = [Ref(node) for node in (*graph.placeholders(fetches, feeds), *outgrown) if Ref(node) not in feeds]
     return {ref: np.broadcast_to(np.ones((), declared_dtype(ref)), concrete_shape(graph, ref, sizes)) for ref in refs}
 
 

@@ -15,7 +15,7 @@ from tfl.engine.program.dtypes import STRING, Array
 from tfl.engine.program.ir import Origin
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import conform, convert, declared_dtype, declared_shape, feed_target, fitted_shape
-from tfl.engine.runtime.session import Share
+from tfl.engine.runtime.signature import Share
 from tfl.graphio.data.classes import Classes, class_names
 from tfl.graphio.data.sources import Grids, open_source
 from tfl.graphio.diagnostics import TflError, listed

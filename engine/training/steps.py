@@ -11,7 +11,8 @@ from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import declared_shape
-from tfl.engine.runtime.session import WHOLE, Session, Share
+from tfl.engine.runtime.session import Session
+from tfl.engine.runtime.signature import WHOLE, Share
 from tfl.engine.runtime.step_program import Mode
 from tfl.engine.training.data import Dataset, Position
 from tfl.engine.training.job import measures, training_mode

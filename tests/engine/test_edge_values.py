@@ -155,7 +155,7 @@ OPEN_SIZES = """
       a: placeholder(float32, [{sizes[0]}])
       b: placeholder(float32, [{sizes[1]}])
       out: {expression}
-      count: reduce_sum(a) + reduce_sum(b)
+      count: reduce_sum(a) + cast(size(b), float32)
 """
 BROADCASTING = [
     "a * ones_like(b)",

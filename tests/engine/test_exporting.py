@@ -215,6 +215,12 @@ def test_either_open_size_may_be_1_and_broadcast():
     check(nodes, *({"x": floats(m), "y": floats(n)} for m, n in ((3, 3), (3, 1), (1, 3))))
 
 
+def test_composites_become_whole_operators():
+    nodes = {"x": "placeholder(float32, [n, 6, 6, 3])", "y": "softmax(layer_norm(avg_pool(max_pool(x, 2, 1), 2)))"}
+    ops = ops_of(check(nodes, {"x": floats(2, 6, 6, 3)}))
+    assert set(ops) - {"Transpose"} == {"MaxPool", "AveragePool", "LayerNormalization", "Softmax"}
+
+
 def test_sizes_that_must_be_known():
     nodes = {
         "x": "placeholder(float32, [n, 1])",

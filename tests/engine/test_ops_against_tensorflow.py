@@ -1,7 +1,10 @@
-"""The op table against TensorFlow, on both devices."""
+"""The op table against TensorFlow: a seeded slice in every run, and all of it on every device under `-m oracle`."""
 
 import functools
+import importlib.util
 import math
+import os
+import random
 
 import numpy as np
 import pytest
@@ -11,7 +14,6 @@ from support.op_runs import differentiable, results_of, tolerance, weights
 from support.op_table import ROWS
 from tfl.engine.program.dtypes import DTYPES
 
-pytestmark = pytest.mark.oracle
 LAYOUTS = {3: "NWC", 4: "NHWC", 5: "NDHWC"}
 
 
@@ -94,17 +96,29 @@ def expected_of(number):
     return [_array(result) for result in results], slopes
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("tensorflow") and not os.environ.get("CI"), reason="needs TensorFlow")
+def test_a_slice_on_numpy():
+    """One test, so that only one process loads TensorFlow. test_ops.py holds the other devices to numpy."""
+    for number in random.Random(0).sample(range(len(ROWS)), 250):
+        _check("numpy", number)
+
+
+@pytest.mark.oracle
 @pytest.mark.parametrize("number", range(len(ROWS)), ids=lambda number: str(ROWS[number]))
 @pytest.mark.parametrize("device", DEVICES)
 def test_values_and_gradients(device, number):
+    _check(device, number)
+
+
+def _check(device, number):
     row, (results, slopes, _), (expected, expected_slopes) = (
         ROWS[number],
         results_of(number, device),
         expected_of(number),
     )
     for i, (ours, theirs) in enumerate(zip(results, expected, strict=True)):
-        assert_close(ours, theirs, tolerance(row, theirs), f"result {i}")
+        assert_close(ours, theirs, tolerance(row, theirs), f"result {i} of {row}")
     # Where TensorFlow has no gradient on a CPU, test_ops.py checks it by finite differences.
     assert row.tensorflow_gradient or row.smooth
     for i, (ours, theirs) in enumerate(zip(slopes, expected_slopes, strict=True) if expected_slopes else ()):
-        assert_close(ours, theirs, tolerance(row, theirs), f"gradient {i}")
+        assert_close(ours, theirs, tolerance(row, theirs), f"gradient {i} of {row}")

@@ -1,13 +1,24 @@
-"""The listing of a Program."""
+"""Programs as data: their primitives, listing, verifier and signature."""
 
+import gc
+import pickle
 import textwrap
+import weakref
 
 import numpy as np
+import pytest
 
-from support import graph_of
-from tfl.engine.program.ir import Program
+from support import graph_of, session_of
+from tfl.engine.graph.tracer import Tracer
+from tfl.engine.program.derivatives import DERIVATIVES
+from tfl.engine.program.dtypes import BOOL, FLOAT32
+from tfl.engine.program.ir import Program, Tensor, emit
 from tfl.engine.program.printer import program_text
+from tfl.engine.program.reference import REFERENCE
 from tfl.engine.program.simplify import simplify
+from tfl.engine.program.traits import PRIMITIVES, Kind, names_of, primitive
+from tfl.engine.program.verifier import MalformedProgram, verify_program
+from tfl.engine.runtime.signature import WHOLE
 from tfl.engine.runtime.step_program import Mode, lower
 
 
@@ -39,3 +50,56 @@ def test_a_listing_shows_types_attributes_bodies_and_nodes():
           return %7
         }
     """)
+
+
+def _malformed():
+    x, flags = Tensor(FLOAT32, (2, 3)), Tensor(BOOL, (2, 3))
+    body = Program([row := Tensor(FLOAT32, (2,))], [row])
+    loop = {"bodies": [body], "carried": 0, "sliced": 1, "length": 2, "reverse": False}
+    return [x, flags], {
+        "neither an input": x + x.like(),
+        "wrong types": emit("add", [x, flags], FLOAT32, (2, 3)),
+        "wrong shapes": emit("exp", [x], FLOAT32, (3, 2)),
+        "slice.*wrong shapes": emit("slice", [x], FLOAT32, (2, 2), axis=1, start=2, step=1),
+        "scan.*wrong shapes": emit("scan", [x], FLOAT32, (2, 2), **loop),
+        "which are no Reduce": emit("reduce", [x], FLOAT32, (2,), kind="mean", axes=(1,)),
+        "which are no Transpose": emit("transpose", [x], FLOAT32, (3, 2), order=[1, 0]),
+    }
+
+
+@pytest.mark.parametrize("fault", _malformed()[1])
+def test_the_verifier_names_a_fault(fault):
+    inputs, results = _malformed()
+    with pytest.raises(MalformedProgram, match=fault):
+        verify_program(Program(inputs, [results[fault]]))
+
+
+def test_a_primitive_is_its_name_and_every_one_has_a_kernel_and_a_derivative():
+    add = pickle.loads(pickle.dumps(primitive("add")))
+    assert add is PRIMITIVES["add"] and {"add": 1}[add] == 1 and repr(add) == "'add'"
+    run_elsewhere = names_of(Kind.CONTROL, Kind.CONVOLUTION, Kind.DECOMPOSITION, Kind.CALL)
+    assert PRIMITIVES.keys() - run_elsewhere == REFERENCE
+    on_floats = {name for name, row in PRIMITIVES.items() if row.accepts and "f" in row.accepts.kinds}
+    assert {name for name in on_floats if not PRIMITIVES[name].compares} <= DERIVATIVES.keys() <= PRIMITIVES.keys()
+
+
+def test_a_plan_keeps_its_signature_as_plain_data_and_lets_its_tracer_go():
+    session = session_of(
+        {"n": "placeholder(int32, [])", "v": "variable([1, 2])", "y": "assign_add(v, gather(range(n), v[0]))"}
+    )
+    tracers = []
+    session.on_compile = lambda plan: tracers.extend(
+        weakref.ref(x)
+        for x in gc.get_objects()
+        if type(x) is Tracer and x.marks_kernels and x.nodes is session.graph.nodes
+    )
+    assert session.run(["y"], {"n": 3})["y"].tolist() == [2, 3]
+    gc.collect()
+    assert tracers and not any(tracer() for tracer in tracers)
+    prepared = session.prepare([session.graph.names["y"]], session.conformed({"n": 3}))
+    signature = pickle.loads(pickle.dumps(prepared.signature))
+    assert signature.input_names == ["step", "seed", "share", "weight", "n", "v"] and signature.fixed == {"n": 3}
+    results = prepared.plan.run(signature.arguments(0, 0, WHOLE, {"n": np.int32(3)}, {"v": np.int32([7, 0])}))
+    assert "index 7 is out of range" in signature.failure(results).message
+    session.variables.clear()  # The step is traced again for its initial values.
+    assert session.run(["y"], {"n": 3})["y"].tolist() == [2, 3]

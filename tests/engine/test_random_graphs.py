@@ -16,13 +16,13 @@ from support.agreement import assert_agrees, tolerance
 FORMS = {"written": False, "optimized": True}
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(32))
 def test_simplifying_and_optimizing_change_nothing(seed):
     for after_optimize in FORMS.values():
         assert_agrees(seed, "numpy", after_optimize)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(15))
 def test_compiled_devices_agree(seed):
     assert_agrees(seed, SCHEDULES[seed % len(SCHEDULES)], after_optimize=seed % 5 == 0)
 

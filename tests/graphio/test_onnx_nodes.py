@@ -1,5 +1,6 @@
 """ONNX's own node tests. Each passes, or is refused by name."""
 
+import random
 import re
 
 import onnx
@@ -52,6 +53,7 @@ def test_a_few_on_compiled_devices(device):
         *("scatternd_max", "bitshift_left_uint8", "lstm_with_peepholes", "if", "scan9_sum", "qlinearconv"),
     ]
     assert len(_passing([node_cases()[f"test_{name}"] for name in names], device)) == len(names)
+    assert _passing(random.Random(device).sample(list(node_cases().values()), 8), device)
 
 
 @pytest.mark.slow

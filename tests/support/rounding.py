@@ -3,7 +3,7 @@
 import numpy as np
 
 from tfl.engine.program import primitives as p
-from tfl.engine.program.elementwise import FUNCTIONS, absolute, cast, equal, is_finite, select
+from tfl.engine.program.elementwise import absolute, cast, equal, is_finite, select
 from tfl.engine.program.ir import Program, bodies, constant, copy_instr, replay
 from tfl.engine.program.simplify import with_bodies
 from tfl.engine.runtime.device import Device
@@ -60,7 +60,7 @@ def _rounds(instr):
     if instr.output.dtype.kind != "f" or instr.attrs.get("kind") in _NEVER_ROUND:
         return False
     narrows = instr.prim == "cast" and instr.inputs[0].dtype.itemsize > instr.output.dtype.itemsize
-    return narrows or instr.prim in _SUMS or (instr.prim in FUNCTIONS and instr.prim not in _NEVER_ROUND)
+    return narrows or instr.prim in _SUMS or (instr.prim.accepts and instr.prim not in _NEVER_ROUND)
 
 
 def _finite_size(x):

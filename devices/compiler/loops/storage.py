@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, Tensor
+from tfl.engine.program.traits import Kind, names_of
 
-VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "split", "windows"})
+VIEWS = names_of(Kind.VIEW)
 _CHEAP = frozenset({
     "add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "select", "cast",
     "equal", "not_equal", "less", "less_equal", "and", "or", "not",

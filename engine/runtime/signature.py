@@ -1,0 +1,91 @@
+"""What a step's Program takes and gives, as plain data: no tracer, node or tensor is needed to call it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfl.engine.program.checks import DETAIL, decoded
+from tfl.engine.program.dims import Shape
+from tfl.engine.program.dtypes import INT64, UINT32, Array, DType
+from tfl.engine.runtime.device import Stored, to_host
+from tfl.graphio.diagnostics import Diagnostic
+
+SETTINGS = ("step", "seed", "share", "weight")  # The inputs that every step takes first.
+
+
+class Share(NamedTuple):
+    """The part of a batch that a step computes."""
+
+    first: int = 0
+    total: int = 0
+    weight: float = 1.0  # In a mean over ranks.
+
+
+WHOLE = Share()
+
+
+class Slot(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
+
+
+class Failure(NamedTuple):
+    diagnostic: Diagnostic
+    has_detail: bool  # Whether its message has a place for the offending value.
+
+
+class Signature(NamedTuple):
+    """The Program maps [*SETTINGS, *feeds, *read] to [*fetched, *written, status]."""
+
+    feeds: tuple[Slot, ...]
+    read: tuple[Slot, ...]
+    written: tuple[Slot, ...]
+    layout: list[Any]  # For each fetch: the position of its result, None, or a list of such.
+    fixed: dict[str, Array]  # The feeds whose values decided a shape. The Program holds only for those values.
+    failures: tuple[Failure, ...]  # What a status other than 0 may mean.
+
+    @property
+    def input_names(self) -> list[str]:
+        return [*SETTINGS, *(slot.name for slot in (*self.feeds, *self.read))]
+
+    def holds_for(self, feeds: Mapping[str, Array]) -> bool:
+        return all(np.array_equal(feeds[name], value) for name, value in self.fixed.items())
+
+    def arguments(
+        self, number: int, seed: int, share: Share, feeds: Mapping[str, Array], variables: Mapping[str, Stored]
+    ) -> list[Stored]:
+        fed, read = [feeds[slot.name] for slot in self.feeds], [variables[slot.name] for slot in self.read]
+        return [np.array(number, INT64), *_steady_settings(seed, share), *fed, *read]
+
+    def fetches(self, results: Sequence[Stored]) -> list[Any]:
+        return [_filled(layout, results) for layout in self.layout]
+
+    def writes(self, results: Sequence[Stored]) -> dict[str, Stored]:
+        values = results[-1 - len(self.written) : -1]
+        return {slot.name: value for slot, value in zip(self.written, values, strict=True)}
+
+    def failure(self, results: Sequence[Stored]) -> Diagnostic | None:
+        if not (status := int(to_host(results[-1]))):
+            return None
+        index, detail = decoded(status)
+        diagnostic = copy.copy(self.failures[index].diagnostic)
+        if self.failures[index].has_detail:
+            diagnostic.message = diagnostic.message.replace(DETAIL, str(detail))
+        return diagnostic
+
+
+@functools.lru_cache(maxsize=4)
+def _steady_settings(seed: int, share: Share) -> list[Array]:
+    return [np.array([seed % 2**32, seed // 2**32], UINT32), np.array(share[:2], UINT32), np.array(share.weight)]
+
+
+def _filled(layout: Any, results: Sequence[Stored]) -> Any:
+    if isinstance(layout, list):
+        return [_filled(item, results) for item in layout]
+    return None if layout is None else to_host(results[layout])
