@@ -11,9 +11,9 @@ from typing import Any
 import click
 import numpy as np
 
-from tfl.cli.main import CHECK_FAILED
-from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, shared_options
-from tfl.cli.ranks import current_world, on_workers
+from tfl.cli.endings import CHECK_FAILED
+from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, on_workers, shared_options
+from tfl.cli.ranks import current_world
 from tfl.cli.shared import Shared
 from tfl.cli.terminal import note, print_json, print_table
 from tfl.devices.discovery import compiling_devices

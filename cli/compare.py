@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tfl.cli.main import CHECK_FAILED
+from tfl.cli.endings import CHECK_FAILED
 from tfl.cli.options import GRAPH, RESTORING, SESSION, shared_options
 from tfl.cli.shared import Shared
 from tfl.cli.terminal import print_diagnostics, print_json, printable

@@ -16,6 +16,7 @@ from tfl.devices.standalone.model_source import CModel, c_model
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.runtime.feeds import feed_target
+from tfl.engine.runtime.snapshots import class_lists
 from tfl.engine.tools.lone_step import lone_step
 from tfl.graphio.diagnostics import byte_size, listed, warning
 from tfl.graphio.files import atomic_file, require_writable, write_text
@@ -48,7 +49,7 @@ def compile_command(
     fixed = session.conformed(shared.feed_values(graph, checkpoint))
     inputs = [feed_target(graph, name, "--input") for name in further]
     step = lone_step(session, shared.fetched(graph), fixed, inputs, shared.dims, shared.training)
-    model = c_model(step, output.stem, c_target(unit, thread_count()), {}, with_main)
+    model = c_model(step, output.stem, c_target(unit, thread_count()), class_lists(graph, checkpoint), with_main)
     if graph.document.train and shared.restore is None:
         warn(warning("the variables have their initial values", help="compile trained ones with --restore PATH"))
     _report(model, _write(model, output), unit, shared.as_json)

@@ -12,12 +12,13 @@ from tfl.cli.options import GRAPH, RESTORING, check_graph_output, shared_options
 from tfl.cli.shared import Shared
 from tfl.cli.terminal import note, print_json, warn
 from tfl.engine.graph.build import build_graph
+from tfl.graphio.conversion import document_data, tensor_file_beside
 from tfl.graphio.data.results import write_safetensors
 from tfl.graphio.diagnostics import warning
 from tfl.graphio.files import write_text
 from tfl.graphio.importers.formats import WEIGHTS, import_with_extra, is_model_file
-from tfl.graphio.syntax.conversion import document_data, tensor_file_beside
-from tfl.graphio.syntax.document import Document, read_document
+from tfl.graphio.models import read_document
+from tfl.graphio.syntax.document import Document
 from tfl.graphio.syntax.printer import graph_text
 
 _MARK = "tfl_imported"  # Not `optimize`'s, which would otherwise replace weights that the converted graph needs.
@@ -70,10 +71,12 @@ def _report(shared: Shared, output: str, weights: Path | None) -> None:
 
 def _export(shared: Shared, file: str, target: Path) -> Path | None:
     """Gives the file of weights, if they need one."""
+    from tfl.engine.runtime.snapshots import class_lists
     from tfl.engine.tools.made_up_inputs import check_dimensions
 
     exporter = import_with_extra("tfl.engine.export.exporter", "onnx", f"writing {target}")
     graph = shared.graph(file)
+    graph.document.classes = class_lists(graph, shared.checkpoint())
     check_dimensions(graph, shared.dims)
     model = exporter.export_model(
         shared.session(graph, shared.checkpoint(), "numpy"), shared.fetched(graph), shared.dims

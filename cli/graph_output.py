@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tfl.engine.optimizer.graph_writer import Listing
 from tfl.engine.optimizer.passes import Optimized
+from tfl.graphio.conversion import tensor_file_beside
 from tfl.graphio.data.results import write_safetensors
 from tfl.graphio.diagnostics import SourceFile
 from tfl.graphio.files import write_text
-from tfl.graphio.syntax.conversion import tensor_file_beside
 from tfl.graphio.syntax.document import Document, parse_document
 from tfl.graphio.syntax.printer import graph_text
 

@@ -6,12 +6,12 @@ import gc
 import importlib
 import io
 import os
-import signal
 import sys
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import click
 
+from tfl.cli.endings import BROKEN_PIPE, FAILED, INTERRUPTED, Ending, exit_on_signals
 from tfl.devices.cores import configure_blas
 
 # Each command's module, in the order of `tfl --help`.
@@ -34,7 +34,6 @@ COMMANDS = {
     "new": "new",
     "completion": "completion",
 }
-FAILED, CHECK_FAILED, INTERRUPTED, BROKEN_PIPE = 1, 3, 130, 141
 
 
 def _drop_output() -> None:
@@ -82,11 +81,6 @@ def cli() -> None:
     Example:
       tfl new digits && tfl train digits/digits.yaml
     """
-
-
-class Ending(NamedTuple):
-    code: int
-    message: str | None = None  # For standard error. Any but None means that the command broke off.
 
 
 def attempt(arguments: list[str]) -> Ending:
@@ -142,7 +136,7 @@ def main() -> NoReturn:
     # A graph is many small objects that all stay alive, so collecting often would only cost time.
     gc.set_threshold(200_000, 20, 50)
     configure_blas()
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    exit_on_signals()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = invoke(sys.argv[1:])

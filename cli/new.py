@@ -11,7 +11,7 @@ from tfl.cli.options import PATH, shared_options
 from tfl.cli.terminal import print_json, print_table
 from tfl.graphio.diagnostics import TflError, suggest
 from tfl.graphio.files import atomic_file, writing
-from tfl.graphio.syntax.document import read_document
+from tfl.graphio.models import read_document
 from tfl.samples import sample_files, sample_graphs
 
 

@@ -11,17 +11,17 @@ from typing import Any
 import click
 
 from tfl.cli.compare import explained, in_one_process
+from tfl.cli.endings import CHECK_FAILED
 from tfl.cli.graph_output import GraphOutput
-from tfl.cli.main import CHECK_FAILED
 from tfl.cli.options import GRAPH, PATH, check_graph_output, shared_options
 from tfl.cli.shared import Shared
-from tfl.cli.terminal import print_diagnostics, print_json, print_table, warn
+from tfl.cli.terminal import print_diagnostics, print_json, print_table
 from tfl.devices.discovery import Machine
 from tfl.engine.graph.build import build_graph
 from tfl.engine.optimizer.passes import PASSES, Setting, optimize
 from tfl.engine.optimizer.verification import verify
 from tfl.engine.runtime.session import HostOnly
-from tfl.engine.runtime.snapshots import open_checkpoint, restored_variables
+from tfl.engine.runtime.snapshots import class_lists, restored_variables
 from tfl.engine.tools.made_up_inputs import dimension_sizes
 from tfl.engine.tools.node_costs import totals
 from tfl.graphio.diagnostics import Diagnostic, byte_size, suggest
@@ -73,11 +73,15 @@ def optimize_command(
     """
     shared, chosen = Shared(**options), _chosen_passes(passes, fast_math)
     check_graph_output(output)
-    document = shared.document(file)
+    shared.restore = freeze  # So that the run's --set values and seed apply.
+    document, checkpoint = shared.document(file), shared.checkpoint()
     document.keep_only(shared.fetches)
     graph = build_graph(document)
     original = build_graph(copy.copy(document)) if verifies else graph
-    frozen = restored_variables(graph, open_checkpoint(freeze, warn), freeze) if freeze else None
+    frozen = restored_variables(graph, checkpoint, freeze) if checkpoint and freeze else None
+    document.classes = class_lists(graph, checkpoint)
+    if freeze and shared.seed is not None:
+        document.seed = shared.seed
     before = totals(graph, shared.dims)
     optimized = optimize(
         graph, chosen, Setting(HostOnly(Machine("numpy").host), dimension_sizes(graph, shared.dims)), frozen

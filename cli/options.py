@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from tfl.cli.plugins import load_installed, load_plugin
+from tfl.cli.ranks import current_world
 from tfl.devices.cores import MOST_THREADS, threads_set_to
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -126,6 +128,24 @@ GRAPH = ("set", "root")
 RESTORING = ("restore", "restore-skip")
 SESSION = ("threads", "seed", "no-optimize", "verbose")
 DATA = ("data", "validation", "data-dir")
+
+
+def on_workers(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a command the option `--workers`."""
+
+    @click.option("--workers", metavar="N", type=click.IntRange(1, 4096), help="Start N MPI ranks on this machine.")
+    @functools.wraps(command)
+    def run(workers: int | None, **options: Any) -> Any:
+        size = current_world().size
+        if workers in (None, size):
+            return command(**options)
+        if size > 1:
+            raise click.UsageError(f"--workers is {workers}, and this was started as {size} ranks; leave it out")
+        from tfl.cli.launcher import launch
+
+        return launch(workers or 1, click.get_current_context().obj)
+
+    return run
 
 
 def check_graph_output(output: str | None, suffixes: Sequence[str] = (".yaml", ".json")) -> None:

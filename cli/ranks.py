@@ -7,14 +7,10 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import click
-
+from tfl.cli.endings import FAILED, Ending
 from tfl.engine.program.world import ALONE, World
-
-if TYPE_CHECKING:
-    from tfl.cli.main import Ending
 
 # What MPICH's and Intel's mpiexec, Open MPI's, and srun say how many ranks there are with.
 _SIZE_SETTINGS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -33,28 +29,10 @@ def is_rank(arguments: Sequence[str]) -> bool:
     return announced_size() > 1 and arguments[:1] in (["run"], ["train"], ["eval"], ["bench"])
 
 
-def on_workers(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives a command the option `--workers`."""
-
-    @click.option("--workers", metavar="N", type=click.IntRange(1, 4096), help="Start N MPI ranks on this machine.")
-    @functools.wraps(command)
-    def run(workers: int | None, **options: Any) -> Any:
-        if workers in (None, _world.size):
-            return command(**options)
-        if _world.size > 1:
-            raise click.UsageError(f"--workers is {workers}, and this was started as {_world.size} ranks; leave it out")
-        from tfl.cli.launcher import launch
-
-        return launch(workers or 1, click.get_current_context().obj)
-
-    return run
-
-
 def as_rank(work: Callable[[], Ending]) -> Ending:
     """Only rank 0 prints. Whichever ranks fail, one message is shown, and all end with one code."""
     global _world
     from tfl.cli.launcher import MPI_HELP, Lifeline
-    from tfl.cli.main import FAILED, Ending
 
     lifeline = Lifeline()
     sys.stdout.reconfigure(line_buffering=sys.stdout.isatty())  # type: ignore[union-attr]

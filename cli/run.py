@@ -13,8 +13,8 @@ from typing import Any
 import click
 import numpy as np
 
-from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, pairs_option, shared_options
-from tfl.cli.ranks import current_world, on_workers
+from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, on_workers, pairs_option, shared_options
+from tfl.cli.ranks import current_world
 from tfl.cli.shared import Shared
 from tfl.cli.terminal import print_json, printable
 from tfl.engine.program.dims import format_shape
@@ -107,11 +107,10 @@ def run_command(
 
             write_results(output, results)
     if save:
-        from tfl.engine.runtime.snapshots import snapshot
+        from tfl.engine.runtime.snapshots import class_lists, saved_session
         from tfl.graphio.data.checkpoints import write_checkpoint
 
-        classes = checkpoint.state.get("classes", {}) if checkpoint else {}
-        saved = snapshot(graph, session.values(), step=session.step, classes=classes)
+        saved = saved_session(session, class_lists(graph, checkpoint))
         if not world.rank:
             write_checkpoint(save, saved)
     if trace:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from tfl.cli.model_settings import ModelSettings
 from tfl.cli.plugins import load_installed
-from tfl.cli.shared import Shared
-from tfl.engine.runtime.snapshots import snapshot
+from tfl.engine.runtime.snapshots import class_lists, saved_session
 from tfl.engine.runtime.step_program import Mode
 from tfl.graphio.data.checkpoints import write_checkpoint
 
@@ -21,15 +22,21 @@ _EXPECTED_STEPS = 1000  # What `auto` is told.
 class Session:
     """A graph with its variables and compiled steps. `load` makes one."""
 
-    def __init__(self, path: str, shared: Shared) -> None:
-        self._graph, checkpoint = shared.graph(path), shared.checkpoint()
-        self._state = checkpoint.state if checkpoint else {}
-        self._session = shared.session(self._graph, checkpoint)
-        self._session.step, self._session.expected_steps = self._state.get("step", 0), _EXPECTED_STEPS
+    def __init__(self, path: str, settings: ModelSettings) -> None:
+        self._graph, checkpoint = settings.graph(path), settings.checkpoint()
+        self._classes = class_lists(self._graph, checkpoint)
+        self._session = settings.session(self._graph, checkpoint)
+        self._session.step = checkpoint.state.get("step", 0) if checkpoint else 0
+        self._session.expected_steps = _EXPECTED_STEPS
 
     @property
     def outputs(self) -> list[str]:
         return list(self._graph.outputs)
+
+    @property
+    def classes(self) -> dict[str, dict[str, list[str]]]:
+        """The class lists, by placeholder and then by column."""
+        return copy.deepcopy(self._classes)
 
     def run(
         self, feeds: Mapping[str, Any] | None = None, fetch: Sequence[str] | None = None, training: bool = False
@@ -44,8 +51,7 @@ class Session:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes a checkpoint that `restore` and `--restore` read."""
-        session, classes = self._session, self._state.get("classes", {})
-        write_checkpoint(Path(path), snapshot(self._graph, session.values(), step=session.step, classes=classes))
+        write_checkpoint(Path(path), saved_session(self._session, self._classes))
 
 
 def _own(value: Any) -> Any:
@@ -67,7 +73,7 @@ def load(
 ) -> Session:
     """Reads and checks a graph or model file. The keywords are the command line's options."""
     load_installed()
-    shared = Shared(
+    settings = ModelSettings(
         device=device,
         device_list=list(devices),
         restore=None if restore is None else Path(restore),
@@ -75,4 +81,4 @@ def load(
         replacements={name: str(value) for name, value in (set or {}).items()},
         roots=[Path(root) for root in roots],
     )
-    return Session(fspath(path), shared)
+    return Session(fspath(path), settings)

@@ -1,4 +1,4 @@
-"""The shared options' values, and the graph, session and feeds that they open."""
+"""The shared options' values, and the feeds and data that they name."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tfl.cli.model_settings import ModelSettings
 from tfl.cli.ranks import current_world
-from tfl.cli.terminal import note, warn
+from tfl.cli.terminal import note
 from tfl.engine.program.world import ALONE, World
 from tfl.graphio.diagnostics import listed
 
@@ -20,27 +21,18 @@ if TYPE_CHECKING:
     from tfl.engine.runtime.partition import Plan
     from tfl.engine.runtime.session import Session
     from tfl.graphio.data.checkpoints import Checkpoint
-    from tfl.graphio.syntax.document import Document
     from tfl.graphio.syntax.train_section import Source
 
 
 @dataclass
-class Shared:
+class Shared(ModelSettings):
     """The shared options' values. Those that a command lacks keep these defaults."""
 
     as_json: bool = False
-    device: str = "auto"
-    device_list: Sequence[str] = ()
     feeds: Sequence[str] = ()
     fetches: Sequence[str] = ()
-    replacements: dict[str, str] = field(default_factory=dict)
-    roots: Sequence[Path] = ()
     dims: dict[str, int] = field(default_factory=dict)
-    restore: Path | None = None
-    restore_skip: Sequence[str] = ()
-    seed: int | None = None
     training: bool = False
-    no_optimize: bool = False
     verbose: bool = False
     data: dict[str, str] = field(default_factory=dict)
     validation: dict[str, str] = field(default_factory=dict)
@@ -54,19 +46,6 @@ class Shared:
         if self.device_list and click.core.ParameterSource.COMMANDLINE in sources:
             raise click.UsageError("give --device or --devices, not both")
 
-    def document(self, file: str) -> Document:
-        from tfl.graphio.syntax.document import read_document
-
-        document = read_document(file, self.roots)
-        for name, text in self.replacements.items():
-            document.replace_node(name, text)
-        return document
-
-    def graph(self, file: str) -> Graph:
-        from tfl.engine.graph.build import build_graph
-
-        return build_graph(self.document(file))
-
     def fetched(self, graph: Graph) -> list[str]:
         from tfl.graphio.diagnostics import TflError
 
@@ -78,13 +57,6 @@ class Shared:
             code="format",
         )
 
-    def checkpoint(self) -> Checkpoint | None:
-        if self.restore is None:
-            return None
-        from tfl.engine.runtime.snapshots import open_checkpoint
-
-        return open_checkpoint(self.restore, warn)
-
     def replicas(self, graph: Graph) -> World:
         """The ranks that share each batch: all, unless a device's name has a worker, which splits the graph instead."""
         names = {*self.device_list, *(node.device or "" for node in graph.nodes)}
@@ -93,24 +65,9 @@ class Shared:
     def session(
         self, graph: Graph, checkpoint: Checkpoint | None, device: str | None = None, replicas: World = ALONE
     ) -> Session:
-        from tfl.devices.discovery import Machine
-        from tfl.engine.runtime.session import Session
-
-        world = current_world() if replicas.size == 1 else ALONE
-        machine = Machine("numpy" if self.device_list else device or self.device, world, replicas)
-        session = Session(graph, machine, self.seed, not self.no_optimize)
-        if self.device_list:
-            from tfl.devices.topology import open_topology
-            from tfl.engine.placement.placer import Placer
-
-            session.placer = placer = Placer(graph, open_topology(self.device_list, machine), world)
-            session.device_of = placer.device_of
+        session = super().session(graph, checkpoint, device, replicas)
         if self.verbose:
             session.on_compile = _describe
-        if checkpoint and self.restore:
-            from tfl.engine.runtime.snapshots import restored_variables
-
-            session.variables |= restored_variables(graph, checkpoint, self.restore, self.restore_skip)
         return session
 
     def feed_values(self, graph: Graph, checkpoint: Checkpoint | None) -> dict[str, Any]:
@@ -118,6 +75,7 @@ class Shared:
         if not self.feeds:
             return {}
         from tfl.engine.runtime.feeds import parse_feed
+        from tfl.engine.runtime.snapshots import class_lists
         from tfl.graphio.data.tensors import read_archive
 
         files = [text for text in self.feeds if "=" not in text or os.path.isfile(text)]
@@ -125,7 +83,7 @@ class Shared:
             if text != "-" and "." not in text and not os.path.exists(text):
                 raise click.BadParameter(f"write it as NAME=VALUE or name a file, not {text}", param_hint="--feed")
         values = {name: archive.get(name) for archive in map(read_archive, files) for name in archive.entries}
-        classes = checkpoint.state.get("classes", {}) if checkpoint else {}
+        classes = class_lists(graph, checkpoint)
         pairs = [text.split("=", 1) for text in self.feeds if text not in files]
         return values | {
             name.strip(): parse_feed(graph, name.strip(), text, classes.get(name.strip(), {})) for name, text in pairs

@@ -11,18 +11,28 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tfl.cli.options import DATA, GRAPH, PATH, POSITIVE, RESTORING, SESSION, shared_options
-from tfl.cli.ranks import current_world, on_workers
+from tfl.cli.options import DATA, GRAPH, PATH, POSITIVE, RESTORING, SESSION, on_workers, shared_options
+from tfl.cli.ranks import current_world
 from tfl.cli.shared import Shared
 from tfl.cli.terminal import format_measures, note, print_diagnostics, print_json, warn
-from tfl.engine.graph.objective import OPTIMIZER_SCOPE, build_objective
-from tfl.engine.graph.warnings import training_warnings
-from tfl.engine.runtime.snapshots import restored_variables
+from tfl.engine.graph.build import build_graph
+from tfl.engine.graph.objective import OPTIMIZER_SCOPE, build_objective, require_train_section
+from tfl.engine.runtime.run_record import Record, compare_training, record_of
+from tfl.engine.runtime.snapshots import class_lists, restored_variables
 from tfl.engine.runtime.step_program import Mode
 from tfl.engine.training.folder import RunFolder
-from tfl.engine.training.job import Overrides, batch_size_for, check_data, evaluation_data, measures, plan_job
+from tfl.engine.training.job import (
+    Overrides,
+    batch_size_for,
+    check_data,
+    evaluation_data,
+    measures,
+    plan_fine_tuning,
+    plan_job,
+)
 from tfl.engine.training.steps import evaluate, shared_out
-from tfl.graphio.diagnostics import TflError, counted
+from tfl.graphio.diagnostics import TflError, announce, counted, notify
+from tfl.graphio.models import read_document
 
 if TYPE_CHECKING:
     from tfl.engine.training.loop import Diverged
@@ -72,19 +82,21 @@ def train_command(
     shared = Shared(**options)
     if steps is not None and epochs:
         raise click.UsageError("give --steps or --epochs, not both")
-    graph = shared.graph(file)
-    objective = build_objective(graph, learning_rate)
-    print_diagnostics(training_warnings(graph, objective) if not current_world().rank else [])
-    folder = RunFolder(out or Path("runs", re.sub(r"[^\w.\- ]|^\.+", "_", graph.document.name)), keep)
-    world, replicas = current_world(), shared.replicas(graph)
+    document, world = read_document(file, shared.roots), current_world()
+    folder = RunFolder(out or Path("runs", re.sub(r"[^\w.\- ]|^\.+", "_", document.name)), keep)
+    if document.train is None:  # Say why, before a folder is made for it.
+        require_train_section(build_graph(shared.configured(document, None)))
     with contextlib.nullcontext() if world.rank else folder.locked():
         if not resume and not world.rank:
             folder.refuse_if_used()
         resumed = world.broadcast(folder.resume(warn) if resume and not world.rank else None)
-        session, state = (
-            shared.session(graph, None if resumed else shared.checkpoint(), replicas=replicas),
-            resumed.state if resumed else {},
-        )
+        restored, state = (None, resumed.state) if resumed else (shared.checkpoint(), {})
+        graph = build_graph(shared.configured(document, resumed or restored, bool(resumed)))
+        before = record_of(resumed or restored)
+        if resumed and learning_rate is None and (learning_rate := before.get("learning_rate")) is not None:
+            announce(f"using --learning-rate {learning_rate}, as the run did")
+        objective, replicas = build_objective(graph, learning_rate), shared.replicas(graph)
+        session = shared.session(graph, restored, replicas=replicas)
         if resumed:
             session.variables |= {
                 name: value for name, value in resumed.tensors.items() if name.startswith(OPTIMIZER_SCOPE)
@@ -93,18 +105,24 @@ def train_command(
             session.seed = state.get("seed", session.seed) if shared.seed is None else shared.seed
             note(f"resuming from step {state['step']}")
         overrides = overrides_of(shared, batch_size=batch_size, epochs=epochs, steps=steps)
-        job = plan_job(graph, objective, overrides, state.get("classes", {}), warn)
+        job = (
+            plan_fine_tuning(graph, objective, overrides, restored, not shared.restore_skip, notify)
+            if restored
+            else plan_job(graph, objective, overrides, class_lists(graph, resumed), warn)
+        )
+        record = job.record(session.seed, learning_rate)
+        compare_training(before, record)
         print_diagnostics(job.unreached("warning"))
         try:
             with showing_progress() as report:
                 summary = Trainer(job, session, replicas, checkpoint_every, state).run(
-                    None if world.rank else folder, report
+                    None if world.rank else folder, record, report
                 )
         except Stopped as stop:
             note(f"stopped after step {stop.step} and saved {stop.checkpoint}; go on with --resume")
             return 128 + stop.signal
         except Diverged as failure:
-            raise _explained(failure, file, shared, session.seed) from None
+            raise _explained(failure, file, shared, record) from None
     if shared.as_json:
         print_json(summary)
     else:
@@ -112,7 +130,7 @@ def train_command(
     return 0
 
 
-def _explained(failure: Diverged, file: str, shared: Shared, seed: int) -> TflError:
+def _explained(failure: Diverged, file: str, shared: Shared, record: Record) -> TflError:
     command = [
         "tfl",
         "run",
@@ -121,10 +139,10 @@ def _explained(failure: Diverged, file: str, shared: Shared, seed: int) -> TflEr
         str(failure.checkpoint),
         *(["--feed", str(failure.batch)] if failure.batch else []),
     ]
-    command += [word for name, text in shared.replacements.items() for word in ("--set", f"{name}={text}")]
+    command += [word for name, text in record["set"].items() for word in ("--set", f"{name}={text}")]
     command += [word for root in shared.roots for word in ("--root", str(root))]
     command += [word for name in click.get_current_context().meta["plugins"] for word in ("--plugin", name)]
-    command += ["--fetch", failure.loss, "--seed", str(seed), "--training", "--check-numerics"]
+    command += ["--fetch", failure.loss, "--seed", str(record["seed"]), "--training", "--check-numerics"]
     failure.error.first.notes += (
         "the state before that step was saved, with its batch; a lower learning rate often helps",
     )
@@ -167,7 +185,9 @@ def eval_command(file: str, batch_size: int | None, **options: Any) -> None:
         Mode(shared.training),
     )
     state = checkpoint.state if checkpoint else {}
-    data = evaluation_data(graph, overrides_of(shared), state.get("classes", {}))
+    data = evaluation_data(graph, overrides_of(shared), class_lists(graph, checkpoint))
+    if require_train_section(graph).held_out_share and not shared.data and not shared.validation:
+        compare_training(record_of(checkpoint), {"data": data.fingerprints()})  # Other examples would be held out.
     batch_size = batch_size_for(graph, data, batch_size, warn)
     check_data(graph, data, list(measures(graph).values()), batch_size, mode)
     session.step, session.expected_steps = state.get("step", 0), math.ceil(len(data) / batch_size)

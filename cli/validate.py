@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tfl.cli.main import FAILED
+from tfl.cli.endings import FAILED
 from tfl.cli.options import DATA, GRAPH, RESTORING, shared_options
 from tfl.cli.shared import Shared
 from tfl.cli.terminal import github_annotation, note, print_diagnostics, print_json, printable
@@ -68,8 +68,8 @@ def _diagnose(file: str, shared: Shared, train: bool) -> list[Diagnostic]:
 def _check_training(graph: Graph, shared: Shared, diagnostics: list[Diagnostic]) -> None:
     from tfl.cli.train import overrides_of
     from tfl.engine.graph.objective import build_objective
+    from tfl.engine.runtime.snapshots import class_lists
     from tfl.engine.training.job import plan_job
 
-    diagnostics += plan_job(graph, build_objective(graph), overrides_of(shared), {}, diagnostics.append).unreached(
-        "error"
-    )
+    job = plan_job(graph, build_objective(graph), overrides_of(shared), class_lists(graph, None), diagnostics.append)
+    diagnostics += job.unreached("error")

@@ -114,15 +114,19 @@ def warning(
 
 
 class Notice(UserWarning):
-    """What a reader left out of a file, or assumed about it. The command line prints each once."""
+    """What tfl left out of a file, or assumed. The command line prints each once."""
 
     def __init__(self, diagnostic: Diagnostic) -> None:
-        super().__init__(f"{diagnostic.message}; {diagnostic.help}")
+        super().__init__("; ".join(filter(None, (diagnostic.message, diagnostic.help))))
         self.diagnostic = diagnostic
 
 
-def announce(message: str, help: str) -> None:
-    warnings.warn(Notice(warning(message, help=help, code="assumed")), stacklevel=2)
+def notify(diagnostic: Diagnostic) -> None:
+    warnings.warn(Notice(diagnostic), stacklevel=2)
+
+
+def announce(message: str, help: str | None = None) -> None:
+    notify(warning(message, help=help, code="assumed"))
 
 
 def did_you_mean(word: str, candidates: Iterable[str]) -> str | None:

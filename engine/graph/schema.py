@@ -98,6 +98,10 @@ def graph_schema() -> Schema:
         ),
         include=_names("Other graph files whose blocks this one may call."),
         train=_ref("train"),
+        classes=_mapping_of(
+            {"anyOf": [_names("Classes."), _mapping_of(_names("Classes."), "By column.")]},
+            "For each placeholder, the texts that its numbers stand for.",
+        ),
         seed=_count("The seed of all randomness.", 0),
         version={"type": "integer", "minimum": 1, "maximum": FORMAT_VERSION},
         name={"type": "string"},

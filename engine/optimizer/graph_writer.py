@@ -60,7 +60,7 @@ class Listing:
             "description": document.description,
             "seed": document.seed,
         }
-        data = header | {"blocks": self.blocks, "nodes": nodes, "outputs": self.outputs}
+        data = header | {"blocks": self.blocks, "nodes": nodes, "outputs": self.outputs, "classes": document.classes}
         if document.train:
             settings = [
                 {key: self._value(v, "Tensor", None) for key, v in values.items()} for values in self.r.graph.settings

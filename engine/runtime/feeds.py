@@ -17,7 +17,8 @@ from tfl.engine.program.dtypes import DTYPES, FLOAT32, FLOAT64, INT32, INT64, ST
 from tfl.engine.program.ir import Tensor
 from tfl.graphio.data.literals import array_of, parse_literal
 from tfl.graphio.data.tensors import native
-from tfl.graphio.diagnostics import TflError
+from tfl.graphio.diagnostics import TflError, announce
+from tfl.graphio.syntax.classes import COLUMN_NAMES, Classes
 
 
 def feed_target(graph: Graph, name: str, purpose: str = "--feed") -> Ref:
@@ -120,7 +121,7 @@ def fitted_shape(shape: Shape, declared: Shape) -> Shape | None:
     return target if math.prod(target) == math.prod(shape) and (ours <= theirs or theirs <= ours) else None
 
 
-def parse_feed(graph: Graph, name: str, text: str, classes: dict[str, list[str]]) -> Any:
+def parse_feed(graph: Graph, name: str, text: str, classes: Classes) -> Any:
     """The value of `--feed NAME=TEXT`: a literal, bare text for a string, or `@SOURCE`."""
     ref = feed_target(graph, name)
     if text.startswith("@"):
@@ -130,11 +131,15 @@ def parse_feed(graph: Graph, name: str, text: str, classes: dict[str, list[str]]
     return parse_literal(text, f"--feed {name}")
 
 
-def _read_feed(ref: Ref, text: str, classes: dict[str, list[str]]) -> Array:
+def _read_feed(ref: Ref, text: str, classes: Classes) -> Array:
     """A data source in the shape that `ref` takes. It stays mapped if it is large."""
     from tfl.graphio.data.sources import open_source, parse_source
 
-    values = open_source(parse_source(text, f"--feed {ref.name}"), Path(), declared_dtype(ref) == STRING, classes)
+    source, known = parse_source(text, f"--feed {ref.name}"), {*classes, COLUMN_NAMES}
+    values = open_source(source, Path(), declared_dtype(ref) == STRING, classes)
+    if classes.keys() - known:
+        message = f"the model has no class list for the text in {source}, so it is numbered in its own sorted order"
+        announce(message, f"--restore the run that was trained on it, or list it under classes: {ref.name}:")
     declared = declared_shape(ref)
     if declared is None:
         return values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,8 +12,11 @@ from tfl.engine.ops.calculus import matches
 from tfl.engine.program.dims import format_shape, shapes_differ
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import convert, declared_dtype, declared_shape
+from tfl.engine.runtime.run_record import run_record
+from tfl.engine.runtime.session import Session
 from tfl.graphio.data.checkpoints import Checkpoint, read_checkpoint
 from tfl.graphio.diagnostics import Diagnostic, TflError, did_you_mean, warning
+from tfl.graphio.syntax.classes import Classes
 
 CHECKPOINTS = "checkpoints"
 MODEL = "model.safetensors"
@@ -101,6 +105,16 @@ def restored_variables(graph: Graph, checkpoint: Checkpoint, path: Path, skip: S
         if skip
         else {name: array for name, array in tensors.items() if name.startswith(optimizers) and name not in values}
     )
+
+
+def class_lists(graph: Graph, checkpoint: Checkpoint | None) -> dict[str, Classes]:
+    """A model's class lists by placeholder: the checkpoint's, and else the graph's. The caller may change them."""
+    return copy.deepcopy(graph.document.classes | (checkpoint.state.get("classes", {}) if checkpoint else {}))
+
+
+def saved_session(session: Session, classes: dict[str, Classes]) -> Checkpoint:
+    record = run_record(session.graph.document, session.seed)
+    return snapshot(session.graph, session.values(), step=session.step, classes=classes, run=record)
 
 
 def snapshot(graph: Graph, values: dict[str, Array], **state: object) -> Checkpoint:

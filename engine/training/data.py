@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,18 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Ref
-from tfl.engine.program.dims import Shape, format_shape, is_symbolic
+from tfl.engine.program.dims import Shape, ceil_div, format_shape, is_symbolic
 from tfl.engine.program.dtypes import STRING, Array
 from tfl.engine.program.ir import Origin
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import conform, convert, declared_dtype, declared_shape, feed_target, fitted_shape
 from tfl.engine.runtime.signature import Share
-from tfl.graphio.data.classes import Classes, class_names
 from tfl.graphio.data.sources import Grids, open_source
 from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.syntax.classes import Classes, class_names
 from tfl.graphio.syntax.train_section import Source
 
 _SCAN_BYTES = 32 * 2**20
+_FINGERPRINT_CHUNKS = 16
 
 
 class Column(NamedTuple):
@@ -33,6 +35,14 @@ class Column(NamedTuple):
     def chunks(self) -> Iterator[tuple[int, Array]]:
         step = max(1, _SCAN_BYTES // max(self.values[:1].nbytes, 1))
         return ((start, self.values[start : start + step]) for start in range(0, len(self.values), step))
+
+    def fingerprint(self) -> str:
+        """A checksum of the values. That of a large source covers chunks spread over it, so that it is quick."""
+        chunks, checksum = list(self.chunks()), 0
+        for _, chunk in chunks[: -1 : ceil_div(len(chunks), _FINGERPRINT_CHUNKS)] + chunks[-1:]:
+            is_text = chunk.dtype.kind == "T"
+            checksum = zlib.crc32(ascii(chunk.tolist()).encode() if is_text else np.ascontiguousarray(chunk), checksum)  # type: ignore[arg-type]
+        return f"{format_shape(self.values.shape)} {checksum:08x}"
 
 
 class Position(NamedTuple):
@@ -69,6 +79,10 @@ class Dataset:
         return next(
             (shape[0] for ref in self.columns if (shape := declared_shape(ref)) and not is_symbolic(shape[0])), None
         )
+
+    def fingerprints(self) -> dict[str, str]:
+        """By placeholder. Both parts of a split have those of the whole."""
+        return {ref.name: column.fingerprint() for ref, column in self.columns.items()}
 
     def usable(self, batch_size: int) -> int:
         """How many examples an epoch has. A fixed leading dimension drops the last, shorter batch."""

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from tfl.engine.runtime.snapshots import CHECKPOINTS, MODEL, Warn, checkpoint_path, list_checkpoints, newest_sound
-from tfl.graphio.data.checkpoints import Checkpoint, write_checkpoint
+from tfl.graphio.data.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from tfl.graphio.data.literals import to_json
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import PARTIAL_SUFFIX, writing
 
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
 METRICS = "metrics.jsonl"
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)  # As network file systems say it.
 
 
 class RunFolder:
     def __init__(self, path: Path, keep: int) -> None:
         self.path, self.keep = path, keep
         self._metrics: IO[bytes] | None = None
+        self._resumed_step: int | None = None
+        self._model_step = -1  # That of the finished model which a resumed run finds.
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -29,15 +36,9 @@ class RunFolder:
         with contextlib.ExitStack() as stack:
             with writing(self.path):
                 (self.path / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-                lock = stack.enter_context(open(self.path / ".lock", "ab"))
                 if not os.access(self.path / CHECKPOINTS, os.W_OK):
                     raise PermissionError(f"{CHECKPOINTS} is read-only")
-            if not _try_lock(lock):
-                raise TflError(
-                    f"another tfl process is training in {self.path}",
-                    help="stop it, or choose another --out",
-                    code="locked",
-                )
+                stack.callback(_take_lock(self.path).release)
             stack.callback(self._close_metrics)
             yield
 
@@ -52,6 +53,12 @@ class RunFolder:
 
     def resume(self, warn: Warn) -> Checkpoint | None:
         checkpoint, damaged = newest_sound(self.path, warn)
+        if (self.path / MODEL).exists():
+            if checkpoint is None:
+                raise self._finished_error("and no sound checkpoint to go on from")
+            with contextlib.suppress(TflError):  # A damaged model is no loss.
+                self._model_step = read_checkpoint(self.path / MODEL).state.get("step", -1)
+        self._resumed_step = checkpoint.state["step"] if checkpoint else None
         with writing(self.path):
             for path in damaged:  # Or they would count as the newest when old ones are removed.
                 path.replace(path.with_suffix(".damaged"))
@@ -61,6 +68,19 @@ class RunFolder:
             ):
                 partial.unlink()
         return checkpoint
+
+    def spare_model(self, last_step: int) -> None:
+        """Refuses a run that would replace a finished model by one with less training."""
+        if last_step < self._model_step:
+            raise self._finished_error(f"of {self._model_step:,} steps, and this run would end after {last_step:,}")
+
+    def _finished_error(self, problem: str) -> TflError:
+        help = f"to train it further, pass --restore {self.path / MODEL} and another --out"
+        return TflError(f"{self.path} holds a finished model {problem}", help=help, code="used-folder")
+
+    def save_model(self, model: Checkpoint) -> None:
+        if not model.state["step"] == self._model_step == self._resumed_step:  # Or there was nothing left to train.
+            write_checkpoint(self.path / MODEL, model)
 
     def records(self) -> Iterator[tuple[dict[str, Any], int]]:
         """The log's whole lines, each with the offset of its end."""
@@ -95,6 +115,8 @@ class RunFolder:
     def save(self, checkpoint: Checkpoint) -> Path:
         """Old checkpoints go only once the new one, and the log up to it, are on disk."""
         path = checkpoint_path(self.path, checkpoint.state["step"])
+        if checkpoint.state["step"] == self._resumed_step and path.exists():  # Nothing was trained since.
+            return path
         with writing(path):
             if self._metrics:
                 os.fsync(self._metrics.fileno())
@@ -104,16 +126,21 @@ class RunFolder:
         return path
 
 
-def _try_lock(file: IO[bytes]) -> bool:
+def _take_lock(folder: Path) -> BaseFileLock:
+    import filelock
+
+    path, help = folder / ".lock", "stop it, or choose another --out"
+    lock: BaseFileLock = filelock.FileLock(path, fallback_to_soft=False)
     try:
-        if os.name == "nt":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)  # type: ignore[attr-defined]
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
+        try:
+            lock.acquire(blocking=False)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            # The lock is then a file's existence. The library sees whether its maker lives, if that ran on this host.
+            lock = filelock.SoftFileLock(f"{path}.held")
+            help += f"; if there is none, remove {lock.lock_file}"
+            lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise TflError(f"another tfl process is training in {folder}", help=help, code="locked") from None
+    return lock

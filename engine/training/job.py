@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,13 +10,15 @@ from pathlib import Path
 from tfl.engine.graph.nodes import Graph, Ref, error_at
 from tfl.engine.graph.objective import Objective, require_train_section
 from tfl.engine.program.dims import ceil_div
-from tfl.engine.runtime.snapshots import Warn
+from tfl.engine.runtime.run_record import Record, run_record
+from tfl.engine.runtime.snapshots import Warn, class_lists
 from tfl.engine.runtime.step_program import Lowered, Mode, lower
 from tfl.engine.tools.made_up_inputs import index_bounds
 from tfl.engine.training.data import Dataset, open_dataset
-from tfl.graphio.data.classes import Classes
-from tfl.graphio.diagnostics import Diagnostic, TflError, counted, warning
-from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE, Source
+from tfl.graphio.data.checkpoints import Checkpoint
+from tfl.graphio.diagnostics import Diagnostic, TflError, counted, listed, warning
+from tfl.graphio.syntax.classes import Classes
+from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE, Phase, Source
 
 
 @dataclass
@@ -46,6 +49,17 @@ class Job:
     def steps_per_epoch(self) -> int:
         return ceil_div(self.data.usable(self.batch_size), self.batch_size)
 
+    def record(self, seed: int, learning_rate: float | None) -> Record:
+        """`learning_rate` is the command line's."""
+        given = {} if learning_rate is None else {"learning_rate": str(learning_rate)}
+        optimizers = [_described(phase, given) for phase in self.objective.section.phases]
+        return run_record(self.graph.document, seed) | {
+            "optimizer": ", then ".join(optimizers),
+            "learning_rate": learning_rate,
+            "batch_size": self.batch_size,
+            "data": self.data.fingerprints(),
+        }
+
     def unreached(self, severity: str) -> list[Diagnostic]:
         """A diagnostic for each trained variable that no gradient reaches."""
         help = "look for stop_gradient, argmax, rounding or an integer on the way, or freeze it"
@@ -54,6 +68,11 @@ class Job:
             for name in self.without_gradient
         ]
         return [replace(diagnostic, severity=severity) for diagnostic in found]
+
+
+def _described(phase: Phase, given: Mapping[str, str]) -> str:
+    settings = ", ".join(f"{key}={text}" for key, text in sorted({**phase.written, **given}.items()))
+    return f"{phase.optimizer.name.lower()}({settings})"
 
 
 def training_mode(objective: Objective) -> Mode:
@@ -162,6 +181,21 @@ def plan_job(graph: Graph, objective: Objective, overrides: Overrides, classes: 
     return Job(
         graph, objective, data, validation, classes, batch_size, steps, None if steps is not None else epochs or 1, idle
     )
+
+
+def plan_fine_tuning(
+    graph: Graph, objective: Objective, overrides: Overrides, restored: Checkpoint, is_whole: bool, warn: Warn
+) -> Job:
+    """A model that is restored whole keeps its class lists if the data fits them. A new head may have new classes."""
+    inherited = class_lists(graph, restored)
+    if is_whole and inherited:
+        with contextlib.suppress(TflError):
+            return plan_job(graph, objective, overrides, class_lists(graph, restored), warn)
+    job = plan_job(graph, objective, overrides, class_lists(graph, None), warn)
+    if changed := [name for name, classes in job.classes.items() if inherited.get(name, classes) != classes]:
+        message = f"the classes or columns of {listed(changed)} are numbered afresh, and not as in the restored run"
+        warn(warning(message, help="to choose their numbers, list them under classes: in the graph", code="classes"))
+    return job
 
 
 def evaluation_data(graph: Graph, overrides: Overrides, classes: dict[str, Classes]) -> Dataset:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from tfl.engine.graph.objective import LOSS_CHECK
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.world import World
+from tfl.engine.runtime.run_record import Record
 from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.snapshots import snapshot
 from tfl.engine.runtime.step_program import Mode
@@ -68,6 +69,7 @@ class Trainer:
         self.job, self.session, self.replicas, self.checkpoint_every = job, session, replicas, checkpoint_every
         self.ranks = max(replicas, session.devices.world, key=lambda world: world.size)
         self.recorder = Recorder()
+        self.record: Record = {}
         self.position = Position(*state.get("position", ()))
         self.averages = Averages(**state.get("averages", {}))
         self.validation: dict[str, float] = {}
@@ -90,11 +92,12 @@ class Trainer:
         in_this_epoch = left // job.batch_size if job.data.fixed_batch_size else ceil_div(left, job.batch_size)
         return self.session.step + in_this_epoch + (job.epochs - epoch - 1) * job.steps_per_epoch
 
-    def run(self, folder: RunFolder | None, report: Callable[[Progress], None]) -> dict[str, Any]:
+    def run(self, folder: RunFolder | None, record: Record, report: Callable[[Progress], None]) -> dict[str, Any]:
         """Only the first rank has a `folder`."""
-        session, graph = self.session, self.job.graph
+        session, graph, self.record = self.session, self.job.graph, record
         with self._catching_signals(), contextlib.ExitStack() as stack:
             if folder:
+                folder.spare_model(max(self.total, session.step))
                 self.recorder = stack.enter_context(
                     contextlib.closing(FolderRecorder(folder, graph, session.step, self.total))
                 )
@@ -104,7 +107,9 @@ class Trainer:
                 raise Stopped(self.signal, session.step, checkpoint)
             self.validation = self.validation or self._validate() or {}
             values = {name: value for name, value in session.values().items() if name in graph.variables}
-            model = self.recorder.finish(snapshot(graph, values, step=session.step, classes=self.job.classes))
+            model = self.recorder.finish(
+                snapshot(graph, values, step=session.step, classes=self.job.classes, run=record)
+            )
         metrics = self.averages.means
         return {
             "steps": session.step,
@@ -220,6 +225,7 @@ class Trainer:
             "seed": session.seed,
             "position": list(self.position),
             "classes": self.job.classes,
+            "run": self.record,
         }
         return self.recorder.save(snapshot(self.job.graph, session.values(), averages=vars(self.averages), **state))
 

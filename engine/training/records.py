@@ -15,7 +15,7 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.snapshots import MODEL
 from tfl.engine.tools.description import drawn_nodes, drawn_roots
 from tfl.engine.training.folder import RunFolder
-from tfl.graphio.data.checkpoints import Checkpoint, write_checkpoint
+from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.data.results import flattened, write_npz
 from tfl.graphio.files import write_text
 from tfl.graphio.reports.curves import draw_curves
@@ -95,7 +95,7 @@ class FolderRecorder(Recorder):
         return path
 
     def finish(self, model: Checkpoint) -> Path:
-        write_checkpoint(self.folder.path / MODEL, model)
+        self.folder.save_model(model)
         charts: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
         for record, _ in self.folder.records():
             for line, values in (("training", record), ("validation", record.get("validation", {}))):

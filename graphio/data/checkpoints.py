@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +16,10 @@ import numpy as np
 from tfl.graphio.data.results import write_safetensors
 from tfl.graphio.data.tensors import Array, native, read_archive
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.files import read_bytes
 
 CHECKPOINT_VERSION = 1
+_OPENING = b'{"__metadata__":{"tfl"'  # After the 8 bytes of the header's length.
 
 
 @dataclass
@@ -32,6 +36,16 @@ def _is_texts(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
+def _is_text_by_name(value: Any) -> bool:
+    return _is_texts(list(value.values()))
+
+
+_RECORD: dict[str, Callable[[Any], bool]] = {
+    "set": _is_text_by_name,
+    "seed": _is_count,
+    "learning_rate": lambda rate: rate is None or (type(rate) is float and 0 <= rate < math.inf),
+    "data": _is_text_by_name,
+}
 # Anyone can compute a checksum, so what the state says is checked too.
 _STATE: dict[str, Callable[[Any], bool]] = {
     "step": lambda step: _is_count(step) and step < 2**62,
@@ -44,6 +58,9 @@ _STATE: dict[str, Callable[[Any], bool]] = {
     ),
     "classes": lambda classes: all(_is_texts(names) for columns in classes.values() for names in columns.values()),
     "unset": _is_texts,
+    "run": lambda record: (
+        "seed" in record and all(_RECORD[key](value) for key, value in record.items() if key in _RECORD)
+    ),
 }
 
 
@@ -69,7 +86,9 @@ def write_checkpoint(path: str | Path, checkpoint: Checkpoint) -> None:
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
     """A checkpoint, or a plain file of named tensors. The error's code is `damaged` if it is not whole."""
-    archive = read_archive(path)
+    # Windows cannot remove or replace a file that is mapped, and the checksum reads every byte anyway.
+    is_ours = os.path.isfile(path) and _OPENING in read_bytes(path, 8 + len(_OPENING))
+    archive = read_archive(path, may_map=not is_ours)
     tensors = {name: native(archive.get(name)) for name in archive.entries}
     if "tfl" not in archive.metadata:
         return Checkpoint(tensors)

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfl.graphio.data.cells import clean, decimal_marks, is_missing, is_number, is_quantity, number_of
-from tfl.graphio.data.classes import COLUMN_NAMES, Classes
 from tfl.graphio.data.grid import Texts
 from tfl.graphio.data.headers import holds_names, name_key
 from tfl.graphio.data.literals import array_of
 from tfl.graphio.data.tables import COLUMNS_HELP, Table
 from tfl.graphio.diagnostics import TflError, announce, listed, suggest
+from tfl.graphio.syntax.classes import COLUMN_NAMES, Classes
 
 _CLASS_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _DIGIT = re.compile(r"[0-9]")

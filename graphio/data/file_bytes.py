@@ -51,9 +51,9 @@ def binary_format(data: Contents) -> str | None:
     return "idx" if len(head) >= 4 and head[:2] == bytes(2) and head[2] in IDX_TYPES else None
 
 
-def file_contents(path: str | Path) -> Contents:
+def file_contents(path: str | Path, may_map: bool = True) -> Contents:
     """A file's bytes, with any gzip undone."""
-    if str(path) == "-" or not os.path.isfile(path) or os.path.getsize(path) < 2**20:
+    if not may_map or str(path) == "-" or not os.path.isfile(path) or os.path.getsize(path) < 2**20:
         data: Contents = read_bytes(path)
     else:
         with reading(path), open(path, "rb") as file:

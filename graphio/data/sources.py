@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from tfl.graphio.data.cells import clean, decimal_marks, number_of
-from tfl.graphio.data.classes import Classes
 from tfl.graphio.data.columns import column_values, read_columns
 from tfl.graphio.data.file_bytes import binary_format, file_contents
 from tfl.graphio.data.grid import Grid
@@ -18,6 +17,7 @@ from tfl.graphio.data.tables import is_column_number, read_table
 from tfl.graphio.data.tensors import BINARY_SUFFIXES, Array, format_suffix, looks_like_json, native, parse_tensors, pick
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, suggest
 from tfl.graphio.files import confined_path
+from tfl.graphio.syntax.classes import Classes
 from tfl.graphio.syntax.train_section import Source, read_source, split_key
 from tfl.graphio.syntax.tree import read_tree
 from tfl.graphio.text import decode_text, text_pieces

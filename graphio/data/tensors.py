@@ -106,8 +106,8 @@ def holds_tensors(path: Path) -> bool:
     return os.path.isfile(path) and binary_format(read_bytes(path, 9)) is not None
 
 
-def read_archive(path: str | Path) -> Archive:
-    found = parse_tensors(file_contents(path), str(path))
+def read_archive(path: str | Path, may_map: bool = True) -> Archive:
+    found = parse_tensors(file_contents(path, may_map), str(path))
     if not isinstance(found, Archive):
         raise TflError(
             f"{path} holds one tensor with no name", help="use .npz, .safetensors or a JSON mapping", code="data"

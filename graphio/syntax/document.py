@@ -11,19 +11,18 @@ from typing import Any
 
 from tfl.graphio.diagnostics import Diagnostic, Location, SourceFile, TflError, byte_size, suggest
 from tfl.graphio.files import confined_path, read_bytes
-from tfl.graphio.importers.formats import WEIGHTS, import_model, is_model_file
 from tfl.graphio.limits import MAX_FILE_BYTES, MAX_NESTING
 from tfl.graphio.syntax import fields
+from tfl.graphio.syntax.classes import Classes, read_classes
 from tfl.graphio.syntax.definitions import Block, Definition, read_block, read_definitions
 from tfl.graphio.syntax.expressions import parse_argument
 from tfl.graphio.syntax.fields import Reference
-from tfl.graphio.syntax.printer import json_text
 from tfl.graphio.syntax.train_section import TrainSection, read_train_section
 from tfl.graphio.syntax.tree import Mapping, Tree, read_tree
 from tfl.graphio.text import decode_text
 
 FORMAT_VERSION = 1
-TOP_LEVEL_KEYS = ("nodes", "outputs", "blocks", "include", "train", "seed", "version", "name", "description")
+TOP_LEVEL_KEYS = ("nodes", "outputs", "blocks", "include", "train", "classes", "seed", "version", "name", "description")
 
 
 @dataclass(eq=False)
@@ -39,6 +38,8 @@ class Document:
     includes: list[Document] = field(default_factory=list)
     outputs: tuple[Reference, ...] | None = None
     train: TrainSection | None = None
+    classes: dict[str, Classes] = field(default_factory=dict)  # By placeholder.
+    replaced: dict[str, str] = field(default_factory=dict)  # What `--set` gave.
     # Faults that left the rest readable. They are reported together with those that checking finds.
     errors: list[Diagnostic] = field(default_factory=list)
     # Files of tensors that `load` should find although they are not written yet, by name.
@@ -53,6 +54,7 @@ class Document:
         for definition in self.definitions:
             if definition.names == (name,):
                 definition.expression = parse_argument(text, f"--set {name}")
+                self.replaced[name] = text
                 return
         names = [definition.names[0] for definition in self.definitions if len(definition.names) == 1]
         raise TflError(
@@ -60,15 +62,9 @@ class Document:
         )
 
 
-def read_document(path: str | Path, roots: Sequence[Path] = (), trainable: bool = False) -> Document:
-    """Reads a graph file, or standard input for `-`, and the files that it includes; or imports a model file."""
-    if not is_model_file(path):
-        return _Reader(tuple(roots)).read(path)
-    # By way of text, so that an error can show the node that it is about.
-    data, tensors = import_model(Path(path), tuple(roots), trainable)
-    document = parse_document(SourceFile(str(path), json_text(data)), Path(path).parent)
-    document.unsaved = {WEIGHTS: tensors}
-    return document
+def read_graph_file(path: str | Path, roots: Sequence[Path] = ()) -> Document:
+    """Reads a graph file, or standard input for `-`, and the files that it includes."""
+    return _Reader(tuple(roots)).read(path)
 
 
 def parse_document(source: SourceFile, folder: Path = Path()) -> Document:
@@ -131,6 +127,8 @@ class _Reader:
                 document.outputs = fields.references(tree, key)
             case "train":
                 document.train = read_train_section(tree)
+            case "classes":
+                document.classes = read_classes(tree)
             case "blocks":
                 _read_blocks(document, fields.mapping(tree, key))
             case "include":

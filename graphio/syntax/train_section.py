@@ -61,6 +61,7 @@ class Phase:
     variables: tuple[Reference, ...]
     optimizer: Reference
     settings: dict[str, Expression]
+    written: dict[str, str]  # The settings as text.
 
 
 @dataclass
@@ -116,17 +117,19 @@ def _read_phase(phase: Mapping, default_optimizer: Tree | None) -> Phase:
     loss = Reference(fields.text(phase.entries["loss"], "loss"), phase.entries["loss"].location)
     optimizer = phase.entries.get("optimizer", default_optimizer)
     settings: dict[str, Expression] = {}
+    written: dict[str, str] = {}
     if isinstance(optimizer, Mapping):
         if "name" not in optimizer.entries:
             help = "write {name: adam, learning_rate: 1e-3}"
             raise TflError("the optimizer needs a name", optimizer.location, help, "format")
         settings = {key: read_expression(value) for key, value in optimizer.entries.items() if key != "name"}
+        written = {key: str(value.value) for key in settings if isinstance(value := optimizer.entries[key], Scalar)}
         optimizer = optimizer.entries["name"]
     if optimizer is None:
         name = Reference(DEFAULT_OPTIMIZER, phase.location)
     else:
         name = Reference(fields.text(optimizer, "optimizer"), optimizer.location)
-    return Phase(loss, fields.references(phase.entries.get("variables"), "variables"), name, settings)
+    return Phase(loss, fields.references(phase.entries.get("variables"), "variables"), name, settings, written)
 
 
 def _read_sources(tree: Tree, what: str) -> dict[str, Source]:

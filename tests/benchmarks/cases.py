@@ -76,7 +76,7 @@ def _import(case):
     """The published MiniLM on 128 tokens, or the onnx package's ResNet-50 with random weights, on one image."""
     sys.path.append(str(HERE.parent))
     from support.onnx_models import minilm, with_random_weights
-    from tfl.graphio.syntax.document import read_document
+    from tfl.graphio.models import read_document
 
     if case.model == "minilm":
         path, case.inputs = minilm(128)

@@ -15,7 +15,7 @@ from support.random_graphs import random_graph
 from tfl.engine.graph.build import build_graph
 from tfl.engine.optimizer import algebra
 from tfl.engine.runtime.step_program import Mode
-from tfl.graphio.syntax.document import read_document
+from tfl.graphio.models import read_document
 
 INPUTS = {
     "x": "placeholder(float32, [batch, 4])",

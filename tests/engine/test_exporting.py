@@ -18,7 +18,7 @@ from support.random_graphs import random_graph
 from tfl.engine.export.exporter import export_model, write_model
 from tfl.engine.graph.build import build_graph
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.syntax.document import read_document
+from tfl.graphio.models import read_document
 
 RANDOM = np.random.default_rng(11)
 DECOMPOSING = {"matrix_inverse", "inv", "solve", "cholesky", "qr", "svd", "eigh"}

@@ -33,7 +33,20 @@ _NPY_TYPES = [
     "|V4",
 ]
 _SAFETENSORS_TYPES = ["F32", "F64", "F16", "BF16", "BOOL", "I64", "U8", "U64", "F8_E4M3"]
-_STATE_KEYS = ["step", "seed", "position", "averages", "classes", "unset", "strings", "state", "0", "species"]
+_STATE_KEYS = [
+    "step",
+    "seed",
+    "position",
+    "averages",
+    "classes",
+    "unset",
+    "run",
+    "set",
+    "strings",
+    "state",
+    "0",
+    "species",
+]
 _CHECKPOINT = FIXTURES / "run/checkpoints/step-00000003.safetensors"
 
 

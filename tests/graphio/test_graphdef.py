@@ -15,7 +15,7 @@ from support import ROOT, assert_close, session_of
 from tfl.engine.graph.build import build_graph
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.tensorflow.rules import RULES
-from tfl.graphio.syntax.document import read_document
+from tfl.graphio.models import read_document
 
 FLOAT, INT, BOOL = (f"type: DT_{name}" for name in ("FLOAT", "INT32", "BOOL"))
 

@@ -6,7 +6,7 @@ import pytest
 from support import DEVICES, assert_close, session_of
 from tfl.engine.graph.build import build_graph
 from tfl.graphio.importers.tensorflow.rules import RULES
-from tfl.graphio.syntax.document import read_document
+from tfl.graphio.models import read_document
 
 pytestmark = pytest.mark.oracle
 RANDOM = np.random.default_rng(5)

@@ -10,7 +10,7 @@ from support import DEVICES, assert_close, finite_differences, session_of
 from support.onnx_cases import imported, run_graph
 from support.onnx_models import in_onnxruntime, minilm, model_of, with_random_weights
 from tfl.engine.graph.build import build_graph
-from tfl.graphio.syntax.document import read_document
+from tfl.graphio.models import read_document
 
 LIGHT = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512"
 _random = np.random.default_rng(3)

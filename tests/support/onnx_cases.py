@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from support import session_of
 from tfl.engine.graph.build import build_graph
-from tfl.graphio.syntax.document import read_document
+from tfl.graphio.models import read_document
 
 MAY_FALL_BACK = {"argsort", "det"}
 

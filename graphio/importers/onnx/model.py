@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import keyword
 import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -17,6 +19,7 @@ from tfl.graphio.importers.onnx.ops import RULES
 from tfl.graphio.importers.onnx.protos import Damaged, TensorReader, read_model, read_type
 from tfl.graphio.importers.onnx.translator import REFUSED, Scope, Translator, declared_ranks, op_name, opsets_of
 from tfl.graphio.importers.onnx.values import Unsupported, Value, call
+from tfl.graphio.syntax.classes import ONNX_KEY
 from tfl.graphio.syntax.expressions import KEYWORD_VALUES
 
 OLDEST_OPSET = 7
@@ -57,7 +60,16 @@ def _translate(model: onnx.ModelProto, path: Path, roots: tuple[Path, ...], trai
     )
     if translator.refused:
         raise _refusal(path, translator.refused)
-    return writer.finish((value.name for value in inputs), outputs)
+    data, tensors = writer.finish((value.name for value in inputs), outputs)
+    return Imported(_classes(model) | data, tensors)
+
+
+def _classes(model: onnx.ModelProto) -> dict[str, Any]:
+    text = next((entry.value for entry in model.metadata_props if entry.key == ONNX_KEY), None)
+    try:
+        return {"classes": json.loads(text)} if text else {}
+    except (ValueError, RecursionError):
+        raise Damaged(f"its {ONNX_KEY} is not JSON") from None
 
 
 def _check_names(graph: onnx.GraphProto) -> None:

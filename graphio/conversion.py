@@ -47,6 +47,7 @@ def document_data(document: Document, folder: Path, tensor_file: str = WEIGHTS) 
 
     tree = read_tree(document.source)
     data: dict[str, Any] = {"version": FORMAT_VERSION, **(plain_data(tree) if tree else {})}
+    data |= {"classes": document.classes} if document.classes else {}  # A class such as 007 stays text.
     if document.folder.resolve() == folder.resolve() and not document.unsaved:
         return data
     data |= {key: with_loads_moved(data[key]) for key in ("nodes", "blocks") if key in data}

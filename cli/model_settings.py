@@ -1,0 +1,84 @@
+"""How a model is opened, for the command line and `tfl.api` alike."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tfl.cli.ranks import current_world
+from tfl.engine.program.world import ALONE, World
+from tfl.graphio.diagnostics import notify
+
+if TYPE_CHECKING:
+    from tfl.engine.graph.nodes import Graph
+    from tfl.engine.runtime.session import Session
+    from tfl.graphio.data.checkpoints import Checkpoint
+    from tfl.graphio.syntax.document import Document
+
+
+@dataclass
+class ModelSettings:
+    device: str = "auto"
+    device_list: Sequence[str] = ()
+    replacements: dict[str, str] = field(default_factory=dict)
+    roots: Sequence[Path] = ()
+    restore: Path | None = None
+    restore_skip: Sequence[str] = ()
+    seed: int | None = None
+    no_optimize: bool = False
+
+    def checkpoint(self) -> Checkpoint | None:
+        return self._checkpoint
+
+    @functools.cached_property
+    def _checkpoint(self) -> Checkpoint | None:
+        if self.restore is None:
+            return None
+        from tfl.engine.runtime.snapshots import open_checkpoint
+
+        return open_checkpoint(self.restore, notify)
+
+    def document(self, file: str) -> Document:
+        from tfl.graphio.models import read_document
+
+        return self.configured(read_document(file, self.roots), self.checkpoint())
+
+    def configured(self, document: Document, checkpoint: Checkpoint | None, is_resumed: bool = False) -> Document:
+        """Settles the `--set` values and the seed: those given here, and else those of the checkpoint's run."""
+        from tfl.engine.runtime.run_record import apply_replacements, chosen_seed, record_of
+
+        for name, text in self.replacements.items():
+            document.replace_node(name, text)
+        if record := record_of(checkpoint):
+            apply_replacements(document, record)
+            self.seed = chosen_seed(document, record, self.seed, is_resumed)
+        return document
+
+    def graph(self, file: str) -> Graph:
+        from tfl.engine.graph.build import build_graph
+
+        return build_graph(self.document(file))
+
+    def session(
+        self, graph: Graph, checkpoint: Checkpoint | None, device: str | None = None, replicas: World = ALONE
+    ) -> Session:
+        from tfl.devices.discovery import Machine
+        from tfl.engine.runtime.session import Session
+
+        world = current_world() if replicas.size == 1 else ALONE
+        machine = Machine("numpy" if self.device_list else device or self.device, world, replicas)
+        session = Session(graph, machine, self.seed, not self.no_optimize)
+        if self.device_list:
+            from tfl.devices.topology import open_topology
+            from tfl.engine.placement.placer import Placer
+
+            session.placer = placer = Placer(graph, open_topology(self.device_list, machine), world)
+            session.device_of = placer.device_of
+        if checkpoint and self.restore:
+            from tfl.engine.runtime.snapshots import restored_variables
+
+            session.variables |= restored_variables(graph, checkpoint, self.restore, self.restore_skip)
+        return session
