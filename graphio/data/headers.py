@@ -13,6 +13,7 @@ from tfl.graphio.syntax.train_section import Source
 
 Cells = Sequence[str]
 _MOST_TITLES = 12
+_ROWS_COMPARED = 12  # Enough that chance rarely makes the first row unlike them all.
 
 
 class Start(NamedTuple):
@@ -56,9 +57,12 @@ def find_start(sample: Sequence[Cells], source: Source) -> Start:
     row, below = sample[first], sample[first + 1 :]
     if source.header is not None or names:
         return Start(first, source.header is not False)
-    if heads(row):
-        return Start(first, True, any(map(is_number, _at(row, numeric))) and not _are_labels(row, below, numeric))
-    return Start(first, False, _are_labels(row, below, numeric) if numeric else _stands_apart(row, below))
+    numbered = [column for column in numeric if column < len(row) and is_number(row[column])]
+    if not heads(row):
+        return Start(first, False, _are_labels(row, below, numbered) if numeric else not _has_classes(row, below))
+    # Beside a name, one or two numbers say too little to pass for labels.
+    has_data = bool(numbered) and (len(numbered) < 3 or not _are_labels(row, below, numbered))
+    return Start(first, True, has_data or _has_classes(row, [other for other in below if other != row]))
 
 
 def _filled(row: Cells) -> int:
@@ -82,9 +86,9 @@ def _numbers(row: Cells, columns: Sequence[int]) -> list[float]:
     return [number_of(cell, marks[0]) for cell in _at(row, columns) if (marks := decimal_marks(cell))]
 
 
-def _are_labels(row: Cells, below: Sequence[Cells], numeric: Sequence[int]) -> bool:
+def _are_labels(row: Cells, below: Sequence[Cells], columns: Sequence[int]) -> bool:
     """Whether a row's numbers are unlike those below it, as column numbers, years and wavelengths are."""
-    numbers, others = _numbers(row, numeric), [_numbers(other, numeric) for other in below[:_MOST_TITLES]]
+    numbers, others = _numbers(row, columns), [_numbers(other, columns) for other in below[:_ROWS_COMPARED]]
     if not numbers or not others or len(set(numbers)) < len(numbers):
         return False
     is_run = _is_run(numbers) and (len(numbers) > 2 or numbers[1] - numbers[0] == 1)
@@ -97,6 +101,7 @@ def _is_run(numbers: Sequence[float]) -> bool:
     return len(steps) == 1 and steps.pop() > 0
 
 
-def _stands_apart(row: Cells, below: Sequence[Cells]) -> bool:
-    """Whether none of a row's words comes again in its column."""
-    return not any(other[column : column + 1] == [cell] for other in below for column, cell in enumerate(row) if cell)
+def _has_classes(row: Cells, below: Sequence[Cells]) -> bool:
+    """Whether one of a row's words comes again in its column."""
+    words = [(column, cell) for column, cell in enumerate(row) if _is_text(cell)]
+    return any(_at(other, [column]) == [word] for other in below for column, word in words)

@@ -67,6 +67,8 @@ NOTICES = [
     ("0\n0.5\n0.25\n", "", [[0], [0.5], [0.25]], "row 1", "header: true", [[0.5], [0.25]]),
     ("land,2019,2020\na,5,3\nb,1,8\n", "columns: [1]", [[2019], [5], [1]], "row 1", "header: true", [[5], [1]]),
     ("1,A/5,7.5\n2,175,8\n3,310,9\n", "columns: [2]", [[8], [9]], "the header", "header: false", [[7.5], [8], [9]]),
+    ("1,ca. 2\n3,4.5\n5,6.5\n", "columns: [0]", [[3], [5]], "the header", "header: false", [[1], [3], [5]]),
+    ("few,b\n3,a\n5,b\n", "columns: [1]", [[0], [1]], "the header", "header: false", [[1], [0], [1]]),
     ("kind\na\nb\na\n", "columns: [0]", [[2], [0], [1], [0]], "row 1", "header: true", [[0], [1], [0]]),
     ("1,,10\n2,,20\n", "", [[1, 10], [2, 20]], "empty: column 2", "columns: [0, 2]", [[1, 10], [2, 20]]),
     (",a\n0,5\n1,6\n", "", [[5], [6]], "row numbers: column 1", "columns: [0, 1]", [[0, 5], [1, 6]]),
