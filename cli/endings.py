@@ -6,7 +6,8 @@ import signal
 import sys
 from typing import NamedTuple
 
-FAILED, CHECK_FAILED, INTERRUPTED, BROKEN_PIPE = 1, 3, 130, 141
+FAILED, CHECK_FAILED, BROKEN_PIPE = 1, 3, 141
+_interruption = 128 + signal.SIGINT
 _RETRY_SECONDS = 0.01  # Long enough for a destructor to end.
 
 
@@ -19,10 +20,17 @@ class _Terminated(SystemExit):
     pass
 
 
+def interrupted() -> Ending:
+    """A library may report any signal as Ctrl-C, so the code is that of the one which came."""
+    return Ending(_interruption, "")
+
+
 def exit_on_signals() -> None:
     """SIGTERM and SIGINT raise an exception. Python drops one that meets a destructor, so the signal is sent again."""
 
     def terminate(number: int, frame: object) -> None:
+        global _interruption
+        _interruption = 128 + number
         raise _Terminated(128 + number)
 
     def on_dropped(dropped: sys.UnraisableHookArgs) -> None:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import click
 
-from tfl.cli.endings import BROKEN_PIPE, FAILED, INTERRUPTED, Ending, exit_on_signals
+from tfl.cli.endings import BROKEN_PIPE, FAILED, Ending, exit_on_signals, interrupted
 from tfl.devices.cores import configure_blas
 
 # Each command's module, in the order of `tfl --help`.
@@ -93,7 +93,7 @@ def attempt(arguments: list[str]) -> Ending:
         error.show(text := io.StringIO())
         return Ending(error.exit_code, text.getvalue().rstrip())
     except (click.Abort, KeyboardInterrupt):
-        return Ending(INTERRUPTED, "")
+        return interrupted()
     except SystemExit as error:
         return Ending(error.code if isinstance(error.code, int) else FAILED, "")
     except BrokenPipeError:

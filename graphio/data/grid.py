@@ -1,12 +1,9 @@
-"""A table's text as rows of cells. DuckDB splits them and converts them in bulk, from a temporary copy in UTF-8."""
+"""A table's text as rows of cells. DuckDB splits them and converts them in bulk."""
 
 from __future__ import annotations
 
 import functools
-import os
 import re
-import tempfile
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,18 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfl.graphio.data.cells import clean
+from tfl.graphio.data.table_copy import LAST_LINE, Outline, TableCopy
 from tfl.graphio.diagnostics import Excerpt, Location, TflError
-from tfl.graphio.files import writing
 from tfl.graphio.limits import MAX_QUOTED_COLUMNS
 
 SAMPLE = 200  # How many rows decide a table's layout.
-# Decoded text holds no NUL, so no file holds these. DuckDB would pass over an empty line, and lose count of the lines.
-_EMPTY_LINE, _LAST_LINE, _NO_TEXT = "\0", "\0\0", "\0\1"
+_NO_TEXT = "\0\1"  # Decoded text holds no NUL, so this is no cell.
 _UNSEEN = r"\s\pZ\x00\x{feff}\x{200b}\x{200e}\x{200f}\xad"  # What a blank cell may hold.
 _WIDE = 1000  # DuckDB's time to plan a scan grows with the square of its columns, and shows from here on.
 _LEAST_BUFFER = 2**21
 _EXACT = 2**53  # A float64 holds every integer below this.
-_DIGIT_GROUPS = re.compile(r"_(?<=[0-9]_)[0-9]")  # Beginning with the underscore makes the search quick.
 
 
 class Row(NamedTuple):
@@ -61,6 +56,11 @@ def _fetch(query: str) -> list[NDArray[Any]]:
         return list(_connection().execute(query).fetchnumpy().values())
     except duckdb.OutOfMemoryException:
         raise MemoryError from None
+    except RuntimeError as error:
+        if "interrupted" not in str(error):
+            raise
+        _connection().interrupt()
+        raise KeyboardInterrupt from None  # DuckDB drops whatever the signal's handler raised.
 
 
 def _literal(text: str) -> str:
@@ -73,98 +73,55 @@ class Grid:
     def __init__(self, name: str, pieces: Iterable[str], separator: str, quotes: bool | None) -> None:
         self.name, self.separator = name, separator
         self.stray_quote: int | None = None  # The line of one that made all quotes count as text.
-        self.ending = ""  # The last line that holds anything.
-        self._line_count, self._buffer, self._width = 0, _LEAST_BUFFER, 0
-        self._has_quotes = self._has_false_numbers = False
-        with writing(f"a copy of {name} to {tempfile.gettempdir()}"):
-            descriptor, self._path = tempfile.mkstemp(prefix="tfl-")
-            weakref.finalize(self, os.unlink, self._path)
-            with open(descriptor, "wb") as file:
-                file.writelines(map(self._copied, pieces))
-                file.write(f"{_LAST_LINE}\n".encode())
-        if self._has_quotes and quotes is not False:
-            if self._width < _WIDE or not self._unwrap_quotes():
-                self._parse_quotes(may_be_text=quotes is None)
-        elif self._width >= _WIDE or self._read_fields(self._width + 1, quote="", escape=""):
-            self._split_lines()
-
-    def _copied(self, piece: str) -> bytes:
-        if self.separator == " ":
-            piece = "\n".join(" ".join(line.removeprefix("# ").split()) for line in piece.split("\n"))
-        if not piece.endswith("\n"):
-            piece += "\n"
-        if piece.startswith("\n") or "\n\n" in piece:
-            piece = re.sub(r"(?m)^\n", f"{_EMPTY_LINE}\n", piece)
-        if '"' in piece and '  "' in piece:  # DuckDB takes one space before a quote, and no more.
-            piece = re.sub(rf'(?m)(^|{re.escape(self.separator)}) ++"', r'\1"', piece)
-        data = piece.encode(errors="replace")
-        self._take_note(piece, data)
-        return data
-
-    def _take_note(self, piece: str, data: bytes) -> None:
-        """Of what spares a scan, or makes one cheaper."""
-        if not self._width:
-            widths = sorted(line.count(self.separator) + 1 for line in piece.split("\n", SAMPLE)[:-1])
-            self._width = widths[len(widths) // 2]
-        self._has_quotes |= '"' in piece
-        # DuckDB takes 1_000 and +-1 for numbers.
-        self._has_false_numbers |= ("+" in piece and "+-" in piece) or (
-            "_" in piece and bool(_DIGIT_GROUPS.search(piece))
-        )
-        self.ending = piece.rstrip(f'{self.separator}" \t\n\0').rpartition("\n")[2] or self.ending
-        self._line_count += data.count(b"\n")
-        self._buffer = max(self._buffer, 2 * len(data))  # A row must fit in it.
+        self._copy = copy = TableCopy(name, pieces, separator)
+        self.ending, widths = copy.ending, copy.lines.sizes
+        self._width, widest = int(np.sort(widths[:SAMPLE])[len(widths[:SAMPLE]) // 2]), int(widths.max())
+        if not copy.has_quotes or quotes is False:
+            self._use_lines() if widest >= _WIDE else self._use_fields(widest, quote="", escape="")
+            self._survey(copy.lines)
+        elif self._width < _WIDE or not self._unwrap_quotes():
+            self._parse_quotes(may_be_text=quotes is None)
 
     def _scan(self, width: int, options: str) -> str:
         columns = ", ".join(f"c{i}: 'VARCHAR'" for i in range(width))
+        longest_row = max(_LEAST_BUFFER, 2 * self._copy.longest_piece)
         return (
-            f"read_csv({_literal(self._path)}, columns = {{{columns}}}, auto_detect = false, header = false, "
+            f"read_csv({_literal(self._copy.path)}, columns = {{{columns}}}, auto_detect = false, header = false, "
             f"new_line = '\\n', nullstr = {_literal(_NO_TEXT)}, hive_partitioning = false, "
-            f"max_line_size = {self._buffer}, buffer_size = {2 * self._buffer}, {options})"
+            f"max_line_size = {longest_row}, buffer_size = {2 * longest_row}, {options})"
         )
 
-    def _read_fields(self, width: int, quote: str, escape: str) -> str | None:
-        """Reads rows of up to `width` cells, or gives DuckDB's reason to refuse them."""
-        import duckdb
+    # Each of the next two sets `_rows`, a query of `line`, `cells` and `size`, and `_fields`, which are the cells again
+    # as columns of their own if it has those.
 
-        separator, fields = _literal(self.separator), [f"c{i}" for i in range(width)]
-        # Padding works in parallel only where no quote can hide a line end.
-        options = (
-            f"delim = {separator}, quote = '{quote}', escape = '{escape}', null_padding = true, parallel = {not quote}"
-        )
+    def _use_fields(self, width: int, quote: str, escape: str) -> None:
+        """A row has up to `width` cells. Padding works in parallel only where no quote can hide a line end."""
+        separator, self._fields = _literal(self.separator), [f"c{i}" for i in range(width)]
+        dialect = f"delim = {separator}, quote = '{quote}', escape = '{escape}'"
+        scan = self._scan(width, f"{dialect}, null_padding = true, parallel = {not quote}")
+        names = ", ".join(self._fields)
         size = " ".join(f"WHEN c{i} IS NOT NULL THEN {i + 1}" for i in reversed(range(width)))
-        columns = f"concat_ws({separator}, {', '.join(fields)}) AS line, [{', '.join(fields)}] AS cells"
-        try:
-            self._survey(
-                f"(SELECT *, {columns}, CASE {size} ELSE 0 END AS size FROM {self._scan(width, options)})", fields
-            )
-        except duckdb.InvalidInputException as error:
-            return str(error)
-        return None
+        self._rows = (
+            f"(SELECT *, concat_ws({separator}, {names}) AS line, [{names}] AS cells, CASE {size} ELSE 0 END AS size "
+            f"FROM {scan})"
+        )
 
-    def _split_lines(self, unwrap: bool = False) -> None:
-        """Reads each line as a row, however wide. With `unwrap`, quotes around a whole cell go."""
+    def _use_lines(self, unwrap: bool = False) -> None:
+        """A row is a line, however wide. With `unwrap`, quotes around a whole cell go."""
         cells = f"string_split(c0, {_literal(self.separator)})"
         unwrapped = f"""list_transform({cells}, lambda cell: regexp_replace(cell, '^ *"([^"]*)" *$', '\\1'))"""
         lines = self._scan(1, "delim = chr(0) || chr(2), quote = '', escape = ''")
-        self._survey(
+        self._fields = []
+        self._rows = (
             f"(SELECT c0 AS line, {unwrapped if unwrap else cells} AS cells, len({cells}) AS size FROM {lines})"
         )
 
-    def _survey(self, rows: str, fields: Sequence[str] = ()) -> None:
-        """`rows` is a query of `line`, `cells` and `size`. Any `fields` are the cells again, and quicker to get."""
-        self._rows, self._fields = rows, fields
-        # Each field that a scan touches costs time, so only rows up to the last unusual one are looked at whole.
-        first, width = fields[0] if fields else "cells[1]", self._width
-        fits = f"{fields[width - 1]} IS NOT NULL AND {fields[width]} IS NULL" if fields else f"size = {width}"
-        usual, self._first_hashes, ends = _fetch(
-            f"SELECT coalesce({fits} AND ascii({first}) BETWEEN ascii('!') AND ascii('~'), false), hash({first}), "
-            f"{first} IS NOT DISTINCT FROM {_literal(_LAST_LINE)} FROM {rows}"
-        )
-        self._is_whole = bool(ends[-1:].any())
-        self.sizes, self.blank = np.where(ends, np.int32(1), np.int32(width)), ends
-        if count := int(np.flatnonzero(~usual & ~ends).max(initial=-1)) + 1:
-            query = f"SELECT size, {self._is_blank('line')} FROM {rows} LIMIT {count}"
+    def _survey(self, outline: Outline) -> None:
+        """Finds each row's size, and which are blank. Only rows up to the last unusual one need a close look."""
+        self.sizes, self.blank, self._keys = outline.sizes.copy(), ~outline.is_usual, outline.keys
+        self.sizes[-1:] = 1
+        if count := int(np.flatnonzero(self.blank[:-1]).max(initial=-1)) + 1:
+            query = f"SELECT size, {self._is_blank('line')} FROM {self._rows} LIMIT {count}"
             self.sizes[:count], self.blank[:count] = _fetch(query)
 
     def _is_blank(self, text: str) -> str:
@@ -172,28 +129,42 @@ class Grid:
 
     def _unwrap_quotes(self) -> bool:
         """Splits the lines, and says whether that was enough, as it is where no quote hides a separator."""
-        self._split_lines(unwrap=True)
+        self._use_lines(unwrap=True)
+        self._survey(self._copy.lines)
         return not self._flags("""list_bool_or(list_transform(cells, lambda cell: ltrim(cell) ^@ '"'))""").any()
 
     def _parse_quotes(self, may_be_text: bool) -> None:
         row = self._first_misquoted('"')
-        if row and self._first_misquoted("\\"):  # Databases and R write \" where others write "".
+        # Databases and R write \" where others write "".
+        if row and (self.separator == "\\" or self._first_misquoted("\\")):
             if not may_be_text:
                 raise self._quote_error(row, "a quote is out of place")
             self.stray_quote = row
-            self._split_lines(unwrap=True)
-        elif not self._is_whole:
+            self._unwrap_quotes()
+        elif not self._is_closed:
             raise self._quote_error(self.line_of(max(len(self.sizes) - 1, 0)), "a quote is never closed")
 
     def _first_misquoted(self, escape: str) -> int | None:
         """Reads the rows, and gives the number of the first whose quotes DuckDB refuses."""
+        import duckdb
+
         width = self._width + 1
+        fits = f"c{width - 2} IS NOT NULL AND c{width - 1} IS NULL AND ascii(c0) BETWEEN ascii('!') AND ascii('~')"
         while width <= MAX_QUOTED_COLUMNS:
-            if (refusal := self._read_fields(width, '"', escape)) is None:
+            self._use_fields(width, '"', escape)
+            try:
+                is_usual, keys, is_last = _fetch(
+                    f"SELECT coalesce({fits}, false), hash(c0), c0 IS NOT DISTINCT FROM {_literal(LAST_LINE)} "
+                    f"FROM {self._rows}"
+                )
+            except duckdb.InvalidInputException as error:
+                if "\nExpected Number of Columns: " not in str(error):
+                    return int(found[1]) if (found := re.search(r"Line: (\d+)", str(error))) else 1
+                width *= 2
+            else:
+                self._is_closed = bool(is_last[-1:].any())  # An open quote swallows the last line.
+                self._survey(Outline(np.full(len(keys), self._width, np.int32), is_usual, keys))
                 return None
-            if "\nExpected Number of Columns: " not in refusal:
-                return int(found[1]) if (found := re.search(r"Line: (\d+)", refusal)) else 1
-            width *= 2
         message = f"{self.name} has rows past the limit of {MAX_QUOTED_COLUMNS:,} cells for a table with quotes"
         raise TflError(message, help="save it without quotes, or as .npy", code="limit")
 
@@ -211,16 +182,14 @@ class Grid:
 
     @property
     def _is_a_row_a_line(self) -> bool:
-        return len(self.sizes) == self._line_count + 1
+        return len(self.sizes) == len(self._copy.lines.sizes)
 
     def line_of(self, row: int) -> int:
         """The line of the file on which a row begins, from 1."""
         return row + 1 if self._is_a_row_a_line else int(self._first_lines[row])
 
     def place(self, line: int) -> Location:
-        with open(self._path, "rb") as file:
-            found = next((text for number, text in enumerate(file, 1) if number == line), b"")
-        text = found.decode().rstrip("\n\0")
+        text = self._copy.line(line)
         return Location(Excerpt(self.name, line, text), line, 1, len(text))
 
     def first_rows(self) -> list[Row]:
@@ -232,13 +201,12 @@ class Grid:
         if not indices:
             return []
         count, first = indices[-1] + 1 - indices[0], indices[0]
-        query = f"SELECT cells[:size] FROM {self._rows} LIMIT {count} OFFSET {first}"
-        found = _connection().execute(query).fetchall()
-        return [Row(index, [cell.replace("\0", "") for cell in found[index - first][0]]) for index in indices]
+        (found,) = _fetch(f"SELECT cells[:size] FROM {self._rows} LIMIT {count} OFFSET {first}")
+        return [Row(index, [cell.replace("\0", "") for cell in found[index - first]]) for index in indices]
 
     def repeats(self, row: int) -> NDArray[np.bool_]:
         """Which rows are the same as this one."""
-        hashes = self._first_hashes
+        hashes = self._keys
         if np.count_nonzero(hashes == hashes[row]) > 1:
             (hashes,) = _fetch(f"SELECT hash(cells) FROM {self._rows}")
         return np.asarray(hashes == hashes[row])
@@ -275,7 +243,7 @@ class Grid:
 
     def _number(self, decimal: str) -> str:
         text = "cell" if decimal == "." else "replace(replace(cell, '.', '?'), ',', '.')"
-        if self._has_false_numbers:
+        if self._copy.has_false_numbers:
             text = f"if(contains(cell, '_') OR contains(cell, '+-'), NULL, {text})"
         return f"coalesce(try_cast({text} AS DOUBLE), 'nan'::DOUBLE)"
 

@@ -91,14 +91,16 @@ def _are_labels(row: Cells, below: Sequence[Cells], columns: Sequence[int]) -> b
     numbers, others = _numbers(row, columns), [_numbers(other, columns) for other in below[:_ROWS_COMPARED]]
     if not numbers or not others or len(set(numbers)) < len(numbers):
         return False
-    is_run = _is_run(numbers) and (len(numbers) > 2 or numbers[1] - numbers[0] == 1)
+    step = _step(numbers)
+    is_run = step > 0 and (len(numbers) > 2 or step == 1) and any(_step(other) != step for other in others)
     are_whole = [all(isinstance(number, int) for number in line) for line in (numbers, *others)]
-    return (is_run and not all(map(_is_run, others))) or (are_whole[0] and not any(are_whole[1:])) or numbers == [0, 1]
+    return is_run or (are_whole[0] and not any(are_whole[1:])) or numbers == [0, 1]
 
 
-def _is_run(numbers: Sequence[float]) -> bool:
+def _step(numbers: Sequence[float]) -> float:
+    """How far apart they are if they are evenly spaced, and else 0."""
     steps = {round(later - earlier, 6) for earlier, later in itertools.pairwise(numbers)}
-    return len(steps) == 1 and steps.pop() > 0
+    return steps.pop() if len(steps) == 1 else 0
 
 
 def _has_classes(row: Cells, below: Sequence[Cells]) -> bool:
