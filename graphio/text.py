@@ -62,7 +62,7 @@ def _encoding_of(data: bytes, name: str) -> str:
 
     unmarked = _UNMARKED.get(data[:2].find(0))
     choices = [unmarked] if unmarked and not data.startswith(codecs.BOM_UTF32_BE) else list(_ENCODINGS)
-    matches = from_bytes(data, threshold=_ANY_MESS, cp_isolation=choices, preemptive_behaviour=False)
+    matches = from_bytes(_sample(data), threshold=_ANY_MESS, cp_isolation=choices, preemptive_behaviour=False)
     found = next((choice for choice in choices for match in matches if choice in match.could_be_from_charset), None)
     if found is None:
         raise _not_text(name)
@@ -70,6 +70,14 @@ def _encoding_of(data: bytes, name: str) -> str:
         help = f"{_SAVE_AS_UTF8}; a data source can also name its encoding, as in encoding: cp1251"
         announce(f"{name} is not Unicode, so it is read as Windows-1252", help)
     return found
+
+
+def _sample(data: bytes) -> bytes:
+    """The library decodes all that it is given, so it gets the first lines that are not ASCII, if bytes tell lines."""
+    if b"\0" in data[:2] or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data
+    start = next(start for start in range(0, len(data), _PIECE) if not data[start : start + _PIECE].isascii())
+    return data[data.rfind(b"\n", 0, start) + 1 : data.find(b"\n", start + _PIECE) + 1 or None]
 
 
 def _without_padding(text: str, name: str) -> str:

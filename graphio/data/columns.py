@@ -95,16 +95,17 @@ def _numbers_in_bulk(table: Table, columns: Sequence[int]) -> tuple[NDArray[Any]
     """
     if not columns:
         return np.empty((0, 0)), {}
-    decimal = _decimal_mark(table)
-    everything = table.grid.plain_numbers(columns, decimal)
+    decimal, markers = _decimal_mark(table), table.source.missing or ()
+    everything = table.grid.plain_numbers(columns, decimal, markers)
     block, unread = table.data_rows(everything), set()
     if np.isnan(block.sum()):
         rows, places = np.nonzero(np.isnan(everything))
-        distinct, codes = table.grid.other_cells(columns, decimal)
+        distinct, codes = table.grid.other_cells(columns, decimal, markers)
         is_data = table.kept[rows]
         rows, places, codes = np.searchsorted(table.indices, rows[is_data]), places[is_data], codes[is_data]
-        for place in np.unique(places):
-            own = places == place
+        by_column = np.argsort(places, kind="stable")
+        found, starts = np.unique(places[by_column], return_index=True)
+        for place, own in zip(found, np.split(by_column, starts[1:]), strict=True):
             gaps = _Column(table, columns[place], Texts(distinct, codes[own]), rows[own])
             if gaps.are_gaps(len(block)):
                 block[gaps.rows, place] = gaps.values()

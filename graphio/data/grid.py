@@ -64,7 +64,7 @@ def _fetch(query: str) -> list[NDArray[Any]]:
 
 
 def _literal(text: str) -> str:
-    return "decode(unhex('" + text.encode().hex() + "'))"
+    return "decode(unhex('" + text.encode(errors="replace").hex() + "'))"
 
 
 class Grid:
@@ -76,11 +76,15 @@ class Grid:
         self._copy = copy = TableCopy(name, pieces, separator)
         self.ending, widths = copy.ending, copy.lines.sizes
         self._width, widest = int(np.sort(widths[:SAMPLE])[len(widths[:SAMPLE]) // 2]), int(widths.max())
-        if not copy.has_quotes or quotes is False:
-            self._use_lines() if widest >= _WIDE else self._use_fields(widest, quote="", escape="")
-            self._survey(copy.lines)
-        elif self._width < _WIDE or not self._unwrap_quotes():
-            self._parse_quotes(may_be_text=quotes is None)
+        if copy.has_quotes and quotes is not False:
+            if self._width < _WIDE or not self._unwrap_quotes():
+                self._parse_quotes(may_be_text=quotes is None)
+            return
+        if widest < _WIDE:
+            self._use_fields(widest, quote="", escape="")
+        else:
+            self._use_lines()
+        self._survey(copy.lines)
 
     def _scan(self, width: int, options: str) -> str:
         columns = ", ".join(f"c{i}: 'VARCHAR'" for i in range(width))
@@ -231,20 +235,22 @@ class Grid:
             chosen = f"list_select(cells, '{[column + 1 for column in columns]}'::BIGINT[])"
         return f"(SELECT unnest({chosen}) AS cell FROM {self._rows})"
 
-    def plain_numbers(self, columns: Sequence[int], decimal: str) -> NDArray[np.float64]:
-        """[rows, columns], with NaN for each cell that is not a number as programs write them."""
-        (values,) = _fetch(f"SELECT {self._number(decimal)} FROM {self._cells(columns)}")
+    def plain_numbers(self, columns: Sequence[int], decimal: str, gaps: Sequence[str] = ()) -> NDArray[np.float64]:
+        """[rows, columns], with NaN for each cell that is not a number as programs write them, or is in `gaps`."""
+        (values,) = _fetch(f"SELECT {self._number(decimal, gaps)} FROM {self._cells(columns)}")
         values[(values >= _EXACT) | (values <= -_EXACT)] = np.nan
         return values.reshape(-1, len(columns))
 
-    def other_cells(self, columns: Sequence[int], decimal: str) -> Texts:
+    def other_cells(self, columns: Sequence[int], decimal: str, gaps: Sequence[str]) -> Texts:
         """The cells for which `plain_numbers` gives NaN, row by row. To DuckDB, NaN is the largest number."""
-        return _texts(f"{self._cells(columns)} WHERE abs({self._number(decimal)}) >= {_EXACT}")
+        return _texts(f"{self._cells(columns)} WHERE abs({self._number(decimal, gaps)}) >= {_EXACT}")
 
-    def _number(self, decimal: str) -> str:
+    def _number(self, decimal: str, gaps: Sequence[str]) -> str:
         text = "cell" if decimal == "." else "replace(replace(cell, '.', '?'), ',', '.')"
         if self._copy.has_false_numbers:
             text = f"if(contains(cell, '_') OR contains(cell, '+-'), NULL, {text})"
+        if gaps:
+            text = f"if(trim(cell) IN ({', '.join(map(_literal, gaps))}), NULL, {text})"
         return f"coalesce(try_cast({text} AS DOUBLE), 'nan'::DOUBLE)"
 
     def texts(self, columns: Sequence[int]) -> Texts:

@@ -23,6 +23,13 @@ _OPTIONS = {
     "decimal": [".", ","],
     "window": [1, 2, 2**62],
 }
+_RARE_OPTIONS = {
+    "tidy": [True, False],
+    "quotes": [True, False],
+    "separator": [",", ";", " ", "'", "§", "1"],
+    "missing": [[], ["cat"], [2, "'"]],
+    "encoding": ["utf-8", "utf-16", "latin-1", "idna", "unicode_escape", "hex"],
+}
 
 
 def reading_case(rng, name, data, source):
@@ -65,4 +72,5 @@ def table_case(rng):
         text = spliced(rng, text, PUNCTUATION + _CELLS)
     data = damaged(rng, encoded(rng, text)) if sometimes(rng, 0.08) else encoded(rng, text)
     options = {key: rng.choice(values) for key, values in _OPTIONS.items() if sometimes(rng, 0.2)}
+    options |= {key: rng.choice(values) for key, values in _RARE_OPTIONS.items() if sometimes(rng, 0.06)}
     return reading_case(rng, name, data, {"file": name, **options})

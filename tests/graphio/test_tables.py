@@ -46,6 +46,8 @@ def read(text, options="", as_text=False, name="t.csv"):
         ("k\n1_0\n2_5\n1_0\n", "columns: [k]", [[0], [1], [0]]),
         ("x,y\n1,1e300\n2,inf\n3,4\n", "", [[1, 1e300], [2, np.inf], [3, 4]]),
         ("x,y\n1,2\n9007199254740993,4\n", "", [[1, 2], [9007199254740993, 4]]),
+        ("a,b\n1,-999\n3,4\n", "missing: [-999], fill: 0", [[1, 0], [3, 4]]),
+        ("sep=§\na§b\n1§2\n", "", [[1, 2]]),
         ("a:b\n1:2\n", "separator: ':'", [[1, 2]]),
     ],
     ids=repr,
@@ -114,6 +116,12 @@ def test_another_encoding_is_named_by_its_key():
     for encoding, message in {"utf-8": "not in the encoding utf-8", "zlib": "name of an encoding"}.items():
         with pytest.raises(TflError, match=message):
             read(data, f"encoding: {encoding}")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_one_accent_at_the_end_of_a_long_table_decides_its_encoding(encoding):
+    values, _ = read(("k\n" + ("a" * 999 + "\n") * 2500 + "é").encode(encoding), "columns: [k]", as_text=True)
+    assert (len(values), values[-1]) == (2501, ["é"])
 
 
 def test_errors_name_the_line_after_empty_lines_and_cells_of_several_lines():
