@@ -101,6 +101,8 @@ def repeat(block: Body, n: Size, x: Raw) -> Tensors:
 def scan(block: Body, xs: Tensors, initial: Raw) -> Tensors:
     """Calls `block(state, x)` for each slice `x` of `xs` along axis 0, and stacks the states that it returns."""
     first, *others = inputs = _flat(xs)
+    for x in inputs:
+        require(x.rank > 0, "needs xs with at least one axis", x)
     for other in others:
         require_equal(first.shape[0], other.shape[0], "the lengths of xs", first, other)
     state = _State(initial, block)

@@ -230,6 +230,7 @@ def _trace(lowered: Lowered, fetches: Sequence[Ref], with_values: bool) -> list[
     )
     for node in order:
         has_value = with_values and node in valued and (node.body is None or node not in running)
+        has_value = has_value and not _is_misfit(node)
         tracer.step.acting, tracer.step.types_only = node in running and node.body is None, not has_value
         with collecting_checks(lowered.checks if has_value else None):
             if tracer.trace(node) is UNKNOWN and has_value:
@@ -237,6 +238,12 @@ def _trace(lowered: Lowered, fetches: Sequence[Ref], with_values: bool) -> list[
         if lowered.checks.statuses:
             lowered.statuses[node], lowered.checks.statuses = lowered.checks.statuses, []
     return [node for node in order if node in running]
+
+
+def _is_misfit(node: Node) -> bool:
+    """Whether it does not fit its operands, in a branch that is ruled out. A variable counts as where it is made."""
+    places = [ref.node for ref in node.inputs] if node.is_variable else [node]
+    return node.result is UNKNOWN and any(other.body and other.body.is_dead for other in places)
 
 
 def _lay_out(lowered: Lowered, value: Any, node: Node) -> Any:

@@ -147,6 +147,19 @@ def test_fixed_sizes_decide_a_cond(tfl, width):
         assert run(form, {"x": x})["y"].shape == ((2,) if width == 1 else (2, 3))
 
 
+@pytest.mark.parametrize("misfit", ["scan(add, x[0], 0.0)", "dense(squeeze(x, [0])[None], 2)"])
+def test_a_branch_that_is_ruled_out_need_not_fit(misfit):
+    session = session_of(f"""
+        blocks:
+          other(x): {{return: "{misfit}"}}
+        nodes:
+          x: placeholder(float32, [3])
+          y: cond(rank(x) == 2, other, negative, x)
+    """)
+    assert session.run(["y"], {"x": [1, 2, 3]})["y"].tolist() == [-1, -2, -3]
+    assert session.values() == {}
+
+
 OPEN_SIZES = """
     blocks:
       first(): {{return: a}}

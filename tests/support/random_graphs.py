@@ -285,6 +285,8 @@ def _grow(rng, nodes, tensors, size, variety, has_specials):
             continue
         if template in _OF_FEEDS and tensors["x"].dtype.kind != "f":  # An integer would be divided by zero.
             continue
+        if "[[0]" in template and not tensors[a].size:  # The index would be out of range.
+            continue
         fields = _fields(rng, list(tensors[a].shape))
         name, expression = f"n{len(nodes)}", template.format(a=a, b=b, own=tensors[a].dtype, **fields)
         try:
