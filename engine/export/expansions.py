@@ -15,13 +15,8 @@ from tfl.engine.program.elementwise import absolute, cast, elementwise, equal, e
 from tfl.engine.program.ir import Instr, Tensor, constant, emit
 from tfl.engine.program.traits import Kind, names_of
 
-_COMPUTING = {*names_of(Kind.ELEMENTWISE, Kind.ALONG_AXES, Kind.DOT), "pad"} - {
-    "and",
-    "or",
-    "not",
-    "cast",
-    "overlap_add",
-}
+_IN_ANY_TYPE = {"and", "or", "not", "cast"}
+_COMPUTING = {*names_of(Kind.ELEMENTWISE, Kind.ALONG_AXES, Kind.DOT), "pad"} - _IN_ANY_TYPE
 # Their results on uint64 have other bits than on int64.
 _SIGNED = ("less", "less_equal", "maximum", "minimum", "floordiv", "floormod", "abs", "sign", "argsort", "right_shift")
 

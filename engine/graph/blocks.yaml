@@ -31,8 +31,8 @@ blocks:
   layer_norm(x, epsilon=1e-5):
     scale: variable(cast_like(ones([shape(x)[-1]]), x))
     offset: variable(cast_like(zeros([shape(x)[-1]]), x))
-    mean, variance: moments(x, [-1], keepdims=true)
-    return: layer_normalization(x, scale, offset, epsilon)
+    mean, variance: moments(x, [-1], keepdims=true, widen=true)
+    return: batch_normalization(x, mean, variance, offset, scale, epsilon)
 
   # Looks up a learned vector for each integer below `count`.
   embedding(ids, count, width):

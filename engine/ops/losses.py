@@ -36,9 +36,8 @@ def _cross_entropy(labels: Tensor, logits: Tensor, axis: int) -> Tensor:
         g = p.reshape(g, p.kept_shape(logits.shape, [axis]))
         return [-g * log_probabilities(logits, axis), g * (probabilities(logits, axis) - labels)]
 
-    return p.composite(
-        "softmax_cross_entropy", -p.total(labels * log_probabilities(logits, axis), [axis]), [labels, logits], gradient
-    )
+    result = -p.total(labels * log_probabilities(logits, axis), [axis])
+    return p.composite("softmax_cross_entropy", result, [labels, logits], gradient)
 
 
 @op
@@ -54,12 +53,8 @@ def sparse_softmax_cross_entropy_with_logits(labels: Tensor, logits: Tensor) -> 
     def gradient(g: Tensor, out: Tensor, logits: Tensor, chosen: Tensor) -> list[Tensor]:
         return [p.reshape(g, (*g.shape, 1)) * (probabilities(logits, axis) - cast(chosen, logits.dtype))]
 
-    return p.composite(
-        "sparse_softmax_cross_entropy",
-        p.total(select(chosen, -log_probabilities(logits, axis), 0), [axis]),
-        [logits, chosen],
-        gradient,
-    )
+    result = p.total(select(chosen, -log_probabilities(logits, axis), 0), [axis])
+    return p.composite("sparse_softmax_cross_entropy", result, [logits, chosen], gradient)
 
 
 @op

@@ -8,6 +8,7 @@ from tfl.engine.ops.arguments import Ints, Raw, Size
 from tfl.engine.ops.reductions import variance
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
+from tfl.engine.program.attributes import Composite
 from tfl.engine.program.dtypes import FLOAT16, FLOAT32, FLOATS, NUMBERS
 from tfl.engine.program.elementwise import (
     absolute,
@@ -21,7 +22,6 @@ from tfl.engine.program.elementwise import (
     rsqrt,
     same_type,
     select,
-    settle,
     typed,
 )
 from tfl.engine.program.errors import normalize_axes, normalize_axis, require, require_equal, require_rank
@@ -199,22 +199,26 @@ def _normalized(
         result = (x - mean) * (factor * scale)
     else:
         result = (x - mean) * factor * scale if scale else (x - mean) * factor
-    return result + offset if offset else result
+    result = result + offset if offset else result
+    if scale and offset and _is_of_rows(mean, "mean", x) and _is_of_rows(variance, "variance", x):
+        return p.composite("layer_norm", result, same_type(x, scale, offset, epsilon))
+    return result
 
 
-@op
-def layer_normalization(x: Tensor, scale: Tensor, offset: Tensor, epsilon: Tensor) -> Tensor:
-    """`batch_normalization` of each row along the last axis, by its own mean and variance."""
-    require(x.rank > 0, "needs at least one axis", x)
-    return _rows_normalized(settle(typed(x, FLOATS)), scale, offset, epsilon)
+def _is_of_rows(statistic: Tensor, name: str, x: Tensor) -> bool:
+    """Whether it is the composite `name` of each row of `x` along the last axis, with that axis kept."""
+    made_by = _unnamed(statistic).producer
+    if made_by is None or made_by.prim != "composite" or statistic.rank != x.rank:
+        return False
+    composite = made_by.typed(Composite)
+    is_along_last = composite["name"] == name and composite["settings"]["axes"] == (x.rank - 1,)
+    return is_along_last and _unnamed(made_by.inputs[1]) is _unnamed(x)
 
 
-@p.in_float32
-def _rows_normalized(x: Tensor, scale: Tensor, offset: Tensor, epsilon: Tensor) -> Tensor:
-    axes = [x.rank - 1]
-    x, scale, offset, epsilon = same_type(x, scale, offset, epsilon)
-    result = _normalized(x, p.mean(x, axes, True), variance(x, axes, True), offset, scale, epsilon)
-    return p.composite("layer_norm", result, [x, scale, offset, epsilon])
+def _unnamed(x: Tensor) -> Tensor:
+    while x.producer and x.prim == "identity":
+        x = x.producer.inputs[0]
+    return x
 
 
 @op
@@ -226,4 +230,4 @@ def moments(
     require(not isinstance(shift, bool), "takes keepdims by name", help="write keepdims=...")
     x, axes = typed(x, FLOATS), normalize_axes(axes, x)
     x = cast(x, FLOAT32) if widen and x.dtype == FLOAT16 else x
-    return [p.mean(x, axes, keepdims), variance(x, axes, keepdims)]
+    return [p.composite("mean", p.mean(x, axes, keepdims), [x], axes=axes), variance(x, axes, keepdims)]

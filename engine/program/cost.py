@@ -12,9 +12,8 @@ from tfl.engine.program.traits import Kind
 def contraction_flops(instr: Instr) -> int:
     if instr.prim == "dot":
         left, right, _ = instr.typed(Dot)["labels"]
-        return 2 * math.prod(
-            dict(zip(left + right, instr.inputs[0].shape + instr.inputs[1].shape, strict=True)).values()
-        )
+        sizes = dict(zip(left + right, instr.inputs[0].shape + instr.inputs[1].shape, strict=True))
+        return 2 * math.prod(sizes.values())
     match instr.prim, (*instr.inputs, instr.output):
         case ("conv", (_, filters, result)) | ("conv_input_grad", (result, filters, _)):
             return 2 * result.size * math.prod(filters.shape[:-1])

@@ -74,13 +74,8 @@ def _rows(
 ) -> dict[str, Primitive]:
     rows = {name: Primitive(name) for name in names.split()}
     for row in rows.values():
-        row.kind, row.attributes, row.accepts, row.compares, row.commutes = (
-            kind,
-            attributes,
-            accepts,
-            compares,
-            commutes,
-        )
+        row.kind, row.attributes, row.accepts = kind, attributes, accepts
+        row.compares, row.commutes = compares, commutes
     return rows
 
 

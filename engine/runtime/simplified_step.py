@@ -35,6 +35,5 @@ def simplified(lowered: Lowered, program: Program, optimize: bool) -> Simplified
         {len(lowered.fetched) + i: variable.start.origin for i, variable in enumerate(lowered.written)},
         [first + i for i, variable in enumerate(read) if variable not in lowered.tracer.step.latest],
     )
-    return Simplified(
-        lowered, program, list(read), variables, lowered.signature(list(read), lowered.written, lowered.layout)
-    )
+    signature = lowered.signature(list(read), lowered.written, lowered.layout)
+    return Simplified(lowered, program, list(read), variables, signature)

@@ -432,13 +432,6 @@ row(
     f(9),
     f(9),
 )
-row(
-    "layer_normalization(x, y, z, 1e-3)",
-    f(3, 4, 9),
-    f(9),
-    f(9),
-    oracle="batch_normalization(x, *moments(x, [-1], keepdims=True), z, y, 1e-3)",
-)
 row("moments(x, [0, -1])", f(3, 4, 9))
 row("moments(x, [1], keepdims=True)", f(3, 40) + 1000, smooth=False, values_only=True)
 

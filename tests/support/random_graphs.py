@@ -20,6 +20,10 @@ BLOCKS = {
     "shrink(state)": {"return": "state[0] + 1, sin(state[1]) + 0.25"},
     "double(x)": {"return": "x * 2"},
     "normalize(state, item)": {"return": "state * 0.5 + batch_norm(item, epsilon=0.1)"},
+    "tally(state, item)": {
+        "total": "variable(zeros_like(item), trainable=false)",
+        "return": "state * 0.5 + assign(total, total * 0.5 + item)",
+    },
     "smooth(x)": {"return": "sigmoid(x) - x"},
 }
 # {a} and {b} are float tensors, {axis} and {size} describe one axis of {a}, and {n} is a small number.
@@ -158,6 +162,7 @@ _ROUNDED_WIDE = [
     "atan({a})",
     "sin({a})",
     "cos({a})",
+    "scan(tally, {a}, {a}[0])",
     "scan(normalize, {a}, zeros_like({a}[0]))",
 ]
 # These tell -0 from 0 or have poles, so only feeds go into them.
