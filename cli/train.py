@@ -17,6 +17,7 @@ from tfl.cli.shared import Shared
 from tfl.cli.terminal import format_measures, note, print_diagnostics, print_json, warn
 from tfl.engine.graph.build import build_graph
 from tfl.engine.graph.objective import OPTIMIZER_SCOPE, build_objective, require_train_section
+from tfl.engine.graph.warnings import training_warnings
 from tfl.engine.runtime.run_record import Record, compare_training, record_of
 from tfl.engine.runtime.snapshots import class_lists, restored_variables
 from tfl.engine.runtime.step_program import Mode
@@ -96,6 +97,7 @@ def train_command(
         if resumed and learning_rate is None and (learning_rate := before.get("learning_rate")) is not None:
             announce(f"using --learning-rate {learning_rate}, as the run did")
         objective, replicas = build_objective(graph, learning_rate), shared.replicas(graph)
+        print_diagnostics([] if world.rank else training_warnings(graph, objective))
         session = shared.session(graph, restored, replicas=replicas)
         if resumed:
             session.variables |= {
