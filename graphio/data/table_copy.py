@@ -56,8 +56,10 @@ class TableCopy:
             piece = "\n".join(" ".join(line.removeprefix("# ").split()) for line in piece.split("\n"))
         if '"' in piece:
             self.has_quotes = True
-            if '  "' in piece:  # DuckDB takes one space before a quote, and no more.
-                piece = re.sub(rf'(?m)(^|{re.escape(self.separator)}) ++"', r'\1"', piece)
+            # DuckDB takes one space before an opening quote, and no more. One inside a cell is doubled, or ends it.
+            if '  "' in piece:
+                separator = re.escape(self.separator)
+                piece = re.sub(rf'(?m)(^|{separator}) ++"(?!"| *(?:{separator}|$))', r'\1"', piece)
         # DuckDB takes 1_000 and +-1 for numbers.
         if ("_" in piece and _DIGIT_GROUPS.search(piece)) or ("+" in piece and "+-" in piece):
             self.has_false_numbers = True

@@ -1,6 +1,9 @@
 """Tables that could be misread: each gives the right values, and says what it left out or assumed."""
 
+import csv
+import io
 import json
+import random
 import warnings
 from pathlib import Path
 
@@ -122,6 +125,14 @@ def test_another_encoding_is_named_by_its_key():
 def test_the_one_accent_at_the_end_of_a_long_table_decides_its_encoding(encoding):
     values, _ = read(("k\n" + ("a" * 999 + "\n") * 2500 + "é").encode(encoding), "columns: [k]", as_text=True)
     assert (len(values), values[-1]) == (2501, ["é"])
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_any_text_comes_back_as_the_csv_module_wrote_it(separator):
+    rng, file = random.Random(0), io.StringIO()
+    rows = [["<" + "".join(rng.choices('a  ,;"\n\n\\#é', k=rng.randrange(30))) + ">", "y"] for _ in range(500)]
+    csv.writer(file, delimiter=separator).writerows([["a", "b"], *rows])
+    assert read(file.getvalue(), "columns: [a, b]", as_text=True)[0] == rows
 
 
 def test_errors_name_the_line_after_empty_lines_and_cells_of_several_lines():
