@@ -1,8 +1,11 @@
 """A device that rounds badly on purpose. How far its results move shows how far a correct device's may."""
 
+import math
+
 import numpy as np
 
 from tfl.engine.program import primitives as p
+from tfl.engine.program.cost import contraction_flops
 from tfl.engine.program.elementwise import absolute, cast, equal, is_finite, select
 from tfl.engine.program.ir import Program, bodies, constant, copy_instr, replay
 from tfl.engine.program.simplify import with_bodies
@@ -67,11 +70,20 @@ def _finite_size(x):
     return select(is_finite(x), absolute(x), 0) if x.dtype.kind == "f" else x
 
 
+def _terms(instr):
+    """How many terms one element of the result may have."""
+    if instr.prim == "cumsum":
+        return instr.output.shape[instr.attrs["axis"]]
+    return (contraction_flops(instr) // 2 or instr.inputs[0].size) // max(instr.output.size, 1)
+
+
 def _magnitude(instr, inputs, result):
     """What the rounding error is a share of: for a sum, the size of its terms and not of its result."""
     if instr.prim in _SUMS or instr.prim == "multiply":
         size = copy_instr(instr, [_finite_size(x) for x in inputs])[0]
-        return size * 8 if instr.attrs.get("kind") == "multiply" else size
+        # Rounding errors pile up along a sum, most of all where its terms are equal.
+        growth = max(1.0, math.sqrt(_terms(instr)) / 4)
+        return size * (8 * growth if instr.attrs.get("kind") == "multiply" else growth)
     return (
         p.broadcast(cast(constant(1), result.dtype), result.shape)
         if instr.prim in _ABSOLUTE_ERROR
