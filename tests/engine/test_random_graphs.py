@@ -30,7 +30,8 @@ def test_compiled_devices_agree(seed):
 def test_only_the_elements_that_rounding_moves_are_excused():
     expected = np.array([1, 1, 1, np.inf, np.nan], np.float32)
     allowed = tolerance(expected, [np.array([1, 1 + 2**-22, np.inf, np.inf, np.nan], np.float32)])
-    assert (allowed[[0, 3, 4]] < 1e-37).all() and 2**-22 < allowed[1] < 1e-5 and allowed[2] == np.inf
+    assert allowed[0] < 1e-6 < allowed[1] < 1e-5 and allowed[2] == np.inf and (allowed[3:] < 1e-37).all()
+    assert (tolerance(expected, [expected]) < 1e-37).all()
 
 
 @pytest.mark.slow

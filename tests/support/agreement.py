@@ -66,9 +66,11 @@ def tolerance(expected, sloppy):
     if expected.dtype.kind != "f":
         return None
     moved = np.max([_distance(expected, other) for other in sloppy], axis=0)
-    usual = moved[np.isfinite(moved)]
+    usual, limits = moved[np.isfinite(moved)], np.finfo(expected.dtype)
     floor = np.median(usual) if usual.size else 0
-    return _MARGIN * np.where(moved > 0, np.maximum(moved, floor), 0) + float(np.finfo(expected.dtype).tiny)
+    # An element may come back to its bits in every run by chance. Only where none moved are the bits certain.
+    ulp = np.where(np.isfinite(expected), np.abs(expected), 0) * float(limits.eps) * bool(moved.any())
+    return _MARGIN * np.where(moved > 0, np.maximum(moved, floor), ulp) + float(limits.tiny)
 
 
 def optimized_graph(text):
