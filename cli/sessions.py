@@ -12,6 +12,7 @@ import numpy as np
 
 from tfl.cli.model_settings import ModelSettings
 from tfl.cli.plugins import load_installed
+from tfl.engine.runtime.openings import Opening
 from tfl.engine.runtime.snapshots import class_lists, saved_session
 from tfl.engine.runtime.step_program import Mode
 from tfl.graphio.data.checkpoints import write_checkpoint
@@ -27,7 +28,7 @@ class Session:
         self._classes = class_lists(self._graph, checkpoint)
         self._session = settings.session(self._graph, checkpoint)
         self._session.step = checkpoint.state.get("step", 0) if checkpoint else 0
-        self._session.expected_steps = _EXPECTED_STEPS
+        self._session.expected_steps, self._session.opening = _EXPECTED_STEPS, Opening.LENGTHS
 
     @property
     def outputs(self) -> list[str]:

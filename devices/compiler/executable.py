@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tfl.devices.compiler.compiled import Compiled
@@ -12,6 +12,7 @@ from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.loops.index import Var
 from tfl.devices.compiler.loops.nests import Control
 from tfl.devices.compiler.target import Command, Kernel
+from tfl.engine.program.open_sizes import value_of as size_of
 from tfl.engine.runtime.device import Executable, Stored, Timing
 from tfl.graphio.diagnostics import TflError
 
@@ -23,7 +24,9 @@ class CompiledStep(Executable):
         self.compiled, self.device = compiled, device
         self.kernels, self.peak_bytes = compiled.launches, compiled.peak_bytes
         self.constants: list[Stored] = []  # The last inputs, which the caller does not give.
-        self.counters: dict[Var, int] = {}
+        self.counters: dict[Var | str, int] = {}  # Of the loops that Python drives, and the open dimensions.
+        self.sizes: Mapping[str, int] = {}
+        self.shapes = {output.position: output.shape for output in compiled.outputs}
         self.timings: list[Timing] | None = None
         self._set_up_with: list[Stored] | None = None
 
@@ -41,6 +44,14 @@ class CompiledStep(Executable):
     @abstractmethod
     def read_flag(self, region: Region, offset: int) -> bool: ...
 
+    def resize(self, sizes: Mapping[str, int]) -> None:
+        self.sizes = sizes
+        self.counters.update(sizes.items())
+        self.shapes = {output.position: tuple(map(self.sized, output.shape)) for output in self.compiled.outputs}
+
+    def sized(self, size: int) -> int:
+        return size_of(size, self.sizes)
+
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
         compiled, self.timings = self.compiled, timings
         inputs = [*inputs, *self.constants] if self.constants else inputs
@@ -56,10 +67,11 @@ class CompiledStep(Executable):
             self.perform(compiled.commands)
             self.finish(results)
         except self.faults as error:
-            raise TflError(
-                f"{self.device} failed: {error}", help="try a smaller batch, or --device numpy", code="device"
-            ) from None
+            raise self.failure(error) from None
         return results
+
+    def failure(self, error: Exception) -> TflError:
+        return TflError(f"{self.device} failed: {error}", help="try a smaller batch, or --device numpy", code="device")
 
     def timed(self, kernel: Kernel, run_and_wait: Callable[[], object]) -> None:
         assert self.timings is not None
@@ -67,7 +79,16 @@ class CompiledStep(Executable):
         run_and_wait()
         name, end = self.compiled.names[kernel.source], time.perf_counter()
         self.timings.append(
-            Timing(name, self.device, kernel.nodes, start, end, kernel.flops, kernel.schedule, kernel.tuning_key)
+            Timing(
+                name,
+                self.device,
+                kernel.nodes,
+                start,
+                end,
+                self.sized(kernel.flops),
+                kernel.schedule,
+                kernel.tuning_key,
+            )
         )
 
     def drive(self, control: Control[Kernel]) -> None:
@@ -75,7 +96,8 @@ class CompiledStep(Executable):
         if control.kind == "cond":
             self.perform(control.bodies[0 if self._holds(control) else 1])
             return
-        while count != control.limit and self._holds(control):
+        limit = None if control.limit is None else self.sized(control.limit)
+        while count != limit and self._holds(control):
             self.perform(control.bodies[0])
             count += 1
             self.counters[control.counter] = count & control.counter_bits

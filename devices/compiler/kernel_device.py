@@ -23,6 +23,8 @@ def cpu_rates(target: Target) -> Rates:
 
 
 class KernelDevice(Device):
+    takes_open_sizes = True
+
     def __init__(self, name: str, target: Target, identity: str) -> None:
         """`identity` names the hardware and whatever builds the kernels."""
         self.name, self.target, self.tuning = name, target, Tuning(identity)

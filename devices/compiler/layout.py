@@ -1,6 +1,6 @@
 """Where kernels that run in this process find their memory, and which of them must wait for those before.
 
-Every address and loop counter that a kernel takes is one entry of an array, the words. Most never change.
+Every address, loop counter and open dimension that a kernel takes is one entry of an array, the words.
 """
 
 from __future__ import annotations
@@ -21,11 +21,14 @@ _PAGE = 4096
 
 
 class Layout(NamedTuple):
-    word_of: dict[Region | Var, int]  # A loop has two words: its counter, and after it the count of its iterations.
+    word_of: dict[
+        Region | Var | str, int
+    ]  # A loop has two words: its counter, and after it the count of its iterations.
     word_count: int
     in_block: list[int]  # The first words are these offsets into the block, which is new in each run.
     fixed: dict[Region, int]  # Offsets into one allocation, which is large enough to get huge pages.
     fixed_bytes: int
+    open_slots: dict[Slot, list[int]]  # With the words of their regions. They are laid out for each size.
     scratch_bytes: int  # For each thread.
 
 
@@ -46,21 +49,38 @@ def lay_out(
 ) -> Layout:
     """The words of the regions that are `given` for each run follow those of the block."""
     in_block = {region: offset for region, offset in arena.offsets.items() if offset < arena.block_bytes}
-    homes: dict[Region, Slot | Region] = {**slots, **{region: region for region in constants}}
+    homes: dict[Region, Slot | Region] = {region: slot for region, slot in slots.items() if not region.is_open}
+    homes |= {region: region for region in constants}
     distinct = dict.fromkeys(homes.values())
     *starts, end = itertools.accumulate((spaced(home.nbytes) for home in distinct), initial=0)
     start_of = dict(zip(distinct, starts, strict=True))
     fixed = {region: start_of[home] for region, home in homes.items()}
     fixed |= {region: end + at - arena.block_bytes for region, at in arena.offsets.items() if region not in in_block}
 
-    word_of: dict[Region | Var, int] = {region: i for i, region in enumerate([*in_block, *given, *fixed])}
+    moving = [region for region in slots if region.is_open]
+    dimensions = [
+        c for k in all_statements([commands]) if isinstance(k, Kernel) for c in k.counters if isinstance(c, str)
+    ]
+    named: list[Region | Var | str] = [*in_block, *given, *fixed, *moving, *dict.fromkeys(dimensions)]
+    word_of = {thing: i for i, thing in enumerate(named)}
+    open_slots: dict[Slot, list[int]] = {}
+    for region in moving:
+        open_slots.setdefault(slots[region], []).append(word_of[region])
     count, scratch_bytes = len(word_of), 0
     for command in all_statements([commands]):
         if isinstance(command, Control):
             word_of[command.counter], count = count, count + 2
         else:
             scratch_bytes = max(scratch_bytes, ceil_div(command.scratch_bytes, _PAGE) * _PAGE)
-    return Layout(word_of, count, list(in_block.values()), fixed, end + arena.nbytes - arena.block_bytes, scratch_bytes)
+    return Layout(
+        word_of,
+        count,
+        list(in_block.values()),
+        fixed,
+        end + arena.nbytes - arena.block_bytes,
+        open_slots,
+        scratch_bytes,
+    )
 
 
 def mark_waits(commands: Sequence[Command], slots: Mapping[Region, Slot], arena: Arena) -> None:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.loops.nests import Control, Touches
 from tfl.engine.program.dims import ceil_div
+from tfl.engine.program.open_sizes import (
+    typical,
+)
+from tfl.engine.program.open_sizes import value_of as size_of
 
 CACHE_LINE = 64
 
@@ -20,8 +24,12 @@ CACHE_LINE = 64
 class Slot:
     """A buffer that regions with separate lifetimes take turns in."""
 
-    nbytes: int
+    nbytes: int  # If the regions' sizes are open, what they typically need.
     first: Region
+    open_bytes: dict[int, None] = field(default_factory=dict)
+
+    def bytes_at(self, sizes: Mapping[str, int]) -> int:
+        return max((size_of(nbytes, sizes) for nbytes in self.open_bytes), default=self.nbytes)
 
 
 class Arena(NamedTuple):
@@ -49,15 +57,16 @@ def plan_memory(
     """Places each region that is written, apart from the outputs. Given the outputs to be `kept`, it uses an arena.
 
     What `setup` writes has a slot for good, and a frame shares one only with its like, since its border must last.
+    A region of open size has a slot too, since slots are quick to lay out again.
     """
     slots = {region: Slot(region.nbytes, region) for command in setup for region in command.writes}
     events = list(_events(commands, set(slots)))
     inner = [event for event in events if event.region not in outputs]
     if kept is None:
         return slots | _share_slots(inner), Arena({}, 0, 0)
-    in_arena = {*kept, *(region for region, _ in inner if not region.frame)}
+    in_arena = {*kept, *(region for region, _ in inner if not region.frame and not region.is_open)}
     arena = _fill_arena([event for event in events if event.region in in_arena], kept)
-    return slots | _share_slots([event for event in inner if event.region.frame]), arena
+    return slots | _share_slots([event for event in inner if event.region not in in_arena]), arena
 
 
 def _events(commands: Sequence[Touches], placed: set[Region]) -> Iterator[_Event]:
@@ -79,7 +88,7 @@ def _share_slots(events: Sequence[_Event]) -> dict[Region, Slot]:
     slots: dict[Region, Slot] = {}
     free: dict[Hashable, list[Slot]] = defaultdict(list)  # By frame, most recently freed last.
     for region, begins in events:
-        spare, size = free[region.frame], region.nbytes
+        spare, size = free[region.frame, region.is_open], typical(region.nbytes)
         if not begins:
             spare.append(slots[region])
         elif fitting := [slot for slot in reversed(spare[-64:]) if size / 2 <= slot.nbytes <= 8 * size]:
@@ -89,6 +98,8 @@ def _share_slots(events: Sequence[_Event]) -> dict[Region, Slot]:
             slot.nbytes = max(slot.nbytes, size)
         else:
             slots[region] = Slot(size, region)
+        if region.is_open:
+            slots[region].open_bytes[region.nbytes] = None
     return slots
 
 

@@ -16,6 +16,9 @@ from tfl.devices.compiler.schedules.scheduler import Scheduler
 from tfl.devices.compiler.target import Choose, Kernel, Target
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program
+from tfl.engine.program.open_sizes import (
+    typical,
+)
 from tfl.engine.runtime.device import Lifetimes
 
 
@@ -36,7 +39,7 @@ def build_loops(program: Program, lifetimes: Lifetimes, target: Target) -> Loops
     program = Program(program.inputs, list(computed.values()))
     input_homes, output_homes = [new_home(t) for t in program.inputs], [new_home(t) for t in program.outputs]
     outputs = [
-        Output(i, tensor.shape, home.region, i in lifetimes.resident)
+        Output(i, tensor.shape, home.region, i in lifetimes.resident and not home.region.is_open)
         for (i, tensor), home in zip(computed.items(), output_homes, strict=True)
     ]
     inputs, results = [home.region for home in input_homes], {output.region for output in outputs}
@@ -83,5 +86,7 @@ def compile_step(program: Program, lifetimes: Lifetimes, target: Target, choose:
         slots=slots,
         arena=arena,
         layout=layout,
-        peak_bytes=arena.nbytes + sum(slot.nbytes for slot in set(slots.values())) + sum(r.nbytes for r in apart),
+        peak_bytes=arena.nbytes
+        + sum(slot.nbytes for slot in set(slots.values()))
+        + sum(typical(r.nbytes) for r in apart),
     )

@@ -5,13 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tfl.devices.compiler.loops.index import is_long
 from tfl.devices.compiler.loops.storage import VIEWS, is_padded_input
 from tfl.devices.compiler.target import Target
 from tfl.engine.program import primitives as p
 from tfl.engine.program.convolution import expand_convolution
 from tfl.engine.program.elementwise import elementwise
-from tfl.engine.program.ir import Instr, Program, Tensor, bodies, copy_instr, rewritten
-from tfl.engine.program.simplify import simplify, with_bodies
+from tfl.engine.program.ir import Instr, Program, Tensor, bodies, copy_instr, rewritten, with_bodies
+from tfl.engine.program.open_sizes import (
+    is_open,
+    same,
+    typical,
+)
+from tfl.engine.program.simplify import simplify
 
 _MOST_PARTS = 8  # Of one concatenation, which bounds a kernel's arguments.
 _LONGEST_SUM = 4096  # Terms that one float32 total takes before its rounding errors show.
@@ -55,12 +61,16 @@ def _divisor_near(length: int, wanted: int) -> int | None:
 def _reduce_in_parts(x: Tensor, kind: str, axes: Sequence[int], target: Target) -> Tensor:
     """Cuts a long reduction into parts, which keeps it accurate and in cache, and gives every core work."""
     terms = math.prod(x.shape[axis] for axis in axes)
-    results, along_memory = x.size // max(terms, 1), all(size == 1 for size in x.shape[axes[-1] + 1 :])
+    if is_open(terms):  # Its kernel adds in blocks instead.
+        return p.reduce(x, kind, axes)
+    results, along_memory = typical(x.size) // max(terms, 1), all(same(size, 1) for size in x.shape[axes[-1] + 1 :])
     if along_memory or target.is_gpu:
         is_cut = kind == "add" or results < _ENOUGH_RESULTS[target.is_gpu]
         longest = _LONGEST_SUM * (4 if along_memory else 1) if is_cut else terms
     else:  # Each vector of columns passes over all the rows, so a part's rows should stay in the nearest cache.
-        longest = max(16, min(_LONGEST_SUM, 8192 // results)) if x.nbytes > 128 * 1024 else _LONGEST_SUM
+        longest = (
+            max(16, min(_LONGEST_SUM, 8192 // max(results, 1))) if typical(x.nbytes) > 128 * 1024 else _LONGEST_SUM
+        )
     if terms < 2 * longest:
         return p.reduce(x, kind, axes)
     # The parts are the first few axes, and some of the next.
@@ -75,7 +85,7 @@ def _reduce_in_parts(x: Tensor, kind: str, axes: Sequence[int], target: Target) 
         combine = {"maximum": "or", "minimum": "and"}[kind] if x.dtype.kind == "b" else kind
         return elementwise(combine, *(_reduce_in_parts(half, kind, axes, target) for half in halves))
     parts = p.reduce(p.reshape(x, p.with_size(x.shape, axis, count, length // count)), kind, [axis + 1, *later])
-    if parts.size == x.size:
+    if same(parts.size, x.size):
         return p.reduce(x, kind, axes)
     return (
         _reduce_in_parts(parts, kind, axes[: cut + 1], target)
@@ -87,18 +97,26 @@ def _reduce_in_parts(x: Tensor, kind: str, axes: Sequence[int], target: Target) 
 def _dot_in_parts(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
     """Cuts the inner axis of a product whose result is too small to share out, as a filter's gradient is."""
     left, right, result = instr.attrs["labels"]
-    inner = [(label, size) for label, size in zip(left, a.shape, strict=True) if label not in result and size > 1]
+    inner = [(label, size) for label, size in zip(left, a.shape, strict=True) if label not in result and is_long(size)]
     terms, results = math.prod(size for _, size in inner), instr.output.size
-    if results == 1 or not result or (result[-1] in left and result[-1] in right):  # No matrix product: a plain sum.
-        return _dot_as_reduction(a, b, instr, target) if terms > _LONGEST_SUM else p.dot(a, b, left, right, result)
-    last = [label for label, size in zip(result, instr.output.shape, strict=True) if size > 1][-1]
+    if (
+        same(results, 1) or not result or (result[-1] in left and result[-1] in right)
+    ):  # No matrix product: a plain sum.
+        return (
+            _dot_as_reduction(a, b, instr, target)
+            if is_open(terms) or terms > _LONGEST_SUM
+            else p.dot(a, b, left, right, result)
+        )
+    last = [label for label, size in zip(result, instr.output.shape, strict=True) if is_long(size)][-1]
     if last in left and last in right and _is_window_on_padded_input(a):  # A depthwise convolution.
         return _dot_as_reduction(a, b, instr, target)
+    terms, results = typical(terms), typical(results)
+    inner = [(label, size) for label, size in inner if not is_open(size)]
     # On a CPU, four parts cost little, and more only if each is long. A GPU wants enough results to fill it.
     enough = _GPU_RESULTS // results if target.is_gpu else min(max(4, terms // _LONGEST_SUM // 4), _MOST_SHARERS)
     wanted = min(terms // 256, enough)
     worthwhile = wanted > 1 and (target.is_gpu or (terms >= 1024 and results <= min(32 * terms, 40 * 1024)))
-    count = _divisor_near(inner[0][1], min(wanted, inner[0][1])) if worthwhile else None
+    count = _divisor_near(inner[0][1], min(wanted, inner[0][1])) if worthwhile and inner else None
     if count is None:
         return p.dot(a, b, left, right, result)
     (label, length), part = inner[0], -1
@@ -124,7 +142,7 @@ def _is_window_on_padded_input(x: Tensor) -> bool:
 def _dot_as_reduction(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
     left, right, result = instr.attrs["labels"]
     inner = [label for label in left if label not in result]
-    order = [*inner, *result] if instr.output.size > 1 else [*result, *inner]
+    order = [*inner, *result] if is_long(instr.output.size) else [*result, *inner]
 
     def aligned(x: Tensor, labels: Sequence[int]) -> Tensor:
         moved = p.transpose(x, [labels.index(label) for label in order if label in labels])

@@ -16,9 +16,15 @@ from tfl.devices.compiler.compiled import Compiled
 from tfl.engine.program import ir
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program, Tensor, bodies
+from tfl.engine.program.open_sizes import (
+    Assumptions,
+    assuming,
+    current_assumptions,
+)
 from tfl.engine.runtime.device import Lifetimes
 
 _LARGE = 256  # Elements of a constant.
+_MOST_VARIANTS = 4
 _LEAST_INSTRUCTIONS = 20  # Fewer are compiled as quickly as they are read.
 
 
@@ -41,13 +47,18 @@ def cached(program: Program, lifetimes: Lifetimes, settings: object, afresh: Cal
     if len(program.instrs) < _LEAST_INSTRUCTIONS:
         return afresh()
     key = repr((_compiler_version(), settings, list(lifetimes.resident), list(lifetimes.steady), *_described(program)))
-    if stored := recall("step", key):
-        # Only tfl writes this folder, and it holds machine code anyway. Users' files are never unpickled.
-        compiled: Compiled = pickle.loads(stored)
-        return compiled
-    compiled = afresh()
-    remember("step", key, pickle.dumps(compiled))
-    return compiled
+    # Only tfl writes this folder, and it holds machine code anyway. Users' files are never unpickled.
+    variants: list[tuple[Assumptions, Compiled]] = pickle.loads(stored) if (stored := recall("step", key)) else []
+    outer = current_assumptions() or Assumptions({})
+    found = next((variant for variant in variants if variant[0].hold_for(outer.values)), None)
+    if found is None:
+        # What the compiler concludes about open sizes is kept with its result.
+        with assuming(own := Assumptions(outer.values)):
+            found = own, afresh()
+        remember("step", key, pickle.dumps([*variants[-_MOST_VARIANTS:], found]))
+    outer.conditions |= found[0].conditions
+    outer.fixed |= found[0].fixed
+    return found[1]
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from tfl.engine.program.ir import Instr, Program, all_instrs
 from tfl.graphio.diagnostics import TflError, listed
 
 _PRIMITIVES = frozenset({
-    *ELEMENTWISE, *VIEWS, *CONVOLUTIONS, "constant", "iota", "pad", "concat", "take", "scatter", "overlap_add",
+    *ELEMENTWISE, *VIEWS, *CONVOLUTIONS, "constant", "iota", "size", "pad", "concat", "take", "scatter", "overlap_add",
     "reduce", "cumsum", "dot", "scan", "while", "cond",
 })  # fmt: skip
 

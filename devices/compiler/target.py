@@ -44,7 +44,7 @@ class Kernel:
     source: str
     regions: list[Region]  # Its arguments, which the counters follow.
     writes: list[Region]
-    counters: list[Var]  # Of the loops around it.
+    counters: list[Var | str]  # Of the loops around it, and the names of the open dimensions that it needs.
     groups: int
     group_size: int
     scratch_bytes: int

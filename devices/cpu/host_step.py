@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from tfl.devices.compiler.compiled import Compiled
 from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.loops.expr import Region
+from tfl.devices.compiler.memory import spaced
 from tfl.devices.cpu.host_memory import Blocks, HostArray, address_of, aligned_bytes
 from tfl.engine.runtime.device import Stored, to_host
 
@@ -32,9 +35,24 @@ class HostStep(CompiledStep):
         start = address_of(self.memory)
         for region, offset in layout.fixed.items():
             self.words[layout.word_of[region]] = start + offset
-            if region.frame or region.data is not None:
-                values = self.memory[offset:][: region.nbytes].view(region.dtype)
-                values[:] = region.fill if region.data is None else region.data.reshape(-1)
+            if region.data is not None:
+                self.memory[offset:][: region.nbytes].view(region.dtype)[:] = region.data.reshape(-1)
+            elif region.frame:
+                self.memory[offset:][: region.nbytes].view(region.dtype).fill(region.frame.fill)
+        self.open_memory = aligned_bytes(0)  # It grows to the largest that any run has needed.
+
+    def resize(self, sizes: Mapping[str, int]) -> None:
+        super().resize(sizes)
+        self.show_counters()
+        lengths = [slot.bytes_at(sizes) for slot in self.layout.open_slots]
+        *starts, end = itertools.accumulate(map(spaced, lengths), initial=0)
+        if end > len(self.open_memory):
+            self.open_memory = aligned_bytes(end + end // 2)  # Pages that are never touched cost nothing.
+        address = address_of(self.open_memory)
+        for (slot, words), start, length in zip(self.layout.open_slots.items(), starts, lengths, strict=True):
+            self.words[words] = address + start
+            if frame := slot.first.frame:
+                self.open_memory[start : start + length].view(slot.first.dtype).fill(frame.fill)
 
     def bind(self, inputs: Sequence[Stored], results: list[Any]) -> None:
         addresses, count = [], len(self.block_offsets)
@@ -47,10 +65,11 @@ class HostStep(CompiledStep):
                 array = to_host(value)
                 in_use.append(array := array if array.flags.c_contiguous and array.flags.aligned else array.copy())
                 addresses.append(address_of(array))
-        for position, shape, region, _ in self.fetched:
+        for position, _, region, _ in self.fetched:
+            size = math.prod(shape := self.shapes[position])
             results[position] = array = (
-                aligned_bytes(region.nbytes).view(region.dtype).reshape(shape)
-                if region.size > _WORTH_ALIGNING
+                aligned_bytes(size * region.dtype.itemsize).view(region.dtype).reshape(shape)
+                if size > _WORTH_ALIGNING
                 else np.empty(shape, region.dtype)
             )
             addresses.append(address_of(array))
@@ -68,6 +87,7 @@ class HostStep(CompiledStep):
         return bool(ctypes.c_uint8.from_address(int(self.words[self.layout.word_of[region]]) + offset).value)
 
     def show_counters(self) -> None:
-        """Lets kernels see the counters of the loops that Python drives."""
+        """Lets kernels see the open dimensions, and the counters of the loops that Python drives."""
         for counter, value in self.counters.items():
-            self.words[self.layout.word_of[counter]] = value
+            if counter in self.layout.word_of:
+                self.words[self.layout.word_of[counter]] = value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -19,6 +19,7 @@ from tfl.devices.cpu.host_step import HostStep
 from tfl.devices.cpu.orders import Orders, entry_point
 from tfl.devices.cpu.threads import Threads
 from tfl.devices.cpu.toolchain import Toolchain
+from tfl.engine.program.open_sizes import is_open
 
 
 def _symbol(kernel: Kernel) -> str:
@@ -47,10 +48,20 @@ class NativeStep(HostStep):
 
     def _publish(self) -> None:
         """Fills in runtime.c's `tfl_step`."""
-        self.tables = np.array(self.orders.table, np.int64), np.array(self.orders.arguments, np.int64)
+        table = [order._replace(b=0) if is_open(order.b) else order for order in self.orders.table]
+        self.tables = np.array(table, np.int64), np.array(self.orders.arguments, np.int64)
+        self.open_counts: dict[int, list[int]] = {}  # The orders that have each.
+        for place, order in enumerate(self.orders.table):
+            if is_open(order.b):
+                self.open_counts.setdefault(order.b, []).append(place)
         addresses = map(address_of, (*self.tables, self.functions, self.words, self.scratch))
         self.record = np.array([*addresses, self.layout.scratch_bytes], np.uintp)
         self.address = address_of(self.record)
+
+    def resize(self, sizes: Mapping[str, int]) -> None:
+        super().resize(sizes)
+        for count, places in self.open_counts.items():
+            self.tables[0][places, 2] = self.sized(count)
 
     def perform(self, commands: Sequence[Command]) -> None:
         if self.timings is None:
@@ -59,6 +70,7 @@ class NativeStep(HostStep):
         if not self.alone:
             self.alone = {kernel: self.orders.add_routine([kernel]) for kernel in self.compiled.kernels}
             self._publish()
+            self.resize(self.sizes)
         for command in commands:
             if isinstance(command, Control):
                 self.drive(command)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from tfl.devices.compiler.compiled import Compiled
 from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.loops.nests import Control
+from tfl.devices.compiler.memory import Slot
 from tfl.devices.compiler.target import Command, Kernel
 from tfl.devices.opencl.driver import Buffer, DeviceArray, Driver, DriverError, cl, require_own_process
 from tfl.engine.runtime.device import Stored, to_host
@@ -36,17 +37,39 @@ class QueuedStep(CompiledStep):
         self.staging: dict[Region, Buffer] = {}
         self.copies: list[Any] = []  # Their events, which must outlive them.
         self.queued = 0
-        self._allocate()
-
-    def _allocate(self) -> None:
-        compiled, driver = self.compiled, self.driver
-        buffers = {slot: driver.allocate(slot.nbytes) for slot in dict.fromkeys(compiled.slots.values())}
+        self.regions_of: dict[Slot, list[Region]] = defaultdict(list)
         for region, slot in compiled.slots.items():
-            self._bind(region, buffers[slot])
-        for region in compiled.constants + [output.region for output in compiled.outputs if not output.stays]:
+            self.regions_of[slot].append(region)
+        for region in compiled.constants:
+            assert region.data is not None
             self._bind(region, driver.allocate(region.nbytes))
-        for region in compiled.constants + [slot.first for slot in buffers if slot.first.frame]:
-            driver.write(self.buffers[region], region.initial()).wait()
+            driver.write(self.buffers[region], region.data).wait()
+        self._allocate(those_of_open_size=False)
+
+    def resize(self, sizes: Mapping[str, int]) -> None:
+        super().resize(sizes)
+        try:
+            self._allocate(those_of_open_size=True)
+        except DriverError as error:
+            raise self.failure(error) from None
+
+    def _allocate(self, those_of_open_size: bool) -> None:
+        for slot, regions in self.regions_of.items():
+            if slot.first.is_open == those_of_open_size:
+                buffer = self._holding(self.buffers.get(slot.first), nbytes := slot.bytes_at(self.sizes))
+                for region in regions:
+                    self._bind(region, buffer)
+                if frame := slot.first.frame:
+                    self.driver.write(
+                        buffer, np.full(nbytes // slot.first.dtype.itemsize, frame.fill, slot.first.dtype)
+                    ).wait()
+        for _, _, region, stays in self.compiled.outputs:
+            if not stays and region.is_open == those_of_open_size:
+                self._bind(region, self._holding(self.buffers.get(region), self.sized(region.nbytes)))
+
+    def _holding(self, buffer: Buffer | None, nbytes: int) -> Buffer:
+        """`buffer`, or a new one if that is too small."""
+        return buffer if buffer is not None and buffer.size >= nbytes else self.driver.allocate(nbytes)
 
     def _bind(self, region: Region, buffer: Buffer) -> None:
         if self.buffers.get(region) is not buffer:
@@ -62,8 +85,7 @@ class QueuedStep(CompiledStep):
             if isinstance(value, DeviceArray) and value.driver is driver:
                 self._bind(region, value.buffer)
                 continue
-            if region not in self.staging:
-                self.staging[region] = driver.allocate(region.nbytes)
+            self.staging[region] = self._holding(self.staging.get(region), self.sized(region.nbytes))
             self._bind(region, self.staging[region])
             self.copies.append(driver.write(self.staging[region], to_host(value)))
         for position, shape, region, stays in self.compiled.outputs:
@@ -88,12 +110,14 @@ class QueuedStep(CompiledStep):
         self.queued += 1
         if self.queued % _MOST_QUEUED == 0:
             queue.finish()
-        return cl.enqueue_nd_range_kernel(queue, handle, (kernel.groups * kernel.group_size,), (kernel.group_size,))
+        return cl.enqueue_nd_range_kernel(
+            queue, handle, (self.sized(kernel.groups) * kernel.group_size,), (kernel.group_size,)
+        )
 
     def finish(self, results: list[Any]) -> None:
-        for position, shape, region, stays in self.compiled.outputs:
+        for position, _, region, stays in self.compiled.outputs:
             if not stays:
-                results[position] = np.empty(shape, region.dtype)
+                results[position] = np.empty(self.shapes[position], region.dtype)
                 self.copies.append(self.driver.read(self.buffers[region], results[position], wait=False))
         self.driver.queue.finish()
         self.copies.clear()

@@ -9,7 +9,7 @@ cannot deadlock however few of the work-groups the driver runs at once.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,6 +96,10 @@ class TicketedStep(HostStep):
             cases.append(f"      case {number}: {call}; break;")
         return _DISPATCHER.replace("CASES", "\n".join(cases))
 
+    def resize(self, sizes: Mapping[str, int]) -> None:
+        super().resize(sizes)
+        self.plans, self.batches = {}, {}
+
     def perform(self, commands: Sequence[Command]) -> None:
         if self.timings is not None:
             for command in commands:
@@ -112,9 +116,10 @@ class TicketedStep(HostStep):
                 self._launch(part)
             elif part in self.batches and part.limit is not None:
                 batch = self.batches[part]
-                most = max(1, _MOST_TICKETS // batch.tickets)
-                for first in range(0, part.limit, most):
-                    self._launch(batch, min(most, part.limit - first), first)
+                most = max(1, _MOST_TICKETS // max(batch.tickets, 1))
+                limit = self.sized(part.limit)
+                for first in range(0, limit, most):
+                    self._launch(batch, min(most, limit - first), first)
             else:
                 self.drive(part)
 
@@ -139,9 +144,19 @@ class TicketedStep(HostStep):
             wait = tickets if kernel.waits else wait
             words = [word_of[region.buffer] for region in kernel.regions]
             words += [_OWN_COUNTER if counter is own_counter else word_of[counter] for counter in kernel.counters]
-            table += [self.functions[kernel.source], tickets, tickets + kernel.groups, wait, 5 + len(words), *words]
-            tickets += kernel.groups
-        array, groups = np.array(table, np.int64), min(self.compiled.target.units, max(k.groups for k in kernels))
+            table += [
+                self.functions[kernel.source],
+                tickets,
+                tickets + self.sized(kernel.groups),
+                wait,
+                5 + len(words),
+                *words,
+            ]
+            tickets += self.sized(kernel.groups)
+        array, groups = (
+            np.array(table, np.int64),
+            min(self.compiled.target.units, max(self.sized(k.groups) for k in kernels)),
+        )
         return Batch(array, address_of(array), tickets, groups)
 
     def _launch(self, batch: Batch, repeats: int = 1, first: int = 0) -> None:

@@ -88,7 +88,9 @@ class _Tables:
 
         self.weights = weights = Weights()
         self.in_memory = {word_of[r]: offset for r, offset in self.layout.fixed.items() if r.data is None}
-        self.in_weights = {word_of[region]: weights.add(region.initial()) for region in compiled.constants}
+        self.in_weights = {
+            word_of[region]: weights.add(region.data) for region in compiled.constants if region.data is not None
+        }
         for place, word in self.input_words.items():
             if place in values and place != STEP_NUMBER:
                 self.in_weights[word] = weights.add(values[place])
@@ -148,7 +150,7 @@ class _Tables:
 
 
 def _border(region: Region) -> tuple[int, int, str]:
-    bits = int.from_bytes(np.full((), region.fill, region.dtype).tobytes(), "little")
+    bits = int.from_bytes(np.full((), region.frame and region.frame.fill, region.dtype).tobytes(), "little")
     return region.size, region.dtype.itemsize, f"{bits:#x}u"
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from tfl.engine.program.dead_results import prune_loops
 from tfl.engine.program.dims import Shape, is_symbolic
 from tfl.engine.program.dtypes import INT64, DType
-from tfl.engine.program.ir import Instr, Program, Tensor, bodies, constant, emit, rewritten
+from tfl.engine.program.ir import Instr, Program, Tensor, bodies, constant, emit, rewritten, with_bodies
 from tfl.engine.program.primitives import reshape
-from tfl.engine.program.simplify import Simplifier, with_bodies
+from tfl.engine.program.simplify import Simplifier
 
 # Gives what stands for an instruction's one result, or None to keep the instruction.
 Rule = Callable[[Instr, list[Tensor]], Tensor | None]

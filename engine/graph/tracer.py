@@ -18,6 +18,7 @@ from tfl.engine.program.dims import NotKnownYet, format_shape, is_symbolic, mult
 from tfl.engine.program.elementwise import identity, settle
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Tensor, current_origin, next_serial, on_behalf_of
+from tfl.engine.program.open_sizes import is_open
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.limits import MAX_RANK
 
@@ -151,7 +152,7 @@ class Tracer:
         require(result.rank <= MAX_RANK, f"makes a tensor past the limit of rank {MAX_RANK}")
         size = result.size
         require(
-            is_symbolic(size) or size < _MOST_ELEMENTS,
+            is_symbolic(size) or is_open(size) or size < _MOST_ELEMENTS,
             f"makes a tensor too large to allocate, {format_shape(result.shape)}",
         )
         if result.weak and not node.op.adapts:

@@ -18,6 +18,7 @@ from tfl.engine.program.dtypes import DTYPES, FLOAT64, INT64, STRING, UINT64
 from tfl.engine.program.elementwise import literal, same_type
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Known, Tensor, ancestors, constant
+from tfl.engine.program.open_sizes import is_open
 from tfl.engine.program.static_values import MOST_FOLDED, evaluate
 from tfl.graphio.diagnostics import suggest
 from tfl.graphio.limits import MAX_RANK
@@ -105,7 +106,7 @@ def _data_tensor(value: Any, name: str) -> Tensor:
     require(list not in kinds, f"needs the rows of {name} to be equally deep")
     if kinds in ({bool}, {str}):
         return constant(np.array(items, STRING if str in kinds else bool).reshape(shape))
-    numbers = [item for item in items if not is_symbolic(item)]
+    numbers = [item for item in items if not is_symbolic(item) and not is_open(item)]
     if not {type(item) for item in numbers} <= {int, float}:
         found = "a mixture of types" if len(kinds) > 1 else "null" if items[0] is None else "this"
         raise OpError(f"needs a tensor for {name}, not {found}", code="type")
@@ -160,7 +161,7 @@ def to_int(value: Any, name: str) -> Any:
     value = to_static(value, name)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if not is_symbolic(value) and (type(value) is not int or abs(value) >= 2**63):
+    if not is_symbolic(value) and not is_open(value) and (type(value) is not int or abs(value) >= 2**63):
         raise _wrong(name, "an integer", value)
     return value
 
@@ -183,7 +184,7 @@ def _each(convert: Callable[[Any, str], Any]) -> Callable[[Any, str], tuple[Any,
 def _instance(expected: str, *types: type) -> Callable[[Any, str], Any]:
     def convert(value: Any, name: str) -> Any:
         value = to_static(value, name)
-        if type(value) not in types and not (float in types and is_symbolic(value)):
+        if type(value) not in types and not (float in types and (is_symbolic(value) or is_open(value))):
             raise _wrong(name, expected, value)
         return types[0](value)
 

@@ -25,6 +25,7 @@ from tfl.engine.program.dtypes import INT32, INT64, INTEGERS, NUMBERS, NUMBERS_O
 from tfl.engine.program.elementwise import broadcast_shape, cast, not_equal, select, settle, typed
 from tfl.engine.program.errors import OpError, normalize_axis, require, require_family
 from tfl.engine.program.ir import Known, Tensor, constant
+from tfl.engine.program.open_sizes import is_open
 from tfl.engine.program.static_values import constant_value
 
 FAMILY = "Shapes"
@@ -104,7 +105,7 @@ def _pick(x: Tensor, axis: int, key: Tensor) -> Tensor:
 
 def _slice_range(x: Tensor, axis: int, start: int | None, stop: int | None, step: int | None) -> Tensor:
     length, step = x.shape[axis], 1 if step is None else step
-    if not any(map(is_symbolic, (length, start, stop))):
+    if not any(is_symbolic(size) or is_open(size) for size in (length, start, stop)):
         span = range(length)[start:stop:step]
         return p.slice_axis(x, axis, span.start if span else 0, len(span), step if len(span) > 1 else 1)
     # Each bound is clamped only on the side that changes the count, which keeps the formulas short.

@@ -17,8 +17,7 @@ from tfl.engine.program import primitives as p
 from tfl.engine.program.calls import HOST, Callee, call
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.elementwise import adapt
-from tfl.engine.program.ir import Instr, Origin, Program, Tensor, bodies, current_origin, rewritten
-from tfl.engine.program.simplify import with_bodies
+from tfl.engine.program.ir import Instr, Origin, Program, Tensor, bodies, current_origin, rewritten, with_bodies
 from tfl.graphio.diagnostics import TflError
 
 

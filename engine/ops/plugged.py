@@ -20,6 +20,7 @@ from tfl.engine.program.dtypes import DTYPES, DType
 from tfl.engine.program.elementwise import broadcast_shape, same_type, settle
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Tensor
+from tfl.engine.program.open_sizes import fix_sizes
 from tfl.graphio.diagnostics import TflError
 
 FAMILY = "Plugins"
@@ -50,6 +51,7 @@ def define_op(
     def emit(**arguments: Any) -> Tensor:
         inputs, settings = [arguments.pop(operand) for operand in operands], defaults | arguments
         inputs = [settle(x) for x in (inputs if types else same_type(*inputs))]
+        fix_sizes([*(size for x in inputs for size in x.shape), *settings.values()])  # A plugin expects numbers.
         like = _result_type(types, inputs, settings) if types else Tensor(inputs[0].dtype, broadcast_shape(inputs))
         inputs = inputs if types else [p.broadcast(x, like.shape) for x in inputs]
         kernels = {

@@ -141,7 +141,7 @@ def range_(start: Tensor, limit: Tensor | None = None, delta: Operand = 1, dtype
         count = dims.ceil_div(high - low, step) if step > 0 else dims.ceil_div(low - high, -step)
     else:
         require((high - low) * step >= 0, f"cannot get from {low} to {high} in steps of {step}")
-        require((high - low) / step < 2**63, "makes more numbers than the limit of 2 ** 63")
+        require(abs(high - low) < 2**63 * abs(step), "makes more numbers than the limit of 2 ** 63")
         count = -((low - high) // step) if first.dtype.kind != "f" else math.ceil((high - low) / step)
     result = dtype or settled_type([first, last, stride])
     require(result.kind in NUMBERS.kinds, "makes numbers only")

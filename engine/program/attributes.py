@@ -23,6 +23,10 @@ class Bare(TypedDict):
     """The types and shapes of the operands and results say it all."""
 
 
+class Size(TypedDict):
+    size: int  # An open one, which every element holds.
+
+
 class Along(TypedDict):
     axis: int
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from tfl.engine.program import primitives as p
 from tfl.engine.program.ir import Instr, Program, Tensor, copy_instr, rewritten
+from tfl.engine.program.open_sizes import typical
 
 _T = TypeVar("_T")
 LONGEST_CHAIN = 24  # The search is cubic, so a longer chain is ordered a stretch at a time.
@@ -52,10 +53,13 @@ def order_products(program: Program) -> Program:
             chains[old] if old in chains and uses[old] == 1 else ([new], 0)
             for old, new in zip(instr.inputs, inputs, strict=True)
         ]
-        factors, cost = parts[0][0] + parts[1][0], parts[0][1] + parts[1][1] + inputs[0].size * inputs[1].shape[1]
+        factors, cost = (
+            parts[0][0] + parts[1][0],
+            parts[0][1] + parts[1][1] + typical(inputs[0].size * inputs[1].shape[1]),
+        )
         if len(factors) < LONGEST_CHAIN // 2:
             chains[instr.output] = (factors, cost)
-        sizes = [factors[0].shape[0], *(factor.shape[1] for factor in factors)]
+        sizes = [typical(size) for size in (factors[0].shape[0], *(factor.shape[1] for factor in factors))]
         return [cheaper_product(factors, sizes, cost, p.matmul) or copy_instr(instr, inputs)[0]]
 
     return rewritten(program, rewrite)

@@ -6,6 +6,7 @@ import math
 
 from tfl.engine.program.attributes import Dot
 from tfl.engine.program.ir import Instr, Program, bodies
+from tfl.engine.program.open_sizes import typical
 from tfl.engine.program.traits import Kind
 
 
@@ -24,15 +25,17 @@ def contraction_flops(instr: Instr) -> int:
 
 def iterations(instr: Instr) -> int:
     """How often a body runs. A while loop counts once, since only running it can tell."""
-    return int(instr.attrs.get("length", 1))
+    length: int = instr.attrs.get("length", 1)
+    return length
 
 
 def instr_flops(instr: Instr) -> int:
     if bodies(instr):
-        return iterations(instr) * max(map(flops, bodies(instr)))
+        return iterations(instr) * max(map(flops, bodies(instr)), key=typical)
     if instr.prim.kind in (Kind.SOURCE, Kind.VIEW, Kind.COPY, Kind.MARKER) or instr.prim == "cast":
         return 0
-    return contraction_flops(instr) or max(tensor.size for tensor in (*instr.inputs[:1], instr.output))
+    largest = max((tensor.size for tensor in (*instr.inputs[:1], instr.output)), key=typical)
+    return contraction_flops(instr) or largest
 
 
 def flops(program: Program) -> int:

@@ -161,7 +161,7 @@ def dimension_name(size: object) -> str | None:
 
 def differ(a: int, b: int) -> bool:
     """Whether two sizes are unequal whatever is fed."""
-    return a != b and not is_symbolic(a - b)
+    return is_symbolic(a) == is_symbolic(b) and a != b and not is_symbolic(a - b)
 
 
 def shapes_differ(a: Shape, b: Shape) -> bool:
@@ -174,6 +174,8 @@ def is_negative(size: int) -> bool:
 
 
 def at_least(size: int, bound: int) -> int:
+    if not is_symbolic(size) and not is_symbolic(bound):
+        return max(size, bound)
     if never_negative(size - bound) or never_negative(bound - size):
         return size if never_negative(size - bound) else bound
     result: int = _formula("max", size, bound)
@@ -181,6 +183,8 @@ def at_least(size: int, bound: int) -> int:
 
 
 def at_most(size: int, bound: int) -> int:
+    if not is_symbolic(size) and not is_symbolic(bound):
+        return min(size, bound)
     if never_negative(size - bound) or never_negative(bound - size):
         return bound if never_negative(size - bound) else size
     result: int = _formula("min", size, bound)
@@ -189,10 +193,12 @@ def at_most(size: int, bound: int) -> int:
 
 def broadcast_size(a: int, b: int) -> int | None:
     """The size that two sizes broadcast to, or None if they cannot. Either of two open sizes may turn out to be 1."""
-    if a == b or b == 1:
+    if b == 1:
         return a
     if a == 1:
         return b
+    if a == b:
+        return a
     if not (is_symbolic(a) and is_symbolic(b)):
         return b if is_symbolic(a) else a if is_symbolic(b) else None
     sizes = {*_broadcast_operands(a), *_broadcast_operands(b)}

@@ -24,6 +24,7 @@ from tfl.engine.program.dtypes import (
 )
 from tfl.engine.program.errors import OpError, require_family, type_name
 from tfl.engine.program.ir import Operand, Tensor, bodies, constant, emit
+from tfl.engine.program.open_sizes import same
 from tfl.engine.program.static_values import constant_value
 from tfl.engine.program.traits import PRIMITIVES, Kind, names_of
 
@@ -206,7 +207,7 @@ def broadcast_shape(tensors: Sequence[Tensor]) -> Shape:
 
 
 def broadcast_pair(a: Shape, b: Shape) -> Shape | None:
-    if a == b or not b:
+    if same(a, b) or not b:
         return a
     rank = max(len(a), len(b))
     sizes = list(map(broadcast_size, (1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b))

@@ -18,6 +18,7 @@ import numpy as np
 
 from tfl.engine.program.dims import Shape, format_shape
 from tfl.engine.program.dtypes import Array, DType, dtype_name
+from tfl.engine.program.open_sizes import names_in
 from tfl.engine.program.traits import Primitive, primitive
 from tfl.graphio.diagnostics import Location
 
@@ -129,6 +130,13 @@ class Instr:
             output.known = known
 
     @property
+    def open_dimensions(self) -> frozenset[str]:
+        """Those in its results' shapes and in its attributes."""
+        return names_in(
+            [*(size for tensor in self.outputs for size in tensor.shape), *_leaves(list(self.attrs.values()))]
+        )
+
+    @property
     def output(self) -> Tensor:
         return self.outputs[0]
 
@@ -150,6 +158,10 @@ class Instr:
     def body_operands(self) -> tuple[Tensor, ...]:
         """The operands that the bodies' parameters stand for: all but a branch's predicate."""
         return self.inputs[1:] if self.prim == "cond" else self.inputs
+
+
+def _leaves(part: Any) -> list[Any]:
+    return [leaf for item in part for leaf in _leaves(item)] if isinstance(part, tuple | list) else [part]
 
 
 def next_serial() -> int:
@@ -225,6 +237,12 @@ def copy_instr(instr: Instr, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if instr.prim == "constant":
         return [constant(instr.output.value, instr.output.dtype, instr.output.weak)]
     return Instr(instr.prim, inputs, [output.like() for output in instr.outputs], instr.attrs).outputs
+
+
+def with_bodies(instr: Instr, inputs: list[Tensor], new_bodies: list[Program]) -> Sequence[Tensor]:
+    if not new_bodies:
+        return copy_instr(instr, inputs)
+    return Instr(instr.prim, inputs, [x.like() for x in instr.outputs], {**instr.attrs, "bodies": new_bodies}).outputs
 
 
 Rewrite = Callable[[Instr, list[Tensor]], Sequence[Tensor]]

@@ -12,6 +12,7 @@ from tfl.engine.program.dims import Shape, broadcast_size, is_symbolic
 from tfl.engine.program.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType, index_type
 from tfl.engine.program.elementwise import cast
 from tfl.engine.program.ir import Instr, Tensor, constant, emit
+from tfl.engine.program.open_sizes import is_open, same
 
 _P = ParamSpec("_P")
 
@@ -62,7 +63,7 @@ def zeros_like(x: Tensor) -> Tensor:
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x if tuple(shape) == x.shape else _like("reshape", x, shape)
+    return x if same(tuple(shape), x.shape) else _like("reshape", x, shape)
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -82,7 +83,7 @@ def matrix_transpose(x: Tensor) -> Tensor:
 
 
 def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x if tuple(shape) == x.shape else _like("broadcast", x, shape)
+    return x if same(tuple(shape), x.shape) else _like("broadcast", x, shape)
 
 
 def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
@@ -92,7 +93,7 @@ def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
 
 def slice_axis(x: Tensor, axis: int, start: int, count: int, step: int = 1) -> Tensor:
     """`count` elements from `start`, `step` apart. The step may be negative."""
-    if count == x.shape[axis] and step == 1:
+    if same(count, x.shape[axis]) and step == 1:
         return x
     return _like("slice", x, with_size(x.shape, axis, count), axis=axis, start=start, step=step)
 
@@ -102,7 +103,7 @@ def flip(x: Tensor, axis: int) -> Tensor:
 
 
 def pad(x: Tensor, padding: Sequence[tuple[int, int]], value: Any = 0) -> Tensor:
-    if all(pair == (0, 0) for pair in padding):
+    if all(same(tuple(pair), (0, 0)) for pair in padding):
         return x
     shape = [before + size + after for size, (before, after) in zip(x.shape, padding, strict=True)]
     return _like("pad", x, shape, before=tuple(before for before, _ in padding), value=value)
@@ -116,7 +117,10 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     # Where one part has a symbolic size and another a number, the number says more.
-    shape = tuple(min(sizes, key=is_symbolic) for sizes in zip(*(part.shape for part in parts), strict=True))
+    shape = tuple(
+        min(sizes, key=lambda size: is_symbolic(size) or is_open(size))
+        for sizes in zip(*(part.shape for part in parts), strict=True)
+    )
     return _like("concat", parts[0], with_size(shape, axis, sum(p.shape[axis] for p in parts)), *parts[1:], axis=axis)
 
 

@@ -214,6 +214,7 @@ def dot_kernel(instr: Instr, matmul: Kernel = np.matmul) -> Kernel:
 _WITH_ATTRIBUTES: dict[str, Kernel] = {
     "constant": lambda instr: instr.output.value,
     "iota": lambda instr: np.arange(instr.output.size).astype(instr.output.dtype),
+    "size": lambda instr: np.full(instr.output.shape, instr.attrs["size"], instr.output.dtype),
     "cast": lambda instr, x: convert(x, instr.output.dtype),
     "reshape": lambda instr, x: x.reshape(instr.output.shape),
     "transpose": lambda instr, x: x.transpose(instr.attrs["order"]),

@@ -3,6 +3,7 @@ drops those that do nothing. No rule here changes where a NaN or an infinity app
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -19,12 +20,13 @@ from tfl.engine.program.ir import (
     Tensor,
     bodies,
     constant,
-    copy_instr,
     current_origin,
     replay,
     rewritten,
+    with_bodies,
 )
 from tfl.engine.program.layout import defer_transposes, has_channels_first
+from tfl.engine.program.open_sizes import same
 from tfl.engine.program.primitives import slice_axis
 from tfl.engine.program.reference import REFERENCE, kernel_for
 from tfl.engine.program.traits import primitive
@@ -50,7 +52,7 @@ def _unmark_and_slice(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
 
 def _parts(split: Instr) -> list[tuple[Tensor, int]]:
     """Each with where it starts."""
-    starts = np.cumsum([0, *(part.shape[split.attrs["axis"]] for part in split.outputs)]).tolist()
+    starts = itertools.accumulate((part.shape[split.attrs["axis"]] for part in split.outputs), initial=0)
     return list(zip(split.outputs, starts, strict=False))
 
 
@@ -58,12 +60,6 @@ def _unmark(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
     if instr.prim.is_marker:
         return inputs[:1]
     return with_bodies(instr, inputs, [rewritten(body, _unmark) for body in bodies(instr)])
-
-
-def with_bodies(instr: Instr, inputs: list[Tensor], new_bodies: list[Program]) -> Sequence[Tensor]:
-    if not new_bodies:
-        return copy_instr(instr, inputs)
-    return Instr(instr.prim, inputs, [x.like() for x in instr.outputs], {**instr.attrs, "bodies": new_bodies}).outputs
 
 
 def _value(tensor: Tensor) -> Array | None:
@@ -132,15 +128,15 @@ class Simplifier:
             return self.grown(self.make("reshape", [source], Tensor(like.dtype, ())), like.shape)
         if (rule := _RULES.get(prim)) and (simpler := rule(self, inputs, like, **attrs)):
             return self.grown(simpler, like.shape)
-        foldable = inputs and prim in REFERENCE and all(tensor.prim == "constant" for tensor in inputs)
-        if foldable and like.size <= max(_SMALL, sum(tensor.size for tensor in set(inputs))):
-            with np.errstate(all="ignore"):
-                value = kernel_for(Instr(prim, inputs, [like.like()], attrs))(*map(_value, inputs))
-            return self.constant(np.asarray(value))
+        if inputs and prim in REFERENCE and all(tensor.prim == "constant" for tensor in inputs):
+            instr = Instr(prim, inputs, [like.like()], attrs)
+            if not instr.open_dimensions and like.size <= max(_SMALL, sum(tensor.size for tensor in set(inputs))):
+                with np.errstate(all="ignore"):
+                    return self.constant(np.asarray(kernel_for(instr)(*map(_value, inputs))))
         return self._shared(prim, inputs, [like], attrs)[0]
 
     def grown(self, tensor: Tensor, shape: Shape) -> Tensor:
-        return tensor if tensor.shape == shape else self.make("broadcast", [tensor], Tensor(tensor.dtype, shape))
+        return tensor if same(tensor.shape, shape) else self.make("broadcast", [tensor], Tensor(tensor.dtype, shape))
 
     def _shared(
         self, prim: str, inputs: Sequence[Tensor], like: Sequence[Tensor], attrs: dict[str, Any]
@@ -175,7 +171,7 @@ def _cast(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | Non
 
 def _reshape(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
     (x,) = inputs
-    return x if x.shape == like.shape else s.make("reshape", [_operand(x)], like) if x.prim == "reshape" else None
+    return x if same(x.shape, like.shape) else s.make("reshape", [_operand(x)], like) if x.prim == "reshape" else None
 
 
 def _transpose(s: Simplifier, inputs: Sequence[Tensor], like: Tensor, order: tuple[int, ...]) -> Tensor | None:
@@ -190,7 +186,7 @@ def _transpose(s: Simplifier, inputs: Sequence[Tensor], like: Tensor, order: tup
 
 def _broadcast(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
     (x,) = inputs
-    return x if x.shape == like.shape else _operand(x) if x.prim == "broadcast" else None
+    return x if same(x.shape, like.shape) else _operand(x) if x.prim == "broadcast" else None
 
 
 def _select(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
@@ -225,9 +221,9 @@ _RULES: dict[str, Callable[..., Tensor | None]] = {
     "reshape": _reshape,
     "transpose": _transpose,
     "broadcast": _broadcast,
-    "slice": lambda s, inputs, like, step, **_: inputs[0] if step == 1 and inputs[0].shape == like.shape else None,
+    "slice": lambda s, inputs, like, step, **_: inputs[0] if step == 1 and same(inputs[0].shape, like.shape) else None,
     "reduce": lambda s, inputs, like, **_: (
-        s.make("reshape", inputs, like) if inputs[0].size == like.size != 0 else None
+        s.make("reshape", inputs, like) if same(inputs[0].size, like.size) and like.size != 0 else None
     ),
     "select": _select,
     "add": _neutral(0, "iu"),  # With floats, -0.0 + 0.0 is 0.0.

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfl.engine.program.dims import NotKnownYet, at_least, is_symbolic, never_negative
-from tfl.engine.program.dtypes import Array
+from tfl.engine.program.dtypes import Array, highest, lowest
 from tfl.engine.program.ir import Instr, Known, Tensor, ancestors
+from tfl.engine.program.open_sizes import current_assumptions, is_open, names_in, typical
 from tfl.engine.program.reference import REFERENCE, kernel_for
 
 MOST_FOLDED = 2**22
@@ -52,15 +53,27 @@ class _HasValue:
         return tensor.value is not None
 
 
-def evaluate(tensor: Tensor) -> Array | None:
-    """The value of a tensor that constants and feeds decide, or None if only a step can tell."""
+def evaluate(tensor: Tensor, may_fix_sizes: bool = True) -> Array | None:
+    """The value of a tensor that constants and feeds decide, or None if only a step can tell.
+
+    What cannot be worked out in open sizes raises NotKnownYet, and asks for the step to be traced with those fixed.
+    """
     if tensor.known == Known.WHEN_RUN:
         return None
-    instrs = ancestors([tensor], _HasValue())
-    if any(instr.prim not in REFERENCE or instr.output.size > MOST_FOLDED for instr in instrs):
+    instrs, assumptions = ancestors([tensor], _HasValue()), current_assumptions()
+    if any(instr.prim not in REFERENCE or typical(instr.output.size) > MOST_FOLDED for instr in instrs):
         return None
     for instr in instrs:
-        for output, value in zip(instr.outputs, _run(instr), strict=True):
+        try:
+            if assumptions and instr.open_dimensions:
+                raise NotKnownYet
+            values = _run(instr)
+        except NotKnownYet:
+            if assumptions and may_fix_sizes:
+                held = [x.value.flat for x in instr.inputs if x.value is not None and x.value.dtype == object]
+                assumptions.fixed.update(instr.open_dimensions, *map(names_in, held))
+            raise
+        for output, value in zip(instr.outputs, values, strict=True):
             output.value = value
     return _value(tensor)
 
@@ -78,7 +91,7 @@ def _value(tensor: Tensor) -> Array:
 def constant_value(tensor: Tensor) -> Array | None:
     """The value of a tensor that is the same whatever is fed, or None."""
     try:
-        value = evaluate(tensor) if tensor.known == Known.ALWAYS else None
+        value = evaluate(tensor, may_fix_sizes=False) if tensor.known == Known.ALWAYS else None
     except NotKnownYet:
         return None
     return None if value is None or value.dtype == object else value
@@ -87,7 +100,7 @@ def constant_value(tensor: Tensor) -> Array | None:
 def is_sizes(tensor: Tensor) -> bool:
     """Whether every element is known to be 0 or more, whatever is fed."""
     try:
-        value = evaluate(tensor) if tensor.known == Known.ALWAYS else None
+        value = evaluate(tensor, may_fix_sizes=False) if tensor.known == Known.ALWAYS else None
     except NotKnownYet:
         return False
     return value is not None and all(map(never_negative, value.flat))
@@ -103,7 +116,12 @@ def _run(instr: Instr) -> list[Array]:
 
 
 def _run_symbolic(instr: Instr, values: list[Array]) -> list[Array]:
-    if instr.prim == "cast" and instr.output.dtype.kind in "iu":
+    dtype = instr.output.dtype
+    if dtype.kind == "f" and any(is_open(x) for value in values for x in value.flat):
+        raise NotKnownYet
+    if instr.prim == "cast" and dtype.kind in "iu":
+        if not all(lowest(dtype) <= x <= highest(dtype) for x in values[0].flat if is_open(x)):
+            raise NotKnownYet
         return values
     chooser = {"take": 1, "select": 0}.get(instr.prim)  # The operand that says which elements, and must be known.
     if instr.prim not in {*_SYMBOLIC, *_COMPARING} or (chooser is not None and values[chooser].dtype == object):
@@ -115,4 +133,4 @@ def _run_symbolic(instr: Instr, values: list[Array]) -> list[Array]:
     else:
         results = kernel_for(instr)(*values)
     arrays = [np.asarray(result, object) for result in (results if instr.prim == "split" else [results])]
-    return [array if any(map(is_symbolic, array.flat)) else array.astype(instr.output.dtype) for array in arrays]
+    return [array if any(is_symbolic(x) or is_open(x) for x in array.flat) else array.astype(dtype) for array in arrays]

@@ -85,6 +85,7 @@ def _functions(names: str, accepts: Family, compares: bool = False, commutes: bo
 
 PRIMITIVES = {
     **_rows("constant iota", Kind.SOURCE),
+    **_rows("size", Kind.SOURCE, a.Size),
     **_functions("add", dtypes.NUMBERS_OR_STRINGS, commutes=True),
     **_functions("multiply", dtypes.NUMBERS, commutes=True),
     **_functions("subtract floordiv floormod pow abs sign negative maximum minimum", dtypes.NUMBERS),

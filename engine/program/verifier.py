@@ -18,6 +18,7 @@ from tfl.engine.program import attributes as a
 from tfl.engine.program.dims import Shape, is_symbolic
 from tfl.engine.program.dtypes import BOOL
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies
+from tfl.engine.program.open_sizes import Assumptions, assuming, current_assumptions, is_open
 from tfl.engine.program.primitives import with_size
 from tfl.engine.program.traits import Kind
 
@@ -28,7 +29,9 @@ class MalformedProgram(Exception):
 
 def verified(program: Program) -> Program:
     if os.environ.get("TFL_VERIFY", "0") not in ("", "0"):
-        verify_program(program)
+        assumptions = current_assumptions()
+        with assuming(assumptions and Assumptions(assumptions.values)):  # So that checking adds no conditions.
+            verify_program(program)
     return program
 
 
@@ -49,7 +52,7 @@ def _fault(instr: Instr, defined: set[Tensor]) -> str | None:
     if not defined.issuperset(instr.inputs):
         return "uses a tensor that is neither an input nor an earlier result"
     if any(is_symbolic(size) or size < 0 for tensor in instr.outputs for size in tensor.shape):
-        return "has a size that is open or negative"
+        return "has a size that is unknown or negative"
     if instr.prim.kind is Kind.OTHER:
         return None
     expected = _attribute_types(instr.prim.attributes)
@@ -74,7 +77,7 @@ def _is_a(value: object, annotation: Any) -> bool:
         return any(_is_a(value, choice) for choice in arguments)
     if origin is tuple:
         return isinstance(value, tuple) and all(_is_a(item, arguments[0]) for item in value)
-    return annotation is Any or isinstance(value, origin or annotation)
+    return annotation is Any or (annotation is int and is_open(value)) or isinstance(value, origin or annotation)
 
 
 def _has_right_types(instr: Instr) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tfl.engine.program.dims import Shape
@@ -60,6 +60,9 @@ class Executable(ABC):
     kernels: int  # Launches in one run, with each loop's body counted once.
     peak_bytes: int
 
+    def resize(self, sizes: Mapping[str, int]) -> None:  # noqa: B027
+        """Gives the program's open dimensions their values for the runs that follow."""
+
     @abstractmethod
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
         """Runs once, changing none of `inputs`. If given `timings`, adds each kernel's."""
@@ -81,6 +84,7 @@ class Device(ABC):
     memory_bytes: int
     largest_tensor_bytes: int
     rates: Rates
+    takes_open_sizes = False  # Else it is given a program for each value of them.
     calls_apart = False  # Each `call` must come to `compile` as a program by itself.
 
     @property

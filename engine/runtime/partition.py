@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,9 +13,12 @@ from tfl.engine.program.cost import peak_bytes
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, bodies
+from tfl.engine.program.open_programs import at_sizes
+from tfl.engine.program.open_sizes import assuming, current_assumptions, value_of
 from tfl.engine.program.verifier import verified
 from tfl.engine.runtime.dataflow import Dataflow, Segment, Transfer
 from tfl.engine.runtime.device import Device, Devices, Lifetimes, Remote, Stored, Timing
+from tfl.engine.runtime.resized import Resized
 from tfl.engine.runtime.segments import Item, cut, rough_seconds
 from tfl.graphio.diagnostics import TflError, byte_size, counted
 
@@ -83,7 +87,11 @@ class Plan:
         self.device, self.world = placement.preferred, placement.devices.world
         self.fallbacks: list[Instr] = []  # What the chosen device lacks.
         self.flow: Dataflow | None = None
+        self.sizes: Mapping[str, int] = {}  # Of the open dimensions.
         self._devices: dict[str, Device] = {}
+        self._tensor_bytes = (
+            Counter(t.nbytes for instr in program.instrs for t in instr.outputs) if current_assumptions() else {}
+        )
         instrs = [instr for instr in program.instrs if not instr.prim.is_source]
         lanes = self._lanes(instrs)
         sources = list(dict.fromkeys(tensor for tensor in program.outputs if _is_source(tensor)))
@@ -166,6 +174,18 @@ class Plan:
         ]
         self.flow = Dataflow(self.segments, transfers, program.outputs, world)
 
+    def resize(self, sizes: Mapping[str, int]) -> None:
+        if sizes == self.sizes:
+            return
+        self.sizes = {}  # In case this fails half way.
+        all_bytes = sum(value_of(nbytes, sizes) * count for nbytes, count in self._tensor_bytes.items())
+        for device, program, executable in self.segments:
+            if all_bytes > min(device.memory_bytes, device.largest_tensor_bytes):  # Only then is it worth the time.
+                with assuming(None):
+                    _check_memory(at_sizes(program, sizes), device)
+            executable.resize(sizes)
+        self.sizes = sizes
+
     def keep(self, node: Origin | None, value: Array) -> Stored:
         """A variable's value, put where the variable belongs."""
         rank, device = self.placement[node]
@@ -198,7 +218,10 @@ def lacked(instr: Instr, supports: Callable[[Instr], bool]) -> list[Instr]:
 
 
 def _compiled(device: Device, program: Program, lifetimes: Lifetimes) -> Segment:
-    _check_memory(program, device)
+    if not current_assumptions():
+        _check_memory(program, device)
+    elif not device.takes_open_sizes:
+        return Segment(device, program, Resized(device, program, lifetimes))
     return Segment(device, program, device.compile(verified(program), lifetimes))
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tfl.engine.program import cost
 from tfl.engine.program.ir import Instr, bodies
+from tfl.engine.program.open_sizes import typical
 
 _WORTH_A_SEGMENT = 1e-4  # Seconds of work that repay handing over between devices.
 
@@ -20,8 +21,8 @@ class Item(NamedTuple):
 
 def rough_seconds(instr: Instr) -> float:
     """On any device. Only the order of magnitude matters."""
-    is_product = cost.contraction_flops(instr) or bodies(instr)
-    return cost.instr_flops(instr) * (2e-11 if is_product else 5e-10)
+    is_product = typical(cost.contraction_flops(instr)) or bodies(instr)
+    return typical(cost.instr_flops(instr)) * (2e-11 if is_product else 5e-10)
 
 
 def cut(items: Sequence[Item], lanes: Sequence[Hashable], side_by_side: bool) -> list[list[int]]:

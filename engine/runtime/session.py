@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,13 +11,16 @@ import numpy as np
 from tfl.engine.graph.device_names import parse_device
 from tfl.engine.graph.nodes import Graph, Ref, asked_device, error_at
 from tfl.engine.ops.kernels import has_kernels, use_kernels
-from tfl.engine.program.dims import format_shape, is_symbolic
+from tfl.engine.program.dims import Shape, format_shape, is_symbolic
 from tfl.engine.program.dtypes import Array, dtype_name
 from tfl.engine.program.ir import Origin, Program
+from tfl.engine.program.open_programs import at_sizes
+from tfl.engine.program.open_sizes import assuming, current_assumptions
 from tfl.engine.program.simplify import simplify
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Device, Devices, Remote, Stored, Timing, to_host
 from tfl.engine.runtime.feeds import conform, feed_target
+from tfl.engine.runtime.openings import Opening, Openings
 from tfl.engine.runtime.partition import Placement, Plan, Variables
 from tfl.engine.runtime.signature import WHOLE, Share, Signature, Slot
 from tfl.engine.runtime.simplified_step import Simplified, simplified
@@ -28,10 +32,19 @@ _USUAL = Mode()
 
 
 class Prepared(NamedTuple):
-    """A compiled step, good for all feeds of its shapes that its signature holds for."""
+    """A compiled step, good for all feeds that its signature holds for."""
 
     signature: Signature
     plan: Plan
+
+
+@dataclass
+class _Kind:
+    """The steps that differ only in their feeds' sizes and values."""
+
+    openings: Openings = field(default_factory=Openings)
+    steps: list[Prepared] = field(default_factory=list)  # Oldest first, since later ones have more open sizes.
+    last: tuple[list[Shape], Prepared] | None = None
 
 
 class Placer(Protocol):
@@ -58,7 +71,8 @@ class Session:
         self.device_of: Callable[[Origin | None], str | None] = asked_device
         self.timings: list[Timing] | None = None  # Set it to a list to record every kernel's run.
         self.on_compile: Callable[[Plan], None] = lambda plan: None
-        self._prepared: dict[Hashable, list[Prepared]] = {}
+        self.opening = Opening.NONE
+        self._kinds: dict[Hashable, _Kind] = {}
         # The step that was compiled last, until a step runs. Its variables' initial values need its trace.
         self._fresh: tuple[Prepared, Lowered] | None = None
 
@@ -101,48 +115,66 @@ class Session:
                 self.variables[slot.name] = plan.keep(origin, value)
         arguments = signature.arguments(self.step, self.seed, share, by_name(feeds), self.variables)
         results = plan.run(arguments, self.timings)
-        _raise_failure(signature.failure(results), mode.replicas or ALONE)
+        _raise_failure(signature.failure(results, plan.sizes), mode.replicas or ALONE)
         if commit:
             self.variables.update(signature.writes(results))
         return signature.fetches(results)
 
     def prepare(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode = _USUAL) -> Prepared:
-        key = (mode, len(fetches), *fetches, *[(ref, value.shape, value.dtype) for ref, value in feeds.items()])
-        candidates = self._prepared.pop(key, [])
-        self._prepared[key] = candidates  # Most recently used last.
-        for prepared in candidates:
-            if not prepared.signature.fixed or prepared.signature.holds_for(by_name(feeds)):
-                return prepared
-        candidates[:] = [self._compile(fetches, feeds, mode), *candidates[:_MOST_PLANS]]
-        if len(self._prepared) > _MOST_PLANS:
-            del self._prepared[next(iter(self._prepared))]
-        return candidates[0]
+        key = (mode, len(fetches), *fetches, *[(ref, value.ndim, value.dtype) for ref, value in feeds.items()])
+        kind = self._kinds[key] = self._kinds.pop(key) if key in self._kinds else _Kind()  # Most recently used last.
+        shapes = [value.shape for value in feeds.values()]
+        if kind.last and kind.last[0] == shapes and not kind.last[1].signature.fixed:
+            return kind.last[1]
+        kind.last, named = None, by_name(feeds)
+        prepared = next((step for step in kind.steps if step.signature.sizes_for(named) is not None), None)
+        is_new = prepared is None
+        if prepared is None:
+            prepared = self._compile(fetches, feeds, mode, kind.openings)
+            kind.steps = [*kind.steps[-_MOST_PLANS:], prepared]
+            if len(self._kinds) > _MOST_PLANS:
+                del self._kinds[next(iter(self._kinds))]
+        prepared.plan.resize(prepared.signature.sizes_for(named) or {})
+        if is_new:
+            self.on_compile(prepared.plan)
+        kind.last = shapes, prepared
+        return prepared
 
     def forget_plans(self) -> None:
-        self._prepared.clear()
+        self._kinds.clear()
 
-    def _compile(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> Prepared:
-        lowered, program = lower(self.graph, fetches, feeds, mode)
-        step = simplified(lowered, program, self.optimize)
-        for variable in step.read:
-            need, have = variable.start.nbytes, self.devices.host.memory_bytes
-            if is_symbolic(need):
-                raise lowered.unsized_error(variable.start.origin)
-            if need > have:
-                message = f"the variable {variable.name} needs {byte_size(need)} of memory, of {byte_size(have)} in all"
-                raise error_at(variable.start.origin, message, "use a smaller shape", "memory")
+    def _compile(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode, openings: Openings) -> Prepared:
+        def trace(shapes: Mapping[Ref, Shape]) -> tuple[Program, Simplified]:
+            lowered, program = lower(self.graph, fetches, feeds, mode, shapes)
+            if (assumptions := current_assumptions()) and has_kernels(program):  # Plugins' kernels expect numbers.
+                assumptions.fixed.update(assumptions.values)
+            return program, simplified(lowered, program, self.optimize)
+
+        is_spread = self.placer or self.devices.world.size > 1 or mode.split_dimensions
+        (program, step), assumptions = openings.traced(trace, feeds, Opening.NONE if is_spread else self.opening)
+        self._check_variables(step)
         if self.device is None or self.device is self.devices.host:
-            self.device = self.devices.preferred(step.program, self.expected_steps)
+            sized = at_sizes(step.program, assumptions.values) if assumptions else step.program
+            self.device = self.devices.preferred(sized, self.expected_steps)
         if self.placer:
             self.placer.place(step)
         placement = Placement(self.devices, self.device, self.device_of)
         if has_kernels(program):
             kinds = placement.kinds({instr.origin: None for instr in program.instrs})
-            step = simplified(lowered, use_kernels(program, kinds), self.optimize)
-        plan = Plan(step.program, placement, step.variables)
-        self.on_compile(plan)
-        self._fresh = Prepared(step.signature, plan), lowered
-        return self._fresh[0]
+            step = simplified(step.lowered, use_kernels(program, kinds), self.optimize)
+        with assuming(assumptions):
+            prepared = Prepared(step.signature, Plan(step.program, placement, step.variables))
+        self._fresh = None if assumptions else (prepared, step.lowered)
+        return prepared
+
+    def _check_variables(self, step: Simplified) -> None:
+        for variable in step.read:
+            need, have = variable.start.nbytes, self.devices.host.memory_bytes
+            if is_symbolic(need):
+                raise step.lowered.unsized_error(variable.start.origin)
+            if need > have:
+                message = f"the variable {variable.name} needs {byte_size(need)} of memory, of {byte_size(have)} in all"
+                raise error_at(variable.start.origin, message, "use a smaller shape", "memory")
 
     def initialize(self, lowered: Lowered, needed: Sequence[str], feeds: Mapping[Ref, Array]) -> None:
         """Computes initial values on the host and as at step 0, so that they never depend on device or timing."""
@@ -152,7 +184,7 @@ class Session:
         plan = Plan(simplify(program), Placement(HostOnly(self.devices.host), self.devices.host, anywhere), Variables())
         known = self._on_host([slot.name for slot in signature.read])
         results = plan.run(signature.arguments(0, self.seed, WHOLE, by_name(feeds), known))
-        _raise_failure(signature.failure(results), ALONE)
+        _raise_failure(signature.failure(results, {}), ALONE)
         self.variables.update(signature.writes(results))
 
     def _on_host(self, names: Sequence[str]) -> dict[str, Array]:

@@ -12,6 +12,7 @@ import numpy as np
 from tfl.engine.program.checks import DETAIL, decoded
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import INT64, UINT32, Array, DType
+from tfl.engine.program.open_sizes import Assumptions, dimension_in, value_of
 from tfl.engine.runtime.device import Stored, to_host
 from tfl.graphio.diagnostics import Diagnostic
 
@@ -49,13 +50,21 @@ class Signature(NamedTuple):
     layout: list[Any]  # For each fetch: the position of its result, None, or a list of such.
     fixed: dict[str, Array]  # The feeds whose values decided a shape. The Program holds only for those values.
     failures: tuple[Failure, ...]  # What a status other than 0 may mean.
+    assumptions: Assumptions | None = None  # If the feeds have open sizes.
 
     @property
     def input_names(self) -> list[str]:
         return [*SETTINGS, *(slot.name for slot in (*self.feeds, *self.read))]
 
-    def holds_for(self, feeds: Mapping[str, Array]) -> bool:
-        return all(np.array_equal(feeds[name], value) for name, value in self.fixed.items())
+    def sizes_for(self, feeds: Mapping[str, Array]) -> dict[str, int] | None:
+        """The value of each open dimension, or None if the Program does not hold for these feeds."""
+        if not all(np.array_equal(feeds[name], value) for name, value in self.fixed.items()):
+            return None
+        axes = [pair for slot in self.feeds for pair in zip(slot.shape, feeds[slot.name].shape, strict=True)]
+        sizes = {name: fed for size, fed in axes if (name := dimension_in(size))}
+        if min(sizes.values(), default=1) < 1 or any(value_of(size, sizes) != fed for size, fed in axes):
+            return None
+        return sizes if self.assumptions is None or self.assumptions.hold_for(sizes) else None
 
     def arguments(
         self, number: int, seed: int, share: Share, feeds: Mapping[str, Array], variables: Mapping[str, Stored]
@@ -70,11 +79,13 @@ class Signature(NamedTuple):
         values = results[-1 - len(self.written) : -1]
         return {slot.name: value for slot, value in zip(self.written, values, strict=True)}
 
-    def failure(self, results: Sequence[Stored]) -> Diagnostic | None:
+    def failure(self, results: Sequence[Stored], sizes: Mapping[str, int]) -> Diagnostic | None:
         if not (status := int(to_host(results[-1]))):
             return None
         index, detail = decoded(status)
         diagnostic = copy.copy(self.failures[index].diagnostic)
+        if self.assumptions:
+            diagnostic.message = self.assumptions.filled_in(diagnostic.message, sizes)
         if self.failures[index].has_detail:
             diagnostic.message = diagnostic.message.replace(DETAIL, str(detail))
         return diagnostic

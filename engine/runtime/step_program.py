@@ -13,8 +13,8 @@ from tfl.engine.ops.checks import fail_if_narrowed
 from tfl.engine.ops.replicas import Replicas, differing
 from tfl.engine.ops.step import Variable
 from tfl.engine.program.checks import Check, Checks, collecting_checks, first_failure
-from tfl.engine.program.dims import NotKnownYet, dimension_name, is_symbolic
-from tfl.engine.program.dtypes import INT64, Array
+from tfl.engine.program.dims import NotKnownYet, Shape, dimension_name, is_symbolic
+from tfl.engine.program.dtypes import INT64, Array, DType
 from tfl.engine.program.elementwise import settle
 from tfl.engine.program.errors import OpError
 from tfl.engine.program.ir import (
@@ -28,6 +28,8 @@ from tfl.engine.program.ir import (
     on_behalf_of,
     replay,
 )
+from tfl.engine.program.open_programs import with_size_sources
+from tfl.engine.program.open_sizes import current_assumptions, names_in
 from tfl.engine.program.static_values import FedValues, fed_values
 from tfl.engine.program.world import World
 from tfl.engine.runtime.feeds import bind_dimensions
@@ -68,7 +70,7 @@ class Lowered:
     def signature(self, read: Sequence[Variable], written: Sequence[Variable], layout: list[Any]) -> Signature:
         feeds = tuple(Slot(ref.name, tensor.dtype, tensor.shape) for ref, tensor in self.feeds.items())
         failures = tuple(map(_failure, self.checks.described))
-        return Signature(feeds, _slots(read), _slots(written), layout, self.fixed, failures)
+        return Signature(feeds, _slots(read), _slots(written), layout, self.fixed, failures, current_assumptions())
 
     def program(self, outputs: Sequence[Tensor], running: Sequence[Node]) -> tuple[Program, list[Variable]]:
         """The program that gives `outputs` and a status, and the variables that it reads."""
@@ -90,10 +92,11 @@ class Lowered:
     def _check_sized(self, program: Program) -> None:
         for instr in all_instrs(program):
             for tensor in (*instr.inputs, instr.output):
-                if is_symbolic(sum(tensor.shape)) or (tensor.value is not None and tensor.value.dtype == object):
+                held = tensor.value.flat if tensor.value is not None and tensor.value.dtype == object else ()
+                if any(map(is_symbolic, (*tensor.shape, *held))):
                     raise self.unsized_error(instr.origin)
         for tensor in program.outputs:  # A variable can be one with no instruction between.
-            if is_symbolic(sum(tensor.shape)):
+            if any(map(is_symbolic, tensor.shape)):
                 raise self.unsized_error(tensor.origin)
 
     def unsized_error(self, origin: Origin | None) -> TflError:
@@ -165,15 +168,23 @@ def missing_feeds(placeholders: Sequence[Origin]) -> TflError:
     return TflError.of([error.first for error in errors])
 
 
-def lower(graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> tuple[Lowered, Program]:
+def lower(
+    graph: Graph,
+    fetches: Sequence[Ref],
+    feeds: Mapping[Ref, Array],
+    mode: Mode,
+    shapes: Mapping[Ref, Shape] | None = None,
+) -> tuple[Lowered, Program]:
+    """`shapes` are those of the feeds, with any sizes that are to stay open."""
+    shapes = shapes or {ref: value.shape for ref, value in feeds.items()}
     if missing := graph.placeholders(fetches, feeds):
         raise missing_feeds(missing)
-    sizes = bind_dimensions({ref: value.shape for ref, value in feeds.items()}, dict(mode.sizes))
+    sizes = bind_dimensions(shapes, dict(mode.sizes))
     tracer = Tracer(graph, training=mode.training, frozen=mode.frozen, sizes=sizes)
     tracer.check_numerics, tracer.split_dimensions = mode.check_numerics, mode.split_dimensions
     tracer.marks_kernels = True
     tracer.step.replicas = Replicas(mode.replicas, tracer.step.weight) if mode.replicas else None
-    lowered = Lowered(graph, tracer, {ref: _fed_tensor(ref, value) for ref, value in feeds.items()})
+    lowered = Lowered(graph, tracer, {ref: _fed_tensor(ref, value.dtype, shapes[ref]) for ref, value in feeds.items()})
     tracer.fed = {
         ref: _fed_variable(tracer, ref, tensor) if ref.node.is_variable else tensor
         for ref, tensor in lowered.feeds.items()
@@ -197,6 +208,9 @@ def lower(graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode
         means = dict(zip(own, tracer.step.replicas.means(own, are_results=True), strict=True))
         outputs = [means.get(tensor, tensor) for tensor in outputs]
     program, lowered.read = lowered.program(outputs, running)
+    if assumptions := current_assumptions():
+        assumptions.fixed.update(*(names_in(variable.start.shape) for variable in tracer.step.variables.values()))
+        program = with_size_sources(program)
     return lowered, program
 
 
@@ -207,8 +221,8 @@ def check_writes(graph: Graph, fetches: Sequence[Ref]) -> None:
         _trace(Lowered(graph, tracer, {}), fetches, with_values=False)
 
 
-def _fed_tensor(ref: Ref, value: Array) -> Tensor:
-    tensor = Tensor(value.dtype, value.shape, isinstance(ref.checked, Tensor) and ref.checked.weak, Known.WHEN_FED)
+def _fed_tensor(ref: Ref, dtype: DType, shape: Shape) -> Tensor:
+    tensor = Tensor(dtype, shape, isinstance(ref.checked, Tensor) and ref.checked.weak, Known.WHEN_FED)
     tensor.origin = ref.node
     return tensor
 

@@ -7,10 +7,11 @@ rounded or wrapped after every operation. A boolean is an i32: 0 or 1 in a scala
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tfl.devices.compiler.loops.expr import Expr, value_of
 from tfl.engine.program.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from tfl.engine.program.open_sizes import Quotient, terms_of
 
 _OPERATORS = {
     "add": "+",
@@ -169,3 +170,19 @@ def _cast(text: str, source: DType, target: DType, lanes: int) -> str:
     else:
         text = convert(text, register_type(target), lanes)
     return narrowed(text, target, lanes)
+
+
+def size_formula(size: int, variable_of: Callable[[str], str]) -> str:
+    """An open size, given the i64 variable that holds each dimension."""
+
+    def factor_text(factor: str) -> str:
+        if not isinstance(factor, Quotient):
+            return variable_of(factor)
+        dividend, divisor = (size_formula(part, variable_of) for part in (factor.dividend, factor.divisor))
+        return f"floordiv_i64({dividend}, {divisor})"
+
+    products = [
+        " * ".join([*map(factor_text, factors), *([] if factors and scale == 1 else [str(scale)])])
+        for factors, scale in terms_of(size).items()
+    ]
+    return " + ".join(products)

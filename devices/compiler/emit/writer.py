@@ -9,12 +9,19 @@ from typing import Any
 
 from tfl.devices.compiler.emit import operations as f
 from tfl.devices.compiler.emit.dialects import dialect_of
+from tfl.devices.compiler.emit.operations import size_formula
 from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr, Loaded, Region
 from tfl.devices.compiler.loops.index import Atom, Digit, Index, Var, number
 from tfl.devices.compiler.loops.nests import Store
 from tfl.devices.compiler.target import Kernel, Target
 from tfl.engine.program.dtypes import BOOL, DType
+from tfl.engine.program.open_sizes import (
+    is_open,
+    same,
+    surely_at_most,
+    typical,
+)
 
 
 class Writer:
@@ -30,7 +37,8 @@ class Writer:
         self._inner: dict[Region, tuple[str, str]] = {}  # The kernel's own pointers, and their address spaces.
         self.written: set[Region] = set()
         self.scratch_bytes = 0
-        self.counters: list[Var] = []
+        self.counters: list[Var | str] = []  # Of loops around the kernel, and the dimensions that it needs.
+        self._sizes: dict[int | str, str] = {}
         self.known: ChainMap[Any, str] = ChainMap()  # The names of what has been computed in the enclosing scopes.
         self._vars: dict[Var, str] = {}
         self._count = 0
@@ -57,20 +65,22 @@ class Writer:
 
     @contextlib.contextmanager
     def loop(
-        self, var: Var, start: object = 0, stop: object = None, step: object = 1, unroll: int = 1
+        self, var: Var, start: int | str = 0, stop: int | str | None = None, step: int = 1, unroll: int = 1
     ) -> Iterator[Index]:
         """A loop over `var`, or over part of its range."""
         name = self._vars[var] = self.name("at")
-        if var.size == 1 and str(start) == "0" and stop is None:
+        start, stop = (
+            bound if isinstance(bound, str) else self.size(bound)
+            for bound in (start, var.size if stop is None else stop)
+        )
+        if (start, stop) == ("0", "1"):
             with self.block():
                 self.line(f"const {self.index_type} {name} = 0;")
                 yield var.index
             return
         if unroll > 1 or not self.target.is_gpu:  # Left to itself, a compiler unrolls at great cost in its own time.
             self.line(self.dialect.unroll(unroll))
-        with self.block(
-            f"for ({self.index_type} {name} = {start}; {name} < {var.size if stop is None else stop}; {name} += {step})"
-        ):
+        with self.block(f"for ({self.index_type} {name} = {start}; {name} < {stop}; {name} += {step})"):
             yield var.index
 
     def let(self, size: int, text: str) -> Index:
@@ -80,10 +90,38 @@ class Writer:
         return var.index
 
     def at_most(self, index: Index, bound: int) -> Index:
-        if index.highest <= bound:
+        if surely_at_most(index.highest, bound):
             return index
-        text = self.index(index)
-        return self.let(bound + 1, f"{text} < {bound} ? {text} : {bound}")
+        text, most = self.index(index), self.size(bound)
+        return self.let(bound + 1, f"{text} < {most} ? {text} : {most}")
+
+    def size(self, size: int) -> str:
+        """An open size is worked out from the dimensions at the top of the kernel."""
+        if not is_open(size):
+            return str(size)
+        if size not in self._sizes:
+            text = size_formula(size, self._counter)
+            self._sizes[size] = name = self.name("size")
+            self.declarations.append(f"  const {self.index_type} {name} = {text};")
+        return self._sizes[size]
+
+    def _counter(self, counter: Var | str) -> str:
+        if counter not in self.counters:
+            self.counters.append(counter)
+        return f"counter{self.counters.index(counter)}"
+
+    def either(self, condition: bool | str) -> Iterator[bool]:
+        """Gives each value that the condition may have, inside the branch for it."""
+        if isinstance(condition, bool):
+            yield condition
+            return
+        for header, holds in ((f"if ({condition})", True), ("else", False)):
+            with self.block(header):
+                yield holds
+
+    def at_least(self, size: int, least: int) -> bool | str:
+        """A condition for `either`."""
+        return surely_at_most(least, size) or (is_open(size) and f"{self.size(size)} >= {least}")
 
     @contextlib.contextmanager
     def vectors(self, lanes: int) -> Iterator[Index]:
@@ -132,27 +170,30 @@ class Writer:
 
     def index(self, index: Index) -> str:
         terms = [
-            (scale, self._atom(atom)) for atom, scale in sorted(index.terms.items(), key=lambda term: -abs(term[1]))
+            (scale, self._atom(atom))
+            for atom, scale in sorted(index.terms.items(), key=lambda term: -abs(typical(term[1])))
         ]
-        parts = [name if scale == 1 else f"{name} * {scale}" for scale, name in terms]
-        parts += [str(index.constant)] if index.constant or not parts else []
+        parts = [name if same(scale, 1) else f"{name} * {self.size(scale)}" for scale, name in terms]
+        parts += [self.size(index.constant)] if not same(index.constant, 0) or not parts else []
         return parts[0] if len(parts) == 1 and " " not in parts[0] else f"({' + '.join(parts)})"
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Var):
             if atom not in self._vars:  # A counter of a loop around the kernel.
-                name = f"counter{len(self.counters)}"
+                name = self._counter(atom)
                 self._vars[atom] = name if self.index_type == "i64" else f"(i32){name}"
-                self.counters.append(atom)
             return self._vars[atom]
         if atom not in self.known:
             if isinstance(atom, Loaded):
-                value, last = self.value(atom.expr), atom.size - 1
+                value, last = self.value(atom.expr), self.size(atom.size - 1)
                 text = f"{value} < 0 ? 0 : {value} > {last} ? {last} : {value}"
             else:
                 assert isinstance(atom, Digit)
-                text = f"({'u32' if atom.of.highest < 2**32 else 'u64'}){self.index(atom.of)}"
-                text += f" / {atom.divisor}" * (atom.divisor > 1) + f" % {atom.modulus}" * bool(atom.modulus)
+                parts = [atom.of.highest, atom.divisor, 1 if atom.modulus is None else atom.modulus]
+                unsigned = "(u32)" if all(part < 2**32 for part in parts) else "(u64)"  # The shorter divides faster.
+                text = unsigned + self.index(atom.of)
+                text += "" if same(atom.divisor, 1) else f" / {unsigned}{self.size(atom.divisor)}"
+                text += "" if atom.modulus is None else f" % {unsigned}{self.size(atom.modulus)}"
             self.known[atom] = self.declare(f"const {self.index_type}", text, "at")
         return self.known[atom]
 
@@ -181,9 +222,12 @@ class Writer:
             return self.declare(c_type, f.apply(expr.op, expr, [self.value(arg, lanes) for arg in expr.args], lanes))
         if expr.op == "load":
             return self.declare(c_type, f.from_storage(self._element(expr.data, expr.index, lanes), expr.dtype, lanes))
-        position = self._position(expr.index, lanes)
+        is_short = lanes > 1 and expr.index.stays_below(2**31) and (expr.op != "within" or expr.data < 2**31)
+        scalar = "i32" if is_short else "i64"
+        position = self._position(expr.index, scalar, lanes)
         if expr.op == "within":
-            return self.declare(c_type, f.convert(f"({position} >= 0) & ({position} < {expr.data})", "i32", lanes))
+            size = f"({scalar}){self.size(expr.data)}" if lanes > 1 else self.size(expr.data)
+            return self.declare(c_type, f.convert(f"({position} >= 0) & ({position} < {size})", "i32", lanes))
         return self.declare(
             c_type, f.narrowed(f.convert(position, f.register_type(expr.dtype), lanes), expr.dtype, lanes)
         )
@@ -192,8 +236,7 @@ class Writer:
         assert self.lane
         if expr.index is None:
             return expr.op != "branch" or self.lane not in expr.args[0].vars
-        stride = expr.index.stride(self.lane)
-        return stride == 1 if expr.op == "load" else stride is not None
+        return expr.index.is_contiguous(self.lane) if expr.op == "load" else expr.index.stride(self.lane) is not None
 
     def _lane_by_lane(self, expr: Expr) -> list[Expr]:
         assert self.lane
@@ -202,12 +245,13 @@ class Writer:
     def _first_lane(self, index: Index) -> str:
         return self.index(index.substitute({self.lane: number(0)}) if self.lane else index)
 
-    def _position(self, index: Index, lanes: int) -> str:
+    def _position(self, index: Index, scalar: str, lanes: int) -> str:
         if lanes == 1 or self.lane is None:
             return self.index(index)
-        scalar = "i32" if max(index.highest, -index.lowest) < 2**31 else "i64"
         c_type = f.widen(scalar, lanes)
-        steps = self.dialect.vector(c_type, [str(lane * index.terms[self.lane]) for lane in range(lanes)])
+        steps = self.dialect.vector(
+            c_type, [f"({scalar}){self.size(lane * index.terms[self.lane])}" for lane in range(lanes)]
+        )
         return self.declare(c_type, f"splat_{c_type}({self._first_lane(index)}) + {steps}")
 
     def _branch(self, expr: Expr, lanes: int) -> str:
@@ -228,7 +272,7 @@ class Writer:
         """Stores a value that has as many lanes as `index`."""
         lanes = self.lanes_of(index)
         self.written.add(region)
-        if self.lane and lanes > 1 and index.stride(self.lane) != 1:
+        if self.lane and lanes > 1 and not index.is_contiguous(self.lane):
             for lane in range(lanes):
                 self.store(region, index.substitute({self.lane: number(lane)}), self.dialect.lane(value, lane))
         else:

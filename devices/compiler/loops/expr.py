@@ -6,12 +6,26 @@ import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfl.devices.compiler.loops.index import Index, Var, extent
+from tfl.devices.compiler.loops.index import Index, Var, by_size, extent
 from tfl.engine.program.dtypes import BOOL, Array, DType
+from tfl.engine.program.open_sizes import (
+    divides,
+    is_open,
+    same,
+    surely_at_most,
+)
+
+
+class Frame(NamedTuple):
+    """Kernels write only the inside of a region that has one. The border is filled beforehand."""
+
+    key: Hashable  # The same for regions whose borders are the same.
+    fill: float
+    is_open: bool  # The border moves when a dimension changes.
 
 
 @dataclass(eq=False)
@@ -22,8 +36,7 @@ class Region:
     size: int
     data: Array | None = None  # A constant's.
     within: Region | None = None
-    frame: Hashable | None = None  # Kernels write only its inside. The border is filled once, with `fill`.
-    fill: float = 0
+    frame: Frame | None = None
 
     @property
     def buffer(self) -> Region:
@@ -33,8 +46,9 @@ class Region:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def initial(self) -> Array:
-        return np.full(self.size, self.fill, self.dtype) if self.data is None else self.data
+    @property
+    def is_open(self) -> bool:
+        return is_open(self.size) or (self.frame is not None and self.frame.is_open)
 
 
 class Expr:
@@ -87,11 +101,11 @@ def load(region: Region, index: Index) -> Expr:
 
 
 def within(index: Index, size: int) -> Expr:
-    if index.lowest >= size or index.highest < 0 or (index.lowest >= 0 and index.highest < size):
-        return scalar(0 <= index.lowest < size, BOOL)
+    if index.lies_within(size) or surely_at_most(size, index.lowest) or surely_at_most(index.highest, -1):
+        return scalar(index.lies_within(size), BOOL)
     # In units of a stride that no smaller term can cross, the test is the same in every lane of a vector.
-    for unit in sorted({abs(scale) for scale in index.terms.values()} - {1}, reverse=True):
-        if size % unit == 0 and (index // unit).terms.keys() < index.terms.keys():
+    for unit in sorted({abs(scale) for scale in index.terms.values()} - {1}, key=by_size, reverse=True):
+        if divides(unit, size) and (index // unit).terms.keys() < index.terms.keys():
             return within(index // unit, size // unit)
     return make("within", BOOL, data=size, index=index)
 
@@ -187,7 +201,7 @@ def merge_axes(axes: Sequence[Var], indices: Sequence[Index]) -> tuple[list[Var]
     """Joins neighbouring axes that every index walks as one. Gives the new axes, and the old ones' values."""
     runs: list[list[Var]] = []
     for axis in axes:
-        if axis.size != 1:
+        if not same(axis.size, 1):
             if runs and all(_continues(index, runs[-1][-1], axis) for index in indices):
                 runs[-1].append(axis)
             else:
@@ -202,4 +216,4 @@ def merge_axes(axes: Sequence[Var], indices: Sequence[Index]) -> tuple[list[Var]
 
 def _continues(index: Index, outer: Var, inner: Var) -> bool:
     stride = index.stride(inner)
-    return stride is not None and index.stride(outer) == stride * inner.size
+    return stride is not None and same(index.stride(outer), stride * inner.size)

@@ -9,6 +9,11 @@ from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr, Region
 from tfl.devices.compiler.loops.index import Index, Var, extent, joint
 from tfl.devices.compiler.loops.nests import Nest, Statement, Store
+from tfl.engine.program.open_sizes import (
+    divides,
+    same,
+    typical,
+)
 
 MOST_BUFFERS = 48  # Drivers need allow only 1,024 bytes of arguments.
 _MOST_OPERATIONS = 256
@@ -59,7 +64,7 @@ def _moved_up(
 
 def _small_first(statements: Sequence[Statement]) -> list[Statement]:
     """Moves up what is small and needs only inputs, such as a learning rate, so that it holds back no fusion."""
-    first, rest = _moved_up(statements, lambda nest: extent(nest.axes) <= _SMALL)
+    first, rest = _moved_up(statements, lambda nest: typical(extent(nest.axes)) <= _SMALL)
     return [*first, *rest]
 
 
@@ -74,7 +79,7 @@ def split_steady(
 
     def is_steady(nest: Nest) -> bool:
         if all(region in known or region.data is not None for region in nest.reads) and changed.isdisjoint(nest.writes):
-            known.update(nest.writes if not nest.sweep and not _reductions(nest) else ())
+            known.update(nest.writes if not (nest.sweep or _reductions(nest) or nest.has_open_sizes) else ())
         return known.issuperset(nest.writes)
 
     return _moved_up(statements, is_steady)
@@ -96,7 +101,7 @@ def _reductions(nest: Nest) -> set[tuple[Var, ...]]:
 
 
 def _join(host: Nest, guest: Nest, guest_uses_host: bool) -> Nest | None:
-    if host.sweep or extent(host.axes) != extent(guest.axes):
+    if host.sweep or not same(extent(host.axes), extent(guest.axes)):
         return None
     reductions = _reductions(guest)
     if (reductions and reductions != _reductions(host)) or len(
@@ -124,7 +129,9 @@ def _join(host: Nest, guest: Nest, guest_uses_host: bool) -> Nest | None:
     parts = x.walk(joined.exprs)
     if len(parts) > _MOST_OPERATIONS or any(part.op == "load" and part.data in made for part in parts):
         return None
-    if any(map(_guards_reduction, parts)) or (axes and any(store.index.stride(axes[-1]) != 1 for store in stores)):
+    if any(map(_guards_reduction, parts)) or (
+        axes and not all(store.index.is_contiguous(axes[-1]) for store in stores)
+    ):
         return None
     return joined
 
@@ -145,18 +152,21 @@ class _Unmatched:
 def _align(host: list[Var], written: Index, guest: list[Var], read: Index) -> tuple[list[Var], dict[Var, Index]] | None:
     """Axes fine enough to serve both nests so that the two indices move together, and the old axes' values."""
     sides = [
-        sorted((_Unmatched(axis, index.stride(axis) or 0, axis.size) for axis in axes), key=lambda part: -part.stride)
+        sorted(
+            (_Unmatched(axis, index.stride(axis) or 0, axis.size) for axis in axes),
+            key=lambda part: -typical(part.stride),
+        )
         for index, axes in ((written, host), (read, guest))
     ]
     pieces: dict[Var, list[Var]] = {axis: [] for axis in (*host, *guest)}
     while sides[0] and sides[1]:
         a, b = sides[0][-1], sides[1][-1]
-        piece = Var(min(a.size, b.size))
-        if a.stride != b.stride or a.size % piece.size or b.size % piece.size:
+        piece = Var(a.size if divides(a.size, b.size) else b.size)
+        if not same(a.stride, b.stride) or not divides(piece.size, a.size):
             return None
         for side, part in zip(sides, (a, b), strict=True):
             pieces[part.axis].insert(0, piece)
             part.stride, part.size = part.stride * piece.size, part.size // piece.size
-            if part.size == 1:
+            if same(part.size, 1):
                 side.pop()
     return [piece for axis in host for piece in pieces[axis]], {axis: joint(parts) for axis, parts in pieces.items()}

@@ -1,7 +1,7 @@
 """Integer expressions over loop variables, kept in a normal form.
 
 Reshapes turn into division and remainder, and the ranges of the variables usually let those cancel. What is left
-tells whether an access is contiguous, and whether two accesses are the same.
+tells whether an access is contiguous, and whether two accesses are the same. Any number here may be an open size.
 """
 
 from __future__ import annotations
@@ -10,6 +10,18 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
+
+from tfl.engine.program.open_sizes import (
+    divides,
+    exact_quotient,
+    is_open,
+    same,
+    surely_at_most,
+    terms_of,
+    text_of,
+    typical,
+    whole_and_rest,
+)
 
 
 class Atom(Protocol):
@@ -47,7 +59,7 @@ class Digit:
 
     @property
     def size(self) -> int:
-        return self.modulus or self.of.highest // self.divisor + 1
+        return self.of.highest // self.divisor + 1 if self.modulus is None else self.modulus
 
     @property
     def vars(self) -> frozenset[Var]:
@@ -55,7 +67,7 @@ class Digit:
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         quotient = self.of.substitute(values) // self.divisor
-        return quotient % self.modulus if self.modulus else quotient
+        return quotient if self.modulus is None else quotient % self.modulus
 
 
 class Index:
@@ -64,7 +76,7 @@ class Index:
     __slots__ = ("_hash", "constant", "terms", "vars")
 
     def __init__(self, terms: Mapping[Atom, int], constant: int = 0) -> None:
-        self.terms = {atom: scale for atom, scale in terms.items() if scale and atom.size > 1}
+        self.terms = {atom: scale for atom, scale in terms.items() if not same(scale, 0) and is_long(atom.size)}
         self.constant = constant
         self.vars: frozenset[Var] = frozenset().union(*[atom.vars for atom in self.terms])
         self._hash: int | None = None
@@ -75,7 +87,13 @@ class Index:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
+        if (
+            not isinstance(other, Index)
+            or not same(self.constant, other.constant)
+            or len(self.terms) != len(other.terms)
+        ):
+            return False
+        return all(same(scale, other.terms.get(atom)) for atom, scale in self.terms.items())
 
     @property
     def lowest(self) -> int:
@@ -85,14 +103,24 @@ class Index:
     def highest(self) -> int:
         return self.constant + sum(scale * (atom.size - 1) for atom, scale in self.terms.items() if scale > 0)
 
+    def stays_below(self, bound: int) -> bool:
+        """Whether no number that computing it meets has a magnitude of `bound` or more."""
+        inner = (atom.of.stays_below(bound) for atom in self.terms if isinstance(atom, Digit))
+        return self.highest < bound and -self.lowest < bound and all(inner)
+
     @property
-    def reach(self) -> int:
-        """The largest magnitude that computing it can meet."""
-        inner = [atom.of.reach for atom in self.terms if isinstance(atom, Digit)]
-        return max([self.highest, -self.lowest, *inner])
+    def is_open(self) -> bool:
+        """Whether an open size has any part in it."""
+        inner = (atom.of.is_open or is_open(atom.divisor) for atom in self.terms if isinstance(atom, Digit))
+        return any(map(is_open, [self.constant, *self.terms.values(), *(atom.size for atom in self.terms)])) or any(
+            inner
+        )
+
+    def lies_within(self, size: int) -> bool:
+        return surely_at_most(0, self.lowest) and surely_at_most(self.highest + 1, size)
 
     def __add__(self, other: Index | int) -> Index:
-        return Index(self.terms, self.constant + other) if isinstance(other, int) else weighted((self, other), (1, 1))
+        return weighted((self, other), (1, 1)) if isinstance(other, Index) else Index(self.terms, self.constant + other)
 
     def __sub__(self, other: Index | int) -> Index:
         return self + other * -1
@@ -102,37 +130,45 @@ class Index:
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """`whole` and `rest`, where this is `whole * divisor + rest` and `rest` is at least 0."""
-        rest = Index({atom: scale for atom, scale in self.terms.items() if scale % divisor}, self.constant)
-        shift = rest.lowest // divisor
-        whole = {atom: scale // divisor for atom, scale in self.terms.items() if scale % divisor == 0}
+        whole = {
+            atom: part for atom, scale in self.terms.items() if (part := exact_quotient(scale, divisor)) is not None
+        }
+        rest = Index({atom: scale for atom, scale in self.terms.items() if atom not in whole}, self.constant)
+        shift, left = whole_and_rest(rest.lowest, divisor)
+        shift = shift if surely_at_most(0, left) else rest.lowest // divisor
         return Index(whole, shift), rest - shift * divisor
 
     def _coarsened(self, divisor: int) -> tuple[int, Index, Index] | None:
         """A factor of `divisor` with the same split, whose rest is too small to carry, such as a vector's lane."""
-        for factor in sorted({math.gcd(scale, divisor) for scale in self.terms.values()} - {1}, reverse=True):
+        factors = {_common_factor(scale, divisor) for scale in self.terms.values()} - {1}
+        for factor in sorted(factors, key=by_size, reverse=True):
             whole, rest = self._split(factor)
-            if rest.highest < factor:
+            if rest.lies_within(factor):
                 return factor, whole, rest
         return None
 
     def __floordiv__(self, divisor: int) -> Index:
-        if divisor == 1:
+        if same(divisor, 1):
             return self
         whole, rest = self._split(divisor)
-        if rest.highest < divisor:
+        if surely_at_most(rest.highest + 1, divisor):
             return whole
+        if not rest.terms:
+            return whole + rest.constant // divisor
         if coarse := rest._coarsened(divisor):
             return whole + coarse[1] // (divisor // coarse[0])
         return whole + Index({Digit(rest, divisor, None): 1})
 
     def __mod__(self, modulus: int) -> Index:
         _, rest = self._split(modulus)
-        if rest.highest < modulus:
+        if surely_at_most(rest.highest + 1, modulus):
             return rest
+        if not rest.terms:
+            return number(rest.constant % modulus)
         if coarse := rest._coarsened(modulus):
             return coarse[1] % (modulus // coarse[0]) * coarse[0] + coarse[2]
-        (atom, scale), *others = rest.terms.items()
-        if not others and scale == 1 and rest.constant == 0 and isinstance(atom, Digit) and atom.modulus is None:
+        atom = next(iter(rest.terms))
+        if isinstance(atom, Digit) and atom.modulus is None and rest == Index({atom: 1}):
             return Index({Digit(atom.of, atom.divisor, modulus): 1})
         return Index({Digit(rest, 1, modulus): 1})
 
@@ -146,6 +182,26 @@ class Index:
         if any(var in atom.vars for atom in self.terms if atom is not var):
             return None
         return self.terms.get(var, 0)
+
+    def is_contiguous(self, var: Var) -> bool:
+        return same(self.stride(var), 1)
+
+
+def is_long(size: int) -> bool:
+    """Whether it may be more than 1."""
+    return is_open(size) or size > 1
+
+
+def by_size(size: int) -> tuple[int, str]:
+    """A key that sorts sizes without asking about open ones."""
+    return typical(size), text_of(size)
+
+
+def _common_factor(a: int, b: int) -> int:
+    for one, other in ((a, b), (b, a)):
+        if is_open(one) and divides(one, other):
+            return abs(one)
+    return math.gcd(*terms_of(a).values(), *terms_of(b).values())
 
 
 def number(value: int) -> Index:
@@ -170,10 +226,12 @@ def _recombined(index: Index) -> Index:
     digits = [atom for atom in index.terms if isinstance(atom, Digit)]
     for low in digits:
         for high in digits:
-            adjacent = low.modulus and high.of == low.of and high.divisor == low.divisor * low.modulus
-            if low.modulus and adjacent and index.terms[high] == index.terms[low] * low.modulus:
-                both = Digit(low.of, low.divisor, high.modulus and high.modulus * low.modulus).substitute({})
-                rest = Index({a: scale for a, scale in index.terms.items() if a not in (low, high)}, index.constant)
+            if low.modulus is None or high.of != low.of or not same(high.divisor, low.divisor * low.modulus):
+                continue
+            if same(index.terms[high], index.terms[low] * low.modulus):
+                modulus = None if high.modulus is None else high.modulus * low.modulus
+                both = Digit(low.of, low.divisor, modulus).substitute({})
+                rest = Index({a: scale for a, scale in index.terms.items() if a not in {low, high}}, index.constant)
                 return rest + both * index.terms[low]
     return index
 
@@ -187,7 +245,7 @@ def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
 
 
 def unflatten(position: Index, shape: Sequence[int]) -> list[Index]:
-    if len(shape) == 1 and 0 <= position.lowest <= position.highest < shape[0]:
+    if len(shape) == 1 and position.lies_within(shape[0]):
         return [position]
     return [position // stride % size for stride, size in zip(dense_strides(shape), shape, strict=True)]
 
@@ -199,6 +257,10 @@ def spread(position: Index, axes: Sequence[Var]) -> dict[Var, Index]:
 
 def extent(axes: Iterable[Var]) -> int:
     return math.prod(axis.size for axis in axes)
+
+
+def sizes_text(axes: Iterable[Var]) -> str:
+    return "*".join(f"({text})" if " " in text else text for text in (text_of(axis.size) for axis in axes))
 
 
 def joint(axes: Sequence[Var]) -> Index:

@@ -8,14 +8,29 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from tfl.devices.compiler.loops import expr as x
-from tfl.devices.compiler.loops.expr import Expr, Loaded, Region
+from tfl.devices.compiler.loops.expr import Expr, Frame, Loaded, Region
 from tfl.devices.compiler.loops.fusion import fuse
-from tfl.devices.compiler.loops.index import ZERO, Index, Var, dense_strides, extent, flatten, number, unflatten
+from tfl.devices.compiler.loops.index import (
+    ZERO,
+    Index,
+    Var,
+    extent,
+    flatten,
+    is_long,
+    number,
+    unflatten,
+)
 from tfl.devices.compiler.loops.nests import Control, Home, Nest, Product, Statement, Store, Sweep, dense_home
 from tfl.devices.compiler.loops.storage import VIEWS, choose_stored, taps
 from tfl.engine.program.dtypes import BOOL, reduction_identity
 from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies
+from tfl.engine.program.open_sizes import (
+    is_open,
+    same,
+    text_of,
+    typical,
+)
 
 Coordinates = tuple[Index, ...]
 
@@ -71,10 +86,9 @@ class _Builder:
             inner, padded = instr.inputs[0] if instr.inputs else instr.output, instr.output
             if instr.prim == "pad" and padded in self.stored and padded not in self.homes and inner.size:
                 before, fill = instr.attrs["before"], instr.attrs["value"]
-                frame = (padded.dtype, padded.shape, inner.shape, before, repr(fill))
-                home = self.homes[padded] = dense_home(
-                    Region(padded.dtype, padded.size, frame=frame, fill=fill), padded.shape
-                )
+                sizes = (*padded.shape, *inner.shape, *before)
+                frame = Frame((padded.dtype.char, repr(fill), *map(text_of, sizes)), fill, any(map(is_open, sizes)))
+                home = self.homes[padded] = dense_home(Region(padded.dtype, padded.size, frame=frame), padded.shape)
                 self.framed.add(padded)
                 if inner not in self.homes and (inner.prim in ELEMENTWISE or inner.prim in ("dot", "reduce")):
                     self.stored.add(inner)
@@ -90,7 +104,7 @@ class _Builder:
             self._add_control(instr)
         elif tensor in self.framed:
             inside = _inside(self.homes[tensor], instr.attrs["before"])
-            if self.homes.get(instr.inputs[0]) != inside:
+            if instr.inputs[0] not in self.homes or self.homes[instr.inputs[0]].region is not inside.region:
                 self.copy(instr.inputs[0], inside)
             self.ready.add(tensor)
         else:
@@ -115,7 +129,7 @@ class _Builder:
         self._values, self._nodes = {}, {}
         self._note(instr)
         axes, at = _axes(tensor.shape)
-        nest = Nest([axis for axis in axes if axis.size > 1], [], nodes=self._nodes)
+        nest = Nest([axis for axis in axes if is_long(axis.size)], [], nodes=self._nodes)
         if instr and instr.prim == "dot":
             value = self._product(instr, nest, at)
         elif instr and instr.prim == "cumsum":
@@ -151,6 +165,8 @@ class _Builder:
             return x.make(instr.prim, tensor.dtype, [self._broadcast(operand, at) for operand in instr.inputs])
         if instr.prim == "constant":
             return x.scalar(tensor.value, tensor.dtype)
+        if instr.prim == "size":
+            return x.make("position", tensor.dtype, index=number(instr.attrs["size"]))
         if instr.prim == "iota":
             return x.make("position", tensor.dtype, index=at[0])
         source, attrs, axis = instr.inputs[0], instr.attrs, instr.attrs.get("axis", 0)
@@ -250,10 +266,10 @@ class _Builder:
         )
         last = nest.axes[-1] if nest.axes else None
         a, b = (b, a) if last in a.vars else (a, b)
-        if last is None or last in a.vars or last not in b.vars or extent(inner.values()) == 1 or dtype.kind != "f":
+        if last is None or last in a.vars or last not in b.vars or same(extent(inner.values()), 1) or dtype.kind != "f":
             return x.reduction("add", x.make("multiply", dtype, (a, b)), list(inner.values()))
         # Walking `a` in the order of its memory makes the innermost loop long and contiguous.
-        order = sorted(inner.values(), key=lambda var: -abs((a.index and a.index.stride(var)) or 0))
+        order = sorted(inner.values(), key=lambda var: -abs(typical((a.index and a.index.stride(var)) or 0)))
         merged, values = x.merge_axes(order, x.indices_in([a, b]))
         a, b = x.substitute([a, b], values)
         nest.product = Product(a, b, merged)
@@ -280,7 +296,7 @@ class _Builder:
         operands = [self.store(tensor) for tensor in instr.inputs[carried:]]
         results = [new_home(tensor) for tensor in instr.outputs[carried:]]
         length = instr.attrs.get("length")
-        counter = Var(2 if length is None else max(length, 1))
+        counter = Var(2 if length is None else length or 1)
         # A carried value alternates between the two halves of one buffer, so that it is never copied.
         pairs = [dense_home(Region(t.dtype, 2 * t.size), (2, *t.shape)) for t in instr.outputs[:carried]]
         for initial, pair in zip(instr.inputs, pairs, strict=False):
@@ -328,15 +344,22 @@ def _all(conditions: Sequence[Expr]) -> Expr:
 def _reshaped(at: Coordinates, shape: Sequence[int], source: Sequence[int]) -> Coordinates:
     """Coordinates in `source`. Each run of axes that the two shapes share is converted alone, so that a coordinate
     that is out of range in one run, as under a pad, cannot disturb the others."""
-    ends = [list(itertools.accumulate(reversed(sizes), operator.mul, initial=1)) for sizes in (shape, source)]
+    mine = [(i, size) for i, size in zip(at, shape, strict=True) if is_long(size)]
+    theirs = [size for size in source if is_long(size)]
     result: list[Index] = []
-    for low, high in itertools.pairwise(sorted(set(ends[0]) & set(ends[1]), reverse=True)):
-        mine, theirs = (
-            [axis for axis, stride in enumerate(dense_strides(sizes)) if high <= stride < low and sizes[axis] > 1]
-            for sizes in (shape, source)
-        )
-        position = flatten([at[axis] for axis in mine], [shape[axis] for axis in mine])
-        parts = unflatten(position, [source[axis] for axis in theirs])
-        result += [position // math.prod(source[axis] for axis in theirs[1:]), *parts[1:]]
+    while theirs:
+        count, other_count = _shortest_common_run([size for _, size in mine], theirs)
+        run, mine, other_run, theirs = mine[:count], mine[count:], theirs[:other_count], theirs[other_count:]
+        position = flatten([i for i, _ in run], [size for _, size in run])
+        result += [position // math.prod(other_run[1:]), *unflatten(position, other_run)[1:]]
     remaining = iter(result)
-    return tuple(ZERO if size == 1 else next(remaining) for size in source)
+    return tuple(next(remaining) if is_long(size) else ZERO for size in source)
+
+
+def _shortest_common_run(some: Sequence[int], others: Sequence[int]) -> tuple[int, int]:
+    """How many leading sizes of each have the same product. At worst it is all of them."""
+    ends = {product: count for count, product in enumerate(itertools.accumulate(others, operator.mul), 1)}
+    for count, product in enumerate(itertools.accumulate(some, operator.mul), 1):
+        if product in ends and (count < len(some)) == (ends[product] < len(others)):
+            return count, ends[product]
+    return len(some), len(others)

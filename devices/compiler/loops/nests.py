@@ -6,10 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from tfl.devices.compiler.loops.expr import Expr, Region, indices_in, load, loads_in, make, merge_axes, substitute
+from tfl.devices.compiler.loops.expr import Expr, Region, indices_in, load, loads_in, make, merge_axes, substitute, walk
 from tfl.devices.compiler.loops.index import ZERO, Index, Var, dense_strides, extent, weighted
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import INT64
+from tfl.engine.program.open_sizes import (
+    is_open,
+)
 
 
 class Home(NamedTuple):
@@ -87,6 +90,11 @@ class Nest:
     @property
     def flops(self) -> int:
         return 2 * extent([*self.axes, *self.product.inner]) if self.product else 0
+
+    @property
+    def has_open_sizes(self) -> bool:
+        bounds = [expr.data for expr in walk(self.exprs) if expr.op == "within"]
+        return any(map(is_open, [extent(self.axes), *bounds])) or any(index.is_open for index in self.indices)
 
     def substituted(self, axes: Sequence[Var], values: Mapping[Var, Index]) -> Nest:
         exprs = substitute(self.exprs, values)

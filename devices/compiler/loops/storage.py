@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, Tensor
+from tfl.engine.program.open_sizes import (
+    same,
+    typical,
+)
 from tfl.engine.program.traits import Kind, names_of
 
 VIEWS = names_of(Kind.VIEW)
@@ -25,23 +29,35 @@ class _Inlined(NamedTuple):
     sources: frozenset[Tensor]
 
 
+def _size(tensor: Tensor) -> int:
+    return typical(tensor.size)
+
+
 def taps(instr: Instr) -> int:
     """How many windows can cover one element of an `overlap_add`."""
     size, stride = instr.inputs[0].shape[instr.attrs["axis"] + 1], instr.attrs["stride"]
-    return int(-(-size // stride) if instr.attrs["dilation"] == 1 else size)
+    count: int = -(-size // stride) if instr.attrs["dilation"] == 1 else size
+    return count
 
 
 def is_padded_input(tensor: Tensor) -> bool:
     """No kernel could write it into a frame, and with whole channels, testing the borders is cheaper than a copy."""
     source = tensor.producer.inputs[0] if tensor.producer and tensor.prim == "pad" else None
-    return source is not None and source.producer is None and tensor.shape[-1] == source.shape[-1] >= 16
+    return (
+        source is not None
+        and source.producer is None
+        and same(tensor.shape[-1], source.shape[-1])
+        and typical(source.shape[-1]) >= 16
+    )
 
 
 def _can_inline(instr: Instr) -> bool:
     if instr.prim == "overlap_add":
         return taps(instr) == 1
     return (
-        instr.prim in ELEMENTWISE or instr.prim in VIEWS or instr.prim in ("pad", "concat", "take", "iota", "constant")
+        instr.prim in ELEMENTWISE
+        or instr.prim in VIEWS
+        or instr.prim in ("pad", "concat", "take", "iota", "size", "constant")
     )
 
 
@@ -74,7 +90,7 @@ def _count_reads(program: Program, users: dict[Tensor, dict[Instr, None]], outpu
     for instr in reversed(program.instrs):
         result = instr.output
         wholes = {
-            part_of[user] if user.prim in ELEMENTWISE and user.output.shape == result.shape else None
+            part_of[user] if user.prim in ELEMENTWISE and same(user.output.shape, result.shape) else None
             for user in users[result]
         }
         part_of[instr] = instr
@@ -84,14 +100,14 @@ def _count_reads(program: Program, users: dict[Tensor, dict[Instr, None]], outpu
             if tensor in instr.inputs[:position]:
                 continue
             if instr.prim in VIEWS:
-                count = sum(reads[output] * output.size for output in instr.outputs)
+                count = sum(reads[output] * _size(output) for output in instr.outputs)
             elif instr.prim in ELEMENTWISE or instr.prim == "take":
-                count = instr.output.size
+                count = _size(instr.output)
             elif instr.prim in ("dot", "scan", "while", "cond"):
-                count = 1000 * tensor.size
+                count = 1000 * _size(tensor)
             else:
-                count = tensor.size
-            reads[tensor] += count / max(tensor.size, 1)
+                count = _size(tensor)
+            reads[tensor] += count / max(_size(tensor), 1)
     return reads
 
 
@@ -104,7 +120,7 @@ def _pays_to_store(
         return True
     if is_padded_input(tensor):
         return False
-    large = [source for source in inlined.sources if 4 * source.size > tensor.size]
+    large = [source for source in inlined.sources if 4 * _size(source) > _size(tensor)]
     if reads[tensor] > 8:  # It is broadcast, so it is small beside its users.
         return inlined.cost > 1
     # A product's result is in registers anyway, so what is made of it alone is as cheap to store as it is.

@@ -12,24 +12,32 @@ from tfl.devices.compiler.emit import operations as f
 from tfl.devices.compiler.emit.writer import Writer, moved, with_accumulator
 from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr, Region
-from tfl.devices.compiler.loops.index import ZERO, Index, Var, extent, joint, number, spread, unflatten
+from tfl.devices.compiler.loops.index import ZERO, Index, Var, extent, is_long, joint, number, spread, unflatten
+from tfl.devices.compiler.loops.nests import Store
 from tfl.devices.compiler.schedules.contraction import Contraction, stride_of
 from tfl.devices.compiler.schedules.cpu_tiles import Tiling, count_vectors
 from tfl.engine.program.dims import ceil_div
+from tfl.engine.program.open_sizes import (
+    divides,
+    is_open,
+    surely_at_most,
+)
 
 
 class ContractionSchedule:
     def __init__(self, c: Contraction, tiling: Tiling) -> None:
         self.c, self.t, self.nest = c, tiling, c.nest
-        self.vectors = count_vectors(c, tiling.lanes)
-        self.all_tiles, self.all_panels = ceil_div(c.m, tiling.height), ceil_div(self.vectors, tiling.width)
+        self.m, self.vectors = extent(c.rows), count_vectors(c, tiling.lanes)
+        self.all_tiles, self.all_panels = ceil_div(self.m, tiling.height), ceil_div(self.vectors, tiling.width)
         self.grid = [extent(c.batch), ceil_div(self.all_tiles, tiling.tiles), ceil_div(self.all_panels, tiling.panels)]
         self.items = self.grid[0] * self.grid[1] * self.grid[2]
         # A pass covers the last inner axes whole, part of the one before them, and one step of each other.
-        self.cut = next(i for i in range(len(c.inner)) if extent(c.inner[i + 1 :]) <= tiling.depth)
-        length = c.inner[self.cut].size
-        self.parts = ceil_div(length, max(1, tiling.depth // extent(c.inner[self.cut + 1 :])))
-        self.along = [Var(ceil_div(length, self.parts)), *c.inner[self.cut + 1 :]]
+        self.cut = next(i for i in range(len(c.inner)) if surely_at_most(extent(c.inner[i + 1 :]), tiling.depth))
+        length, longest = c.inner[self.cut].size, max(1, tiling.depth // extent(c.inner[self.cut + 1 :]))
+        self.along = [
+            Var(longest if is_open(length) else ceil_div(length, ceil_div(length, longest))),
+            *c.inner[self.cut + 1 :],
+        ]
         self.parts = ceil_div(length, self.along[0].size)
         self.passes = extent(c.inner[: self.cut]) * self.parts
         self.block_size = extent(self.along) * tiling.panels * tiling.width * tiling.lanes  # Of `b`, in one pass.
@@ -38,10 +46,12 @@ class ContractionSchedule:
 
     @property
     def parts_a_tail(self) -> bool:
-        """Whether some block begins with a vector that moves back, and so overlaps the block before."""
+        """Whether some block may begin with a vector that moves back, and so overlaps the block before."""
         size, lanes, block = self.c.columns[-1].size, self.t.lanes, self.t.panels * self.t.width
+        if divides(lanes, size) or is_open(self.vectors):
+            return not divides(lanes, size)
         per_row = ceil_div(size, lanes)
-        return size % lanes > 0 and any(first % per_row == per_row - 1 for first in range(block, self.vectors, block))
+        return any(first % per_row == per_row - 1 for first in range(block, self.vectors, block))
 
     def __str__(self) -> str:
         t = self.t
@@ -69,10 +79,11 @@ class _Item:
         self.first_block = (batch * schedule.grid[2] + across) * schedule.passes
         self.packed_b, self.packed_start = schedule.shared_b, ZERO
         self.a, self.b, self.stop = self.c.a, self.c.b, str(schedule.along[0].size)
+        self.is_narrow = False
 
     def write(self) -> None:
         w, s, t, dtype = self.w, self.s, self.t, self.c.dtype
-        self.sums = w.local_array(dtype, t.height * self.row_size * (t.tiles if s.passes > 1 else 1))
+        self.sums = w.local_array(dtype, t.height * self.row_size * (t.tiles if is_long(s.passes) else 1))
         self.packed_a = w.local_array(dtype, self.depth * t.height * t.lanes) if t.pack_a else None
         if t.pack_b and not t.share_b:
             self.packed_b = w.local_array(dtype, s.block_size)
@@ -82,15 +93,15 @@ class _Item:
                 self.pack_b()
             with self._block_loop(t.tiles, self.down, s.all_tiles) as tile:
                 unmoved = (self.down * t.tiles + tile) * t.height
-                first = w.at_most(unmoved, self.c.m - t.height)
-                sums = tile * (t.height * self.row_size) if s.passes > 1 else ZERO
+                first = unmoved if is_open(s.m) else w.at_most(unmoved, s.m - t.height)
+                sums = tile * (t.height * self.row_size) if is_long(s.passes) else ZERO
                 self._multiply_panels(self._rows(tile, first), sums, current)
-                with w.block(f"if ({w.index(current)} == {s.passes - 1})"):
-                    self._finish(first, unmoved - first if self.c.m % t.height else ZERO, sums)
+                with w.block(f"if ({w.index(current)} == {w.size(s.passes - 1)})"):
+                    self._finish(first, unmoved - first, sums)
 
     def _multiply_panels(self, rows: list[Expr], sums: Index, current: Index) -> None:
         w, t = self.w, self.t
-        whole, rest = divmod(self.s.vectors, t.width)
+        whole, rest = (self.s.all_panels, 0) if is_open(self.s.vectors) else divmod(self.s.vectors, t.width)
         with self._block_loop(t.panels, self.across, whole) as panel:
             self._multiply(rows, panel, t.width, sums + panel * self.panel_size, current)
         if rest:  # The last panel is narrower.
@@ -105,13 +116,13 @@ class _Item:
         self.a, self.b = x.substitute([c.a, c.b], values)
         if s.shared_b:
             self.packed_start = (self.first_block + current) * s.block_size
-        if length % part.size:
+        if not divides(part.size, length):
             self.stop = self.w.index(self.w.at_most(number(length) - start, part.size))
 
     @contextlib.contextmanager
     def _block_loop(self, count: int, block: Index, total: int, start: str = "0") -> Iterator[Index]:
         """Over the `count` things of one block, the last of which may be short."""
-        is_short = (block.highest + 1) * count > total
+        is_short = not surely_at_most((block.highest + 1) * count, total)
         stop = self.w.index(self.w.at_most(number(total) - block * count, count)) if is_short else None
         with self.w.loop(Var(count), start, stop) as index:
             yield index
@@ -130,19 +141,43 @@ class _Item:
         *outer, last = self.c.columns
         lanes, per_row = self.t.lanes, ceil_div(last.size, self.t.lanes)
         vector = self.across * (self.t.panels * self.t.width) + vector
-        vector = self.w.at_most(vector, self.s.vectors - 1) if self.s.vectors % self.t.width else vector
+        vector = vector if divides(self.t.width, self.s.vectors) else self.w.at_most(vector, self.s.vectors - 1)
         within_row = vector % per_row if outer else vector
-        start = self.w.at_most(within_row * lanes, last.size - lanes) if last.size % lanes else within_row * lanes
-        return spread(vector // per_row, outer) | {last: start + lane}
+        if self.is_narrow:
+            column = self.w.at_most(lane, last.size - 1)
+        elif divides(lanes, last.size):
+            column = within_row * lanes + lane
+        else:
+            column = self.w.at_most(within_row * lanes, last.size - lanes) + lane
+        return spread(vector // per_row, outer) | {last: column}
+
+    def _widths(self) -> Iterator[bool]:
+        """Gives whether a row of columns is narrower than a vector, in a branch for each case that there may be."""
+        for is_wide in self.w.either(self.w.at_least(self.c.columns[-1].size, self.t.lanes)):
+            self.is_narrow = not is_wide
+            yield self.is_narrow
+        self.is_narrow = False
+
+    def _lanes(self) -> contextlib.AbstractContextManager[Index]:
+        return self.w.loop(Var(self.t.lanes)) if self.is_narrow else self.w.vectors(self.t.lanes)
 
     def _packed_index(self, panel: Index, vector: Index, step: Index) -> Index:
         return self.packed_start + (panel * self.depth + step) * self.panel_size + vector * self.t.lanes
 
     def pack_b(self) -> None:
+        for _ in self._widths():
+            self._pack_b()
+
+    def _pack_b(self) -> None:
         w, t, along = self.w, self.t, self.s.along
         assert self.packed_b
         across_memory = stride_of(self.c.b, self.c.columns[-1]) != 1
-        if across_memory and stride_of(self.c.b, self.c.inner[-1]) == 1 and self._can_transpose():
+        if (
+            across_memory
+            and stride_of(self.c.b, self.c.inner[-1]) == 1
+            and not self.is_narrow
+            and self._can_transpose()
+        ):
             self._pack_b_transposed()
             return
         with contextlib.ExitStack() as loops:
@@ -150,17 +185,19 @@ class _Item:
             loops.enter_context(contextlib.nullcontext() if across_memory else self._inner_loops())
             panel = loops.enter_context(self._block_loop(t.panels, self.across, self.s.all_panels))
             vector, lane = (
-                loops.enter_context(w.loop(Var(t.width), unroll=1 if across_memory else t.width)),
-                loops.enter_context(w.vectors(t.lanes)),
+                loops.enter_context(w.loop(Var(t.width), unroll=1 if across_memory or self.is_narrow else t.width)),
+                loops.enter_context(self._lanes()),
             )
             (value,) = x.substitute([self.b], self._columns(panel * t.width + vector, lane))
             loops.enter_context(self._inner_loops() if across_memory else contextlib.nullcontext())
-            w.store(self.packed_b, self._packed_index(panel, vector, joint(along)) + lane, w.value(value, t.lanes))
+            w.store_all([Store(self.packed_b, self._packed_index(panel, vector, joint(along)) + lane, value)])
 
     def _can_transpose(self) -> bool:
         last, lanes = self.s.along[-1], self.t.lanes
+        if is_open(self.c.inner[-1].size):
+            return False
         shortest = self.c.inner[-1].size % last.size or last.size
-        return lanes > 1 and shortest >= lanes and (self.b.index is not None and self.b.index.stride(last) == 1)
+        return lanes > 1 and shortest >= lanes and self.b.index is not None and self.b.index.is_contiguous(last)
 
     def _pack_b_transposed(self) -> None:
         """Loads square blocks along the inner axis, and turns them in registers."""
@@ -190,7 +227,9 @@ class _Item:
         """The tile's elements of `a`, at the inner loops' position."""
         w, t, c = self.w, self.t, self.c
         if self.packed_a is None:
-            return [self._anchored(x.substitute([self.a], spread(first + i, c.rows))[0]) for i in range(t.height)]
+            # An open number of rows may be less than a tile's, so there the last row is repeated instead.
+            rows = [w.at_most(first + i, self.s.m - 1) for i in range(t.height)]
+            return [self._anchored(x.substitute([self.a], spread(row, c.rows))[0]) for row in rows]
         span = t.height * t.lanes
         vectors, position = (self.down * (t.tiles // t.lanes) + tile // t.lanes) * t.height, joint(self.s.along) * span
         start = (
@@ -232,7 +271,7 @@ class _Item:
                 (i, j): sums + i * self.row_size + j * t.lanes + lane for i in range(t.height) for j in range(width)
             }
             totals = {cell: w.declare(c_type, w.value(x.scalar(0, self.c.dtype), t.lanes), "total") for cell in places}
-            if self.s.passes > 1:
+            if is_long(self.s.passes):
                 with w.block(f"if ({w.index(current)} > 0)"):
                     for cell, place in places.items():
                         w.line(f"{totals[cell]} = {w.value(x.load(self.sums, place))};")
@@ -246,23 +285,28 @@ class _Item:
 
     def _finish(self, first: Index, repeated_rows: Index, sums: Index) -> None:
         """Leaves out what a tile or a vector repeats by moving back, where another thread may be storing it."""
-        w, t = self.w, self.t
-        with w.loop(Var(t.height), w.index(repeated_rows)) as row:
+        w, t, m = self.w, self.t, self.s.m
+        start = 0 if is_open(m) or m % t.height == 0 else w.index(repeated_rows)
+        stop = w.index(w.at_most(number(m) - first, t.height)) if is_open(m) else None
+        with w.loop(Var(t.height), start, stop) as row:
             stores = moved(self.c.nest.stores, self.batch | spread(first + row, self.c.rows))
             w.hoist([store.value for store in stores], frozenset(self.c.columns))
+            for _ in self._widths():
+                self._finish_row(stores, sums + row * self.row_size)
 
-            def store(vector: Index, lane: Index) -> None:
-                total = x.load(self.sums, sums + row * self.row_size + vector * t.lanes + lane)
-                w.store_all(with_accumulator(moved(stores, self._columns(vector, lane)), total))
+    def _finish_row(self, stores: list[Store], sums: Index) -> None:
+        w, t, size, block = self.w, self.t, self.c.columns[-1].size, self.t.panels * self.t.width
 
-            start = "0"
-            if self.s.parts_a_tail:
-                per_row = ceil_div(self.c.columns[-1].size, t.lanes)
-                start = f"({w.index(self.across * (t.panels * t.width) % per_row)} == {per_row - 1})"
-                with w.block(f"if {start}"), w.loop(Var(t.lanes), -self.c.columns[-1].size % t.lanes) as lane:
-                    store(ZERO, lane)
-            with (
-                self._block_loop(t.panels * t.width, self.across, self.s.vectors, start) as vector,
-                w.vectors(t.lanes) as lane,
-            ):
-                store(vector, lane)
+        def store(vector: Index, lane: Index) -> None:
+            total = x.load(self.sums, sums + vector * t.lanes + lane)
+            w.store_all(with_accumulator(moved(stores, self._columns(vector, lane)), total))
+
+        start = "0"
+        if self.s.parts_a_tail and not self.is_narrow:
+            per_row, repeated = ceil_div(size, t.lanes), ceil_div(size, t.lanes) * t.lanes - size
+            start = f"({w.index(self.across * block % per_row)} == {w.size(per_row - 1)})"
+            with w.block(f"if {start}"), w.loop(Var(t.lanes), repeated) as lane:
+                store(ZERO, lane)
+        lanes = w.loop(Var(t.lanes), stop=size) if self.is_narrow else w.vectors(t.lanes)
+        with self._block_loop(block, self.across, self.s.vectors, start) as vector, lanes as lane:
+            store(vector, lane)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from tfl.devices.compiler.emit.writer import Writer, moved
 from tfl.devices.compiler.loops import expr as x
-from tfl.devices.compiler.loops.index import Index, Var, extent, spread
+from tfl.devices.compiler.loops.index import Index, Var, extent, sizes_text, spread
 from tfl.devices.compiler.loops.nests import Nest, Store
 from tfl.devices.compiler.schedules.reduction_loops import (
     contiguity,
@@ -19,14 +19,23 @@ from tfl.devices.compiler.schedules.reduction_loops import (
 )
 from tfl.devices.compiler.target import Target
 from tfl.engine.program.dims import ceil_div
+from tfl.engine.program.open_sizes import (
+    divides,
+    is_open,
+    same,
+    surely_at_most,
+    typical,
+)
 
 _ITEMS_PER_CORE = 4  # So that a core which starts late does not hold up the others.
+_LONG_RUN = 256  # Vectors, beside which working out a row's place costs nothing.
+_EVEN_ENOUGH = 32  # Rows for each work-item, so that one row more or less is a few percent.
 
 
 def work_of(nest: Nest) -> int:
     parts = x.walk(nest.exprs)
-    repeats = max([extent(part.data[1]) for part in parts if part.op == "reduce"], default=1)
-    return extent(nest.axes) * repeats * len(parts)
+    repeats = max([typical(extent(part.data[1])) for part in parts if part.op == "reduce"], default=1)
+    return typical(extent(nest.axes)) * repeats * len(parts)
 
 
 def lanes_for(stores: Sequence[Store], axis: Var, target: Target) -> int:
@@ -36,7 +45,7 @@ def lanes_for(stores: Sequence[Store], axis: Var, target: Target) -> int:
     lanes = widest(axis.size, most_lanes(exprs, axis, target))
     for reduction in reductions:
         inner = reduction.data[1][-1]
-        if inner.size >= 8 and contiguity(reduction.args, inner) > contiguity(reduction.args, axis):
+        if typical(inner.size) >= 8 and contiguity(reduction.args, inner) > contiguity(reduction.args, axis):
             return 1
     if reductions:
         lanes = doubled(lanes, axis, target)
@@ -44,21 +53,26 @@ def lanes_for(stores: Sequence[Store], axis: Var, target: Target) -> int:
     while lanes > 1 and conditions:
         lane = Var(lanes)
         position = Var(axis.size // lanes).index * lanes + lane.index
-        if axis.size % lanes == 0 and not any(lane in c.vars for c in x.substitute(conditions, {axis: position})):
+        if divides(lanes, axis.size) and not any(lane in c.vars for c in x.substitute(conditions, {axis: position})):
             break
         lanes //= 2
     return lanes
 
 
 @contextlib.contextmanager
-def share(w: Writer, count: int, item: Index, items: int) -> Iterator[Index]:
-    """A loop over one work-item's part of `count` iterations."""
-    if count % items == 0:
+def share(w: Writer, count: int, item: Index, items: int, end: int | None = None) -> Iterator[Index]:
+    """A loop over one work-item's part of `count` iterations. The last work-item goes on to `end`."""
+    end = count if end is None else end
+    if divides(items, count) and same(end, count):
         with w.loop(Var(count // items)) as offset:
             yield item * (count // items) + offset
+    elif items == 1:
+        with w.loop(Var(end)) as position:
+            yield position
     else:
         first, last = (f"{w.index(item * count + shift)} / {items}" for shift in (0, count))
-        with w.loop(Var(count), first, last) as position:
+        last = last if same(end, count) else f"({w.index(item)} == {items - 1} ? {w.size(end)} : {last})"
+        with w.loop(Var(end), first, last) as position:
             yield position
 
 
@@ -68,36 +82,43 @@ class MapSchedule:
         self.kind = "reduce" if reductions_in(nest.exprs) else "map"
         *self.outer, self.inner = nest.axes or [Var(1)]
         self.lanes = lanes_for(nest.stores, self.inner, target)
-        self.vectors = ceil_div(self.inner.size, self.lanes)
         least_work = 10_000 if target.runs_in_process else 60_000  # Operations worth handing to another core.
         wanted = widest(max(1, work_of(nest) // least_work), target.units * _ITEMS_PER_CORE)
         # Rows are shared out whole if there are enough of them. Otherwise each is cut into runs.
-        # A last vector that moves back must stay within its run, or two threads would store the same values.
-        most_runs = self.vectors if self.inner.size % self.lanes == 0 else self.vectors // 2
-        self.runs = min(most_runs, wanted) if extent(self.outer) < 2 * wanted else 1
-        self.items = min(wanted, extent(self.outer) * self.runs)
+        rows, vectors = extent(self.outer), max(1, typical(self.inner.size) // self.lanes)
+        if is_open(rows):  # There may be just one.
+            self.runs = min(wanted, max(1, vectors // _LONG_RUN))
+        else:
+            self.runs = min(wanted, vectors) if rows < 2 * wanted else 1
+        self.items = min(wanted, max(1, typical(rows)) * self.runs)
 
     def __str__(self) -> str:
-        over = [f"over {'*'.join(str(var.size) for var in r.data[1])}" for r in reductions_in(self.nest.exprs)[:1]]
-        return ", ".join(["*".join(str(axis.size) for axis in (*self.outer, self.inner)), *over, f"{self.lanes} lanes"])
+        over = [f"over {sizes_text(r.data[1])}" for r in reductions_in(self.nest.exprs)[:1]]
+        return ", ".join([sizes_text([*self.outer, self.inner]), *over, f"{self.lanes} lanes"])
+
+    def _shares_evenly(self, axes: Sequence[Var]) -> bool:
+        return divides(self.items, extent(axes)) or surely_at_most(_EVEN_ENOUGH * self.items, extent(axes))
 
     def write(self, w: Writer, item: Index) -> None:
-        exprs = self.nest.exprs
-        w.hoist(exprs, frozenset(self.nest.axes))
+        w.hoist(self.nest.exprs, frozenset(self.nest.axes))
         with contextlib.ExitStack() as loops:
             # The innermost of the outer axes get loops of their own, which saves dividing for every row.
             shared = list(self.outer)
             own: list[Var] = []
-            while shared and self.runs == 1 and extent(shared[:-1]) % self.items == 0:
+            while shared and self.runs == 1 and self._shares_evenly(shared[:-1]):
                 own.insert(0, shared.pop())
             row = loops.enter_context(share(w, extent(shared) * self.runs, item, self.items))
             stores = moved(self.nest.stores, spread(row // self.runs, shared))
             for axis in own:
                 loops.enter_context(w.loop(axis))
             w.hoist([store.value for store in stores], self.inner.vars)
-            vector = loops.enter_context(share(w, self.vectors, row % self.runs, self.runs))
-            lane = loops.enter_context(w.vectors(self.lanes))
-            # The last vector moves back to fit. It stores some values twice, which is harmless.
-            stores = moved(stores, {self.inner: w.at_most(vector * self.lanes, self.inner.size - self.lanes) + lane})
+            for has_a_vector in w.either(self.lanes == 1 or w.at_least(self.inner.size, self.lanes)):
+                self._write_run(w, stores, row % self.runs, self.lanes if has_a_vector else 1)
+
+    def _write_run(self, w: Writer, stores: Sequence[Store], run: Index, lanes: int) -> None:
+        """The last vector moves back to fit, and stores some values again. So it belongs to the run before it."""
+        size = self.inner.size
+        with share(w, size // lanes, run, self.runs, ceil_div(size, lanes)) as vector, w.vectors(lanes) as lane:
+            stores = moved(stores, {self.inner: w.at_most(vector * lanes, size - lanes) + lane})
             write_reductions(w, [store.value for store in stores], vectorize=self.lanes == 1)
             w.store_all(stores)

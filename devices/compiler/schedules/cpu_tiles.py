@@ -12,6 +12,11 @@ from tfl.devices.compiler.schedules.contraction import Contraction, stride_of
 from tfl.devices.compiler.schedules.reduction_loops import widest
 from tfl.devices.compiler.target import Target
 from tfl.engine.program.dims import ceil_div
+from tfl.engine.program.open_sizes import (
+    is_open,
+    surely_at_most,
+    typical,
+)
 
 _L1_SHARE = 16 * 1024  # Bytes that a block may take of each cache. OpenCL does not report their sizes.
 _L2_SHARE = 256 * 1024
@@ -45,7 +50,9 @@ def tilings(c: Contraction, target: Target, b_is_fixed: bool) -> list[Callable[[
 
 def _register_tiles(c: Contraction, lanes: int, target: Target) -> list[tuple[int, int]]:
     """The tiles that fit in registers, fastest first by a count of cycles."""
-    vectors, last_rows = count_vectors(c, lanes), c.rows[-1].size if c.rows else 1
+    vectors, last_rows = typical(count_vectors(c, lanes)), typical(c.rows[-1].size) if c.rows else 1
+    # The last panel of an open width is computed whole, so panels had better be narrow.
+    widest_panel = 2 if is_open(extent(c.columns)) else 8
     b_in_l1 = c.k * c.n * c.dtype.itemsize <= _L1_SHARE
 
     def panel(height: int, width: int) -> float:
@@ -63,7 +70,7 @@ def _register_tiles(c: Contraction, lanes: int, target: Target) -> list[tuple[in
     fitting = [
         (height, width)
         for height in range(1, min(c.m, 12 if target.registers > 16 else 8) + 1)
-        for width in range(1, min(vectors, 8) + 1)
+        for width in range(1, min(vectors, widest_panel) + 1)
         if height * width + min(height, width) + 1 <= target.registers
     ]
     return sorted(fitting, key=cycles)
@@ -75,12 +82,13 @@ def _blocked(
     size = c.dtype.itemsize
     all_tiles, all_panels, panel_bytes = (
         ceil_div(c.m, height),
-        ceil_div(count_vectors(c, lanes), width),
+        ceil_div(typical(count_vectors(c, lanes)), width),
         width * lanes * size,
     )
     b_rows_apart = stride_of(c.b, c.inner[-1]) * size
     streams = b_rows_apart <= _NEAR and b_rows_apart % (lanes * size) == 0
-    pack_b = stride_of(c.b, c.columns[-1]) != 1 or (not streams and (all_tiles > 2 or b_is_fixed))
+    must_pack = stride_of(c.b, c.columns[-1]) != 1 or not surely_at_most(lanes, c.columns[-1].size)
+    pack_b = must_pack or (not streams and (all_tiles > 2 or b_is_fixed))
     pack_a = stride_of(c.a, c.inner[-1]) * size > _NEAR and _has_rows_in_vectors(c, lanes, height) and all_panels > 1
     budget = int(min(_L2_SHARE * cache, _L2_SHARE * 2 if target.runs_in_process else target.local_bytes // 3))
 
@@ -96,14 +104,15 @@ def _blocked(
     )
     unit = lanes if pack_a else 1
     all_units = ceil_div(all_tiles, unit)
-    units = all_units if depth >= c.k else max(1, budget // (unit * height * panels * panel_bytes))
+    is_one_pass = depth >= c.k and not is_open(extent(c.inner))
+    units = all_units if is_one_pass else max(1, budget // (unit * height * panels * panel_bytes))
     may_share = pack_b and (
-        b_is_fixed or (target.runs_in_process and extent(c.batch) * c.k * c.n * size <= _MOST_SHARED_BYTES)
+        b_is_fixed or (target.runs_in_process and c.matrices * c.k * c.n * size <= _MOST_SHARED_BYTES)
     )
 
     # Cut further until the cores get equal shares, along whichever side repeats less work.
     least_flops = 100_000 if target.runs_in_process else 1_000_000  # Worth handing to another core.
-    cores, batch = min(target.units, ceil_div(c.nest.flops, least_flops)), extent(c.batch)
+    cores, batch = min(target.units, ceil_div(2 * c.matrices * c.m * c.n * c.k, least_flops)), c.matrices
 
     per_tile = 0.6 if pack_a else 0.3
     # Each tensor that the stores touch misses the cache where a row of a block begins, unless rows are whole.
@@ -125,6 +134,8 @@ def _blocked(
 
     more = sorted({*range(8), *(cores * i - 1 for i in (1, 2, 4, 8))})
     cuts = [(ceil_div(all_units, units) + i, ceil_div(all_panels, panels) + j) for i in more for j in more]
+    if is_open(extent(c.rows)):  # They may be few, so the cores should be able to share the columns instead.
+        cuts = [cut for cut in cuts if batch * cut[1] >= min(cores, all_panels)] or cuts
     sharing = [True] if may_share and b_is_fixed else [False, True] if may_share else [False]
     down, across, shared = min(((*cut, shared) for shared in sharing for cut in cuts), key=cost)
     return Tiling(
@@ -142,6 +153,11 @@ def _blocked(
 
 def _has_rows_in_vectors(c: Contraction, lanes: int, height: int) -> bool:
     """Whether `lanes` tiles of `a` can be copied as whole vectors."""
-    if not c.rows or c.m < lanes * height or c.a.index is None or c.a.index.stride(c.rows[-1]) != 1:
+    if (
+        not c.rows
+        or is_open(extent(c.rows))
+        or c.m < lanes * height
+        or not (c.a.index and c.a.index.is_contiguous(c.rows[-1]))
+    ):
         return False
     return len(c.rows) == 1 or c.rows[-1].size % lanes == 0

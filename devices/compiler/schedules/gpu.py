@@ -22,6 +22,9 @@ from tfl.devices.compiler.schedules.reduction_loops import (
 )
 from tfl.devices.compiler.target import Kernel, Target
 from tfl.engine.program.dims import ceil_div
+from tfl.engine.program.open_sizes import (
+    typical,
+)
 
 _CHOICES = 8
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
@@ -30,8 +33,8 @@ _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 def _writer(nest: Nest, target: Target) -> Writer:
     """64-bit arithmetic is slow on a GPU, so indices are ints where they fit."""
     loops = [nest.axes, nest.product.inner if nest.product else [], *(r.data[1] for r in reductions_in(nest.exprs))]
-    largest = max(*map(extent, loops), *(index.reach for index in nest.indices))
-    return Writer(target, largest >= 2**30)
+    fits = all(extent(axes) < 2**30 for axes in loops) and all(index.stays_below(2**30) for index in nest.indices)
+    return Writer(target, wide_indices=not fits)
 
 
 class MapChoice(NamedTuple):
@@ -44,13 +47,13 @@ def map_choices(nest: Nest, target: Target) -> list[MapChoice]:
     sizes = [size for size in (target.group_size, target.group_size // 2, target.group_size // 4) if size]
     alone = [MapChoice(size, False) for size in sizes]
     reductions = reductions_in(nest.exprs)
-    if not reductions or (terms := extent(reductions[0].data[1])) < 32:
+    if not reductions or (terms := typical(extent(reductions[0].data[1]))) < 32:
         return alone
     # Each reduction has an array in local memory.
     most = min(widest(terms, target.group_size), widest(max(1, target.local_bytes // (8 * len(reductions))), 1024))
     teams = [MapChoice(size, True) for size in dict.fromkeys(min(size, most) for size in sizes)]
     along_memory = contiguity(reductions[0].args, reductions[0].data[1][-1]) > 0
-    return teams + alone if along_memory or extent(nest.axes) < target.units * 32 else alone + teams
+    return teams + alone if along_memory or typical(extent(nest.axes)) < target.units * 32 else alone + teams
 
 
 def schedule_map(nest: Nest, target: Target, choice: MapChoice) -> Kernel:
@@ -66,7 +69,7 @@ def schedule_map(nest: Nest, target: Target, choice: MapChoice) -> Kernel:
         with w.block(f"if ({w.index(member)} == 0)"):
             w.store_all(stores)
         return w.finish(kind, count, size, nest.nodes)
-    w.line(f"if (get_global_id(0) >= {count}) return;")
+    w.line(f"if (get_global_id(0) >= {w.size(count)}) return;")
     stores = moved(nest.stores, spread(w.let(count, "get_global_id(0)"), nest.axes))
     write_reductions(w, [store.value for store in stores])
     w.store_all(stores)
@@ -86,7 +89,7 @@ def tile_choices(c: Contraction, target: Target) -> list[TileChoice]:
     size = target.group_size
 
     def cost(t: TileChoice) -> float:
-        groups = extent(c.batch) * ceil_div(c.m, t.down * t.height) * ceil_div(c.n, t.across * t.width)
+        groups = c.matrices * ceil_div(c.m, t.down * t.height) * ceil_div(c.n, t.across * t.width)
         fetched = (t.down * t.height + t.across * t.width) / size
         step = t.height * t.width + 2 * (t.height + t.width) + 16 * fetched + 8 / t.depth
         return ceil_div(groups, target.units) * ceil_div(c.k, t.depth) * t.depth * step
@@ -106,7 +109,8 @@ def tile_choices(c: Contraction, target: Target) -> list[TileChoice]:
 def schedule_contraction(c: Contraction, target: Target, t: TileChoice) -> Kernel:
     w, c_type = _writer(c.nest, target), f.register_type(c.dtype)
     rows, columns, size = t.down * t.height, t.across * t.width, t.down * t.across
-    grid = [extent(c.batch), ceil_div(c.m, rows), ceil_div(c.n, columns)]
+    m, n, inner = extent(c.rows), extent(c.columns), extent(c.inner)
+    grid = [extent(c.batch), ceil_div(m, rows), ceil_div(n, columns)]
     groups = grid[0] * grid[1] * grid[2]
     batch, top, left = unflatten(w.let(groups, "get_group_id(0)"), grid)
     member = w.let(size, "get_local_id(0)")
@@ -121,10 +125,10 @@ def schedule_contraction(c: Contraction, target: Target, t: TileChoice) -> Kerne
             along_inner = stride_of(operand, c.inner[-1]) == 1
             i, k = unflatten(slot, [length, t.depth]) if along_inner else unflatten(slot, [t.depth, length])[::-1]
             place = spread(w.at_most(first + i, extent(axes) - 1), axes) | spread(start + k, c.inner)
-            value = x.branch(x.within(start + k, c.k), x.substitute([operand], place)[0], x.scalar(0, c.dtype))
+            value = x.branch(x.within(start + k, inner), x.substitute([operand], place)[0], x.scalar(0, c.dtype))
             w.store(tile, k * (length + 1) + i, w.value(value))
 
-    with w.loop(Var(ceil_div(c.k, t.depth))) as block:
+    with w.loop(Var(ceil_div(inner, t.depth))) as block:
         fetch(tile_a, a, c.rows, top * rows, rows, block * t.depth)
         fetch(tile_b, b, c.columns, left * columns, columns, block * t.depth)
         w.line(_BARRIER)
@@ -139,7 +143,7 @@ def schedule_contraction(c: Contraction, target: Target, t: TileChoice) -> Kerne
         w.line(_BARRIER)
     with w.loop(Var(t.height), unroll=t.height) as down_step, w.loop(Var(t.width), unroll=t.width) as across_step:
         row, column = top * rows + down + down_step * t.down, left * columns + across + across_step * t.across
-        with w.block(f"if ({w.index(row)} < {c.m} && {w.index(column)} < {c.n})"):
+        with w.block(f"if ({w.index(row)} < {w.size(m)} && {w.index(column)} < {w.size(n)})"):
             cell = down_step * t.width + across_step
             total = x.make("accumulator", c.dtype, index=cell)
             w.known[total] = f"totals[{w.index(cell)}]"

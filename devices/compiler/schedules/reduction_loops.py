@@ -13,9 +13,15 @@ from tfl.devices.compiler.loops.index import Index, Var, extent, spread
 from tfl.devices.compiler.target import Target
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import BOOL, reduction_identity
+from tfl.engine.program.open_sizes import (
+    divides,
+    is_open,
+    same,
+)
 
 _UNROLLED_TERMS = 9
 _LONG_ROW = 1024
+_BLOCK = 1024  # Terms of a sum of open length that one total takes, since its rounding errors grow with their number.
 
 
 def reductions_in(exprs: Sequence[Expr]) -> list[Expr]:
@@ -25,12 +31,12 @@ def reductions_in(exprs: Sequence[Expr]) -> list[Expr]:
 def contiguity(exprs: Sequence[Expr], var: Var) -> int:
     """How well `var` suits a vector's lanes: contiguous loads count for it, and scattered ones against."""
     strides = [load.index.stride(var) for load in x.loads_in(exprs) if load.index]
-    return sum(1 if stride == 1 else -1 for stride in strides if stride != 0)
+    return sum(1 if same(stride, 1) else -1 for stride in strides if not same(stride, 0))
 
 
 def widest(size: int, most: int) -> int:
-    """The widest vector, up to `most` lanes, that fits in `size` elements."""
-    return min(most, 1 << (size.bit_length() - 1))
+    """The widest vector, up to `most` lanes, that fits in `size` elements. An open size is taken to be long."""
+    return most if is_open(size) else min(most, 1 << (size.bit_length() - 1))
 
 
 def most_lanes(exprs: Sequence[Expr], var: Var, target: Target) -> int:
@@ -41,7 +47,7 @@ def most_lanes(exprs: Sequence[Expr], var: Var, target: Target) -> int:
 
 def doubled(lanes: int, var: Var, target: Target) -> int:
     """Twice the hardware's width gives two chains of additions, which hides their latency, and whole cache lines."""
-    return 2 * lanes if target.splits_vectors and lanes < 16 and var.size % (2 * lanes) == 0 else lanes
+    return 2 * lanes if target.splits_vectors and lanes < 16 and divides(2 * lanes, var.size) else lanes
 
 
 def _batches(w: Writer, exprs: Sequence[Expr]) -> Iterator[list[Expr]]:
@@ -76,10 +82,30 @@ def write_reductions(w: Writer, exprs: Sequence[Expr], vectorize: bool = False) 
         terms, over = [reduction.args[0] for reduction in batch], batch[0].data[1]
         lanes = widest(over[-1].size, most_lanes(terms, over[-1], w.target))
         if vectorize and lanes > 1 and contiguity(terms, over[-1]) >= 0:
-            totals = _along_vectors(w, batch, doubled(lanes, over[-1], w.target))
+            totals = _along_vectors_if_long(w, batch, doubled(lanes, over[-1], w.target))
         else:
             totals = _in_order(w, batch)
         w.known.update(zip(batch, totals, strict=True))
+
+
+@contextlib.contextmanager
+def _terms_along(
+    w: Writer, batch: Sequence[Expr], totals: list[str], lanes: Sequence[int], var: Var, unroll: int = 1
+) -> Iterator[Index]:
+    """A loop over `var`. Inside it, `totals` may be those of a block, which then join the whole."""
+    if not is_open(var.size) or not any(r.data[0] == "add" and r.dtype.kind == "f" for r in batch):
+        with w.loop(var, unroll=unroll) as position:
+            yield position
+        return
+    wholes = list(totals)
+    with w.loop(Var(ceil_div(var.size, _BLOCK))) as block:
+        totals[:] = [_start(w, reduction, count) for reduction, count in zip(batch, lanes, strict=True)]
+        parts, stop = list(totals), w.at_most((block + 1) * _BLOCK, var.size)
+        with w.loop(var, w.index(block * _BLOCK), w.index(stop)) as position:
+            yield position
+        for reduction, whole, part, count in zip(batch, wholes, parts, lanes, strict=True):
+            w.line(f"{whole} = {_combined(reduction, whole, part, count)};")
+    totals[:] = wholes
 
 
 def _in_order(w: Writer, batch: Sequence[Expr]) -> list[str]:
@@ -87,35 +113,47 @@ def _in_order(w: Writer, batch: Sequence[Expr]) -> list[str]:
     lanes = [w.lanes_of(reduction) for reduction in batch]
     totals = [_start(w, reduction, count) for reduction, count in zip(batch, lanes, strict=True)]
     w.hoist(terms, frozenset(over))
+    is_short = not is_open(extent(over)) and extent(over) <= _UNROLLED_TERMS
     with contextlib.ExitStack() as loops:
         for var in over:
-            loops.enter_context(w.loop(var, unroll=var.size if extent(over) <= _UNROLLED_TERMS else 1))
+            loops.enter_context(_terms_along(w, batch, totals, lanes, var, var.size if is_short else 1))
         _accumulate(w, batch, totals, terms, lanes)
     return totals
 
 
+def _along_vectors_if_long(w: Writer, batch: Sequence[Expr], lanes: int) -> list[str]:
+    has_a_vector = w.at_least(batch[0].data[1][-1].size, lanes)
+    if has_a_vector is True:
+        return _along_vectors(w, batch, lanes)
+    results = [_start(w, reduction, 1) for reduction in batch]
+    for is_long in w.either(has_a_vector):
+        for result, total in zip(
+            results, _along_vectors(w, batch, lanes) if is_long else _in_order(w, batch), strict=True
+        ):
+            w.line(f"{result} = {total};")
+    return results
+
+
 def _along_vectors(w: Writer, batch: Sequence[Expr], lanes: int) -> list[str]:
     terms, (*outer, inner) = [reduction.args[0] for reduction in batch], batch[0].data[1]
-    if len(batch) == 1 and inner.size >= _LONG_ROW and inner.size % (2 * lanes) == 0:
+    if len(batch) == 1 and not is_open(inner.size) and inner.size >= _LONG_ROW and inner.size % (2 * lanes) == 0:
         return [_in_chains(w, batch[0], lanes)]
-    totals = [_start(w, reduction, lanes) for reduction in batch]
+    totals, widths = [_start(w, reduction, lanes) for reduction in batch], [lanes] * len(batch)
     w.hoist(terms, frozenset([*outer, inner]))
     with contextlib.ExitStack() as loops:
         for var in outer:
-            loops.enter_context(w.loop(var))
-        vector, lane = (
-            loops.enter_context(w.loop(Var(ceil_div(inner.size, lanes)))),
-            loops.enter_context(w.vectors(lanes)),
-        )
+            loops.enter_context(_terms_along(w, batch, totals, widths, var))
+        vector = loops.enter_context(_terms_along(w, batch, totals, widths, Var(ceil_div(inner.size, lanes))))
+        lane = loops.enter_context(w.vectors(lanes))
         # The last vector moves back to fit, and the lanes that it repeats are left out.
         position = w.at_most(vector * lanes, inner.size - lanes) + lane
         terms = x.substitute(terms, {inner: position})
-        fresh = x.within(position - vector * lanes, lanes)
-        terms = [
-            term if inner.size % lanes == 0 else x.make("select", term.dtype, (fresh, term, _identity(reduction)))
-            for reduction, term in zip(batch, terms, strict=True)
-        ]
-        _accumulate(w, batch, totals, terms, [lanes] * len(batch))
+        if not divides(lanes, inner.size):
+            fresh = x.within(position - vector * lanes, lanes)
+            terms = [
+                x.make("select", r.dtype, (fresh, term, _identity(r))) for r, term in zip(batch, terms, strict=True)
+            ]
+        _accumulate(w, batch, totals, terms, widths)
     return [_across_lanes(w, reduction, total, lanes) for reduction, total in zip(batch, totals, strict=True)]
 
 
@@ -151,8 +189,16 @@ def write_team_reductions(w: Writer, exprs: Sequence[Expr], member: Index, size:
     for batch in _batches(w, exprs):
         terms, over = [reduction.args[0] for reduction in batch], batch[0].data[1]
         totals = [_start(w, reduction, 1) for reduction in batch]
-        with w.loop(Var(extent(over)), w.index(member), step=size) as position:
-            _accumulate(w, batch, totals, x.substitute(terms, spread(position, over)), [1] * len(batch))
+        count, widths = extent(over), [1] * len(batch)
+        with contextlib.ExitStack() as scopes:
+            # A loop of a known length lets the loads of several turns issue together.
+            position = (
+                scopes.enter_context(_terms_along(w, batch, totals, widths, Var(ceil_div(count, size)))) * size + member
+            )
+            if not divides(size, count):
+                scopes.enter_context(w.block(f"if ({w.index(position)} < {w.size(count)})"))
+                position = w.let(count, w.index(position))
+            _accumulate(w, batch, totals, x.substitute(terms, spread(position, over)), widths)
         held = [f.register_dtype(reduction.dtype) for reduction in batch]
         arrays, me = [w.pointer(w.local_array(dtype, size)) for dtype in held], w.index(member)
         for array, total in zip(arrays, totals, strict=True):

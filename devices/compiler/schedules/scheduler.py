@@ -47,7 +47,12 @@ class Scheduler:
             b = statement.product.b if statement.product else None
             is_fixed = b and statement.product and b.vars <= {*statement.axes, *statement.product.inner}
             home = commands
-            if b and is_fixed and (b.data in self.steady or b.data.data is not None):
+            if (
+                b
+                and is_fixed
+                and (b.data in self.steady or b.data.data is not None)
+                and not (b.index and b.index.is_open)
+            ):
                 home = self.setup
             elif b and is_fixed and before is not None and varying is not None and b.data.buffer not in varying:
                 home = before
@@ -67,7 +72,7 @@ class Scheduler:
         own |= zip(parts, signature.parts, strict=True)
 
         def moved(things: Sequence[object]) -> list[Any]:
-            return [own[thing] for thing in things]
+            return [thing if isinstance(thing, str) else own[thing] for thing in things]
 
         return [
             replace(

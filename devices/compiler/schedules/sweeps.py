@@ -10,10 +10,14 @@ from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.index import Var, extent, spread
 from tfl.devices.compiler.loops.nests import Nest
 from tfl.devices.compiler.schedules.cpu_maps import share
-from tfl.devices.compiler.schedules.reduction_loops import most_lanes, widest
+from tfl.devices.compiler.schedules.reduction_loops import most_lanes
 from tfl.devices.compiler.target import Kernel, Target
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import reduction_identity
+from tfl.engine.program.open_sizes import (
+    divides,
+    typical,
+)
 
 
 def schedule_sweep(nest: Nest, target: Target) -> Kernel:
@@ -22,15 +26,16 @@ def schedule_sweep(nest: Nest, target: Target) -> Kernel:
     (store,) = nest.stores
     columns = [axis for axis in nest.axes if axis not in (along, rows)]
     lanes = 1
-    if columns and not target.is_gpu and store.index.stride(columns[-1]) == 1:
-        most = 16 if target.splits_vectors else most_lanes(nest.exprs, columns[-1], target)
-        lanes = widest(columns[-1].size & -columns[-1].size, most)  # A divisor: columns must not overlap here.
+    if columns and not target.is_gpu and store.index.is_contiguous(columns[-1]):
+        lanes = 16 if target.splits_vectors else most_lanes(nest.exprs, columns[-1], target)
+        while not divides(lanes, columns[-1].size):  # Columns must not overlap here.
+            lanes //= 2
     count = extent(columns) // lanes
     group = target.group_size if target.is_gpu else 1
-    groups = ceil_div(count, group) if target.is_gpu else min(count, 2 * target.units)
+    groups = ceil_div(count, group) if target.is_gpu else min(typical(count), 2 * target.units)
     with contextlib.ExitStack() as scopes:
         if target.is_gpu:
-            w.line(f"if (get_global_id(0) >= {count}) return;")
+            w.line(f"if (get_global_id(0) >= {w.size(count)}) return;")
             column = w.let(count, "get_global_id(0)")
         else:
             column = scopes.enter_context(share(w, count, w.work_item(groups), groups))
