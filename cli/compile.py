@@ -13,12 +13,12 @@ from tfl.cli.terminal import note, print_json, warn
 from tfl.devices.cores import thread_count
 from tfl.devices.cpu.vector_units import c_target, unit_named
 from tfl.devices.standalone.model_source import CModel, c_model
-from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import dtype_name
+from tfl.engine.program.open_sizes import is_open
 from tfl.engine.runtime.feeds import feed_target
 from tfl.engine.runtime.snapshots import class_lists
 from tfl.engine.tools.lone_step import lone_step
-from tfl.graphio.diagnostics import byte_size, listed, warning
+from tfl.graphio.diagnostics import listed, warning
 from tfl.graphio.files import atomic_file, require_writable, write_text
 
 
@@ -68,14 +68,21 @@ def _write(model: CModel, output: Path) -> dict[str, str]:
 
 def _report(model: CModel, files: dict[str, str], unit: str, as_json: bool) -> None:
     roles = {"input": model.interface.inputs, "output": model.interface.outputs}
+
+    def axis(size: int) -> int | str:
+        return model.interface.size_text(size) if is_open(size) else size
+
     if as_json:
         tensors = {
-            f"{role}s": [{"name": name, "dtype": dtype_name(x.dtype), "shape": x.shape} for name, x in named.items()]
+            f"{role}s": [
+                {"name": name, "dtype": dtype_name(x.dtype), "shape": list(map(axis, x.shape))}
+                for name, x in named.items()
+            ]
             for role, named in roles.items()
         }
-        print_json({"weights": None, **files, "target": unit, **tensors, "memory_bytes": model.memory_bytes})
+        print_json({"weights": None, **files, "target": unit, **tensors})
         return
-    note(f"wrote {listed(files.values())}, for the vector unit {unit}; it needs {byte_size(model.memory_bytes)}")
+    note(f"wrote {listed(files.values())}, for the vector unit {unit}")
     for role, named in roles.items():
         for name, tensor in named.items():
-            note(f"  {role} {name}: {dtype_name(tensor.dtype)} {format_shape(tensor.shape)}")
+            note(f"  {role} {name}: {dtype_name(tensor.dtype)} [{model.interface.shape_text(tensor)}]")

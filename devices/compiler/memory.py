@@ -18,6 +18,7 @@ from tfl.engine.program.open_sizes import (
 from tfl.engine.program.open_sizes import value_of as size_of
 
 CACHE_LINE = 64
+GAP_LINES = 5  # After each region, so that neighbours of a round size do not share cache sets.
 
 
 @dataclass(eq=False)
@@ -47,8 +48,7 @@ class _Event(NamedTuple):
 
 
 def spaced(nbytes: int) -> int:
-    """With a gap that keeps neighbours of a round size from sharing cache sets."""
-    return (ceil_div(nbytes, CACHE_LINE) + 5) * CACHE_LINE
+    return (ceil_div(nbytes, CACHE_LINE) + GAP_LINES) * CACHE_LINE
 
 
 def plan_memory(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from tfl.devices.standalone.c_text import c_string, filled, identifier, identifiers, row, rows
 from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.program.ir import Tensor
+from tfl.engine.program.open_sizes import dimension_in, is_open, text_of
 from tfl.engine.tools.lone_step import LoneStep
 
 Classes = Mapping[str, Mapping[str, Sequence[str]]]  # By placeholder and column.
@@ -22,18 +24,36 @@ class Interface:
         self.weights_file = f"{stem}.weights"
         self.inputs = {name: step.program.inputs[place] for name, place in step.inputs.items()}
         self.outputs = {name: step.program.outputs[place] for name, place in step.outputs.items()}
+        self.axes = [size for tensor in (*self.inputs.values(), *self.outputs.values()) for size in tensor.shape]
+        # What users call each open dimension. One that has no name is called after its first axis.
+        self.dimensions: dict[str, str] = {}
+        for name, tensor in self.inputs.items():
+            for axis, dimension in enumerate(map(dimension_in, tensor.shape)):
+                if dimension:
+                    self.dimensions.setdefault(dimension, dimension if dimension.isidentifier() else f"{name}_{axis}")
+
+    def size_text(self, size: int) -> str:
+        return re.sub(r"\?\d+\.\d+", lambda unnamed: self.dimensions[unnamed[0]], text_of(size))
+
+    def shape_text(self, tensor: Tensor) -> str:
+        return ", ".join(map(self.size_text, tensor.shape))
 
     @property
     def fields(self) -> dict[str, str]:
         """For the templates."""
         inputs, outputs = identifiers("in", self.inputs), identifiers("out", self.outputs)
-        parameters = [f"{self.prefix}_session *session"]
+        most, sizes = identifiers("most", self.dimensions.values()), identifiers("size", self.dimensions.values())
+        opening = [f"{self.prefix}_session **session", "const char *weights", "int threads"]
+        parameters = [f"{self.prefix}_session *session", *(f"int64_t {name}" for name in sizes)]
         parameters += [f"const {_c_type(x)} *{name}" for name, x in zip(inputs, self.inputs.values(), strict=True)]
         parameters += [f"{_c_type(x)} *{name}" for name, x in zip(outputs, self.outputs.values(), strict=True)]
         return {
             "prefix": self.prefix,
             "PREFIX": self.prefix.upper(),
-            "parameters": ", ".join(parameters),
+            "open_parameters": ", ".join([*opening, *(f"int64_t {name}" for name in most)]),
+            "run_parameters": ", ".join(parameters),
+            "most_names": ", ".join([*most, "0"]),
+            "size_names": ", ".join([*sizes, "0"]),
             "input_names": ", ".join([*inputs, "NULL"]),
             "output_names": ", ".join([*outputs, "NULL"]),
         }
@@ -45,9 +65,10 @@ class Interface:
         parts = [
             f"#define {upper}_WEIGHTS {c_string(self.weights_file)}",
             f"enum {{ {upper}_INPUTS = {len(self.inputs)}, {upper}_OUTPUTS = {len(self.outputs)}, "
-            f"{upper}_CLASS_LISTS = {len(lists)} }};\n",
-            *self._tensors("input", self.inputs),
-            *self._tensors("output", self.outputs),
+            f"{upper}_DIMENSIONS = {len(self.dimensions)}, {upper}_CLASS_LISTS = {len(lists)} }};\n",
+            rows(f"char *const {prefix}_dimensions", [*map(c_string, self.dimensions.values()), "NULL"]),
+            *self._tensors("input", self.inputs, 0),
+            *self._tensors("output", self.outputs, sum(tensor.rank for tensor in self.inputs.values())),
         ]
         described = []
         for i, (placeholder, column, names) in enumerate(lists):
@@ -56,15 +77,20 @@ class Interface:
         parts.append(rows(f"{prefix}_class_list {prefix}_class_lists", [*described, "{NULL, NULL, 0, NULL}"]))
         return filled("interface.h", descriptions="\n".join(parts), **self.fields)
 
-    def _tensors(self, role: str, tensors: Mapping[str, Tensor]) -> list[str]:
+    def _tensors(self, role: str, tensors: Mapping[str, Tensor], first_axis: int) -> list[str]:
         shapes, described = [], []
         for i, (name, tensor) in enumerate(tensors.items()):
-            shape = f"{self.prefix}_{role}_shape_{i}"
-            shapes.append(f"static const int64_t {shape}[] = {row(tensor.shape or [0])};")
-            described.append(
-                row([c_string(name), c_string(dtype_name(tensor.dtype)), tensor.rank, shape, tensor.nbytes])
-            )
-        return [*shapes, rows(f"{self.prefix}_tensor {self.prefix}_{role}s", [*described, "{NULL, NULL, 0, NULL, 0}"])]
+            shape, texts = f"{self.prefix}_{role}_shape_{i}", (name, dtype_name(tensor.dtype), self.shape_text(tensor))
+            shapes.append(f"static const int64_t {shape}[] = {row(map(self._axis, tensor.shape or [0]))};")
+            described.append(row([*map(c_string, texts), tensor.rank, shape, tensor.dtype.itemsize, first_axis]))
+            first_axis += tensor.rank
+        described.append("{NULL, NULL, NULL, 0, NULL, 0, 0}")
+        return [*shapes, rows(f"{self.prefix}_tensor {self.prefix}_{role}s", described)]
+
+    def _axis(self, size: int) -> int | str:
+        if dimension := dimension_in(size):
+            return -1 - list(self.dimensions).index(dimension)
+        return f"{self.prefix.upper()}_FOLLOWS_FROM_DIMENSIONS" if is_open(size) else size
 
 
 def _c_type(tensor: Tensor) -> str:

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdarg.h>
 
-enum { TFL_MOST_AXES = 64, TFL_MOST_HEADER_BYTES = 10000, TFL_MOST_THREADS = 1024 };
+enum { TFL_MOST_AXES = 64, TFL_MOST_HEADER_BYTES = 10000, TFL_MOST_MESSAGE_BYTES = 4000, TFL_MOST_THREADS = 1024 };
 
 /* A type as numpy's files spell it: f, i, u or b, and its size in bytes. */
 typedef struct { char kind; int size; } tfl_type;
@@ -27,10 +27,7 @@ static _Noreturn void tfl_fail(const char *format, ...) {
   exit(1);
 }
 
-static tfl_type tfl_type_of(const ${prefix}_tensor *tensor) {
-  const char *bits = tensor->type + strcspn(tensor->type, "0123456789");
-  return (tfl_type){tensor->type[0], *bits ? atoi(bits) / 8 : 1};
-}
+static tfl_type tfl_type_of(const ${prefix}_tensor *tensor) { return (tfl_type){tensor->type[0], tensor->element_bytes}; }
 
 static const char *tfl_shape_text(const int64_t *shape, int rank, char *text) {
   char *end = text;
@@ -121,18 +118,39 @@ static char *tfl_need(uint64_t bytes) {
   return memory;
 }
 
-static void *tfl_read_input(const char *path, const ${prefix}_tensor *tensor) {
+static _Noreturn void tfl_misfit(const ${prefix}_tensor *tensor, const char *wanted, const char *path, const tfl_npy *npy) {
+  char found[TFL_MOST_AXES * 24];
+  tfl_fail("%s must have the shape [%s], and %s has [%s]", tensor->name, wanted, path, tfl_shape_text(npy->shape, npy->rank, found));
+}
+
+static FILE *tfl_open_input(const char *path, const ${prefix}_tensor *tensor, tfl_npy *npy, int64_t *sizes) {
   FILE *file = fopen(path, "rb");
   if (!file) tfl_fail("cannot read %s: %s", path, strerror(errno));
-  const tfl_npy npy = tfl_read_header(file, path);
-  if (npy.rank != tensor->rank || memcmp(npy.shape, tensor->shape, (size_t)npy.rank * sizeof(int64_t))) {
-    char wanted[TFL_MOST_AXES * 24], found[TFL_MOST_AXES * 24];
-    tfl_fail("%s must have the shape [%s], and %s has [%s]", tensor->name,
-             tfl_shape_text(tensor->shape, tensor->rank, wanted), path, tfl_shape_text(npy.shape, npy.rank, found));
+  *npy = tfl_read_header(file, path);
+  if (npy->rank != tensor->rank) tfl_misfit(tensor, tensor->shape_text, path, npy);
+  for (int axis = 0; axis < npy->rank; axis++) {
+    const int64_t dimension = -1 - tensor->shape[axis];
+    if (dimension >= 0 && dimension < ${PREFIX}_DIMENSIONS && !sizes[dimension]) sizes[dimension] = npy->shape[axis];
   }
+  return file;
+}
+
+/* Gives the number of elements. */
+static size_t tfl_need_shape(const ${prefix}_tensor *tensor, const int64_t *sizes, int64_t *shape) {
+  int64_t count;
+  char text[TFL_MOST_MESSAGE_BYTES];
+  ${prefix}_status status = ${prefix}_shape(tensor, sizes, shape, &count);
+  if (status) tfl_fail("%s", ${prefix}_explain(NULL, status, text, sizeof text));
+  return (size_t)count;
+}
+
+static void *tfl_read_input(FILE *file, const tfl_npy npy, const char *path, const ${prefix}_tensor *tensor, const int64_t *sizes) {
+  int64_t shape[TFL_MOST_AXES];
+  char wanted[TFL_MOST_AXES * 24];
+  const size_t count = tfl_need_shape(tensor, sizes, shape), size = (size_t)npy.type.size;
+  if (memcmp(npy.shape, shape, (size_t)npy.rank * sizeof(int64_t))) tfl_misfit(tensor, tfl_shape_text(shape, npy.rank, wanted), path, &npy);
   const tfl_type type = tfl_type_of(tensor);
-  const size_t count = tensor->bytes / (size_t)type.size, size = (size_t)npy.type.size;
-  char *stored = tfl_need((uint64_t)count * size), *values = tfl_need(tensor->bytes);
+  char *stored = tfl_need((uint64_t)count * size), *values = tfl_need((uint64_t)count * (uint64_t)type.size);
   if (fread(stored, size, count, file) != count) tfl_fail("%s is cut short", path);
   fclose(file);
   for (size_t i = 0; i < count; i++) {
@@ -144,41 +162,42 @@ static void *tfl_read_input(const char *path, const ${prefix}_tensor *tensor) {
   return values;
 }
 
-static void tfl_write_output(const char *path, const ${prefix}_tensor *tensor, const void *values) {
+static void tfl_write_output(const char *path, const ${prefix}_tensor *tensor, const int64_t *sizes, const void *values) {
+  int64_t axes[TFL_MOST_AXES];
+  const size_t bytes = tfl_need_shape(tensor, sizes, axes) * (size_t)tensor->element_bytes;
   char shape[TFL_MOST_AXES * 24], header[sizeof shape + 200];
   const tfl_type type = tfl_type_of(tensor);
   int length = sprintf(header, "\223NUMPY\1___{'descr': '%c%c%d', 'fortran_order': False, 'shape': (%s%s), }",
                        type.size == 1 ? '|' : '<', type.kind, type.size,
-                       tfl_shape_text(tensor->shape, tensor->rank, shape), tensor->rank == 1 ? "," : "");
+                       tfl_shape_text(axes, tensor->rank, shape), tensor->rank == 1 ? "," : "");
   while (length % 64 != 63) header[length++] = ' ';
   header[length++] = '\n';
   header[7] = 0, header[8] = (char)((length - 10) % 256), header[9] = (char)((length - 10) / 256);
   FILE *file = fopen(path, "wb");
-  if (!file || !fwrite(header, (size_t)length, 1, file) || fwrite(values, 1, tensor->bytes, file) != tensor->bytes || fclose(file))
+  if (!file || !fwrite(header, (size_t)length, 1, file) || fwrite(values, 1, bytes, file) != bytes || fclose(file))
     tfl_fail("cannot write %s: %s", path, strerror(errno));
 }
 
 static int tfl_usage(FILE *to, const char *program) {
-  char shape[TFL_MOST_AXES * 24];
   fprintf(to, "usage: %s [--weights FILE] [--threads N] IN.npy... OUT.npy...\nwith one file for each of these:\n", program);
   for (int i = 0; i < ${PREFIX}_INPUTS + ${PREFIX}_OUTPUTS; i++) {
     const ${prefix}_tensor *tensor = i < ${PREFIX}_INPUTS ? ${prefix}_inputs + i : ${prefix}_outputs + (i - ${PREFIX}_INPUTS);
-    fprintf(to, "  %s %s: %s [%s]\n", i < ${PREFIX}_INPUTS ? "input " : "output", tensor->name, tensor->type,
-            tfl_shape_text(tensor->shape, tensor->rank, shape));
+    fprintf(to, "  %s %s: %s [%s]\n", i < ${PREFIX}_INPUTS ? "input " : "output", tensor->name, tensor->type, tensor->shape_text);
   }
   return to == stderr ? 2 : 0;
 }
 
 /* Without --weights, the file is looked for beside the program, and then in the working directory. */
-static ${prefix}_session *tfl_open_for(const char *program, const char *weights, int threads) {
+static ${prefix}_session *tfl_open_for(const char *program, const char *weights, int threads, const int64_t *sizes) {
   char beside[4096], text[200];
   const char *slash = strrchr(program, '/');
   snprintf(beside, sizeof beside, "%.*s%s", slash ? (int)(slash + 1 - program) : 0, program, ${PREFIX}_WEIGHTS);
   ${prefix}_session *session;
   const char *path = weights ? weights : beside;
-  ${prefix}_status status = ${prefix}_open(&session, path, threads);
-  if (status == ${PREFIX}_NO_WEIGHTS && !weights) status = ${prefix}_open(&session, path = ${PREFIX}_WEIGHTS, threads);
-  if (status) tfl_fail("%s: %s", path, ${prefix}_explain(status, text, sizeof text));
+  ${prefix}_status status = ${prefix}_open_all(&session, path, threads, sizes);
+  if (status == ${PREFIX}_NO_WEIGHTS && !weights) status = ${prefix}_open_all(&session, path = ${PREFIX}_WEIGHTS, threads, sizes);
+  if (status == ${PREFIX}_NO_MEMORY) tfl_fail("there is not enough memory");
+  if (status) tfl_fail("%s: %s", path, ${prefix}_explain(NULL, status, text, sizeof text));
   return session;
 }
 
@@ -195,13 +214,19 @@ int main(int count, char **words) {
   }
   if (count != ${PREFIX}_INPUTS + ${PREFIX}_OUTPUTS) return tfl_usage(stderr, program);
   static void *inputs[${PREFIX}_INPUTS + 1], *outputs[${PREFIX}_OUTPUTS + 1];
-  for (int i = 0; i < ${PREFIX}_INPUTS; i++) inputs[i] = tfl_read_input(words[i], ${prefix}_inputs + i);
-  for (int i = 0; i < ${PREFIX}_OUTPUTS; i++) outputs[i] = tfl_need(${prefix}_outputs[i].bytes);
-  ${prefix}_session *session = tfl_open_for(program, weights, (int)threads);
-  ${prefix}_status status = ${prefix}_run_all(session, (const void *const *)inputs, outputs);
+  static FILE *files[${PREFIX}_INPUTS + 1];
+  static tfl_npy headers[${PREFIX}_INPUTS + 1];
+  int64_t sizes[${PREFIX}_DIMENSIONS + 1] = {0}, shape[TFL_MOST_AXES];
+  for (int i = 0; i < ${PREFIX}_INPUTS; i++) files[i] = tfl_open_input(words[i], ${prefix}_inputs + i, headers + i, sizes);
+  for (int i = 0; i < ${PREFIX}_INPUTS; i++) inputs[i] = tfl_read_input(files[i], headers[i], words[i], ${prefix}_inputs + i, sizes);
+  for (int i = 0; i < ${PREFIX}_OUTPUTS; i++)
+    outputs[i] = tfl_need((uint64_t)tfl_need_shape(${prefix}_outputs + i, sizes, shape) * (uint64_t)${prefix}_outputs[i].element_bytes);
+  ${prefix}_session *session = tfl_open_for(program, weights, (int)threads, sizes);
+  ${prefix}_status status = ${prefix}_run_all(session, sizes, (const void *const *)inputs, outputs);
+  char text[TFL_MOST_MESSAGE_BYTES];
+  ${prefix}_explain(session, status, text, sizeof text);
   ${prefix}_close(session);
-  char text[2000];
-  if (status) tfl_fail("%s", ${prefix}_explain(status, text, sizeof text));
-  for (int i = 0; i < ${PREFIX}_OUTPUTS; i++) tfl_write_output(words[${PREFIX}_INPUTS + i], ${prefix}_outputs + i, outputs[i]);
+  if (status) tfl_fail("%s", text);
+  for (int i = 0; i < ${PREFIX}_OUTPUTS; i++) tfl_write_output(words[${PREFIX}_INPUTS + i], ${prefix}_outputs + i, sizes, outputs[i]);
   return 0;
 }

@@ -8,19 +8,29 @@
 
 /* Tables of words end in a row that begins with -1. */
 typedef struct { int64_t word, offset; } tfl_place;
-typedef struct { int64_t word, count, size; uint64_t bits; } tfl_border;
+typedef struct { int64_t word, count_formula, size; uint64_t bits; int is_open; } tfl_border;
 /* A variable that the step writes has two copies, which take turns as its input and its output. */
 typedef struct { int64_t input_word, output_word; } tfl_variable;
 typedef struct { int64_t word, offset, bytes; } tfl_copy;
-typedef struct { const char *before, *after; } tfl_check;
+/* A message is a run of pieces. After a piece's text comes a formula's value, the check's own value, or the end. */
+enum { TFL_THEN_END = -1, TFL_THEN_DETAIL = -2 };
+typedef struct { const char *text; int then; } tfl_piece;
+/* These hold the numbers of formulas, which tfl_evaluate works out from the dimensions. */
+enum { TFL_NOT_NEGATIVE, TFL_ZERO, TFL_NOT_ZERO };
+typedef struct { int64_t formula, relation; } tfl_condition;
+typedef struct { int64_t word, slot, bytes; } tfl_open_region;
+typedef struct { int64_t order, formula; } tfl_open_count;
 
 $tables
 
 struct ${prefix}_session {
   tfl_pool *pool;
   tfl_step step;
-  char *memory, *weights;
+  char *memory, *open_memory, *weights;
   int64_t words[TFL_WORDS], number, status;
+  tfl_order orders[sizeof tfl_orders / sizeof(tfl_order)];
+  int64_t sizes[${PREFIX}_DIMENSIONS + 1], values[TFL_FORMULAS], slot_ends[TFL_OPEN_SLOTS + 1], open_bytes;
+  int is_sized;
 };
 
 static char *tfl_allocate(uint64_t bytes) {
@@ -52,41 +62,105 @@ static ${prefix}_status tfl_read_weights(char *weights, const char *path) {
   return is_whole && tfl_has_checksum((uint32_t *)weights, TFL_WEIGHT_BYTES / 4) ? ${PREFIX}_OK : ${PREFIX}_WRONG_WEIGHTS;
 }
 
-static void tfl_lay_out(${prefix}_session *session) {
+static ${prefix}_status tfl_evaluate_checked(const int64_t *sizes, int64_t *values) {
+  for (int i = 0; i < ${PREFIX}_DIMENSIONS; i++)
+    if (sizes[i] < 1) return ${PREFIX}_WRONG_SIZES;
+  if (tfl_would_overflow(sizes)) return ${PREFIX}_WRONG_SIZES;
+  tfl_evaluate(sizes, values);
+  for (const tfl_condition *condition = tfl_conditions; condition->formula >= 0; condition++) {
+    int64_t value = values[condition->formula];
+    if (condition->relation == TFL_NOT_NEGATIVE ? value < 0 : (value == 0) != (condition->relation == TFL_ZERO))
+      return ${PREFIX}_WRONG_SIZES;
+  }
+  return ${PREFIX}_OK;
+}
+
+${prefix}_status ${prefix}_shape(const ${prefix}_tensor *tensor, const int64_t *sizes, int64_t *shape, int64_t *count) {
+  int64_t values[TFL_FORMULAS];
+  ${prefix}_status status = tfl_evaluate_checked(sizes, values);
+  *count = 1;
+  for (int axis = 0; !status && axis < tensor->rank; axis++) *count *= shape[axis] = values[tfl_axes[tensor->first_axis + axis]];
+  return status;
+}
+
+/* Regions of open size take turns in slots, each as large as its largest. Gives the bytes that they all need. */
+static int64_t tfl_measure_slots(${prefix}_session *session) {
+  int64_t *ends = memset(session->slot_ends, 0, sizeof session->slot_ends);
+  for (const tfl_open_region *region = tfl_open_regions; region->word >= 0; region++)
+    if (session->values[region->bytes] > ends[region->slot + 1]) ends[region->slot + 1] = session->values[region->bytes];
+  for (int slot = 0; slot < TFL_OPEN_SLOTS; slot++) ends[slot + 1] = ends[slot] + (ends[slot + 1] / 64 + TFL_GAP_LINES) * 64;
+  return ends[TFL_OPEN_SLOTS];
+}
+
+static void tfl_fill_borders(${prefix}_session *session, int those_of_open_size) {
+  for (const tfl_border *border = tfl_borders; border->word >= 0; border++) {
+    if (border->is_open != those_of_open_size) continue;
+    char *start = tfl_address(session, border->word);
+    const size_t bytes = (size_t)(session->values[border->count_formula] * border->size);
+    memcpy(start, &border->bits, (size_t)border->size);
+    for (size_t done = (size_t)border->size; done < bytes; done *= 2) memcpy(start + done, start, bytes - done < done ? bytes - done : done);
+  }
+}
+
+static ${prefix}_status tfl_resize(${prefix}_session *session, const int64_t *sizes) {
+  for (int i = 0; i < ${PREFIX}_DIMENSIONS; i++) {
+    session->is_sized &= session->sizes[i] == sizes[i];
+    session->words[tfl_dimension_words[i]] = session->sizes[i] = sizes[i];
+  }
+  if (session->is_sized) return ${PREFIX}_OK;
+  if (tfl_evaluate_checked(sizes, session->values)) return ${PREFIX}_WRONG_SIZES;
+  if (tfl_measure_slots(session) > session->open_bytes) return ${PREFIX}_TOO_LARGE;
+  for (const tfl_open_region *region = tfl_open_regions; region->word >= 0; region++)
+    tfl_point(session, region->word, session->open_memory + session->slot_ends[region->slot]);
+  for (const tfl_open_count *count = tfl_open_counts; count->order >= 0; count++)
+    session->orders[count->order].b = session->values[count->formula];
+  tfl_fill_borders(session, 1);
+  session->is_sized = 1;
+  return ${PREFIX}_OK;
+}
+
+static ${prefix}_status tfl_set_up(${prefix}_session *session, const char *weights, int threads, const int64_t *most) {
+  if (tfl_evaluate_checked(most, session->values)) return ${PREFIX}_WRONG_SIZES;
+  char *scratch = tfl_allocate((uint64_t)threads * TFL_SCRATCH_BYTES);
+  memcpy(session->orders, tfl_orders, sizeof tfl_orders);
+  session->step = (tfl_step){session->orders, tfl_arguments, tfl_kernels, session->words, scratch, TFL_SCRATCH_BYTES};
+  session->open_bytes = tfl_measure_slots(session);
+  session->open_memory = tfl_allocate((uint64_t)session->open_bytes);
+  session->memory = tfl_allocate(TFL_MEMORY_BYTES);
+  session->weights = tfl_allocate(TFL_WEIGHT_BYTES);
+  if (!scratch || !session->open_memory || !session->memory || !session->weights) return ${PREFIX}_NO_MEMORY;
+  ${prefix}_status status = tfl_read_weights(session->weights, weights);
+  if (status) return status;
   for (const tfl_place *place = tfl_in_memory; place->word >= 0; place++)
     tfl_point(session, place->word, session->memory + place->offset);
   for (const tfl_place *place = tfl_in_weights; place->word >= 0; place++)
     tfl_point(session, place->word, session->weights + place->offset);
-  for (const tfl_border *border = tfl_borders; border->word >= 0; border++)
-    for (int64_t i = 0; i < border->count; i++)
-      memcpy(tfl_address(session, border->word) + i * border->size, &border->bits, (size_t)border->size);
   tfl_point(session, TFL_NUMBER_WORD, &session->number);
   tfl_point(session, TFL_STATUS_WORD, &session->status);
-}
-
-${prefix}_status ${prefix}_open(${prefix}_session **opened, const char *weights, int threads) {
-  ${prefix}_session *session = *opened = calloc(1, sizeof *session);
-  if (!session) return ${PREFIX}_NO_MEMORY;
-  threads = threads > 0 ? threads : TFL_THREADS;
-  char *scratch = tfl_allocate((uint64_t)threads * TFL_SCRATCH_BYTES);
-  session->step = (tfl_step){tfl_orders, tfl_arguments, tfl_kernels, session->words, scratch, TFL_SCRATCH_BYTES};
-  session->memory = tfl_allocate(TFL_MEMORY_BYTES);
-  session->weights = tfl_allocate(TFL_WEIGHT_BYTES);
-  int has_memory = scratch && session->memory && session->weights;
-  ${prefix}_status status = has_memory ? tfl_read_weights(session->weights, weights) : ${PREFIX}_NO_MEMORY;
-  if (status != ${PREFIX}_OK) {
-    ${prefix}_close(session);
-    *opened = NULL;
-    return status;
-  }
-  tfl_lay_out(session);
+  tfl_fill_borders(session, 0);
   session->number = TFL_FIRST_STEP;
   session->pool = tfl_pool_open(threads);
   tfl_follow(session->pool, &session->step, TFL_SET_UP, 0);
   return ${PREFIX}_OK;
 }
 
-${prefix}_status ${prefix}_run_all(${prefix}_session *session, const void *const *inputs, void *const *outputs) {
+${prefix}_status ${prefix}_open_all(${prefix}_session **session, const char *weights, int threads, const int64_t *most) {
+  *session = calloc(1, sizeof **session);
+  ${prefix}_status status = *session ? tfl_set_up(*session, weights, threads > 0 ? threads : TFL_THREADS, most) : ${PREFIX}_NO_MEMORY;
+  if (status) {
+    ${prefix}_close(*session);
+    *session = NULL;
+  }
+  return status;
+}
+
+${prefix}_status ${prefix}_open($open_parameters) {
+  return ${prefix}_open_all(session, weights, threads, (const int64_t[]){$most_names});
+}
+
+${prefix}_status ${prefix}_run_all(${prefix}_session *session, const int64_t *sizes, const void *const *inputs, void *const *outputs) {
+  ${prefix}_status status = tfl_resize(session, sizes);
+  if (status) return status;
   for (int i = 0; tfl_input_words[i] >= 0; i++) tfl_point(session, tfl_input_words[i], inputs[i]);
   for (int i = 0; tfl_output_words[i] >= 0; i++) tfl_point(session, tfl_output_words[i], outputs[i]);
   for (const tfl_copy *copy = tfl_constant_outputs; copy->word >= 0; copy++)
@@ -102,24 +176,30 @@ ${prefix}_status ${prefix}_run_all(${prefix}_session *session, const void *const
   return ${PREFIX}_OK;
 }
 
-${prefix}_status ${prefix}_run($parameters) {
-  return ${prefix}_run_all(session, (const void *[]){$input_names}, (void *[]){$output_names});
+${prefix}_status ${prefix}_run($run_parameters) {
+  return ${prefix}_run_all(session, (const int64_t[]){$size_names}, (const void *[]){$input_names}, (void *[]){$output_names});
 }
 
-const char *${prefix}_explain(${prefix}_status status, char *text, size_t size) {
+const char *${prefix}_explain(const ${prefix}_session *session, ${prefix}_status status, char *text, size_t size) {
   static const char *const own[] = {
       "all is well",
       "there is not enough memory",
       "the file of weights cannot be opened",
       "the file of weights is damaged, or belongs to another model",
+      "the model was not compiled for these sizes; it needs " TFL_CONDITIONS,
+      "these sizes need more memory than the largest that the session was opened for",
   };
   const int64_t check = (status >> TFL_DETAIL_BITS) - 1, range = (int64_t)1 << TFL_DETAIL_BITS;
-  if (status <= 0 && status >= ${PREFIX}_WRONG_WEIGHTS) snprintf(text, size, "%s", own[-status]);
-  else if (check < 0 || check >= TFL_CHECKS) snprintf(text, size, "this is no status of the model's");
-  else if (!tfl_checks[check].after) snprintf(text, size, "%s", tfl_checks[check].before);
+  if (status <= 0 && status >= ${PREFIX}_TOO_LARGE) snprintf(text, size, "%s", own[-status]);
+  else if (!session || check < 0 || check >= TFL_CHECKS) snprintf(text, size, "this is no status of this session's");
   else {
-    long long value = status % range - range / 2;
-    snprintf(text, size, "%s%lld%s", tfl_checks[check].before, value, tfl_checks[check].after);
+    const tfl_piece *piece = tfl_pieces + tfl_first_pieces[check];
+    size_t length = 0;
+    for (; piece->then != TFL_THEN_END && length < size; piece++) {
+      long long value = piece->then == TFL_THEN_DETAIL ? status % range - range / 2 : session->values[piece->then];
+      length += (size_t)snprintf(text + length, size - length, "%s%lld", piece->text, value);
+    }
+    if (length < size) snprintf(text + length, size - length, "%s", piece->text);
   }
   return text;
 }
@@ -129,6 +209,7 @@ void ${prefix}_close(${prefix}_session *session) {
   tfl_pool_close(session->pool);
   free(session->step.scratch);
   free(session->memory);
+  free(session->open_memory);
   free(session->weights);
   free(session);
 }

@@ -26,6 +26,7 @@ from tfl.engine.program.elementwise import (
 )
 from tfl.engine.program.errors import normalize_axes, normalize_axis, require, require_equal, require_rank
 from tfl.engine.program.ir import Operand, Tensor
+from tfl.engine.program.open_sizes import same
 
 FAMILY = "Networks"
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -195,7 +196,7 @@ def _normalized(
 ) -> Tensor:
     x, mean, variance, epsilon = same_type(x, mean, variance, epsilon, family=FLOATS)
     factor = rsqrt(variance + epsilon)
-    if scale and scale.shape == factor.shape:  # One factor a channel.
+    if scale and same(scale.shape, factor.shape):  # One factor a channel.
         result = (x - mean) * (factor * scale)
     else:
         result = (x - mean) * factor * scale if scale else (x - mean) * factor

@@ -15,12 +15,11 @@ from tfl.engine.ops.kernels import guarded
 from tfl.engine.ops.registry import ALIASES, OPS, Op, find_op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.calls import HOST, Callee, call
-from tfl.engine.program.dims import NotKnownYet, Shape
+from tfl.engine.program.dims import NotKnownYet, Shape, fix_sizes
 from tfl.engine.program.dtypes import DTYPES, DType
 from tfl.engine.program.elementwise import broadcast_shape, same_type, settle
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Tensor
-from tfl.engine.program.open_sizes import fix_sizes
 from tfl.graphio.diagnostics import TflError
 
 FAMILY = "Plugins"

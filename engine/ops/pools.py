@@ -15,6 +15,7 @@ from tfl.engine.program.dtypes import FLOATS, INT32, INT64, NUMBERS, DType, high
 from tfl.engine.program.elementwise import equal, not_equal, select, settle, typed
 from tfl.engine.program.errors import require
 from tfl.engine.program.ir import Tensor, constant
+from tfl.engine.program.open_sizes import same
 
 FAMILY = "Networks"
 
@@ -113,7 +114,7 @@ def avg_pool(
 
 @p.in_float32
 def _average(x: Tensor, pool: _Pool) -> Tensor:
-    if all(pair == (0, 0) for pair in pool.sliding.padding):
+    if all(same(pair, (0, 0)) for pair in pool.sliding.padding):
         return pool.named("avg_pool", p.mean(pool.windows(x), pool.taps), x)
     inside = p.full((1, *x.shape[1:-1], 1), 1, x.dtype)
     return pool.named("avg_pool", p.total(pool.windows(x), pool.taps) / p.total(pool.windows(inside), pool.taps), x)

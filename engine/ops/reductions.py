@@ -37,7 +37,7 @@ from tfl.engine.program.elementwise import (
     typed,
 )
 from tfl.engine.program.errors import normalize_axes, normalize_axis, require
-from tfl.engine.program.ir import Tensor
+from tfl.engine.program.ir import Tensor, constant
 
 FAMILY = "Reductions"
 
@@ -77,7 +77,8 @@ _reduction("reduce_any", "maximum", BOOLEANS, "Whether any element is true.")
 def variance(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
     def gradient(g: Tensor, out: Tensor, x: Tensor) -> list[Tensor]:
         # The deviations sum to zero, so nothing flows through the mean, which saves a reduction.
-        scale = p.reshape(g, p.kept_shape(x.shape, axes)) * (2 / max(math.prod(x.shape[i] for i in axes), 1))
+        count = max(math.prod(x.shape[i] for i in axes), 1)
+        scale = p.reshape(g, p.kept_shape(x.shape, axes)) * (2 / constant(count, x.dtype))
         return [scale * (x - p.mean(x, axes, keepdims=True))]
 
     deviation = x - p.mean(x, axes, keepdims=True)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tfl.engine.program import primitives as p
 from tfl.engine.program.attributes import Convolution, Sliding
 from tfl.engine.program.ir import Instr, Tensor, copy_instr
+from tfl.engine.program.open_sizes import typical
 from tfl.engine.program.traits import Kind, names_of
 
 # Labels. Positions along spatial axis i are 10 + i, and filter taps 20 + i.
@@ -65,7 +66,9 @@ def _input_gradient(dy: Tensor, w: Tensor, shape: Sequence[int], sliding: Slidin
     spans = [(size - 1) * dilation for size, dilation in zip(w.shape, sliding.dilations, strict=False)]
     padding = tuple((span - before, span - after) for span, (before, after) in zip(spans, sliding.padding, strict=True))
     # As a convolution with the flipped filter, it multiplies the padding's zeros too.
-    little_waste = math.prod(shape[1:-1]) <= 1.5 * math.prod(dy.shape[1:-1]) and shape[-1] >= 8
+    little_waste = (
+        typical(math.prod(shape[1:-1])) <= 1.5 * typical(math.prod(dy.shape[1:-1])) and typical(shape[-1]) >= 8
+    )
     if set(sliding.strides) == {1} and min(map(min, padding)) >= 0 and little_waste:
         for axis in range(len(spans)):
             w = p.flip(w, axis)

@@ -13,6 +13,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
+from tfl.engine.program.open_sizes import current_assumptions, names_in, surely_at_most
+
 Shape = tuple[int, ...]
 _Terms = dict[tuple[str, ...], int]  # A polynomial: each product of names has a coefficient.
 _LONGEST = 2000  # A size whose formula outgrows this waits until it is fed, since formulas can double at each node.
@@ -175,7 +177,7 @@ def is_negative(size: int) -> bool:
 
 def at_least(size: int, bound: int) -> int:
     if not is_symbolic(size) and not is_symbolic(bound):
-        return max(size, bound)
+        return bound if surely_at_most(size, bound) else max(size, bound)
     if never_negative(size - bound) or never_negative(bound - size):
         return size if never_negative(size - bound) else bound
     result: int = _formula("max", size, bound)
@@ -184,7 +186,7 @@ def at_least(size: int, bound: int) -> int:
 
 def at_most(size: int, bound: int) -> int:
     if not is_symbolic(size) and not is_symbolic(bound):
-        return min(size, bound)
+        return bound if surely_at_most(bound, size) else min(size, bound)
     if never_negative(size - bound) or never_negative(bound - size):
         return bound if never_negative(size - bound) else size
     result: int = _formula("min", size, bound)
@@ -252,3 +254,10 @@ def resolve(shape: Shape, sizes: Mapping[str, int]) -> Shape:
 
 def format_shape(shape: Iterable[object]) -> str:
     return re.sub(r"\?<.*?:\d+>", "?", f"[{', '.join(map(str, shape))}]")
+
+
+def fix_sizes(sizes: Iterable[object]) -> None:
+    """Asks for the step to be traced again, with numbers for the dimensions in any of these that are open."""
+    if (names := names_in(sizes)) and (assumptions := current_assumptions()):
+        assumptions.fixed.update(names)
+        raise NotKnownYet

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 import re
@@ -25,8 +26,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
-
-from tfl.engine.program.dims import NotKnownYet
 
 # Schedules are chosen for this value of every dimension, so that they do not depend on which feeds came first.
 TYPICAL = 96
@@ -137,6 +136,9 @@ class OpenSize:
         _assumed().fixed.update(self.names)
         return value_of(self, _assumed().values)
 
+    def bit_length(self) -> int:
+        return next(bits for bits in itertools.count() if abs(self) < 2**bits)
+
     def __repr__(self) -> str:
         """Marked, so that a message that is made now can be given the number later."""
         if assumptions := _assumptions.get():
@@ -226,8 +228,10 @@ def _divided(dividend: Any, divisor: Any) -> Any:
 def _quotient(dividend: Any, divisor: Any) -> Any:
     """In a normal form, so that two ways to halve an image give the same formula."""
     whole, rest = whole_and_rest(dividend, divisor)
-    if surely_at_most(0, rest) and surely_at_most(rest + 1, divisor):
+    if same(rest, 0) or (surely_at_most(0, rest) and surely_at_most(rest + 1, divisor)):
         return whole
+    if is_open(rest) and next(iter(terms_of(rest).values())) < 0:
+        return whole - _quotient(divisor - 1 - rest, divisor)
     common = math.gcd(*(scale for factors, scale in terms_of(rest).items() if factors), *terms_of(divisor).values())
     if common > 1:
         return whole + _quotient(
@@ -423,10 +427,3 @@ def assuming(assumptions: Assumptions | None) -> Iterator[None]:
         yield
     finally:
         _assumptions.reset(token)
-
-
-def fix_sizes(sizes: Iterable[object]) -> None:
-    """Asks for the step to be traced again, with numbers for the dimensions in any of these that are open."""
-    if names := names_in(sizes):
-        _assumed().fixed.update(names)
-        raise NotKnownYet

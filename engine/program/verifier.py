@@ -18,7 +18,8 @@ from tfl.engine.program import attributes as a
 from tfl.engine.program.dims import Shape, is_symbolic
 from tfl.engine.program.dtypes import BOOL
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies
-from tfl.engine.program.open_sizes import Assumptions, assuming, current_assumptions, is_open
+from tfl.engine.program.open_programs import at_sizes
+from tfl.engine.program.open_sizes import current_assumptions
 from tfl.engine.program.primitives import with_size
 from tfl.engine.program.traits import Kind
 
@@ -30,8 +31,7 @@ class MalformedProgram(Exception):
 def verified(program: Program) -> Program:
     if os.environ.get("TFL_VERIFY", "0") not in ("", "0"):
         assumptions = current_assumptions()
-        with assuming(assumptions and Assumptions(assumptions.values)):  # So that checking adds no conditions.
-            verify_program(program)
+        verify_program(at_sizes(program, assumptions.values) if assumptions else program)
     return program
 
 
@@ -77,7 +77,7 @@ def _is_a(value: object, annotation: Any) -> bool:
         return any(_is_a(value, choice) for choice in arguments)
     if origin is tuple:
         return isinstance(value, tuple) and all(_is_a(item, arguments[0]) for item in value)
-    return annotation is Any or (annotation is int and is_open(value)) or isinstance(value, origin or annotation)
+    return annotation is Any or isinstance(value, origin or annotation)
 
 
 def _has_right_types(instr: Instr) -> bool:

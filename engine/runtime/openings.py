@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from typing import TypeVar
 
@@ -31,6 +32,10 @@ class Openings:
         self.varied: set[str] = set()
         self.fixed: set[str] = set()  # The graph needs their numbers.
 
+    def keep_fixed(self, names: Iterable[str], feeds: Mapping[Ref, Array]) -> None:
+        """These dimensions, and all those of these feeds."""
+        self.fixed.update(names, *(axis_names(ref, value.ndim) for ref, value in feeds.items()))
+
     def traced(
         self, trace: Callable[[Mapping[Ref, Shape]], _T], feeds: Mapping[Ref, Array], opening: Opening
     ) -> tuple[_T, Assumptions | None]:
@@ -39,7 +44,7 @@ class Openings:
         if opening is Opening.NONE:
             return trace(shapes), None
         bind_dimensions(shapes, {})  # For its errors.
-        names = {ref: _axis_names(ref, len(shape), number) for number, (ref, shape) in enumerate(shapes.items())}
+        names = {ref: axis_names(ref, len(shape)) for ref, shape in shapes.items()}
         values = {name: size for ref in shapes for name, size in zip(names[ref], shapes[ref], strict=True) if name}
         self.varied.update(name for name, size in values.items() if self.first.setdefault(name, size) != size)
         lengths = {name for ref in shapes if declared_shape(ref) is not None for name in names[ref][1:]}
@@ -68,10 +73,10 @@ class Openings:
         return trace(shapes), None
 
 
-def _axis_names(ref: Ref, rank: int, number: int) -> list[str]:
+def axis_names(ref: Ref, rank: int) -> list[str]:
     """The dimension of each axis that may have any size, and "" for the others. An unnamed one gets a name that no
     user's can have."""
-    declared = declared_shape(ref)
+    declared, number = declared_shape(ref), zlib.crc32(ref.name.encode(errors="replace"))
     if ref.node.is_variable:
         return [""] * rank
     return [

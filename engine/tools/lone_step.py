@@ -8,18 +8,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfl.engine.graph.nodes import Ref, error_at
-from tfl.engine.program.checks import Checks
+from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program
+from tfl.engine.program.open_sizes import TYPICAL, Assumptions
 from tfl.engine.runtime.device import to_host
-from tfl.engine.runtime.feeds import declared_dtype
+from tfl.engine.runtime.feeds import bind_dimensions, declared_dtype
+from tfl.engine.runtime.openings import Opening, Openings, axis_names
 from tfl.engine.runtime.session import Session, by_name
-from tfl.engine.runtime.signature import WHOLE
-from tfl.engine.runtime.simplified_step import simplified
+from tfl.engine.runtime.signature import WHOLE, Failure
+from tfl.engine.runtime.simplified_step import Simplified, simplified
 from tfl.engine.runtime.step_program import Mode, lower
-from tfl.engine.tools.made_up_inputs import blank_inputs, concrete_shape, dimension_sizes
+from tfl.engine.tools.made_up_inputs import concrete_shape, dimension_sizes
+from tfl.graphio.diagnostics import TflError
 
 STEP_NUMBER = 0  # Its position among the program's inputs.
+# The sizes that an open dimension is traced at, until one suits the graph. Where the graph asks whether a size is
+# above some number, the step holds for the side that this one is on.
+_TRIAL_SIZES = (TYPICAL, 8, 2)
 
 
 class LoneStep(NamedTuple):
@@ -30,7 +36,8 @@ class LoneStep(NamedTuple):
     outputs: dict[str, int]
     values: dict[int, Array]  # All the other inputs.
     carried: dict[int, int]  # Inputs that take an output's value after each run: the variables that are written.
-    checks: Checks
+    failures: Sequence[Failure]
+    assumptions: Assumptions
 
 
 def lone_step(
@@ -42,18 +49,40 @@ def lone_step(
     training: bool,
 ) -> LoneStep:
     """Its inputs are the placeholders that have no default and are not `fixed`, then the `further_inputs`."""
-    graph, sizes = session.graph, dimension_sizes(session.graph, dims)
+    graph, mode = session.graph, Mode(training, sizes=tuple(dims.items()))
     refs = [graph.require(name, "--fetch") for name in fetches]
-    further = {ref: np.ones(concrete_shape(graph, ref, sizes), declared_dtype(ref)) for ref in further_inputs}
-    given = blank_inputs(graph, refs, {**fixed, **further}, dims) | further
-    feeds = {**given, **fixed}
-    lowered, program = lower(graph, refs, feeds, Mode(training, sizes=tuple(dims.items())))
+    usual = bind_dimensions({ref: value.shape for ref, value in fixed.items()}, dimension_sizes(graph, dims))
+    given = [*(Ref(node) for node in graph.placeholders(refs, {*fixed, *further_inputs})), *further_inputs]
+
+    def blank(ref: Ref, trial: int | None) -> Array:
+        shape = concrete_shape(graph, ref, usual)
+        is_open = [name and name not in openings.fixed for name in axis_names(ref, len(shape))]
+        shape = tuple(trial if trial and opens else size for size, opens in zip(shape, is_open, strict=True))
+        return np.broadcast_to(np.ones((), declared_dtype(ref)), shape)
+
+    def trace(shapes: Mapping[Ref, Shape]) -> Simplified:
+        return simplified(*lower(graph, refs, feeds, mode, shapes), session.optimize)
+
+    openings, trials = Openings(), list(_TRIAL_SIZES)
+    openings.keep_fixed(dims, fixed)
+    while True:
+        kept = set(openings.fixed)  # A dimension whose number the graph needs gets its usual one.
+        feeds = {ref: blank(ref, trials[0] if trials else None) for ref in given} | dict(fixed)
+        try:
+            step, assumptions = openings.traced(trace, feeds, Opening.ALL)
+        except TflError:
+            if not trials:
+                raise
+            trials = trials if openings.fixed != kept else trials[1:]
+        else:
+            if openings.fixed == kept:
+                break
+    lowered = step.lowered
     for ref in given:
         if ref.name in lowered.fixed:
             message = f"the value of {ref.name} decides a shape, so it cannot be left open"
             raise error_at(ref.node, message, f"fix it with --feed {ref.name}=VALUE", "feed")
-    step = simplified(lowered, program, session.optimize)
-    session.initialize(lowered, [slot.name for slot in step.signature.read], feeds)
+    session.initialize(lower(graph, refs, feeds, mode)[0], [slot.name for slot in step.signature.read], feeds)
     everything = step.signature.arguments(session.step, session.seed, WHOLE, by_name(feeds), session.variables)
     first_variable = len(everything) - len(step.read)
     inputs = {ref.name: first_variable - len(feeds) + i for i, ref in enumerate(given)}
@@ -68,7 +97,8 @@ def lone_step(
         },
         {i: to_host(value) for i, value in enumerate(everything) if i not in inputs.values()},
         {first_variable + i: written[variable] for i, variable in enumerate(step.read) if variable in written},
-        lowered.checks,
+        step.signature.failures,
+        assumptions or Assumptions({}),
     )
 
 

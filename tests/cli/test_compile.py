@@ -28,7 +28,7 @@ blocks:
     return: tanh(dense(row, 37) + state)
 nodes:
   image: placeholder(float32, [batch, 21, 23, 3])
-  ids: placeholder(int32, [batch, 5])
+  ids: placeholder(int32, [batch, time])
   features: flatten(max_pool(relu(conv(image, 19, 3)), 3, 2, SAME))
   memory: scan(cell, transpose(embedding(ids, 50, 7), [1, 0, 2]), dense(features, 37))
   shares: softmax(dense(memory[-1], 1001))
@@ -36,7 +36,6 @@ nodes:
 outputs: [shares, large]
 """
 _random = np.random.default_rng(0)
-INPUTS = {"image": _random.normal(size=(13, 21, 23, 3)), "ids": _random.integers(0, 50, (13, 5))}
 
 
 def built(tfl, build, *arguments, **options):
@@ -70,8 +69,37 @@ def assert_matches_run(tfl, model, inputs, *arguments):
 
 @pytest.mark.parametrize("build", BUILDS)
 def test_a_model_builds_cleanly_and_matches_run(tfl, build):
-    model = built(tfl, build, "g.yaml", "--dim", "batch=13", "--threads", 5, graph=AWKWARD)
-    assert_matches_run(tfl, model, INPUTS, "g.yaml")
+    is_fixed = build in ("clang", "thread")
+    model = built(
+        tfl, build, "g.yaml", *["--dim", "batch=13", "--dim", "time=5"] * is_fixed, "--threads", 5, graph=AWKWARD
+    )
+    assert model.report["inputs"][1]["shape"] == ([13, 5] if is_fixed else ["batch", "time"])
+    for batch, time in [(13, 5)] if is_fixed else [(13, 5), (1, 1), (2, 35)]:
+        inputs = {"image": _random.normal(size=(batch, 21, 23, 3)), "ids": _random.integers(0, 50, (batch, time))}
+        assert_matches_run(tfl, model, inputs, "g.yaml")
+
+
+@pytest.mark.parametrize("build", ["address", pytest.param("thread", marks=pytest.mark.slow)])
+def test_open_heights_and_widths_and_their_limits(tfl, build):
+    graph = """
+    nodes:
+      image: placeholder(float32, [1, null, width, 3])
+      features: conv(relu(conv(image, 16, 3, 2, VALID)), 5, 3)
+      shares: softmax(transpose(features[0], [0, 2, 1]) @ features[0] / 9) @ transpose(features[0], [0, 2, 1])
+      row: gather(shares, cast(image[0, 0, 0, 0], int32))
+    outputs: [shares, row]
+    """
+    model = built(tfl, build, "g.yaml", "--threads", 3, graph=graph)
+    assert model.report["inputs"][0]["shape"] == [1, "image_1", "width", 3]
+    for shape in [(3, 3), (40, 71), (9, 34)]:
+        assert_matches_run(tfl, model, {"image": _random.random((1, *shape, 3))}, "g.yaml")
+    for shape, says in [
+        ((2, 9), "image_1 of 3 or more"),
+        ((0, 9), "width of 3 or more"),
+        ((9, 9), "index 7 is out of range [0, 4)"),
+    ]:
+        np.save("in.npy", np.full((1, *shape, 3), 7))
+        assert says in model("in.npy", "a.npy", "b.npy").stderr
 
 
 @pytest.mark.slow
@@ -134,7 +162,7 @@ int main() {
     int32_t seven;
     int64_t step;
     model_2_fast_status status = model_2_fast_run(session, amounts + i, &total, &seven, &step);
-    if (status) printf("%s\n", model_2_fast_explain(status, text, sizeof text));
+    if (status) printf("%s\n", model_2_fast_explain(session, status, text, sizeof text));
     else printf("%g %d %d\n", total, (int)seven, (int)step);
   }
   model_2_fast_close(session);

@@ -69,8 +69,7 @@ KEYS = {
     "devices": "devices.name devices.kind devices.usable devices.description devices.units devices.memory_bytes "
     "devices.problem problem help",
     "show g.yaml --emit program": "stage text",
-    "compile g.yaml -o g.c": "source header weights target inputs.name inputs.dtype inputs.shape outputs.name "
-    "memory_bytes",
+    "compile g.yaml -o g.c": "source header weights target inputs.name inputs.dtype inputs.shape outputs.name",
     "cache": "folder entries bytes limit_bytes kinds",
     "ops relu": "name family usage doc parameters aliases",
     "ops": "ops.name",

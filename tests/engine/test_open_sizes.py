@@ -2,11 +2,12 @@
 
 import itertools
 import operator
+import re
 
 import numpy as np
 import pytest
 
-from support import DEVICES, SCHEDULES, assert_close, graph_of, run, session_of
+from support import DEVICES, SCHEDULES, assert_close, graph_of, placeholders, run, session_of
 from support.op_runs import differentiable, tolerance
 from support.op_table import ROWS
 from tfl.engine.program import open_sizes as o
@@ -60,12 +61,9 @@ def outcome(session, fetches, feeds):
 
 def check_row(row, device):
     """Each distinct size of the row's inputs is a dimension, and takes other values in its turn."""
-    nodes = {
-        name: f"placeholder({'string' if a.dtype.kind in 'TU' else a.dtype}, {[f'n{size}' if size > 1 else size for size in a.shape]})".replace(
-            "'", ""
-        )
-        for name, a in row.inputs.items()
-    } | {"out": row.expression}
+    named = r"(?<=[\[ ])([2-9]|\d\d+)(?=[,\]])"
+    nodes = {name: re.sub(named, r"n\1", text) for name, text in placeholders(row.inputs).items()}
+    nodes["out"] = row.expression
     fetches = ["out"]
     try:
         results = run(nodes, row.inputs, fetch=fetches)["out"]
@@ -118,7 +116,7 @@ nodes:
   memory: scan(cell, transpose(mixed, [1, 0, 2]), mixed[:, -1])
   logits: dense(concat([memory, cumsum(memory)[::-1]], 0), 50)
   loss: reduce_mean(logsumexp(logits, -1)) + reduce_max(reshape(logits, [-1, 10]) * 0.1)
-  slopes: gradients(loss, [x, logits.weights])
+  slopes: gradients(loss, [x, logits.w])
 outputs: [logits, loss, slopes]
 """.replace("logsumexp", "reduce_logsumexp")
 IMAGES = """

@@ -71,7 +71,8 @@ def share(w: Writer, count: int, item: Index, items: int, end: int | None = None
             yield position
     else:
         first, last = (f"{w.index(item * count + shift)} / {items}" for shift in (0, count))
-        last = last if same(end, count) else f"({w.index(item)} == {items - 1} ? {w.size(end)} : {last})"
+        if not same(end, count):
+            last = w.index(w.let(end + 1, f"{w.index(item)} == {items - 1} ? {w.size(end)} : {last}"))
         with w.loop(Var(end), first, last) as position:
             yield position
 
