@@ -20,6 +20,7 @@ from tfl.cli.terminal import print_json, printable
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.runtime.feeds import feed_target
+from tfl.engine.runtime.openings import Opening
 from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.step_program import Mode
 from tfl.engine.tools.made_up_inputs import check_dimensions
@@ -31,7 +32,6 @@ Results = dict[str, Any]
 Runner = Callable[[list[str], Mapping[str, Any]], Results]
 _RESULT_FORMATS = (".npz", ".npy", ".safetensors", ".json", ".csv")
 _RAW_BLOCK = 2**14  # How many values --raw turns into text at a time.
-_OPEN_ENDED_STEPS = 1000  # What `auto` expects of --until and --session.
 
 
 @click.command("run")
@@ -88,7 +88,11 @@ def run_command(
         require_writable(path)
     session, feeds = shared.session(graph, checkpoint), shared.feed_values(graph, checkpoint)
     session.step = checkpoint.state.get("step", 0) if checkpoint else 0
-    session.expected_steps = min(steps or _OPEN_ENDED_STEPS, _OPEN_ENDED_STEPS) if until or serve else steps or 1
+    session.expected_steps = None if until or serve else steps or 1
+    if serve or carried:
+        session.opening = Opening.LENGTHS
+    elif session.expected_steps == 1:  # The next command will probably have other sizes.
+        session.opening = Opening.ALL
     session.timings = [] if trace else None
     runner = _runner(
         session, Mode(shared.training, check_numerics=check_numerics, sizes=tuple(shared.dims.items())), batch_size

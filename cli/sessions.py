@@ -17,8 +17,6 @@ from tfl.engine.runtime.snapshots import class_lists, saved_session
 from tfl.engine.runtime.step_program import Mode
 from tfl.graphio.data.checkpoints import write_checkpoint
 
-_EXPECTED_STEPS = 1000  # What `auto` is told.
-
 
 class Session:
     """A graph with its variables and compiled steps. `load` makes one."""
@@ -28,7 +26,7 @@ class Session:
         self._classes = class_lists(self._graph, checkpoint)
         self._session = settings.session(self._graph, checkpoint)
         self._session.step = checkpoint.state.get("step", 0) if checkpoint else 0
-        self._session.expected_steps, self._session.opening = _EXPECTED_STEPS, Opening.LENGTHS
+        self._session.expected_steps, self._session.opening = None, Opening.LENGTHS
 
     @property
     def outputs(self) -> list[str]:

@@ -11,16 +11,20 @@ import numpy as np
 
 from tfl.devices import estimates
 from tfl.devices.cores import thread_count
+from tfl.devices.estimates import Estimate
 from tfl.devices.numpy.device import NumpyDevice
 from tfl.devices.plugged import KINDS, PluggedDevice
-from tfl.engine.program.ir import Program
+from tfl.engine.program.open_programs import at_sizes
 from tfl.engine.program.world import ALONE, World
-from tfl.engine.runtime.device import Device, Devices
+from tfl.engine.runtime.device import Choice, Device, Devices, Job
 from tfl.graphio.diagnostics import TflError, listed, suggest
 
 if TYPE_CHECKING:
     from tfl.devices.cpu.cpu_device import CpuDevice
     from tfl.devices.opencl.probe import Probe
+
+_SHORT_SESSION = 100  # Steps.
+_TRIAL_SHARE = 0.4
 
 
 class Machine(Devices):
@@ -40,21 +44,33 @@ class Machine(Devices):
             return _open_cpu(name.lower().removesuffix(":0"), thread_count())
         return _open(name.lower())
 
-    def preferred(self, program: Program, steps: int) -> Device:
+    def preferred(self, job: Job) -> Choice:
         if self.choice:
-            return self.choice
-        kinds = set(self.replicas.gather(_best_kind(program, steps)))
-        device = self.named(kinds.pop()) if len(kinds) == 1 else self.host
-        if self.replicas.size > 1:  # They choose alike and for good, or they would round differently and drift apart.
-            self.choice = device
-        return device
+            return Choice(self.choice)
+        if self.replicas.size == 1:
+            return self._automatic(job)
+        # The ranks choose alike and for good, or they would round differently and drift apart.
+        kinds = set(self.replicas.gather(self._automatic(job._replace(is_repeatable=True)).device.kind))
+        self.choice = self.named(kinds.pop()) if len(kinds) == 1 else self.host
+        return Choice(self.choice)
+
+    def _automatic(self, job: Job) -> Choice:
+        """A GPU, else the C compiler, else an OpenCL driver for the CPU, if the job is long enough to repay it."""
+        estimate = Estimate(at_sizes(job.program, job.sizes) if job.sizes else job.program)
+        if job.steps is not None and estimate.pays(job.steps, estimates.CPU):
+            kind = _best_kind(estimate.pays(job.steps, estimates.OPENCL))
+            return Choice(self.named(kind))
+        if job.is_repeatable:
+            return Choice(self.host)
+        if estimate.pays(job.steps or _SHORT_SESSION, estimates.CACHED):
+            device = self.named(_best_kind(opencl_pays=True))
+            if device.has_compiled(job.program, job.lifetimes, job.sizes):
+                return Choice(device)
+        # A job that has run on numpy for a good part of what compiling takes will probably go on.
+        return Choice(self.host, _TRIAL_SHARE * estimate.compile_seconds(estimates.CPU))
 
 
-def _best_kind(program: Program, steps: int) -> str:
-    """A GPU, else the C compiler, else an OpenCL driver for the CPU, if the job is long enough to repay it."""
-    if not estimates.compiling_pays(program, steps, estimates.CPU):
-        return "numpy"
-    opencl_pays = estimates.compiling_pays(program, steps, estimates.OPENCL)
+def _best_kind(opencl_pays: bool) -> str:
     if opencl_pays and _has_gpu():
         return "opencl"
     if usable_cpu():

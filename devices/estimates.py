@@ -27,6 +27,7 @@ class Costs(NamedTuple):
 _NUMPY = Costs(2e-5, 2e-6, 1e-9, 0.8e-11, 1e-5)
 OPENCL = Costs(7e-5, 0.3e-6, 1.5e-10, 0.6e-11, 3.5e-5, 0.9, 0.004)
 CPU = Costs(2e-5, 0.01e-6, 1.5e-10, 0.6e-11, 1e-8, 0.3, 0.004)
+CACHED = CPU._replace(start=0.03, compiled_instruction=5e-5)
 
 
 def _seconds(program: Program, costs: Costs) -> float:
@@ -44,7 +45,13 @@ def _seconds(program: Program, costs: Costs) -> float:
     return total
 
 
-def compiling_pays(program: Program, steps: int, costs: Costs) -> bool:
-    on_numpy = steps * (_NUMPY.step + _seconds(program, _NUMPY))
-    compiling = costs.start + costs.compiled_instruction * len(program.instrs)
-    return on_numpy > compiling and on_numpy > compiling + steps * (costs.step + _seconds(program, costs))
+class Estimate:
+    def __init__(self, program: Program) -> None:
+        self.program, self.on_numpy = program, _NUMPY.step + _seconds(program, _NUMPY)
+
+    def compile_seconds(self, costs: Costs) -> float:
+        return costs.start + costs.compiled_instruction * len(self.program.instrs)
+
+    def pays(self, steps: int, costs: Costs) -> bool:
+        left = steps * self.on_numpy - self.compile_seconds(costs)
+        return left > 0 and left > steps * (costs.step + _seconds(self.program, costs))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import gc
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tfl.devices.compiler.compiled import Compiled
 from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.schedules.tuner import Tuning
-from tfl.devices.compiler.step_cache import cached, lift_constants
+from tfl.devices.compiler.step_cache import StepCache, lift_constants
 from tfl.devices.compiler.target import Target
 from tfl.engine.program.ir import Program
 from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Timing
@@ -48,7 +48,13 @@ class KernelDevice(Device):
                 gc.collect()  # Compiling leaves many cycles, whose memory the step can use.
             return compiled
 
-        return afresh() if self.tuning.trial else cached(program, lifetimes, (self.target, self.tuning.winners), afresh)
+        return afresh() if self.tuning.trial else self._cache(program, lifetimes).found_or(afresh)
+
+    def has_compiled(self, program: Program, lifetimes: Lifetimes, sizes: Mapping[str, int]) -> bool:
+        return self._cache(*lift_constants(program, lifetimes)[:2]).find(sizes) is not None
+
+    def _cache(self, program: Program, lifetimes: Lifetimes) -> StepCache:
+        return StepCache(program, lifetimes, (self.target, self.tuning.winners))
 
     def tune(self, time_kernels: Callable[[], Sequence[Timing]]) -> int:
         return self.tuning.search(time_kernels)

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -42,23 +42,31 @@ def lift_constants(program: Program, lifetimes: Lifetimes) -> tuple[Program, Lif
     )
 
 
-def cached(program: Program, lifetimes: Lifetimes, settings: object, afresh: Callable[[], Compiled]) -> Compiled:
-    """`settings` is whatever else decides the result, and has a `repr` that says it all."""
-    if len(program.instrs) < _LEAST_INSTRUCTIONS:
-        return afresh()
-    key = repr((_compiler_version(), settings, list(lifetimes.resident), list(lifetimes.steady), *_described(program)))
-    # Only tfl writes this folder, and it holds machine code anyway. Users' files are never unpickled.
-    variants: list[tuple[Assumptions, Compiled]] = pickle.loads(stored) if (stored := recall("step", key)) else []
-    outer = current_assumptions() or Assumptions({})
-    found = next((variant for variant in variants if variant[0].hold_for(outer.values)), None)
-    if found is None:
-        # What the compiler concludes about open sizes is kept with its result.
-        with assuming(own := Assumptions(outer.values)):
-            found = own, afresh()
-        remember("step", key, pickle.dumps([*variants[-_MOST_VARIANTS:], found]))
-    outer.conditions |= found[0].conditions
-    outer.fixed |= found[0].fixed
-    return found[1]
+class StepCache:
+    """One program's entry. With open sizes it may hold several results, each with what the compiler assumed."""
+
+    def __init__(self, program: Program, lifetimes: Lifetimes, settings: object) -> None:
+        """`settings` is whatever else decides the result, and has a `repr` that says it all."""
+        self.key, stored = "", None
+        if len(program.instrs) >= _LEAST_INSTRUCTIONS:
+            self.key = repr((_compiler_version(), settings, *map(list, lifetimes), *_described(program)))
+            stored = recall("step", self.key)
+        # Only tfl writes this folder, and it holds machine code anyway. Users' files are never unpickled.
+        self.variants: list[tuple[Assumptions, Compiled]] = pickle.loads(stored) if stored else []
+
+    def find(self, sizes: Mapping[str, int]) -> tuple[Assumptions, Compiled] | None:
+        return next((variant for variant in self.variants if variant[0].hold_for(sizes)), None)
+
+    def found_or(self, afresh: Callable[[], Compiled]) -> Compiled:
+        outer = current_assumptions() or Assumptions({})
+        if (found := self.find(outer.values)) is None:
+            with assuming(own := Assumptions(outer.values)):
+                found = own, afresh()
+            if self.key:
+                remember("step", self.key, pickle.dumps([*self.variants[-_MOST_VARIANTS:], found]))
+        outer.conditions |= found[0].conditions
+        outer.fixed |= found[0].fixed
+        return found[1]
 
 
 @functools.cache

@@ -186,7 +186,7 @@ const char *${prefix}_explain(const ${prefix}_session *session, ${prefix}_status
       "there is not enough memory",
       "the file of weights cannot be opened",
       "the file of weights is damaged, or belongs to another model",
-      "the model was not compiled for these sizes; it needs " TFL_CONDITIONS,
+      ("the model was not compiled for these sizes; it needs " TFL_CONDITIONS),
       "these sizes need more memory than the largest that the session was opened for",
   };
   const int64_t check = (status >> TFL_DETAIL_BITS) - 1, range = (int64_t)1 << TFL_DETAIL_BITS;

@@ -42,7 +42,7 @@ def run_in_batches(
     split = {ref: 0 for ref, dimension in leading.items() if str(dimension).startswith("?") and len(fed[ref]) == count}
     split |= {ref: shape.index(batch) for ref, shape in shapes.items() if batch in shape}
     mode, parts = mode._replace(split_dimensions=(str(batch),)), []
-    session.expected_steps *= max(1, count // size)
+    session.expected_steps = session.expected_steps and session.expected_steps * max(1, count // size)
     for start in range(0, max(count, 1), size):
         pieces = {ref: (*[slice(None)] * axis, slice(start, start + size)) for ref, axis in split.items()}
         values = {ref: conform(ref, value[pieces.get(ref, ...)]) for ref, value in fed.items()}

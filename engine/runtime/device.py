@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -102,9 +103,28 @@ class Device(ABC):
     @abstractmethod
     def compile(self, program: Program, lifetimes: Lifetimes) -> Executable: ...
 
+    def has_compiled(self, program: Program, lifetimes: Lifetimes, sizes: Mapping[str, int]) -> bool:
+        """Whether `compile` would find its result in the cache."""
+        return False
+
     def tune(self, time_kernels: Callable[[], Sequence[Timing]]) -> int:
         """Searches for faster kernels, and says how many it found. `time_kernels` compiles afresh and times a step."""
         return 0
+
+
+class Job(NamedTuple):
+    """A step that needs a device."""
+
+    program: Program
+    lifetimes: Lifetimes
+    sizes: Mapping[str, int]  # Of its open dimensions, in the feeds at hand.
+    steps: int | None  # About how often it will run. None in a session or a stream, where nobody knows.
+    is_repeatable: bool  # The choice may depend on neither the cache nor the clock, so that its bits do not.
+
+
+class Choice(NamedTuple):
+    device: Device
+    trial_seconds: float = math.inf  # Once the step has taken this long in all, the job is long after all.
 
 
 class Devices(ABC):
@@ -114,8 +134,8 @@ class Devices(ABC):
     world: World = ALONE  # The ranks that a step may be split over.
 
     @abstractmethod
-    def preferred(self, program: Program, steps: int) -> Device:
-        """The device for the nodes that ask for none, when `program` will run about `steps` times."""
+    def preferred(self, job: Job) -> Choice:
+        """The device for the nodes that ask for none."""
 
     @abstractmethod
     def named(self, name: str) -> Device: ...

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,11 +16,10 @@ from tfl.engine.ops.kernels import has_kernels, use_kernels
 from tfl.engine.program.dims import Shape, format_shape, is_symbolic
 from tfl.engine.program.dtypes import Array, dtype_name
 from tfl.engine.program.ir import Origin, Program
-from tfl.engine.program.open_programs import at_sizes
 from tfl.engine.program.open_sizes import assuming, current_assumptions
 from tfl.engine.program.simplify import simplify
 from tfl.engine.program.world import ALONE, World
-from tfl.engine.runtime.device import Device, Devices, Remote, Stored, Timing, to_host
+from tfl.engine.runtime.device import Choice, Device, Devices, Job, Remote, Resident, Stored, Timing, to_host
 from tfl.engine.runtime.feeds import conform, feed_target
 from tfl.engine.runtime.openings import Opening, Openings
 from tfl.engine.runtime.partition import Placement, Plan, Variables
@@ -28,14 +29,17 @@ from tfl.engine.runtime.step_program import Lowered, Mode, lower
 from tfl.graphio.diagnostics import Diagnostic, TflError, byte_size
 
 _MOST_PLANS = 32
+_LONG_JOB = 1000  # Steps.
 _USUAL = Mode()
 
 
-class Prepared(NamedTuple):
+@dataclass
+class Prepared:
     """A compiled step, good for all feeds that its signature holds for."""
 
     signature: Signature
     plan: Plan
+    trial_seconds: float = math.inf  # How much longer it may run before its device is chosen again.
 
 
 @dataclass
@@ -57,12 +61,17 @@ class Placer(Protocol):
 
 class Session:
     def __init__(
-        self, graph: Graph, devices: Devices, seed: int | None = None, optimize: bool = True, expected_steps: int = 1
+        self,
+        graph: Graph,
+        devices: Devices,
+        seed: int | None = None,
+        optimize: bool = True,
+        expected_steps: int | None = 1,
     ) -> None:
         self.graph = graph
         self.devices = devices
         self.optimize = optimize
-        self.expected_steps = expected_steps
+        self.expected_steps = expected_steps  # None in a session or a stream.
         self.seed = graph.document.seed if seed is None else seed
         self.step = 0
         self.variables: dict[str, Stored] = {}
@@ -104,7 +113,10 @@ class Session:
         for ref, fed in feeds.items() if mode.check_numerics else ():
             if fed.dtype.kind == "f" and not np.isfinite(fed).all():
                 raise error_at(ref.node, f"{ref.name}: it was fed NaN or an infinity", code="not-finite")
-        signature, plan = prepared = self.prepare(fetches, feeds, mode)
+        prepared = self.prepare(fetches, feeds, mode)
+        if prepared.trial_seconds < 0:
+            self._choose_again(prepared)
+        signature, plan = prepared.signature, prepared.plan
         fresh, self._fresh = self._fresh, None
         if any(slot.name not in self.variables for slot in signature.read):
             lowered = fresh[1] if fresh and fresh[0] is prepared else lower(self.graph, fetches, feeds, mode)[0]
@@ -114,7 +126,9 @@ class Session:
             if isinstance(value, np.ndarray):
                 self.variables[slot.name] = plan.keep(origin, value)
         arguments = signature.arguments(self.step, self.seed, share, by_name(feeds), self.variables)
+        start = time.perf_counter()
         results = plan.run(arguments, self.timings)
+        prepared.trial_seconds -= time.perf_counter() - start
         _raise_failure(signature.failure(results, plan.sizes), mode.replicas or ALONE)
         if commit:
             self.variables.update(signature.writes(results))
@@ -134,7 +148,9 @@ class Session:
             kind.steps = [*kind.steps[-_MOST_PLANS:], prepared]
             if len(self._kinds) > _MOST_PLANS:
                 del self._kinds[next(iter(self._kinds))]
+        start = time.perf_counter()
         prepared.plan.resize(prepared.signature.sizes_for(named) or {})
+        prepared.trial_seconds -= time.perf_counter() - start
         if is_new:
             self.on_compile(prepared.plan)
         kind.last = shapes, prepared
@@ -153,9 +169,7 @@ class Session:
         is_spread = self.placer or self.devices.world.size > 1 or mode.split_dimensions
         (program, step), assumptions = openings.traced(trace, feeds, Opening.NONE if is_spread else self.opening)
         self._check_variables(step)
-        if self.device is None or self.device is self.devices.host:
-            sized = at_sizes(step.program, assumptions.values) if assumptions else step.program
-            self.device = self.devices.preferred(sized, self.expected_steps)
+        self.device, trial_seconds = self._choice(step, mode)
         if self.placer:
             self.placer.place(step)
         placement = Placement(self.devices, self.device, self.device_of)
@@ -163,9 +177,38 @@ class Session:
             kinds = placement.kinds({instr.origin: None for instr in program.instrs})
             step = simplified(step.lowered, use_kernels(program, kinds), self.optimize)
         with assuming(assumptions):
-            prepared = Prepared(step.signature, Plan(step.program, placement, step.variables))
+            prepared = Prepared(step.signature, Plan(step.program, placement, step.variables), trial_seconds)
         self._fresh = None if assumptions else (prepared, step.lowered)
         return prepared
+
+    def _choice(self, step: Simplified, mode: Mode) -> Choice:
+        if self.device and any(isinstance(value, Resident) for value in self.variables.values()):
+            return Choice(self.device)  # Or they would be copied to and fro.
+        trains = mode.training or any(variable.trainable for variable in step.lowered.written)
+        is_repeatable = trains or self.devices.world.size > 1
+        steps = _LONG_JOB if self.expected_steps is None and is_repeatable else self.expected_steps
+        assumptions = step.signature.assumptions
+        job = Job(
+            step.program, step.variables.lifetimes, assumptions.values if assumptions else {}, steps, is_repeatable
+        )
+        return self.devices.preferred(job)
+
+    def _choose_again(self, prepared: Prepared) -> None:
+        """For a step that has turned out to run long. It need not be traced again."""
+        old, prepared.trial_seconds = prepared.plan, math.inf
+        self.device = self.devices.preferred(
+            Job(old.program, old.variables.lifetimes, old.sizes, _LONG_JOB, True)
+        ).device
+        if self.device is old.device:
+            return
+        # What compiling concludes must hold for the feeds at hand, which need not be those that were traced.
+        traced = prepared.signature.assumptions
+        assumptions = traced and replace(traced, values=old.sizes, conditions=dict(traced.conditions))
+        with assuming(assumptions):
+            plan = Plan(old.program, Placement(self.devices, self.device, self.device_of), old.variables)
+        plan.resize(old.sizes)
+        prepared.signature, prepared.plan = prepared.signature._replace(assumptions=assumptions), plan
+        self.on_compile(plan)
 
     def _check_variables(self, step: Simplified) -> None:
         for variable in step.read:
@@ -220,8 +263,8 @@ class HostOnly(Devices):
     def __init__(self, host: Device) -> None:
         self.host = host
 
-    def preferred(self, program: Program, steps: int) -> Device:
-        return self.host
+    def preferred(self, job: Job) -> Choice:
+        return Choice(self.host)
 
     def named(self, name: str) -> Device:
         return self.host

@@ -8,10 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import SAMPLES, TFL, assert_close, machine, run, tfl_process
-from tfl.devices import cache
+from support import SAMPLES, TFL, assert_close, machine, run, session_of, tfl_process
+from tfl.devices import cache, discovery
 from tfl.devices.compiler import pipeline
 from tfl.devices.cpu import toolchain
+from tfl.devices.discovery import Machine
+from tfl.engine.runtime.openings import Opening
+from tfl.engine.runtime.step_program import Mode
 
 
 @pytest.fixture
@@ -100,3 +103,24 @@ def test_the_longest_unused_entries_are_evicted_and_other_files_never(own_cache,
 def test_a_size_that_is_none_is_named():
     outcome = tfl_process("cache", env={"TFL_CACHE_SIZE": "plenty"})
     assert outcome.code == 1 and "TFL_CACHE_SIZE is plenty" in outcome.err
+
+
+def test_auto_answers_a_session_on_numpy_until_it_runs_long_and_then_remembers(own_cache, monkeypatch):
+    nodes = {"x": "placeholder(float32, [1, length, 64])", "y": "reduce_sum(layer_norm(x + attention(x, 4)))"}
+
+    def devices_used(lengths, training=False):
+        session, used = session_of(nodes, Machine("auto"), expected_steps=None), []
+        session.opening = Opening.LENGTHS
+        for length in lengths:
+            feeds = {"x": np.linspace(0, 1, 64 * length).reshape(1, length, 64)}
+            result = session.run(["y"], feeds, Mode(training))["y"]
+            np.testing.assert_allclose(result, run(nodes, feeds)["y"], atol=0.05)
+            used.append(session.device is not session.devices.host)
+        return used
+
+    assert devices_used([300, 5, 70]) == [False] * 3
+    with monkeypatch.context() as patch:
+        patch.setattr(discovery, "_TRIAL_SHARE", 0)
+        assert devices_used([300, 400, 70])[1:] == [True] * 2
+    assert devices_used([350, 9]) == [True] * 2
+    assert devices_used([2], training=True) == [False]

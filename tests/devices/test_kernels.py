@@ -25,7 +25,7 @@ from support import (
 )
 from tfl.devices.compiler.loops.index import Var, flatten, number, unflatten
 from tfl.devices.cpu.vector_units import VECTOR_UNITS, c_target
-from tfl.devices.estimates import CPU, compiling_pays
+from tfl.devices.estimates import CPU, Estimate
 from tfl.engine.runtime.step_program import Mode, lower
 
 _random = np.random.default_rng(0)
@@ -142,7 +142,7 @@ def test_index_arithmetic_agrees_with_integers(seed):
 def test_auto_counts_the_time_to_compile():
     graph = session_of({"x": "ones([32, 64, 64, 8])", "y": "tanh(conv(x, 32, 3))"}).graph
     program = lower(graph, [graph.names["y"]], {}, Mode())[1]
-    assert (compiling_pays(program, 1, CPU), compiling_pays(program, 10_000, CPU)) == (False, True)
+    assert (Estimate(program).pays(1, CPU), Estimate(program).pays(10_000, CPU)) == (False, True)
 
 
 @pytest.mark.parametrize("schedule", ["", "gpu"])

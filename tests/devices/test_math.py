@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from support import machine, with_target
-from tfl.engine.program.elementwise import FUNCTIONS, cast, elementwise
+from tfl.engine.program.elementwise import cast, elementwise
 from tfl.engine.program.ir import Program, Tensor
+from tfl.engine.program.traits import PRIMITIVES
 from tfl.engine.runtime.device import Lifetimes
 
 FLOATS = ["float16", "float32", "float64"]
@@ -49,7 +50,7 @@ def computed(device, build, *arrays):
 
 
 def functions_of(dtype):
-    names = [name for name, family in FUNCTIONS.items() if np.dtype(dtype).kind in family.kinds]
+    names = [name for name, prim in PRIMITIVES.items() if prim.accepts and np.dtype(dtype).kind in prim.accepts.kinds]
     names = [name for name in names if name not in ("threefry", "left_shift", "right_shift")]
     return lambda x, y: {name: elementwise(name, *([x, y] if name in BINARY else [x])) for name in names}
 

@@ -1,4 +1,5 @@
-"""Every device agrees with the unoptimized program on numpy, on random graphs as written and after `optimize`.
+"""Every device agrees with the unoptimized program on numpy, on random graphs as written, after `optimize`, and
+compiled once for their open sizes.
 
 TFL_TEST_SEEDS=FIRST:LAST chooses the graphs of the slow test, and `-k` its devices:
 
@@ -12,19 +13,20 @@ import pytest
 
 from support import SCHEDULES
 from support.agreement import assert_agrees, tolerance
+from tfl.engine.runtime.openings import Opening
 
-FORMS = {"written": False, "optimized": True}
+FORMS = {"written": {}, "optimized": {"after_optimize": True}, "open": {"opening": Opening.ALL}}
 
 
 @pytest.mark.parametrize("seed", range(32))
 def test_simplifying_and_optimizing_change_nothing(seed):
-    for after_optimize in FORMS.values():
-        assert_agrees(seed, "numpy", after_optimize)
+    for form in FORMS.values():
+        assert_agrees(seed, "numpy", **form)
 
 
 @pytest.mark.parametrize("seed", range(15))
 def test_compiled_devices_agree(seed):
-    assert_agrees(seed, SCHEDULES[seed % len(SCHEDULES)], after_optimize=seed % 5 == 0)
+    assert_agrees(seed, SCHEDULES[seed % len(SCHEDULES)], **FORMS[{0: "optimized", 1: "open", 2: "open"}.get(seed % 5, "written")])
 
 
 def test_only_the_elements_that_rounding_moves_are_excused():
@@ -39,4 +41,4 @@ def test_only_the_elements_that_rounding_moves_are_excused():
 @pytest.mark.parametrize("device", ["numpy", *SCHEDULES])
 @pytest.mark.parametrize("seed", range(*map(int, os.environ.get("TFL_TEST_SEEDS", "100:400").split(":"))))
 def test_many(seed, device, form):
-    assert_agrees(seed, device, FORMS[form])
+    assert_agrees(seed, device, **FORMS[form])

@@ -15,6 +15,7 @@ from support.rounding import SloppyDevice
 from tfl.cli.graph_output import GraphOutput
 from tfl.engine.graph.build import build_graph
 from tfl.engine.optimizer.passes import PASSES, Setting, optimize
+from tfl.engine.runtime.openings import Opening
 from tfl.engine.runtime.session import HostOnly
 from tfl.engine.runtime.step_program import Mode
 from tfl.graphio.diagnostics import TflError
@@ -23,9 +24,10 @@ _SLOPPY_RUNS = 6
 _MARGIN = 8  # Errors can cancel in all the sloppy runs, but hardly ever by this much.
 
 
-def _results(graph, steps, device, **options):
+def _results(graph, steps, device, opening=Opening.NONE, **options):
     """Every array of every step, by a name that says which it is."""
     session, found = session_of(graph, device, **options), {}
+    session.opening = opening
     for number, feeds in enumerate(steps):
         known = {name: value for name, value in feeds.items() if graph.find(name)}
         for name, value in session.run(graph.outputs, known, Mode(training=True)).items():
@@ -80,9 +82,9 @@ def optimized_graph(text):
     return build_graph(GraphOutput(optimized, None).document())
 
 
-def assert_agrees(seed, device, after_optimize=False):
+def assert_agrees(seed, device, after_optimize=False, opening=Opening.NONE):
     case, steps, expected = _reference(seed)
-    results = _results(optimized_graph(case.text) if after_optimize else graph_of(case.text), steps, device)
+    results = _results(optimized_graph(case.text) if after_optimize else graph_of(case.text), steps, device, opening)
     assert results.keys() == expected.keys()
     for name, (wanted, allowed) in expected.items():
         actual = results[name]
