@@ -116,13 +116,13 @@ def warning(
 class Notice(UserWarning):
     """What tfl left out of a file, or assumed. The command line prints each once."""
 
-    def __init__(self, diagnostic: Diagnostic) -> None:
-        super().__init__("; ".join(filter(None, (diagnostic.message, diagnostic.help))))
-        self.diagnostic = diagnostic
+    diagnostic: Diagnostic  # No argument, so that a Notice can be sent to another process like any warning.
 
 
 def notify(diagnostic: Diagnostic) -> None:
-    warnings.warn(Notice(diagnostic), stacklevel=2)
+    notice = Notice("; ".join(filter(None, (diagnostic.message, diagnostic.help))))
+    notice.diagnostic = diagnostic
+    warnings.warn(notice, stacklevel=2)
 
 
 def announce(message: str, help: str | None = None) -> None:
