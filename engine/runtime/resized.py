@@ -14,6 +14,7 @@ _MOST_KEPT = 4  # Enough for a job that alternates between a few shapes.
 class Resized(Executable):
     def __init__(self, device: Device, program: Program, lifetimes: Lifetimes) -> None:
         self.device, self.program, self.lifetimes = device, program, lifetimes
+        self.kernels, self.peak_bytes = len(program.instrs), 0  # Until there are sizes.
         self.compiled: dict[tuple[int, ...], Executable] = {}
 
     def resize(self, sizes: Mapping[str, int]) -> None:

@@ -26,7 +26,9 @@ def test_simplifying_and_optimizing_change_nothing(seed):
 
 @pytest.mark.parametrize("seed", range(15))
 def test_compiled_devices_agree(seed):
-    assert_agrees(seed, SCHEDULES[seed % len(SCHEDULES)], **FORMS[{0: "optimized", 1: "open", 2: "open"}.get(seed % 5, "written")])
+    assert_agrees(
+        seed, SCHEDULES[seed % len(SCHEDULES)], **FORMS[{0: "optimized", 1: "open", 2: "open"}.get(seed % 5, "written")]
+    )
 
 
 def test_only_the_elements_that_rounding_moves_are_excused():
