@@ -105,7 +105,7 @@ INLINE $T odd_$T($T a, $T b) {
 // sqrt for floats vectors
 INLINE $T sqrt_$T($T x) {
 #if (defined(__AVX512F__) && $BYTES == 64) || (defined(__AVX__) && ($BYTES == 32 || $BYTES == 16))
-  __asm__("vsqrtp$P %0, %0" : "+x"(x));
+  __asm__("vsqrtp$P %0, %0" : "+v"(x));
 #elif defined(__SSE2__) && $BYTES == 16
   __asm__("sqrtp$P %0, %0" : "+x"(x));
 #elif defined(__aarch64__) && $BYTES <= 16
@@ -114,6 +114,16 @@ INLINE $T sqrt_$T($T x) {
   for (int i = 0; i < $N; i++) x[i] = __builtin_sqrt$F(x[i]);
 #endif
   return x;
+}
+
+// first_maximum for floats vectors
+INLINE $T first_maximum_$T($T a, $T b) {
+#if !defined(__clang__) && ((defined(__AVX512F__) && $BYTES == 64) || (defined(__AVX__) && ($BYTES == 32 || $BYTES == 16)))
+  __asm__("vmaxp$P %1, %2, %0" : "=v"(a) : "v"(a), "v"(b));
+  return a;
+#else
+  return select_$T(a < b, b, a);
+#endif
 }
 
 // abs for floats

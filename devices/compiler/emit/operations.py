@@ -55,10 +55,15 @@ def convert(text: str, scalar: str, lanes: int) -> str:
     return f"({scalar})({text})" if lanes == 1 else f"to_{scalar}x{lanes}({text})"
 
 
+def _resized(text: str, narrow: DType, scalar: str, lanes: int) -> str:
+    """Between a narrow integer and an i32. gcc converts lane by lane unless each step only halves or doubles."""
+    return convert(convert(text, "i16", lanes) if narrow.itemsize == 1 and lanes > 1 else text, scalar, lanes)
+
+
 def from_storage(text: str, dtype: DType, lanes: int) -> str:
     if dtype == FLOAT16:
         return f"from_half_{widen('f32', lanes)}({text})"
-    text = convert(text, "i32", lanes) if dtype.itemsize < 4 else text
+    text = _resized(text, dtype, "i32", lanes) if dtype.itemsize < 4 else text
     return f"{text} != 0" if dtype == BOOL else text
 
 
@@ -66,7 +71,7 @@ def to_storage(text: str, dtype: DType, lanes: int) -> str:
     if dtype == FLOAT16:
         return f"half_bits_{widen('f32', lanes)}({text})"
     text = f"{text} & 1" if dtype == BOOL else text
-    return convert(text, storage_type(dtype), lanes) if dtype.itemsize < 4 else text
+    return _resized(text, dtype, storage_type(dtype), lanes) if dtype.itemsize < 4 else text
 
 
 def literal(value: float, dtype: DType) -> str:
@@ -101,7 +106,7 @@ def narrowed(text: str, dtype: DType, lanes: int) -> str:
     if dtype == FLOAT16:
         return f"as_half_{widen('f32', lanes)}({text})"
     if dtype.kind in "iu" and dtype.itemsize < 4:
-        return convert(convert(text, storage_type(dtype), lanes), "i32", lanes)
+        return from_storage(to_storage(text, dtype, lanes), dtype, lanes)
     return text
 
 
@@ -129,6 +134,11 @@ def _extreme(op: str, a: str, b: str, b_may_be_nan: bool, dtype: DType, lanes: i
     """Not fmax and fmin, which drop NaN."""
     if dtype == BOOL:
         return f"{a} {'|' if op == 'maximum' else '&'} {b}"
+    if dtype.kind == "f" and lanes > 1:
+        function = (
+            f"{op}_{register_type(dtype, lanes)}" if b_may_be_nan else f"first_{op}_{register_type(dtype, lanes)}"
+        )
+        return f"{function}({a}, {b})"
     beaten = f"{a} {'<' if op == 'maximum' else '>'} {b}"
     return _choose(f"({beaten}) | ({b} != {b})" if b_may_be_nan else beaten, b, a, dtype, lanes)
 

@@ -102,6 +102,21 @@ INLINE $T cos_$T($T x) {
   return any_$MASK(is_far) ? select_$T(is_far, far_cos_$T(x), result) : result;
 }
 
+// first_maximum for floats
+INLINE $T first_maximum_$T($T a, $T b) {
+  // It gives `a` if either is NaN.
+  return select_$T(a < b, b, a);
+}
+
+// first_minimum for floats
+INLINE $T first_minimum_$T($T a, $T b) { return select_$T(a > b, b, a); }
+
+// maximum, minimum for floats vectors
+INLINE $T $NAME_$T($T a, $T b) {
+  // A true comparison has all bits set, which is a NaN. In a reduction this does not lengthen the chain through `a`.
+  return from_bits_$T(bits_$T(first_$NAME_$T(a, b)) | to_$BITS(b != b));
+}
+
 // sigmoid for floats
 INLINE $T sigmoid_$T($T x) { return 1.0f / (1.0f + exp_$T(-x)); }
 
