@@ -83,7 +83,9 @@ def long_loop():
 
 
 if __name__ == "__main__":
-    WAYS = {"cpu": (TFL, "cpu"), "opencl": (TFL, "opencl")} | {"other": (sys.argv[1:], "opencl") for _ in sys.argv[1:2]}
+    WAYS = {"cpu": (TFL, "cpu"), "opencl": (TFL, "opencl")}
+    if sys.argv[1:]:
+        WAYS["other"] = (sys.argv[1:], "opencl")
     steps(WAYS)
     cold_start(WAYS)
     two_jobs()
