@@ -9,7 +9,7 @@ from tfl.devices.compiler.emit import operations as f
 from tfl.devices.compiler.emit.writer import Writer
 from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr
-from tfl.devices.compiler.loops.index import Index, Var, extent, spread
+from tfl.devices.compiler.loops.index import ZERO, Index, Var, extent, spread
 from tfl.devices.compiler.target import Target
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import BOOL, reduction_identity
@@ -90,18 +90,25 @@ def write_reductions(w: Writer, exprs: Sequence[Expr], vectorize: bool = False) 
 
 @contextlib.contextmanager
 def _terms_along(
-    w: Writer, batch: Sequence[Expr], totals: list[str], lanes: Sequence[int], var: Var, unroll: int = 1
+    w: Writer,
+    batch: Sequence[Expr],
+    totals: list[str],
+    lanes: Sequence[int],
+    var: Var,
+    unroll: int = 1,
+    first: Index = ZERO,
+    step: int = 1,
 ) -> Iterator[Index]:
     """A loop over `var`. Inside it, `totals` may be those of a block, which then join the whole."""
     if not is_open(var.size) or not any(r.data[0] == "add" and r.dtype.kind == "f" for r in batch):
-        with w.loop(var, unroll=unroll) as position:
+        with w.loop(var, w.index(first), step=step, unroll=unroll) as position:
             yield position
         return
     wholes = list(totals)
-    with w.loop(Var(ceil_div(var.size, _BLOCK))) as block:
+    with w.loop(Var(ceil_div(var.size, _BLOCK * step))) as block:
         totals[:] = [_start(w, reduction, count) for reduction, count in zip(batch, lanes, strict=True)]
-        parts, stop = list(totals), w.at_most((block + 1) * _BLOCK, var.size)
-        with w.loop(var, w.index(block * _BLOCK), w.index(stop)) as position:
+        parts, stop = list(totals), w.at_most((block + 1) * (_BLOCK * step), var.size)
+        with w.loop(var, w.index(block * (_BLOCK * step) + first), w.index(stop), step) as position:
             yield position
         for reduction, whole, part, count in zip(batch, wholes, parts, lanes, strict=True):
             w.line(f"{whole} = {_combined(reduction, whole, part, count)};")
@@ -189,15 +196,8 @@ def write_team_reductions(w: Writer, exprs: Sequence[Expr], member: Index, size:
     for batch in _batches(w, exprs):
         terms, over = [reduction.args[0] for reduction in batch], batch[0].data[1]
         totals = [_start(w, reduction, 1) for reduction in batch]
-        count, widths = extent(over), [1] * len(batch)
-        with contextlib.ExitStack() as scopes:
-            # A loop of a known length lets the loads of several turns issue together.
-            position = (
-                scopes.enter_context(_terms_along(w, batch, totals, widths, Var(ceil_div(count, size)))) * size + member
-            )
-            if not divides(size, count):
-                scopes.enter_context(w.block(f"if ({w.index(position)} < {w.size(count)})"))
-                position = w.let(count, w.index(position))
+        widths = [1] * len(batch)
+        with _terms_along(w, batch, totals, widths, Var(extent(over)), first=member, step=size) as position:
             _accumulate(w, batch, totals, x.substitute(terms, spread(position, over)), widths)
         held = [f.register_dtype(reduction.dtype) for reduction in batch]
         arrays, me = [w.pointer(w.local_array(dtype, size)) for dtype in held], w.index(member)
