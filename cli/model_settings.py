@@ -62,6 +62,25 @@ class ModelSettings:
 
         return build_graph(self.document(file))
 
+    def open_for_running(self, file: str) -> Session:
+        """Uses the cache. The session's graph may then lack what only the commands that rewrite or describe need."""
+        from tfl.devices.graph_cache import open_graph
+        from tfl.devices.plugged import REGISTERED
+        from tfl.engine.runtime.run_record import record_of
+
+        checkpoint = self.checkpoint()
+        # A plugin's code may depend on anything, and placing needs a step's whole trace.
+        if REGISTERED or self.device_list or current_world().size > 1:
+            return self.session(self.graph(file), checkpoint)
+        options = (self.replacements, list(self.roots), self.seed, record_of(checkpoint))
+        graph, self.seed, token = open_graph(file, options, lambda: (self.graph(file), self.seed))
+        session = self.session(graph, checkpoint)
+        if token:
+            from tfl.devices.trace_cache import TraceCache
+
+            session.traces = TraceCache(graph, token)
+        return session
+
     def session(
         self, graph: Graph, checkpoint: Checkpoint | None, device: str | None = None, replicas: World = ALONE
     ) -> Session:

@@ -81,12 +81,13 @@ def run_command(
         raise click.UsageError(
             "--session takes its steps from standard input, so it cannot have --steps, -o, --carry, --until, --raw or -"
         )
-    graph, checkpoint = shared.graph(file), shared.checkpoint()
+    session, checkpoint = shared.open_for_running(file), shared.checkpoint()
+    graph = session.graph
     check_dimensions(graph, shared.dims)
     world = current_world()
     for path in () if world.rank else (output, save, trace):
         require_writable(path)
-    session, feeds = shared.session(graph, checkpoint), shared.feed_values(graph, checkpoint)
+    feeds = shared.feed_values(graph, checkpoint)
     session.step = checkpoint.state.get("step", 0) if checkpoint else 0
     session.expected_steps = None if until or serve else steps or 1
     if serve or carried:

@@ -22,9 +22,9 @@ class Session:
     """A graph with its variables and compiled steps. `load` makes one."""
 
     def __init__(self, path: str, settings: ModelSettings) -> None:
-        self._graph, checkpoint = settings.graph(path), settings.checkpoint()
+        self._session, checkpoint = settings.open_for_running(path), settings.checkpoint()
+        self._graph = self._session.graph
         self._classes = class_lists(self._graph, checkpoint)
-        self._session = settings.session(self._graph, checkpoint)
         self._session.step = checkpoint.state.get("step", 0) if checkpoint else 0
         self._session.expected_steps, self._session.opening = None, Opening.LENGTHS
 

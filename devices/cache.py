@@ -1,4 +1,4 @@
-"""The folder of compiled kernels, driver checks and tuning results. Losing any of it costs only time."""
+"""The folder of checked graphs, compiled kernels, driver checks and tuning results. Losing it costs only time."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import atexit
 import contextlib
 import functools
 import hashlib
+import mmap
 import os
 import re
 import shutil
 import tempfile
 import threading
 import time
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfl.graphio.diagnostics import TflError
 
@@ -97,13 +99,31 @@ def recall(kind: str, key: str) -> bytes | None:
 
 
 def remember(kind: str, key: str, data: bytes) -> None:
-    """It does not wait for the disk, since the checksum tells if a crash has cut an entry short."""
+    write_entry(kind, key, [hashlib.sha256(data).digest(), data])
+
+
+def map_entry(kind: str, key: str) -> mmap.mmap | None:
+    """What `write_entry` wrote. The caller must check it for damage."""
+    path = _path(kind, key)
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return None
+
+
+def write_entry(kind: str, key: str, parts: Iterable[Any]) -> None:
+    """It does not wait for the disk, since a checksum tells if a crash has cut an entry short."""
     path = _path(kind, key)
     partial = path.with_name(f"{path.name}.{os.getpid()}-{threading.get_ident()}")
     with contextlib.suppress(OSError):
-        partial.write_bytes(hashlib.sha256(data).digest() + data)
-        partial.replace(path)
-        _keep_within_limit(_DIGEST_BYTES + len(data))
+        try:
+            with open(partial, "wb") as file:
+                nbytes = sum(map(file.write, parts))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)  # The disk may be full.
+        _keep_within_limit(nbytes)
 
 
 def _keep_within_limit(added_bytes: int) -> None:

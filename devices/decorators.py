@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tfl.devices.plugged import KINDS, Device
+from tfl.devices.plugged import KINDS, REGISTERED, Device
 from tfl.engine.ops.plugged import Ops, define_op
 from tfl.engine.ops.registry import find_op, public_ops
 from tfl.engine.program.calls import HOST
@@ -25,6 +25,7 @@ def op(
 
     def register(function: _F) -> _F:
         define_op(function, types, gradient, opencl)
+        REGISTERED.append(function)
         return function
 
     return register
@@ -41,6 +42,7 @@ def kernel(name: str, device: str = HOST) -> Callable[[_F], _F]:
 
     def register(function: _F) -> _F:
         found.kernels[device] = function
+        REGISTERED.append(function)
         return function
 
     return register
@@ -55,6 +57,7 @@ def device(kind: str) -> Callable[[_D], _D]:
 
     def register(subclass: _D) -> _D:
         KINDS[kind] = subclass
+        REGISTERED.append(subclass)
         return subclass
 
     return register

@@ -53,6 +53,7 @@ class Device:
 
 
 KINDS: dict[str, type[Device]] = {}
+REGISTERED: list[object] = []  # Every op, kernel and device that plugins have added.
 
 
 class _Buffer(Resident):

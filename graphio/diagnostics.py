@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -119,7 +121,23 @@ class Notice(UserWarning):
     diagnostic: Diagnostic  # No argument, so that a Notice can be sent to another process like any warning.
 
 
+_recorded: ContextVar[list[Diagnostic] | None] = ContextVar("recorded_notices", default=None)
+
+
+@contextlib.contextmanager
+def recording_notices() -> Iterator[list[Diagnostic]]:
+    """They are given as usual too."""
+    notices: list[Diagnostic] = []
+    token = _recorded.set(notices)
+    try:
+        yield notices
+    finally:
+        _recorded.reset(token)
+
+
 def notify(diagnostic: Diagnostic) -> None:
+    if (notices := _recorded.get()) is not None:
+        notices.append(diagnostic)
     notice = Notice("; ".join(filter(None, (diagnostic.message, diagnostic.help))))
     notice.diagnostic = diagnostic
     warnings.warn(notice, stacklevel=2)

@@ -7,9 +7,10 @@ import os
 import shlex
 import sys
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from tfl.graphio.diagnostics import TflError, did_you_mean
 
@@ -120,8 +121,30 @@ def _find_file(name: str, folder: Path) -> Path:
     return folder / next((spelling for spelling in spellings if os.path.exists(folder / spelling)), name)
 
 
+class Lookup(NamedTuple):
+    """The arguments of `confined_path`, through which a graph reaches every file but its own."""
+
+    name: str
+    folder: Path
+    roots: tuple[Path, ...]
+
+
+_watcher: ContextVar[Callable[[Lookup], None] | None] = ContextVar("lookup_watcher", default=None)
+
+
+@contextlib.contextmanager
+def watching_lookups(watcher: Callable[[Lookup], None] | None) -> Iterator[None]:
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
 def confined_path(name: str, folder: Path, roots: Sequence[Path]) -> Path:
     """Finds `name` from `folder`, refusing whatever lies outside it, the working directory and `roots`."""
+    if watcher := _watcher.get():
+        watcher(Lookup(name, folder, tuple(roots)))
     path = _find_file(name, folder)
     real = Path(os.path.realpath(path))
     if not any(real.is_relative_to(os.path.realpath(root)) for root in (folder, Path.cwd(), *roots)):

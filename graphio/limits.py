@@ -1,5 +1,7 @@
 """The limits of the graph format. Past one, tfl refuses at once and names it."""
 
+import sys
+
 MAX_FILE_BYTES = 256 * 2**20
 MAX_NODES = 1_000_000
 MAX_RANK = 16
@@ -15,3 +17,7 @@ UNCHECKED_TENSOR_BYTES = 512 * 2**20
 UNCHECKED_TEXT_BYTES = 2 * 2**20
 # An empty tensor such as [n, 0] takes no room in its file, so nothing else bounds its other sizes.
 MAX_EMPTY_ROWS = 2**20
+
+
+def allow_deep_expressions() -> None:
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), 10 * MAX_OPERATOR_CHAIN))

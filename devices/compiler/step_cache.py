@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import pickle
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-
-import numpy as np
 
 from tfl.devices.cache import recall, remember
 from tfl.devices.compiler.compiled import Compiled
-from tfl.engine.program import ir
+from tfl.devices.fingerprints import code_version
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program, Tensor, bodies
 from tfl.engine.program.open_sizes import (
@@ -49,7 +44,7 @@ class StepCache:
         """`settings` is whatever else decides the result, and has a `repr` that says it all."""
         self.key, stored = "", None
         if len(program.instrs) >= _LEAST_INSTRUCTIONS:
-            self.key = repr((_compiler_version(), settings, *map(list, lifetimes), *_described(program)))
+            self.key = repr((code_version(), settings, *map(list, lifetimes), *_described(program)))
             stored = recall("step", self.key)
         # Only tfl writes this folder, and it holds machine code anyway. Users' files are never unpickled.
         self.variants: list[tuple[Assumptions, Compiled]] = pickle.loads(stored) if stored else []
@@ -67,13 +62,6 @@ class StepCache:
         outer.conditions |= found[0].conditions
         outer.fixed |= found[0].fixed
         return found[1]
-
-
-@functools.cache
-def _compiler_version() -> object:
-    folders = [Path(module).parent for module in (__file__, ir.__file__)]
-    files = sorted(path for folder in folders for path in folder.rglob("*.py"))
-    return sys.version, np.__version__, [(path.name, (s := path.stat()).st_mtime_ns, s.st_size) for path in files]
 
 
 def _described(program: Program) -> Iterator[object]:

@@ -15,7 +15,7 @@ from tfl.engine.graph.nodes import Body, Graph, Node, Value, in_order
 from tfl.engine.graph.scopes import Naming, Owner, Place, has_failed
 from tfl.engine.program.ir import Tensor
 from tfl.graphio.diagnostics import Diagnostic, TflError, did_you_mean
-from tfl.graphio.limits import MAX_OPERATOR_CHAIN
+from tfl.graphio.limits import allow_deep_expressions
 from tfl.graphio.syntax.document import Document
 from tfl.graphio.syntax.fields import Reference
 from tfl.graphio.syntax.train_section import Phase
@@ -31,7 +31,7 @@ def build_graph(document: Document) -> Graph:
 
 def expand(document: Document) -> tuple[Graph, list[Diagnostic]]:
     """The graph as far as it could be built, and the errors in file order."""
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), 10 * MAX_OPERATOR_CHAIN))
+    allow_deep_expressions()
     ex = Expander(document)
     graph, top = ex.graph, Place(ex.top, Owner(ex.top.scope, ()))
     graph.top_level = {name: definition.location for definition in document.definitions for name in definition.names}

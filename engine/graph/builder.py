@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from tfl.engine.graph.loaded_arrays import LoadedArrays
 from tfl.engine.graph.nodes import UNKNOWN, Body, Graph, Node, Ref, Value, diagnostic_at, needed_by, refs_in
 from tfl.engine.graph.scopes import FAILED, Naming, Place, has_failed
 from tfl.engine.graph.tracer import Tracer
@@ -15,10 +12,9 @@ from tfl.engine.ops.arguments import CONVERTERS
 from tfl.engine.ops.registry import OPS
 from tfl.engine.ops.step import Variable
 from tfl.engine.program.dims import NotKnownYet, format_shape, is_symbolic, shapes_differ
-from tfl.engine.program.dtypes import Array, dtype_name
+from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.program.errors import OpError
 from tfl.graphio.diagnostics import Diagnostic, Location, TflError
-from tfl.graphio.files import confined_path
 from tfl.graphio.limits import MAX_NODES
 from tfl.graphio.syntax.document import Document
 
@@ -32,18 +28,7 @@ class GiveUp(Exception):
 
 class GraphBuilder:
     def __init__(self, document: Document) -> None:
-        @functools.cache
-        def load_from(source: str, file: str, key: str | None) -> Array:
-            from tfl.graphio.data.tensors import read_constant
-
-            return read_constant(confined_path(file, Path(source).parent, document.roots), key)
-
-        def load(node: Node, file: str, key: str | None) -> Array:
-            if key in document.unsaved.get(file, ()):
-                return np.asarray(document.unsaved[file][key or ""])
-            return load_from(node.location.source.path if node.location else document.source.path, file, key)
-
-        self.graph = Graph(document, load)
+        self.graph = Graph(document, LoadedArrays(document))
         self.tracer = Tracer(self.graph)
         self.errors: list[Diagnostic] = document.errors[:MOST_ERRORS]
         self.reserved: set[str] = set()  # Names that definitions will take, which automatic names must avoid.

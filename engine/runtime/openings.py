@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tfl.engine.graph.nodes import Ref
 from tfl.engine.program.dims import Shape, dimension_name, is_symbolic
@@ -43,16 +43,7 @@ class Openings:
         shapes = {ref: value.shape for ref, value in feeds.items()}
         if opening is Opening.NONE:
             return trace(shapes), None
-        bind_dimensions(shapes, {})  # For its errors.
-        names = {ref: axis_names(ref, len(shape)) for ref, shape in shapes.items()}
-        values = {name: size for ref in shapes for name, size in zip(names[ref], shapes[ref], strict=True) if name}
-        self.varied.update(name for name, size in values.items() if self.first.setdefault(name, size) != size)
-        lengths = {name for ref in shapes if declared_shape(ref) is not None for name in names[ref][1:]}
-        wanted = values.keys() if opening is Opening.ALL else self.varied | lengths
-        # A size of 0 or 1 gets kernels of its own, since those have less to do.
-        sizes = {
-            name: dimension(name) for name in values if name in wanted and name not in self.fixed and values[name] > 1
-        }
+        names, values, sizes = self._first_try(shapes, opening)
         while sizes:
             assumptions = Assumptions(values)
             shapes_now = {
@@ -71,6 +62,30 @@ class Openings:
             self.fixed |= assumptions.fixed
             sizes = {name: size for name, size in sizes.items() if assumptions.fixed.isdisjoint(size.names)}
         return trace(shapes), None
+
+    def outline(self, feeds: Mapping[Ref, Array], opening: Opening) -> object:
+        """All that `traced` goes by, apart from the values of the sizes that it will try to leave open."""
+        shapes = {ref: value.shape for ref, value in feeds.items()}
+        if opening is Opening.NONE:
+            return list(shapes.values())
+        names, _, sizes = self._first_try(shapes, opening)
+        return [[sizes.get(*axis) for axis in zip(names[ref], shape, strict=True)] for ref, shape in shapes.items()]
+
+    def _first_try(
+        self, shapes: Mapping[Ref, Shape], opening: Opening
+    ) -> tuple[dict[Ref, list[str]], dict[str, int], dict[str, Any]]:
+        """The dimension of each axis, each dimension's value, and the open sizes."""
+        bind_dimensions(shapes, {})  # For its errors.
+        names = {ref: axis_names(ref, len(shape)) for ref, shape in shapes.items()}
+        values = {name: size for ref in shapes for name, size in zip(names[ref], shapes[ref], strict=True) if name}
+        self.varied.update(name for name, size in values.items() if self.first.setdefault(name, size) != size)
+        lengths = {name for ref in shapes if declared_shape(ref) is not None for name in names[ref][1:]}
+        wanted = values.keys() if opening is Opening.ALL else self.varied | lengths
+        # A size of 0 or 1 gets kernels of its own, since those have less to do.
+        sizes = {
+            name: dimension(name) for name in values if name in wanted and name not in self.fixed and values[name] > 1
+        }
+        return names, values, sizes
 
 
 def axis_names(ref: Ref, rank: int) -> list[str]:

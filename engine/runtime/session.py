@@ -26,6 +26,7 @@ from tfl.engine.runtime.partition import Placement, Plan, Variables
 from tfl.engine.runtime.signature import WHOLE, Share, Signature, Slot
 from tfl.engine.runtime.simplified_step import Simplified, simplified
 from tfl.engine.runtime.step_program import Lowered, Mode, lower
+from tfl.engine.runtime.traces import Traced, Traces
 from tfl.graphio.diagnostics import Diagnostic, TflError, byte_size
 
 _MOST_PLANS = 32
@@ -81,6 +82,7 @@ class Session:
         self.timings: list[Timing] | None = None  # Set it to a list to record every kernel's run.
         self.on_compile: Callable[[Plan], None] = lambda plan: None
         self.opening = Opening.NONE
+        self.traces = Traces()  # A placer, a plugin's kernels and `Mode.frozen` need the one that keeps nothing.
         self._kinds: dict[Hashable, _Kind] = {}
         # The step that was compiled last, until a step runs. Its variables' initial values need its trace.
         self._fresh: tuple[Prepared, Lowered] | None = None
@@ -118,9 +120,14 @@ class Session:
             self._choose_again(prepared)
         signature, plan = prepared.signature, prepared.plan
         fresh, self._fresh = self._fresh, None
-        if any(slot.name not in self.variables for slot in signature.read):
-            lowered = fresh[1] if fresh and fresh[0] is prepared else lower(self.graph, fetches, feeds, mode)[0]
-            self.initialize(lowered, [slot.name for slot in signature.read], feeds)
+        if missing := [slot.name for slot in signature.read if slot.name not in self.variables]:
+
+            def afresh() -> Traced:
+                lowered = fresh[1] if fresh and fresh[0] is prepared else lower(self.graph, fetches, feeds, mode)[0]
+                return self._initializer(lowered, missing)
+
+            key = (_key_of(fetches, feeds, mode), [fed.shape for fed in feeds.values()], missing, list(self.variables))
+            self._run_initializer(self.traces.found_or(key, by_name(feeds), afresh), feeds)
         for slot, origin in zip(signature.read, plan.variables.read.values(), strict=True):
             _require_fit(slot, origin, value := self.variables[slot.name])
             if isinstance(value, np.ndarray):
@@ -160,31 +167,41 @@ class Session:
         self._kinds.clear()
 
     def _compile(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode, openings: Openings) -> Prepared:
+        fresh: tuple[Program, Simplified] | None = None  # Unless the step is found in the cache.
+
         def trace(shapes: Mapping[Ref, Shape]) -> tuple[Program, Simplified]:
             lowered, program = lower(self.graph, fetches, feeds, mode, shapes)
             if (assumptions := current_assumptions()) and has_kernels(program):  # Plugins' kernels expect numbers.
                 assumptions.fixed.update(assumptions.values)
             return program, simplified(lowered, program, self.optimize)
 
+        def afresh() -> Traced:
+            nonlocal fresh
+            fresh, _ = openings.traced(trace, feeds, opening)
+            self._check_variables(fresh[1])
+            return _traced(fresh[1], openings)
+
         is_spread = self.placer or self.devices.world.size > 1 or mode.split_dimensions
-        (program, step), assumptions = openings.traced(trace, feeds, Opening.NONE if is_spread else self.opening)
-        self._check_variables(step)
+        opening = Opening.NONE if is_spread else self.opening
+        key = (_key_of(fetches, feeds, mode), openings.outline(feeds, opening), self.optimize)
+        step = self.traces.found_or((key, self.devices.host.memory_bytes), by_name(feeds), afresh)
+        openings.fixed |= step.fixed
         self.device, trial_seconds = self._choice(step, mode)
-        if self.placer:
-            self.placer.place(step)
+        if fresh and self.placer:
+            self.placer.place(fresh[1])
         placement = Placement(self.devices, self.device, self.device_of)
-        if has_kernels(program):
+        if fresh and has_kernels(program := fresh[0]):
             kinds = placement.kinds({instr.origin: None for instr in program.instrs})
-            step = simplified(step.lowered, use_kernels(program, kinds), self.optimize)
-        with assuming(assumptions):
+            step = _traced(simplified(fresh[1].lowered, use_kernels(program, kinds), self.optimize), openings)
+        with assuming(assumptions := step.signature.assumptions):
             prepared = Prepared(step.signature, Plan(step.program, placement, step.variables), trial_seconds)
-        self._fresh = None if assumptions else (prepared, step.lowered)
+        self._fresh = (prepared, fresh[1].lowered) if fresh and not assumptions else None
         return prepared
 
-    def _choice(self, step: Simplified, mode: Mode) -> Choice:
+    def _choice(self, step: Traced, mode: Mode) -> Choice:
         if self.device and any(isinstance(value, Resident) for value in self.variables.values()):
             return Choice(self.device)  # Or they would be copied to and fro.
-        trains = mode.training or any(variable.trainable for variable in step.lowered.written)
+        trains = mode.training or step.trains
         is_repeatable = trains or self.devices.world.size > 1
         steps = _LONG_JOB if self.expected_steps is None and is_repeatable else self.expected_steps
         assumptions = step.signature.assumptions
@@ -220,11 +237,17 @@ class Session:
                 raise error_at(variable.start.origin, message, "use a smaller shape", "memory")
 
     def initialize(self, lowered: Lowered, needed: Sequence[str], feeds: Mapping[Ref, Array]) -> None:
-        """Computes initial values on the host and as at step 0, so that they never depend on device or timing."""
-        if not (missing := [name for name in needed if name not in self.variables]):
-            return
+        if missing := [name for name in needed if name not in self.variables]:
+            self._run_initializer(self._initializer(lowered, missing), feeds)
+
+    def _initializer(self, lowered: Lowered, missing: Sequence[str]) -> Traced:
         program, signature = lowered.initializer(missing, self.variables)
-        plan = Plan(simplify(program), Placement(HostOnly(self.devices.host), self.devices.host, anywhere), Variables())
+        return Traced(simplify(program), signature)
+
+    def _run_initializer(self, initializer: Traced, feeds: Mapping[Ref, Array]) -> None:
+        """Computes initial values on the host and as at step 0, so that they never depend on device or timing."""
+        host, signature = self.devices.host, initializer.signature
+        plan = Plan(initializer.program, Placement(HostOnly(host), host, anywhere), Variables())
         known = self._on_host([slot.name for slot in signature.read])
         results = plan.run(signature.arguments(0, self.seed, WHOLE, by_name(feeds), known))
         _raise_failure(signature.failure(results, {}), ALONE)
@@ -281,6 +304,17 @@ def anywhere(origin: Origin | None) -> None:
 
 def by_name(feeds: Mapping[Ref, Array]) -> dict[str, Array]:
     return {ref.name: value for ref, value in feeds.items()}
+
+
+def _key_of(fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> object:
+    """A kind of step, in words that mean the same to another process."""
+    fed = [(ref.name, value.dtype) for ref, value in feeds.items()]
+    return [ref.name for ref in fetches], fed, mode._asdict() | {"frozen": None}
+
+
+def _traced(step: Simplified, openings: Openings) -> Traced:
+    trains = any(variable.trainable for variable in step.lowered.written)
+    return Traced(step.program, step.signature, step.variables, trains, frozenset(openings.fixed))
 
 
 def _require_fit(slot: Slot, origin: Origin | None, value: Stored) -> None:

@@ -1,0 +1,55 @@
+"""Keeps the steps that are traced from a cached graph, so that a later process need not trace them."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable, Mapping
+
+from tfl.devices.array_files import mapped_arrays, store_arrays
+from tfl.devices.cache import recall, remember
+from tfl.engine.graph.nodes import Graph
+from tfl.engine.program.dtypes import Array
+from tfl.engine.runtime.pickles import step_from_bytes, step_to_bytes
+from tfl.engine.runtime.signature import Signature
+from tfl.engine.runtime.traces import Traced, Traces
+
+_MOST_VARIANTS = 32  # Under one key.
+
+
+class TraceCache(Traces):
+    """A key's entry lists its steps' names and the feeds that each holds for, so that only one step is read."""
+
+    def __init__(self, graph: Graph, token: str) -> None:
+        self.graph, self.token = graph, token
+
+    def found_or(self, key: object, feeds: Mapping[str, Array], afresh: Callable[[], Traced]) -> Traced:
+        index = repr((self.token, key))
+        variants: list[tuple[str, Signature]] = pickle.loads(stored) if (stored := recall("trace", index)) else []
+        for name, guard in reversed(variants):
+            if (sizes := guard.sizes_for(feeds)) is not None and (step := self._read(name)):
+                if assumptions := step.signature.assumptions:  # What compiling concludes must hold for these feeds.
+                    assumptions.values = {**assumptions.values, **sizes}
+                return step
+        step = afresh()
+        if not self._write(name := os.urandom(16).hex(), step):
+            return step
+        guard = step.signature._replace(read=(), written=(), failures=())
+        remember("trace", index, pickle.dumps([*variants[-_MOST_VARIANTS:], (name, guard)]))
+        return self._read(name) or step  # That copy shares its weights with other steps.
+
+    def _read(self, name: str) -> Traced | None:
+        if (stored := recall("trace", name)) is None:
+            return None
+        data, places = pickle.loads(stored)
+        arrays = mapped_arrays(places)
+        return None if arrays is None else step_from_bytes(data, arrays, self.graph)
+
+    def _write(self, name: str, step: Traced) -> bool:
+        try:
+            data, arrays = step_to_bytes(step, self.graph)
+        except (pickle.PicklingError, AttributeError, TypeError, RecursionError):  # It holds a function, say.
+            return False
+        if (places := store_arrays(arrays)) is not None:
+            remember("trace", name, pickle.dumps((data, places)))
+        return places is not None
