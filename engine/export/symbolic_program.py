@@ -75,6 +75,8 @@ def _trace(session: Session, refs: dict[str, Ref], sizes: Mapping[str, int], def
         for name, ref in refs.items():
             with on_behalf_of(ref.node):
                 results |= _named_results(tracer, name, ref, refused)
+    if undecided := [node for node in step.inquiry.undecided if not _is_ruled_out(node)]:
+        raise _refusal(refused | {"have a size that the data decides": undecided})
     placeholders = {tensor: node for tensor, node in step.unfed.items() if isinstance(node, Node)}
     placeholders |= {tensor: ref.node for ref, tensor in optional.items()}
     inputs = sorted(placeholders, key=lambda tensor: placeholders[tensor].order)
@@ -117,7 +119,7 @@ def _trace_nodes(tracer: Tracer, fetches: list[Ref], refused: Refused) -> None:
         is_first_unknown = tracer.trace(node) is UNKNOWN and not any(
             tracer.values[other] is UNKNOWN for other in dependencies(node, tracer.fed)
         )
-        if node.body and node.body.is_dead:
+        if _is_ruled_out(node):
             continue
         if is_first_unknown:
             refused["have no shape" if node.op.name == "placeholder" else _UNSIZED].append(node)
@@ -125,6 +127,10 @@ def _trace_nodes(tracer: Tracer, fetches: list[Ref], refused: Refused) -> None:
             refused["write a variable"].append(node)
         elif node in running and node.op.name == "global_step":
             refused[_COUNTING].append(node)
+
+
+def _is_ruled_out(node: Origin) -> bool:
+    return isinstance(node, Node) and node.body is not None and node.body.is_dead
 
 
 def _flattened(name: str, value: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import ChainMap
-from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from tfl.engine.graph.nodes import UNKNOWN, Body, Dimension, Graph, Node, Ref, Value, error_at, in_order, refs_in
@@ -14,11 +14,12 @@ from tfl.engine.ops.checks import fail_if_narrowed, fail_unless_finite, is_open_
 from tfl.engine.ops.kernels import mark_kernels
 from tfl.engine.ops.step import Step, Variable, Writes, active_step, merge_writes
 from tfl.engine.program.checks import current_checks
-from tfl.engine.program.dims import NotKnownYet, format_shape, is_symbolic, multiple_of
+from tfl.engine.program.dims import NotKnownYet, Shape, format_shape, is_symbolic, multiple_of
 from tfl.engine.program.elementwise import identity, settle
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Tensor, current_origin, next_serial, on_behalf_of
 from tfl.engine.program.open_sizes import is_open
+from tfl.engine.program.static_values import constant_value
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.limits import MAX_RANK
 
@@ -34,7 +35,7 @@ _WORK_A_TRACE = 80  # What tracing a node of a loop's body again counts for.
 class Tracer:
     def __init__(self, graph: Graph, **step: Any) -> None:
         self.step = Step(lambda file, key: graph.load(self._node(), file, key), **step)
-        self.nodes = graph.nodes
+        self.nodes, self.structural = graph.nodes, graph.structural
         self.traces = 0
         self.values: MutableMapping[Node, Any] = {}
         self.seen: MutableMapping[Node, Writes] = {}
@@ -66,8 +67,10 @@ class Tracer:
             for other in self._predecessors(node):
                 step.seen = merge_writes(step.seen, self.seen.get(other, {}))
         step.batch_axes = self._batch_axes(node) if self.split_dimensions else {}
+        step.inquiry.counts.pop(node.name, None)
         current_origin.set(node)
         try:
+            self.wait_for([*(ref.node for ref in node.after), *node.follows])
             result = self._apply(node)
         except NotKnownYet:
             result = UNKNOWN
@@ -89,6 +92,11 @@ class Tracer:
         if step.seen:
             self.seen[node] = step.seen
         return result
+
+    def wait_for(self, nodes: Iterable[Node]) -> None:
+        """What must follow a node that is put off until a later stage is put off too."""
+        if self.step.inquiry.pending and any(self.values.get(node) is UNKNOWN for node in nodes):
+            raise NotKnownYet
 
     def _predecessors(self, node: Node) -> Iterable[Node]:
         """The nodes whose writes `node` sees. For a loop or cond, those that its bodies use from outside."""
@@ -209,6 +217,10 @@ def _floats(value: Any) -> list[Tensor]:
     return [tensor] if is_float and (tensor := to_tensor(value)).dtype.kind == "f" else []
 
 
+def _is_fixed_number(result: object) -> bool:
+    return isinstance(result, Tensor) and result.rank == 0 and constant_value(result) is not None
+
+
 def _is_inside(node: Node, control: Node) -> bool:
     return node.body is not None and node.body is not control.body and node.body.is_within(control.body)
 
@@ -222,6 +234,27 @@ class _BodyCall:
 
     def returns_list(self) -> bool:
         return isinstance(self.body.result, list)
+
+    def check_again(self, shapes: Sequence[Shape]) -> None:
+        """The optimizer would otherwise take the first iteration's sizes for those of all."""
+        tracer, control = self.tracer, current_origin.get()
+        if tracer.step.training is not None or isinstance(tracer.values, ChainMap) or tracer.running:
+            return
+        stand_ins = [ref.node for ref in refs_in(self.body.parameters)]
+        if len(stand_ins) != len(shapes):  # A list of literals stands for one tensor.
+            shapes = [shapes[0][1:]] * len(stand_ins)
+        for node, shape in zip(stand_ins, shapes, strict=True):
+            node.result = tracer.values[node] = Tensor(node.result.dtype, shape, node.result.weak)
+        seen = tracer.step.seen
+        for node in tracer.nodes:
+            if node.body and node.body.is_within(self.body) and node not in stand_ins:
+                was_fixed = _is_fixed_number(node.result)
+                node.result = tracer.trace(node)
+                if was_fixed and node in tracer.structural and not _is_fixed_number(node.result):
+                    message = f"{node.label} decides what is built, and changes as the loop's state grows"
+                    raise error_at(node, message, "to choose while running, use where or cond", "not-static")
+        tracer.step.seen = seen
+        current_origin.set(control)
 
     def __call__(self, *arguments: Tensors) -> Tensors:
         tracer, step, body = self.tracer, self.tracer.step, self.body
@@ -237,6 +270,7 @@ class _BodyCall:
                 node for node in body.updates if node in tracer.running
             ]
             self._trace(roots, given, before)
+            tracer.wait_for(roots)
             step.seen = before
             for root in roots:
                 step.seen = merge_writes(step.seen, tracer.seen.get(root, {}))

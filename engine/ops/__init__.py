@@ -11,6 +11,8 @@ from tfl.engine.ops import (  # noqa: F401  In the order of the reference.
     shapes,
     indexing,
     scatter,
+    selections,
+    segment_sums,
     linear_algebra,
     networks,
     convolutions,

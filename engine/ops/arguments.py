@@ -1,7 +1,8 @@
 """How an op's arguments are read, by the annotations on its parameters.
 
 An argument arrives as a literal, a Tensor, a Variable or a list of those. Parameters that fix a shape (`int`,
-`Ints`, ...) get numbers, computed from constants, shapes and feeds while the program is built.
+`Ints`, ...) get numbers, computed from constants, shapes and feeds while the program is built. Those that are
+sizes may also come from an earlier stage of the step: see `inquiry.py`.
 """
 
 from __future__ import annotations
@@ -11,21 +12,25 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tfl.engine.ops.questions import decided_integers, each
 from tfl.engine.ops.step import Variable, current_step
 from tfl.engine.program import primitives as p
-from tfl.engine.program.dims import is_negative, is_symbolic, shapes_differ
+from tfl.engine.program.dims import Shape, is_negative, is_symbolic, shapes_differ
 from tfl.engine.program.dtypes import DTYPES, FLOAT64, INT64, STRING, UINT64
 from tfl.engine.program.elementwise import literal, same_type
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Known, Tensor, ancestors, constant
-from tfl.engine.program.open_sizes import is_open
+from tfl.engine.program.open_sizes import is_open, typical
 from tfl.engine.program.static_values import MOST_FOLDED, evaluate
 from tfl.graphio.diagnostics import suggest
 from tfl.graphio.limits import MAX_RANK
 
 Ints = Sequence[int]  # One integer stands for a list of one.
+# The data may decide the next four.
+Lengths = Sequence[int]  # As `Ints`.
 Sizes = Sequence[int]  # Likewise, and none is negative.
 Size = int
+Amounts = Any  # An integer, or nested lists of them.
 Static = Any  # A number, a word or nested lists.
 Dimensions = Sequence[Any]  # A placeholder's shape: sizes, names and nulls.
 Tensors = Tensor | list[Tensor]
@@ -40,6 +45,7 @@ Rounding = str
 Combiner = str
 OptimizerName = str
 Word = Any  # A word if it is no node.
+_Converter = Callable[[Any, str], Any]
 
 
 class Body(Protocol):
@@ -48,6 +54,9 @@ class Body(Protocol):
     def __call__(self, *arguments: Tensors) -> Tensors: ...
 
     def returns_list(self) -> bool: ...
+
+    def check_again(self, shapes: Sequence[Shape]) -> None:
+        """Tells a graph that is being checked that a loop's state has these shapes, rather than its initial ones."""
 
 
 # Parameters of these kinds take one of a few words, in any letter case.
@@ -144,12 +153,27 @@ def to_static(value: Any, name: str) -> Any:
         return value
     array = evaluate(tensor := to_tensor(value))
     if array is None and tensor.known != Known.WHEN_RUN:
-        fits = all(instr.output.size <= MOST_FOLDED for instr in ancestors([tensor]))
-        require(fits, f"takes {name} from a constant past the limit of {MOST_FOLDED:,} elements, too large to fold")
+        _require_foldable(tensor, name)
     if array is None:
         help = "it may depend on constants, shapes and feeds, but not on variables, randomness, the step or a loop"
         raise OpError(f"needs to know {name} before the step runs", help=help, code="argument")
     return array.tolist()
+
+
+def _require_foldable(tensor: Tensor, name: str) -> None:
+    fits = all(typical(instr.output.size) <= MOST_FOLDED for instr in ancestors([tensor]))
+    require(fits, f"takes {name} from a constant past the limit of {MOST_FOLDED:,} elements, too large to fold")
+
+
+def to_amounts(value: Any, name: str) -> Any:
+    """As `to_static`, but integers may be ones that the data decides."""
+    if isinstance(value, list):
+        return each(lambda item: to_amounts(item, name), value)
+    if not isinstance(value, Tensor | Variable) or (tensor := to_tensor(value)).dtype.kind not in "iu":
+        return to_static(value, name)
+    if tensor.known == Known.ALWAYS and evaluate(tensor) is None:
+        _require_foldable(tensor, name)
+    return decided_integers(tensor).tolist()
 
 
 def _wrong(name: str, expected: str, value: Any) -> OpError:
@@ -166,22 +190,26 @@ def to_int(value: Any, name: str) -> Any:
     return value
 
 
+def to_length(value: Any, name: str) -> Any:
+    return to_int(to_amounts(value, name), name)
+
+
 def to_size(value: Any, name: str) -> Any:
-    size = to_int(value, name)
+    size = to_length(value, name)
     if is_negative(size):
         raise _wrong(name, "a size of 0 or more", size)
     return size
 
 
-def _each(convert: Callable[[Any, str], Any]) -> Callable[[Any, str], tuple[Any, ...]]:
+def _listed(convert: _Converter, read: _Converter = to_static) -> _Converter:
     def convert_all(value: Any, name: str) -> tuple[Any, ...]:
-        value = to_static(value, name)
+        value = read(value, name)
         return tuple(convert(item, name) for item in (value if isinstance(value, list) else [value]))
 
     return convert_all
 
 
-def _instance(expected: str, *types: type) -> Callable[[Any, str], Any]:
+def _instance(expected: str, *types: type) -> _Converter:
     def convert(value: Any, name: str) -> Any:
         value = to_static(value, name)
         if type(value) not in types and not (float in types and (is_symbolic(value) or is_open(value))):
@@ -191,7 +219,7 @@ def _instance(expected: str, *types: type) -> Callable[[Any, str], Any]:
     return convert
 
 
-def _word(kind: str) -> Callable[[Any, str], Any]:
+def _word(kind: str) -> _Converter:
     def convert(value: Any, name: str) -> Any:
         value = to_static(value, name)
         if kind == "Padding" and isinstance(value, list):
@@ -211,7 +239,7 @@ def _variable(value: Any, name: str) -> Variable:
     return value
 
 
-CONVERTERS: dict[str, Callable[[Any, str], Any]] = {
+CONVERTERS: dict[str, _Converter] = {
     **dict.fromkeys(("Tensor", "Operand"), to_tensor),
     **dict.fromkeys(("Raw", "Body"), lambda value, name: value),
     **dict.fromkeys(("Static", "Word"), to_static),
@@ -221,9 +249,11 @@ CONVERTERS: dict[str, Callable[[Any, str], Any]] = {
     "Variable": _variable,
     "int": to_int,
     "Size": to_size,
-    "Ints": _each(to_int),
-    "Sizes": _each(to_size),
-    "Dimensions": _each(lambda item, name: item if item is None or isinstance(item, str) else to_size(item, name)),
+    "Amounts": to_amounts,
+    "Ints": _listed(to_int),
+    "Lengths": _listed(to_int, to_amounts),
+    "Sizes": _listed(to_size, to_amounts),
+    "Dimensions": _listed(lambda item, name: item if item is None or isinstance(item, str) else to_size(item, name)),
     "float": _instance("a number", float, int),
     "bool": _instance("true or false", bool),
     "str": _instance("text", str),

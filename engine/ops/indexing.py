@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
-from tfl.engine.ops.arguments import Ints, Raw, Sizes, to_int, to_static, to_tensor
+from tfl.engine.ops.arguments import Lengths, Raw, Sizes, to_int, to_length, to_tensor
+from tfl.engine.ops.questions import each
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import DETAIL, check_range, fail_if
@@ -22,7 +21,7 @@ from tfl.engine.program.dims import (
     shapes_differ,
 )
 from tfl.engine.program.dtypes import INT32, INT64, INTEGERS, NUMBERS, NUMBERS_OR_BOOLEANS
-from tfl.engine.program.elementwise import broadcast_shape, cast, not_equal, select, settle, typed
+from tfl.engine.program.elementwise import broadcast_shape, cast, select, settle, typed
 from tfl.engine.program.errors import OpError, normalize_axis, require, require_family
 from tfl.engine.program.ir import Known, Tensor, constant
 from tfl.engine.program.open_sizes import is_open
@@ -77,9 +76,10 @@ def index(x: Raw, *keys: Raw) -> Tensor | list[Tensor]:
 
 
 def _bounds(key: slice) -> list[Any]:
-    bounds = [None if bound is None else to_int(bound, "a slice's bound") for bound in (key.start, key.stop, key.step)]
-    require(bounds[2] != 0, "cannot take a step of 0")
-    return bounds
+    ends = each(lambda bound: None if bound is None else to_length(bound, "a slice's bound"), (key.start, key.stop))
+    step = None if key.step is None else to_int(key.step, "a slice's bound")
+    require(step != 0, "cannot take a step of 0")
+    return [*ends, step]
 
 
 def _position(index: int, length: int, what: str) -> int:
@@ -130,7 +130,7 @@ def _from_start(bound: int, length: int) -> int:
 
 
 @op(adapts=True)
-def slice_(input_: Tensor, begin: Tensor, size: Ints) -> Tensor:
+def slice_(input_: Tensor, begin: Tensor, size: Lengths) -> Tensor:
     """The block of `size` that starts at `begin`. A size of -1 runs to the end. `begin` may vary by step."""
     begin = as_indices(begin)
     require(
@@ -145,7 +145,7 @@ def slice_(input_: Tensor, begin: Tensor, size: Ints) -> Tensor:
             input_,
         )
         if start.known == Known.ALWAYS or count == -1:
-            first = to_int(start, "begin")
+            first = to_length(start, "begin")
             count = length - first if count == -1 else count
             fits = not any(map(is_negative, (first, count, length - first - count)))
             require(fits, f"cannot take {count} from {first} along axis {axis}", input_)
@@ -235,14 +235,6 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Sizes) -> Tensor:
     updates = settle(typed(updates, NUMBERS))
     rows = rows_to_update(Tensor(updates.dtype, tuple(shape)), indices, updates)
     return p.reshape(p.scatter_add(updates, rows, math.prod(shape[: indices.shape[-1]])), shape)
-
-
-@op
-def nonzero(x: Tensor) -> Tensor:
-    """The coordinates of the elements that are not 0, a row for each. Since `x` decides a shape, it may depend on
-    constants, shapes and feeds only, and a step is compiled for each value of those feeds."""
-    found = np.array(to_static(not_equal(typed(x, NUMBERS_OR_BOOLEANS), 0), "x"), bool).reshape(x.shape)
-    return constant(np.argwhere(found), INT64)
 
 
 @op

@@ -6,7 +6,19 @@ import math
 
 import numpy as np
 
-from tfl.engine.ops.arguments import Ints, PadMode, Raw, Size, Sizes, Static, stack_tensors, to_int, to_size
+from tfl.engine.ops.arguments import (
+    Amounts,
+    Ints,
+    Lengths,
+    PadMode,
+    Raw,
+    Size,
+    Sizes,
+    Static,
+    stack_tensors,
+    to_int,
+    to_size,
+)
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import differ, format_shape, is_negative, is_symbolic, shapes_differ
@@ -49,7 +61,7 @@ def _fill_in(sizes: Ints, remaining: int | None) -> list[int]:
 
 
 @op(adapts=True)
-def reshape(tensor: Tensor, shape: Ints, *, copy_zeros: bool = False) -> Tensor:
+def reshape(tensor: Tensor, shape: Lengths, *, copy_zeros: bool = False) -> Tensor:
     """The same elements in another shape. One size may be -1, and is worked out. With `copy_zeros`, a 0 stands for
     the size that the axis has."""
     if copy_zeros:
@@ -159,7 +171,7 @@ def _split(value: Tensor, count: int, size: int, axis: int) -> list[Tensor]:
 
 
 @op(adapts=True)
-def split(value: Tensor, num_or_size_splits: Static, axis: int = 0) -> list[Tensor]:
+def split(value: Tensor, num_or_size_splits: Amounts, axis: int = 0) -> list[Tensor]:
     """Cuts into a number of equal parts, or into parts of the listed sizes, one of which may be -1."""
     axis = normalize_axis(axis, value)
     length = value.shape[axis]
@@ -181,7 +193,7 @@ def padding_pairs(paddings: Static, x: Tensor) -> list[tuple[int, int]]:
 
 
 @op
-def pad(tensor: Tensor, paddings: Static, mode: PadMode = "CONSTANT", constant_values: Tensor | None = None) -> Tensor:
+def pad(tensor: Tensor, paddings: Amounts, mode: PadMode = "CONSTANT", constant_values: Tensor | None = None) -> Tensor:
     """Adds [before, after] elements to each axis: a `CONSTANT` (0 by default), a mirror image without or with
     the edge (`REFLECT`, `SYMMETRIC`), copies of the `EDGE`, or the other end (`WRAP`)."""
     pairs = padding_pairs(paddings, tensor)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from tfl.engine.ops.arguments import Dimensions, Size, Sizes, to_static
+from tfl.engine.ops.arguments import Dimensions, Size, Sizes, to_size
+from tfl.engine.ops.questions import folded
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.step import current_step
 from tfl.engine.program import dims
 from tfl.engine.program import primitives as p
+from tfl.engine.program.checks import DETAIL, fail_if
 from tfl.engine.program.dtypes import (
     BOOL,
     FLOAT32,
@@ -23,9 +26,22 @@ from tfl.engine.program.dtypes import (
     index_type,
     lowest,
 )
-from tfl.engine.program.elementwise import adapt, cast, equal, same_type, select, settle, settled_type
+from tfl.engine.program.elementwise import (
+    adapt,
+    cast,
+    elementwise,
+    equal,
+    is_finite,
+    literal,
+    not_equal,
+    same_type,
+    select,
+    settle,
+    settled_type,
+)
 from tfl.engine.program.errors import normalize_axis, require, require_family
 from tfl.engine.program.ir import Known, Operand, Tensor, constant
+from tfl.engine.program.static_values import constant_value
 
 FAMILY = "Sources"
 
@@ -134,22 +150,45 @@ def range_(start: Tensor, limit: Tensor | None = None, delta: Operand = 1, dtype
     first, last, stride = same_type(*((start, limit) if limit else (0, start)), delta, family=NUMBERS)
     for bound in (first, last, stride):
         require(bound.rank == 0, "needs scalars", bound)
-    low, high, step = (to_static(bound, "its length") for bound in (first, last, stride))
+    bounds: list[Any] = [None if (value := folded(x)) is None else value.tolist() for x in (first, last, stride)]
+    low, high, step = bounds
+    is_known = all(bound is not None for bound in bounds)
+    count = _count(low, high, step) if is_known else _decided_count(first, last, stride)
+    result = dtype or settled_type([first, last, stride])
+    require(result.kind in NUMBERS.kinds, "makes numbers only")
+    if result.kind in "iu" and is_known and not dims.is_symbolic(high - low) and not dims.is_symbolic(low) and count:
+        for end in (low, low + (count - 1) * step):
+            require(lowest(result) - 1 < end < highest(result) + 1, f"reaches {end}, which {result} cannot hold")
+    if result.kind in "iu" and not is_known and result != first.dtype:
+        ends = p.concat([p.reshape(x, (1,)) for x in (first, first + literal(count - 1) * stride)], 0)
+        wraps = not_equal(cast(cast(ends, result), INT64), cast(ends, INT64)) & (literal(count) > 0)
+        fail_if(wraps, f"range reaches {DETAIL}, which {result} cannot hold", ends)
+    wide = result if result.kind == first.dtype.kind == "f" else first.dtype
+    return cast(cast(first, wide) + p.iota(count, wide) * cast(stride, wide), result)
+
+
+def _count(low: Any, high: Any, step: Any) -> int:
     require(step != 0 and not any(isinstance(x, float) and not math.isfinite(x) for x in (low, high, step)),
             "needs finite bounds and a delta other than 0")  # fmt: skip
     if dims.is_symbolic(high - low):
-        count = dims.ceil_div(high - low, step) if step > 0 else dims.ceil_div(low - high, -step)
-    else:
-        require((high - low) * step >= 0, f"cannot get from {low} to {high} in steps of {step}")
-        require(abs(high - low) < 2**63 * abs(step), "makes more numbers than the limit of 2 ** 63")
-        count = -((low - high) // step) if first.dtype.kind != "f" else math.ceil((high - low) / step)
-    result = dtype or settled_type([first, last, stride])
-    require(result.kind in NUMBERS.kinds, "makes numbers only")
-    if result.kind in "iu" and not dims.is_symbolic(high - low) and not dims.is_symbolic(low) and count:
-        for end in (low, low + (count - 1) * step):
-            require(lowest(result) - 1 < end < highest(result) + 1, f"reaches {end}, which {result} cannot hold")
-    wide = result if result.kind == first.dtype.kind == "f" else first.dtype
-    return cast(cast(first, wide) + p.iota(count, wide) * cast(stride, wide), result)
+        return dims.ceil_div(high - low, step) if step > 0 else dims.ceil_div(low - high, -step)
+    require((high - low) * step >= 0, f"cannot get from {low} to {high} in steps of {step}")
+    require(abs(high - low) < 2**63 * abs(step), "makes more numbers than the limit of 2 ** 63")
+    count: int = math.ceil((high - low) / step) if isinstance(step, float) else -((low - high) // step)
+    return count
+
+
+def _decided_count(first: Tensor, last: Tensor, stride: Tensor) -> int:
+    wide = FLOAT64 if first.dtype.kind == "f" else INT64
+    distance, step = cast(last, wide) - cast(first, wide), cast(stride, wide)
+    is_unit = (known := constant_value(stride)) is not None and bool(known == 1)
+    if wide == FLOAT64:
+        fail_if(~(is_finite(distance) & is_finite(step)), "range needs finite bounds")
+    fail_if(equal(step, 0), "range needs a delta other than 0")
+    fail_if(elementwise("sign", distance) * step < 0, "range cannot get to its limit in steps of this sign")
+    # Without the division, `range(n)` has the very size that `n` has elsewhere.
+    count: int = to_size(cast(distance if is_unit and wide == INT64 else -(-distance // step), INT64), "its length")
+    return count
 
 
 @op

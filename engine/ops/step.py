@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tfl.engine.ops.inquiry import Inquiry
 from tfl.engine.ops.replicas import Replicas
 from tfl.engine.program.dims import NotKnownYet, is_symbolic, symbol
 from tfl.engine.program.dtypes import FLOAT64, INT64, UINT32, Array
@@ -61,6 +62,7 @@ class Step:
     share: Tensor = field(default_factory=lambda: Tensor(UINT32, (2,)))
     weight: Tensor = field(default_factory=lambda: Tensor(FLOAT64, ()))
     replicas: Replicas | None = None  # Set if other ranks compute the other parts.
+    inquiry: Inquiry = field(default_factory=Inquiry)
 
     variables: dict[str, Variable] = field(default_factory=dict)
     unfed: dict[Tensor, Origin] = field(default_factory=dict)

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from tfl.engine.program.open_sizes import current_assumptions, names_in, surely_at_most
+from tfl.engine.program.open_sizes import OpenSize, current_assumptions, names_in, surely_at_most
 
 Shape = tuple[int, ...]
 _Terms = dict[tuple[str, ...], int]  # A polynomial: each product of names has a coefficient.
@@ -124,6 +124,8 @@ def anonymous(owner: str, axis: int) -> Any:
 def _terms(size: Any) -> _Terms:
     if isinstance(size, Sym):
         return size.terms
+    if isinstance(size, OpenSize):  # Nothing symbolic is ever run, so there is no need to fix it.
+        return {(size.text,): 1}
     if isinstance(size, float):
         raise NotKnownYet
     return {(): operator.index(size)}
@@ -164,6 +166,15 @@ def dimension_name(size: object) -> str | None:
 def differ(a: int, b: int) -> bool:
     """Whether two sizes are unequal whatever is fed."""
     return is_symbolic(a) == is_symbolic(b) and a != b and not is_symbolic(a - b)
+
+
+def may_be_same(before: int, after: int) -> bool:
+    """Whether a size that a loop's body gives back can be taken for the one that it was given. A symbolic one can
+    unless arithmetic has changed it, since two placeholders may name one size differently."""
+    if not is_symbolic(before) or before == after:
+        return before == after
+    name = after.name if isinstance(after, Sym) else "a number"
+    return name is not None and (not isinstance(name, Formula) or name.function == "broadcast")
 
 
 def shapes_differ(a: Shape, b: Shape) -> bool:

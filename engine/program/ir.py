@@ -16,7 +16,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 
-from tfl.engine.program.dims import Shape, format_shape
+from tfl.engine.program.dims import Shape, format_shape, is_symbolic
 from tfl.engine.program.dtypes import Array, DType, dtype_name
 from tfl.engine.program.open_sizes import names_in
 from tfl.engine.program.traits import Primitive, primitive
@@ -106,6 +106,12 @@ class Tensor:
 
     def __invert__(self) -> Tensor:
         return Tensor.elementwise("not", self)
+
+
+def has_symbolic_size(tensor: Tensor) -> bool:
+    """In its shape, or as an element."""
+    held = tensor.value.flat if tensor.value is not None and tensor.value.dtype == object else ()
+    return any(map(is_symbolic, (*tensor.shape, *held)))
 
 
 Operand = Tensor | float

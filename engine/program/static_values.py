@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfl.engine.program.dims import NotKnownYet, at_least, is_symbolic, never_negative
-from tfl.engine.program.dtypes import Array, highest, lowest
-from tfl.engine.program.ir import Instr, Known, Tensor, ancestors
+from tfl.engine.program.dims import NotKnownYet, anonymous, at_least, is_symbolic, never_negative
+from tfl.engine.program.dtypes import INT32, INT64, Array, highest, lowest
+from tfl.engine.program.ir import Instr, Known, Tensor, ancestors, next_serial
 from tfl.engine.program.open_sizes import current_assumptions, is_open, names_in, typical
 from tfl.engine.program.reference import REFERENCE, kernel_for
 
@@ -20,6 +21,8 @@ _SYMBOLIC = frozenset({
     "add", "subtract", "multiply", "negative", "floordiv", "floormod", "select", "reduce", "identity",
     "stop_gradient", "reshape", "transpose", "broadcast", "slice", "concat", "split", "take",
 })  # fmt: skip
+_TRANSPARENT = {*_SYMBOLIC, "cast"} - {"select", "take", "reduce", "floordiv", "floormod"}
+_MOST_FORMULAS = 64  # A list of sizes is no longer than this.
 
 
 def _less(a: Any, b: Any) -> bool:
@@ -88,13 +91,49 @@ def _value(tensor: Tensor) -> Array:
     return fed.values[tensor]
 
 
-def constant_value(tensor: Tensor) -> Array | None:
-    """The value of a tensor that is the same whatever is fed, or None."""
+def plain_value(tensor: Tensor) -> Array | None:
+    """Its value if that can be had now, in plain numbers and without fixing a size."""
     try:
-        value = evaluate(tensor, may_fix_sizes=False) if tensor.known == Known.ALWAYS else None
+        value = evaluate(tensor, may_fix_sizes=False)
     except NotKnownYet:
         return None
     return None if value is None or value.dtype == object else value
+
+
+def constant_value(tensor: Tensor) -> Array | None:
+    """The value of a tensor that is the same whatever is fed, or None."""
+    return plain_value(tensor) if tensor.known == Known.ALWAYS else None
+
+
+class _Opaque:
+    """The tensors that `formulas_of` does not look behind."""
+
+    def __contains__(self, tensor: Any) -> bool:
+        if tensor.known == Known.ALWAYS or tensor.prim not in _TRANSPARENT:
+            return True
+        return not all(
+            x.dtype in (INT32, INT64) and type(x.size) is int and x.size <= _MOST_FORMULAS
+            for x in (tensor, *tensor.producer.inputs)
+        )
+
+
+def formulas_of(tensor: Tensor, unknowns: dict[Tensor, Array]) -> Array:
+    """A few integers, written in sizes and in a symbol for each element that only a step can compute. `unknowns`
+    remembers those symbols."""
+    values: dict[Tensor, Array] = {}
+
+    def value_of(x: Tensor) -> Array:
+        if x not in values and x.known == Known.ALWAYS and (value := evaluate(x)) is not None:
+            return value.astype(object)
+        if x not in values and x not in unknowns:
+            owner, shape = str(next_serial()), tuple(map(int, x.shape))
+            unknowns[x] = np.array([anonymous(owner, i) for i in range(math.prod(shape))], object).reshape(shape)
+        return values[x] if x in values else unknowns[x]
+
+    for instr in ancestors([tensor], _Opaque()):
+        results = _run_symbolic(instr, list(map(value_of, instr.inputs)))
+        values |= {output: result.astype(object) for output, result in zip(instr.outputs, results, strict=True)}
+    return value_of(tensor)
 
 
 def is_sizes(tensor: Tensor) -> bool:

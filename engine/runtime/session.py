@@ -15,7 +15,7 @@ from tfl.engine.graph.nodes import Graph, Ref, asked_device, error_at
 from tfl.engine.ops.kernels import has_kernels, use_kernels
 from tfl.engine.program.dims import Shape, format_shape, is_symbolic
 from tfl.engine.program.dtypes import Array, dtype_name
-from tfl.engine.program.ir import Origin, Program
+from tfl.engine.program.ir import Known, Origin, Program
 from tfl.engine.program.open_sizes import assuming, current_assumptions
 from tfl.engine.program.simplify import simplify
 from tfl.engine.program.world import ALONE, World
@@ -115,6 +115,20 @@ class Session:
         for ref, fed in feeds.items() if mode.check_numerics else ():
             if fed.dtype.kind == "f" and not np.isfinite(fed).all():
                 raise error_at(ref.node, f"{ref.name}: it was fed NaN or an infinity", code="not-finite")
+        while True:
+            signature, results = self._run_stage(fetches, feeds, mode, share)
+            if signature.interlude is None:
+                break
+            feeds, facts = signature.interlude.next_stage(signature.fetches(results), feeds, mode.facts)
+            mode = mode._replace(facts=facts)
+        if commit:
+            self.variables.update(signature.writes(results))
+        return signature.fetches(results)
+
+    def _run_stage(
+        self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode, share: Share
+    ) -> tuple[Signature, list[Stored]]:
+        """Most steps are one stage."""
         prepared = self.prepare(fetches, feeds, mode)
         if prepared.trial_seconds < 0:
             self._choose_again(prepared)
@@ -137,9 +151,7 @@ class Session:
         results = plan.run(arguments, self.timings)
         prepared.trial_seconds -= time.perf_counter() - start
         _raise_failure(signature.failure(results, plan.sizes), mode.replicas or ALONE)
-        if commit:
-            self.variables.update(signature.writes(results))
-        return signature.fetches(results)
+        return signature, results
 
     def prepare(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode = _USUAL) -> Prepared:
         key = (mode, len(fetches), *fetches, *[(ref, value.ndim, value.dtype) for ref, value in feeds.items()])
@@ -153,7 +165,7 @@ class Session:
         if prepared is None:
             prepared = self._compile(fetches, feeds, mode, kind.openings)
             kind.steps = [*kind.steps[-_MOST_PLANS:], prepared]
-            if len(self._kinds) > _MOST_PLANS:
+            if len(self._kinds) > _MOST_PLANS + 2 * len(mode.facts):  # All the stages of a step must fit.
                 del self._kinds[next(iter(self._kinds))]
         start = time.perf_counter()
         prepared.plan.resize(prepared.signature.sizes_for(named) or {})
@@ -170,7 +182,7 @@ class Session:
         fresh: tuple[Program, Simplified] | None = None  # Unless the step is found in the cache.
 
         def trace(shapes: Mapping[Ref, Shape]) -> tuple[Program, Simplified]:
-            lowered, program = lower(self.graph, fetches, feeds, mode, shapes)
+            lowered, program = lower(self.graph, fetches, feeds, mode, shapes, asks_from)
             if (assumptions := current_assumptions()) and has_kernels(program):  # Plugins' kernels expect numbers.
                 assumptions.fixed.update(assumptions.values)
             return program, simplified(lowered, program, self.optimize)
@@ -181,9 +193,11 @@ class Session:
             self._check_variables(fresh[1])
             return _traced(fresh[1], openings)
 
-        is_spread = self.placer or self.devices.world.size > 1 or mode.split_dimensions
-        opening = Opening.NONE if is_spread else self.opening
-        key = (_key_of(fetches, feeds, mode), openings.outline(feeds, opening), self.optimize)
+        opening = Opening.NONE if mode.split_dimensions else self.opening
+        opening = Opening.NEVER if self.placer or self.devices.world.size > 1 else opening
+        # A size that is fed is compiled in only for a single step, where that saves a stage.
+        asks_from = Known.WHEN_RUN if self.expected_steps == 1 and self.opening is Opening.NONE else Known.WHEN_FED
+        key = (_key_of(fetches, feeds, mode), openings.outline(feeds, opening), self.optimize, asks_from)
         step = self.traces.found_or((key, self.devices.host.memory_bytes), by_name(feeds), afresh)
         openings.fixed |= step.fixed
         self.device, trial_seconds = self._choice(step, mode)
@@ -273,10 +287,10 @@ class Session:
 
     def _try_to_initialize(self, variables: list[Ref]) -> bool:
         try:
-            lowered, _ = lower(self.graph, variables, {}, _USUAL)
+            lowered, _ = lower(self.graph, variables, {}, _USUAL, asks_from=None)
             self.initialize(lowered, [variable.name for variable in lowered.read], {})
         except TflError as error:
-            if error.first.code not in ("missing-feed", "uninitialized"):
+            if error.first.code not in ("missing-feed", "uninitialized", "unsupported"):
                 raise
             return False
         return True

@@ -14,6 +14,7 @@ from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import INT64, UINT32, Array, DType
 from tfl.engine.program.open_sizes import Assumptions, dimension_in, value_of
 from tfl.engine.runtime.device import Stored, to_host
+from tfl.engine.runtime.stages import Interlude
 from tfl.graphio.diagnostics import Diagnostic
 
 SETTINGS = ("step", "seed", "share", "weight")  # The inputs that every step takes first.
@@ -51,6 +52,7 @@ class Signature(NamedTuple):
     fixed: dict[str, Array]  # The feeds whose values decided a shape. The Program holds only for those values.
     failures: tuple[Failure, ...]  # What a status other than 0 may mean.
     assumptions: Assumptions | None = None  # If the feeds have open sizes.
+    interlude: Interlude | None = None  # If it is a stage that others follow.
 
     @property
     def input_names(self) -> list[str]:

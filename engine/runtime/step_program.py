@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple
 
 from tfl.engine.graph.nodes import UNKNOWN, Graph, Node, Ref, error_at, in_order, needed_by, unfed
 from tfl.engine.graph.tracer import Tracer, dependencies
 from tfl.engine.ops.arguments import to_tensor
 from tfl.engine.ops.checks import fail_if_narrowed
+from tfl.engine.ops.inquiry import Inquiry
 from tfl.engine.ops.replicas import Replicas, differing
 from tfl.engine.ops.step import Variable
 from tfl.engine.program.checks import Check, Checks, collecting_checks, first_failure
@@ -24,6 +26,7 @@ from tfl.engine.program.ir import (
     Tensor,
     all_instrs,
     constant,
+    has_symbolic_size,
     next_serial,
     on_behalf_of,
     replay,
@@ -34,6 +37,7 @@ from tfl.engine.program.static_values import FedValues, fed_values
 from tfl.engine.program.world import World
 from tfl.engine.runtime.feeds import bind_dimensions
 from tfl.engine.runtime.signature import Failure, Signature, Slot
+from tfl.engine.runtime.stages import Facts, Interlude, held_results, replies_in, role_of, worth_holding
 from tfl.graphio.diagnostics import TflError
 
 
@@ -50,6 +54,7 @@ class Mode(NamedTuple):
     split_dimensions: tuple[str, ...] = ()  # The names of the batch, when a step computes only a share of it.
     sizes: tuple[tuple[str, int], ...] = ()  # For dimensions that no feed sizes.
     replicas: World | None = None  # The ranks that compute the other shares, over which results are averaged.
+    facts: Facts = ()  # What earlier stages of the step found.
 
 
 @dataclass
@@ -66,11 +71,13 @@ class Lowered:
     read: list[Variable] = field(default_factory=list)
     written: list[Variable] = field(default_factory=list)
     fixed: dict[str, Array] = field(default_factory=dict)  # The feeds whose values decided a shape.
+    interlude: Interlude | None = None
 
     def signature(self, read: Sequence[Variable], written: Sequence[Variable], layout: list[Any]) -> Signature:
         feeds = tuple(Slot(ref.name, tensor.dtype, tensor.shape) for ref, tensor in self.feeds.items())
         failures = tuple(map(_failure, self.checks.described))
-        return Signature(feeds, _slots(read), _slots(written), layout, self.fixed, failures, current_assumptions())
+        slots = (feeds, _slots(read), _slots(written))
+        return Signature(*slots, layout, self.fixed, failures, current_assumptions(), self.interlude)
 
     def program(self, outputs: Sequence[Tensor], running: Sequence[Node]) -> tuple[Program, list[Variable]]:
         """The program that gives `outputs` and a status, and the variables that it reads."""
@@ -78,11 +85,11 @@ class Lowered:
         statuses = [status for node in running for status in self.statuses.get(node, ())]
         statuses += self.checks.statuses if running else []  # Those of settling the fetches' types.
         outputs = [*outputs, first_failure(statuses) if statuses else constant(0, INT64)]
-        whole = Program([], outputs)
+        whole = Program(list(self.feeds.values()), outputs)
         leaves = {tensor for instr in whole.instrs for tensor in instr.inputs if tensor.producer is None}.union(outputs)
         if missing := [origin for tensor, origin in step.unfed.items() if tensor in leaves]:
             raise missing_feeds(missing)
-        if step.unfed or step.unsized or step.unshaped:
+        if step.unfed or step.unsized or step.unshaped or step.inquiry.undecided:
             self._check_sized(whole)
         read = [variable for variable in step.variables.values() if variable.start in leaves]
         read = [variable for variable in read if variable.start not in self.feeds.values()]
@@ -91,16 +98,20 @@ class Lowered:
 
     def _check_sized(self, program: Program) -> None:
         for instr in all_instrs(program):
-            for tensor in (*instr.inputs, instr.output):
-                held = tensor.value.flat if tensor.value is not None and tensor.value.dtype == object else ()
-                if any(map(is_symbolic, (*tensor.shape, *held))):
-                    raise self.unsized_error(instr.origin)
+            if instr.prim == "unknown" or any(map(has_symbolic_size, (*instr.inputs, instr.output))):
+                raise self.unsized_error(instr.origin)
         for tensor in program.outputs:  # A variable can be one with no instruction between.
             if any(map(is_symbolic, tensor.shape)):
                 raise self.unsized_error(tensor.origin)
 
     def unsized_error(self, origin: Origin | None) -> TflError:
         step = self.tracer.step
+        undecided = step.inquiry.undecided
+        if undecided and step.inquiry.asks_from is None:
+            node = origin if origin in undecided else undecided[-1]
+            assert isinstance(node, Node)
+            message = f"{node.owner} ({node.op.name}) has a size that the data decides, which only tfl itself can run"
+            return error_at(node, message, "fetch the results before it instead, with --fetch", "unsupported")
         names = {*step.unsized, *(dimension_name(size) for tensor in step.unfed for size in tensor.shape)}
         sources = [node.name for name, node in self.graph.dimensions.items() if name in names]
         sources += [
@@ -174,44 +185,87 @@ def lower(
     feeds: Mapping[Ref, Array],
     mode: Mode,
     shapes: Mapping[Ref, Shape] | None = None,
+    asks_from: Known | None = Known.WHEN_RUN,
 ) -> tuple[Lowered, Program]:
-    """`shapes` are those of the feeds, with any sizes that are to stay open."""
+    """The step, or its next stage if the data decides a size in it. `shapes` are those of the feeds, with any sizes
+    that are to stay open. Sizes known before `asks_from` are compiled in. With None, stages are an error."""
     shapes = shapes or {ref: value.shape for ref, value in feeds.items()}
     if missing := graph.placeholders(fetches, feeds):
         raise missing_feeds(missing)
     sizes = bind_dimensions(shapes, dict(mode.sizes))
-    tracer = Tracer(graph, training=mode.training, frozen=mode.frozen, sizes=sizes)
+    tensors = {ref: _fed_tensor(ref, value.dtype, shapes[ref]) for ref, value in feeds.items()}
+    inquiry = Inquiry(asks_from, replies_in(tensors, mode.facts), set(tensors.values()))
+    tracer = Tracer(graph, training=mode.training, frozen=mode.frozen, sizes=sizes, inquiry=inquiry)
     tracer.check_numerics, tracer.split_dimensions = mode.check_numerics, mode.split_dimensions
     tracer.marks_kernels = True
     tracer.step.replicas = Replicas(mode.replicas, tracer.step.weight) if mode.replicas else None
-    lowered = Lowered(graph, tracer, {ref: _fed_tensor(ref, value.dtype, shapes[ref]) for ref, value in feeds.items()})
+    lowered = Lowered(graph, tracer, {ref: tensor for ref, tensor in tensors.items() if not role_of(ref)})
     tracer.fed = {
         ref: _fed_variable(tracer, ref, tensor) if ref.node.is_variable else tensor
         for ref, tensor in lowered.feeds.items()
     }
-    fed = FedValues({lowered.feeds[ref]: value for ref, value in feeds.items()}, set())
+    fed = FedValues({tensor: feeds[ref] for ref, tensor in lowered.feeds.items()}, set())
     token = fed_values.set(fed)
     try:
         with tracer.active():
-            running = _trace(lowered, fetches, with_values=True)
-            try:
-                lowered.layout = [_lay_out(lowered, tracer.resolve(ref), ref.node) for ref in fetches]
-            except NotKnownYet:
-                raise lowered.unsized_error(fetches[0].node) from None
+            running, is_whole = _trace(lowered, fetches, with_values=True)
+            running = _take_over(lowered, tensors, running)
+            outputs = _last_outputs(lowered, fetches) if is_whole else _stage_outputs(lowered, fetches)
     finally:
         fed_values.reset(token)
     lowered.fixed = {ref.name: feeds[ref].copy() for ref, tensor in lowered.feeds.items() if tensor in fed.consulted}
-    lowered.written = list(tracer.step.latest)
-    outputs = [*lowered.fetched, *map(tracer.step.final, lowered.written)]
-    if tracer.step.replicas:  # So that every rank reports the whole batch's loss, and keeps the same variables.
-        own = differing(outputs, {tracer.step.share, *lowered.feeds.values()})
-        means = dict(zip(own, tracer.step.replicas.means(own, are_results=True), strict=True))
-        outputs = [means.get(tensor, tensor) for tensor in outputs]
     program, lowered.read = lowered.program(outputs, running)
+    _drop_unused_results(lowered, program)
     if assumptions := current_assumptions():
         assumptions.fixed.update(*(names_in(variable.start.shape) for variable in tracer.step.variables.values()))
         program = with_size_sources(program)
     return lowered, program
+
+
+def _take_over(lowered: Lowered, tensors: Mapping[Ref, Tensor], running: list[Node]) -> list[Node]:
+    """Makes inputs of what earlier stages found. Gives the running nodes that those stages have not checked."""
+    taken = {tensor for reply in lowered.tracer.step.inquiry.replies.values() for tensor in reply.taken}
+    held = list(held_results(lowered.tracer.values, tensors))
+    checked = set(needed_by([Ref(node) for node, _, _ in held], lowered.feeds))
+    lowered.feeds |= {ref: tensor for ref, tensor in tensors.items() if role_of(ref) == "size" or tensor in taken}
+    lowered.feeds |= {ref: tensor for tensor, ref in {tensor: ref for _, ref, tensor in held}.items()}
+    return [node for node in running if node not in checked]
+
+
+def _drop_unused_results(lowered: Lowered, program: Program) -> None:
+    """Those of earlier stages, which a device would copy for nothing."""
+    held = {tensor for ref, tensor in lowered.feeds.items() if role_of(ref) == "held"}
+    unused = held and held.difference(compress(program.inputs, program.used_inputs()))
+    lowered.feeds = {ref: tensor for ref, tensor in lowered.feeds.items() if tensor not in unused}
+    program.inputs = [tensor for tensor in program.inputs if tensor not in unused]
+
+
+def _last_outputs(lowered: Lowered, fetches: Sequence[Ref]) -> list[Tensor]:
+    step = lowered.tracer.step
+    try:
+        lowered.layout = [_lay_out(lowered, lowered.tracer.resolve(ref), ref.node) for ref in fetches]
+    except NotKnownYet:
+        raise lowered.unsized_error(fetches[0].node) from None
+    lowered.written = list(step.latest)
+    outputs = [*lowered.fetched, *map(step.final, lowered.written)]
+    if not step.replicas:
+        return outputs
+    # So that every rank reports the whole batch's loss, and keeps the same variables.
+    own = differing(outputs, {step.share, *lowered.feeds.values()})
+    means = dict(zip(own, step.replicas.means(own, are_results=True), strict=True))
+    return [means.get(tensor, tensor) for tensor in outputs]
+
+
+def _stage_outputs(lowered: Lowered, fetches: Sequence[Ref]) -> list[Tensor]:
+    """What the questions need, and the results to hold. A stage writes nothing: the last one makes all the writes."""
+    step, inputs = lowered.tracer.step, set(lowered.feeds.values())
+    found = worth_holding(lowered.tracer.values, fetches, lowered.feeds, {step.number, *inputs})
+    held = {name: tensor for name, tensor in found.items() if tensor not in inputs}
+    questions = step.inquiry.pending
+    lowered.interlude = Interlude(tuple((key, question.solve) for key, question in questions.items()), tuple(held))
+    wanted = [*(list(question.tensors) for question in questions.values()), *held.values()]
+    lowered.layout = [_lay_out(lowered, value, fetches[0].node) for value in wanted]
+    return lowered.fetched
 
 
 def check_writes(graph: Graph, fetches: Sequence[Ref]) -> None:
@@ -222,6 +276,8 @@ def check_writes(graph: Graph, fetches: Sequence[Ref]) -> None:
 
 
 def _fed_tensor(ref: Ref, dtype: DType, shape: Shape) -> Tensor:
+    if role_of(ref):
+        return Tensor(dtype, shape)
     tensor = Tensor(dtype, shape, isinstance(ref.checked, Tensor) and ref.checked.weak, Known.WHEN_FED)
     tensor.origin = ref.node
     return tensor
@@ -233,25 +289,32 @@ def _fed_variable(tracer: Tracer, ref: Ref, tensor: Tensor) -> Variable:
     return variable
 
 
-def _trace(lowered: Lowered, fetches: Sequence[Ref], with_values: bool) -> list[Node]:
-    """Traces what the fetches need, and for their shapes alone whatever else those refer to. Gives those that run."""
-    tracer, fed = lowered.tracer, lowered.feeds
+def _trace(lowered: Lowered, fetches: Sequence[Ref], with_values: bool) -> tuple[list[Node], bool]:
+    """Traces what the fetches need, and for their shapes alone whatever else those refer to. Gives those that run, and
+    whether none was put off until a later stage."""
+    tracer, fed, inquiry, is_whole = lowered.tracer, lowered.feeds, lowered.tracer.step.inquiry, True
     roots = unfed(fetches, fed)
     running = tracer.running = set(needed_by(fetches, fed))
     valued = set(in_order(roots, lambda node: unfed(node.inputs if node.is_variable else node.needs(), fed)))
     order = in_order(
         roots, lambda node: [*dependencies(node, fed), *(other for other in node.follows if other in running)]
     )
+    calculus = [node for node in order if node.op.name in ("gradients", "minimize")]
+    inquiry.differentiated = set(in_order(calculus, lambda node: unfed(node.needs(), fed)))
     for node in order:
         has_value = with_values and node in valued and (node.body is None or node not in running)
         has_value = has_value and not _is_misfit(node)
         tracer.step.acting, tracer.step.types_only = node in running and node.body is None, not has_value
+        inquiry.is_muted, marks = node.body is not None and not has_value, len(inquiry.undecided)
         with collecting_checks(lowered.checks if has_value else None):
-            if tracer.trace(node) is UNKNOWN and has_value:
-                raise lowered.unsized_error(node)
+            is_unknown = tracer.trace(node) is UNKNOWN
+        if has_value and is_unknown and inquiry.pending:
+            is_whole = False
+        elif has_value and (is_unknown or len(inquiry.undecided) > marks):
+            raise lowered.unsized_error(node)
         if lowered.checks.statuses:
             lowered.statuses[node], lowered.checks.statuses = lowered.checks.statuses, []
-    return [node for node in order if node in running]
+    return [node for node in order if node in running], is_whole
 
 
 def _is_misfit(node: Node) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tfl.engine.program import cost
+from tfl.engine.program.open_programs import at_sizes
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Timing
 from tfl.engine.runtime.partition import Plan
@@ -68,7 +69,10 @@ class Benchmark:
             "p90_ms": times[min(len(times) - 1, int(0.9 * len(times)))] * 1e3,
             "first_ms": self.first * 1e3,
             **{key: sum(part[key] for part in counts) for key in own},
-            "gflops": repeats * sum(cost.flops(plan.program) for plan in self.plans) / median / 1e9,
+            "gflops": repeats
+            * sum(cost.flops(at_sizes(plan.program, plan.sizes)) for plan in self.plans)
+            / median
+            / 1e9,
             "steps": len(times),
         }
 

@@ -61,7 +61,7 @@ def lone_step(
         return np.broadcast_to(np.ones((), declared_dtype(ref)), shape)
 
     def trace(shapes: Mapping[Ref, Shape]) -> Simplified:
-        return simplified(*lower(graph, refs, feeds, mode, shapes), session.optimize)
+        return simplified(*lower(graph, refs, feeds, mode, shapes, asks_from=None), session.optimize)
 
     openings, trials = Openings(), list(_TRIAL_SIZES)
     openings.keep_fixed(dims, fixed)
@@ -82,7 +82,9 @@ def lone_step(
         if ref.name in lowered.fixed:
             message = f"the value of {ref.name} decides a shape, so it cannot be left open"
             raise error_at(ref.node, message, f"fix it with --feed {ref.name}=VALUE", "feed")
-    session.initialize(lower(graph, refs, feeds, mode)[0], [slot.name for slot in step.signature.read], feeds)
+    session.initialize(
+        lower(graph, refs, feeds, mode, asks_from=None)[0], [slot.name for slot in step.signature.read], feeds
+    )
     everything = step.signature.arguments(session.step, session.seed, WHOLE, by_name(feeds), session.variables)
     first_variable = len(everything) - len(step.read)
     inputs = {ref.name: first_variable - len(feeds) + i for i, ref in enumerate(given)}

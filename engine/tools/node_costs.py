@@ -26,7 +26,7 @@ def measure(graph: Graph, fetches: Sequence[Ref], dims: Mapping[str, int]) -> Co
     """The cost of one step as it is written, or None if that depends on what is fed."""
     mode = Mode(sizes=tuple(dimension_sizes(graph, dims).items()))
     try:
-        lowered, program = lower(graph, fetches, blank_inputs(graph, fetches, {}, dims), mode)
+        lowered, program = lower(graph, fetches, blank_inputs(graph, fetches, {}, dims), mode, asks_from=None)
     except TflError:
         return None
     flops: Counter[Origin | None] = Counter()

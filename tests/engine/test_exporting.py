@@ -81,6 +81,10 @@ def test_the_op_table(row, whole):
         with pytest.raises(TflError, match="work on strings" if has_text else "need a matrix decomposition"):
             check(nodes, fetch=fetch)
         return
+    if row.is_sized_by_data:
+        with pytest.raises(TflError, match=r"(the data decides|once they are fed): out \("):
+            check(nodes, fetch=fetch)
+        return
     close = max(tolerance(row, result) for result in flat(session_of(nodes).run(["out"], feeds)))
     close = max(close, 1e-6) if row.ops & {"erf", "gelu"} else close  # ONNX's evaluator has Erf in float32 only.
     check(nodes, feeds, fetch=fetch, tolerance=close)

@@ -189,6 +189,57 @@ GRAPHS = {
             out = Mul(row, next)
         }>
     }""",
+    "a loop that stacks results until its data ends it": """{
+        last, y = Loop("", yes, x) <body = step (int64 i, bool c, float[] v) => (bool more, float[] next, float[] out) {
+            next = Add(v, v)
+            out = Abs(next)
+            total = ReduceSum <keepdims = 0> (out)
+            more = Less(total, limit)
+        }>
+    }""",
+    "a loop whose state grows": """{
+        last, sizes = Loop(many, yes, x)
+            <body = step (int64 i, bool c, float[] v) => (bool more, float[] next, float[] out) {
+            mean = ReduceMean(v, rows_axis)
+            next = Concat <axis = 0> (v, mean)
+            shape = Shape(next)
+            rows = Gather(shape, zero)
+            out = Cast <to = 1> (rows)
+            more = Less(out, limit)
+        }>
+        column = Unsqueeze(sizes, one)
+        total = ReduceSum(column)
+        y = Mul(last, total)
+    }""",
+    "a loop that appends to a sequence": """{
+        start = SequenceConstruct(x)
+        list = Loop(two, yes, start)
+            <body = step (int64 i, bool c, seq(float[]) s) => (bool more, seq(float[]) longest) {
+            more = Identity(c)
+            by = Cast <to = 1> (i)
+            item = Add(x, by)
+            longer = SequenceInsert(s, item)
+            other = Sin(item)
+            longest = SequenceInsert(longer, other)
+        }>
+        third = SequenceAt(list, two)
+        all = SequenceInsert(list, third)
+        y = ConcatFromSequence <axis = -1> (all)
+    }""",
+    "branches of different sizes": """{
+        total = ReduceSum <keepdims = 0> (x)
+        small = Less(total, limit)
+        y = If(small) <then_branch = a () => (float[] t) { t = Concat <axis = 0> (x, x) },
+            else_branch = b () => (float[] e) { e = Identity(x) }>
+    }""",
+    "distinct columns": """{
+        signs = Sign(x)
+        columns, where, which, counts = Unique <axis = 1, sorted = 0> (signs)
+        chosen = Gather <axis = 1> (x, where)
+        weights = Cast <to = 1> (counts)
+        weighted = Mul(chosen, weights)
+        y = Gather <axis = 1> (weighted, which)
+    }""",
     "a backward scan of the last axis": """{
         first = ReduceSum <keepdims = 0> (x, one)
         last, y = Scan(first, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
@@ -238,7 +289,8 @@ GRAPHS = {
 
 @pytest.mark.parametrize("name", GRAPHS)
 def test_graphs(name):
-    constants = {"zero": 0, "one": [1], "two": 2, "many": 50, "yes": True, "limit": np.float32(40), "scale": f(3)}
+    constants = {"zero": 0, "one": [1], "rows_axis": [0], "two": 2, "many": 50, "yes": True}
+    constants |= {"limit": np.float32(40), "scale": f(3)}
     model = model_of(f"(float[3, width] x) => (float[] y) {GRAPHS[name]}", **constants)
     agrees(model, {"x": f(3, 1)}, {"x": f(3, 4)})
     if "loop" in name or "scan" in name:

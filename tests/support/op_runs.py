@@ -33,13 +33,15 @@ def nodes_and_feeds(row, prefix=""):
         r"'[^']*'|\b([xyzuv])\b", lambda match: prefix + match[1] if match[1] else match[0], row.expression
     )
     nodes = placeholders(feeds) | {f"{prefix}out": expression}
-    graph = graph_of(nodes)
+    graph, given = graph_of(nodes), dict(feeds)
     several = isinstance(graph.names[f"{prefix}out"].checked, list)
     terms = []
     for i in range(len(graph.names[f"{prefix}out"].checked) if several else 1):
         result = graph.find(f"{prefix}out:{i}").checked
         if result.dtype.kind == "f" and differentiable(row):
-            feeds[f"{prefix}w{i}"] = weights(result.shape, result.dtype)
+            name = f"{prefix}out:{i}"
+            shape = session_of(graph).run([name], given)[name].shape if row.is_sized_by_data else result.shape
+            feeds[f"{prefix}w{i}"] = weights(shape, result.dtype)
             terms.append(f"reduce_sum({prefix}out{f'[{i}]' * several} * {prefix}w{i})")
     if terms:
         wide = "float64" if any(array.dtype == np.float64 for array in feeds.values()) else "float32"
@@ -59,7 +61,7 @@ def _batch(numbers, device):
     session, plans = session_of(nodes, device), []
     session.on_compile = plans.append
     results = session.run([name for name in nodes if name.endswith(("_out", "_slopes"))], feeds)
-    return results, {instr.origin.owner: instr.origin.op.name for instr in plans[0].fallbacks}
+    return results, {instr.origin.owner: instr.origin.op.name for plan in plans for instr in plan.fallbacks}
 
 
 def results_of(number, device, among=None):

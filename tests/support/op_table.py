@@ -25,6 +25,11 @@ class Row(NamedTuple):
     def ops(self):
         return set(re.findall(r"(\w+)\(", self.expression))
 
+    @property
+    def is_sized_by_data(self):
+        pattern = r"(nonzero|\w+_mask|unique\w*|repeat_elements|dynamic_partition|non_max_\w+|segment_\w+)\(x"
+        return bool(re.match(pattern, self.expression)) and "float32)" not in self.expression
+
 
 ROWS: list[Row] = []
 
@@ -376,6 +381,31 @@ for dtype in ("int32", "int8", "uint16", "int64", "uint64"):
         i(19, low=0, high=8, dtype=dtype),
     )
 row("nonzero([[0, 2, 1], [3, 0, 0]])", oracle="where([[0, 2, 1], [3, 0, 0]])")
+row("nonzero(x)", ints([0, 2, 1], [3, 0, 0]), oracle="where(x)")
+row("nonzero(x)", SPECIAL, oracle="where(x)")
+row("boolean_mask(x, y)", f(5, 3), np.array([True, False, True, True, False]))
+row("boolean_mask(x, y, 1)", f(2, 3, 4, 2), np.arange(12).reshape(3, 4) % 5 < 2)
+row("boolean_mask(x, x > 5)", f(4, 3))
+row("unique(x)", ints(7, 1, 7, -2, 1, 1, 9))
+row("unique(x, int64)", text("b", "a", "b", ""))
+row("unique_with_counts(x)", floats(1, np.nan, 0, -0.0, np.nan, 1, np.inf))
+row("repeat_elements(x, y, 1)", f(2, 5), ints(0, 2, 0, 3, 0), oracle="repeat(x, y, 1)")
+row("repeat_elements(x, y)", f(2, 3), ints(2), oracle="repeat(x, y)")
+row("dynamic_partition(x, y, 3)", f(5, 2), ints(2, 0, 0, 2, 0))
+row("sequence_mask(x)", ints([3, 0], [1, 4]))
+row("sequence_mask(x, 3, float32)", ints(3, 0, -1, 7))
+row(
+    "non_max_suppression(x, y, 5, 0.2, -1.5)",
+    np.random.default_rng(1).random((30, 4), np.float32),
+    np.linspace(2, -2, 30, dtype=np.float32) * (-1) ** np.arange(30, dtype=np.int8),
+    oracle="image.non_max_suppression(x, y, 5, 0.2, -1.5)",
+    values_only=True,
+)
+for _name in ("sum", "mean", "prod", "max", "min"):
+    _rows = np.random.default_rng(2).uniform(-2, 2, (6, 2)).astype(np.float32)
+    row(f"segment_{_name}(x, y)", _rows, ints(1, 1, 1, 3, 4, 4))
+    row(f"segment_{_name}(x, y)", ints(-7, 2, 1, 5), ints(0, 0, 2, 2))
+    row(f"unsorted_segment_{_name}(x, y, 5)", _rows, ints(3, 0, -1, 3, 1, 0), smooth=_name not in ("max", "min"))
 row("[cumprod(x), cumprod(x, 1, True), cumprod(x, -1, True, True)]", f(3, 7))
 row(
     "[tensor_scatter_nd_update(x, y, z), tensor_scatter_nd_add(x, y, z), tensor_scatter_nd_max(x, y, z), "

@@ -31,6 +31,7 @@ class Node:
     outputs: Sequence[str]  # Empty names are not wanted.
     writer: Writer
     translate: Callable[[onnx.GraphProto, Sequence[Value]], list[Value]]  # A subgraph, on these inputs.
+    accepts: Callable[[onnx.GraphProto, Sequence[Value]], bool]  # Whether `translate` would refuse nothing.
 
     def let(self, hint: str, text: str) -> str:
         """Names a result that is used more than once."""
@@ -43,7 +44,7 @@ class Node:
 class Rule(NamedTuple):
     function: Callable[..., Result | Sequence[Result]]
     attributes: Collection[str]
-    sizing: Collection[int] = ()  # The inputs that decide a shape, which must be known before the step runs.
+    sizing: Collection[int] = ()  # The inputs that decide a shape, and so are never trained.
     typed: bool = False  # It gives Values, so ONNX's inference is not asked.
 
 

@@ -165,9 +165,6 @@ class Translator:
         version: int,
         scope: Scope,
     ) -> list[Result]:
-        if any(x and x.varies and x.constant is None for i, x in enumerate(inputs) if i in rule.sizing):
-            raise Unsupported("with sizes that change from one iteration of a loop to the next")
-
         def translate(graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
             values: ChainMap[str, Value | None] = ChainMap({}, scope.values)
             inner = Scope(
@@ -178,11 +175,19 @@ class Translator:
             self.add_nodes(graph.node, inner)
             return [values[value.name] or REFUSED for value in graph.output]
 
+        def accepts(graph: GraphProto, arguments: Sequence[Value]) -> bool:
+            refused, self.refused = self.refused, Counter()
+            with self.writer.block("trial"):
+                translate(graph, arguments)
+            self.refused, found = refused, self.refused
+            return not found
+
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
         before = self.refused.total()
         try:
-            results = rule.function(Node(name, version, node.output, self.writer, translate), *inputs, **attributes)
+            context = Node(name, version, node.output, self.writer, translate, accepts)
+            results = rule.function(context, *inputs, **attributes)
         except Unsupported:
             if self.refused.total() == before:
                 raise

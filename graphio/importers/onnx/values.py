@@ -37,6 +37,7 @@ class Value:
     known: Array | None = None  # Its elements. An array of objects has None for those that depend on the feeds.
     varies: bool = False  # It differs between the iterations of a loop around it.
     items: tuple[Value, ...] | None = None
+    earlier: Value | None = None  # What a loop put in a sequence before `items`, stacked along a new first axis.
     source: Source | None = field(default=None, repr=False)
 
     def __str__(self) -> str:

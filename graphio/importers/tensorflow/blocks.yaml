@@ -18,10 +18,6 @@ stitched(indices, parts):
   rows: concat([reshape(part, concat([[-1], row], 0)) for part in parts], 0)
   chosen: where(places == range(reduce_max(places) + 1)[:, None], range(size(places)), 0)
   return: gather(rows, reduce_max(chosen, 1))
-# A negative id drops its row.
-segment_sums(x, ids, count):
-  shape: concat([[cast(count, int32) + 1], shape(x)[rank(ids):]], 0)
-  return: scatter_nd(maximum(ids + 1, 0)[..., None], x, shape)[1:]
 reversed_sequences(x, lengths, time_axis, batch_axis):
   axes: range(rank(x))
   order: argsort(where(axes == batch_axis, -2, where(axes == time_axis, -1, axes)))
@@ -82,8 +78,11 @@ with_items(items, indices, rows):
   sizes: concat([shape(items)[:1], shape(rows)[1:]], 0)
   is_set: scatter_nd(indices[:, None], ones_like(indices), shape(items)[:1]) > 0
   return: where(with_rank(is_set, rank(rows)), scatter_nd(indices[:, None], rows, sizes), with_rank(items, rank(rows)))
+with_length(items, length):
+  more: concat([[maximum(length - shape(items)[0], 0)], shape(items)[1:]], 0)
+  return: concat([items, cast_like(zeros(more), items)], 0)[:length]
 shaped_like(items, filled):
-  return: broadcast_to(with_rank(items, rank(filled)), shape(filled))
+  return: broadcast_to(with_rank(items, rank(filled)), concat([shape(items)[:1], shape(filled)[1:]], 0))
 
 apply_momentum(w, velocity, rate, g, momentum, nesterov):
   moved: assign(velocity, velocity * momentum + g)

@@ -82,7 +82,7 @@ def _reserve(op: Op) -> str:
 
 def _set_item(op: Op) -> str:
     if op.attrs.get("resize_if_index_out_of_bounds"):
-        raise Unsupported("on a list that grows")
+        return op.format("with_item(with_length({0}, maximum(shape({0})[0], {1} + 1)), {1}, {2})")
     return op.format("with_item({0}, {1}, {2})")
 
 
@@ -97,6 +97,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("If", "StatelessIf"), _branch),
     **dict.fromkeys(LOOPS, _loop),
     "TensorListReserve": _reserve,
+    "TensorListResize": "with_length({0}, {1})",
     "TensorListSetItem": _set_item,
     **dict.fromkeys(("TensorListGetItem", "TensorListGather"), "gather({0}, {1})"),
     "TensorListLength": "shape({0}, int32)[0]",

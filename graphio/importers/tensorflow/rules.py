@@ -61,7 +61,6 @@ _ARITHMETIC: dict[str, Rule] = {
     "Cumsum": "cumsum({0}, {1:static}, {exclusive:false}, {reverse:false})",
     "TopKV2": "top_k({0}, {1:static})",
     "InTopKV2": "reduce_sum(cast({0} > gather({0}, {1}, batch_dims=1)[:, None], int32), 1) < cast({2}, int32)",
-    "UnsortedSegmentSum": "segment_sums({0}, {1}, {2})",
     "MatMul": "matmul({0}, {1}, {transpose_a:false}, {transpose_b:false})",
     "BatchMatMul": _BATCH_PRODUCT,
     "BatchMatMulV2": _BATCH_PRODUCT,
@@ -161,6 +160,41 @@ _SHAPES: dict[str, Rule] = {
     **dict.fromkeys(("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3"), _diagonal),
     "DynamicStitch": _stitch,
 }
+
+
+def _unique(template: str) -> Rule:
+    def rule(op: Op) -> str:
+        axes = op.value(1) if len(op.node.inputs) > 1 else []
+        if axes is None:
+            raise Unsupported("whose axis is not a constant")
+        return op.format(f"{template}({{0}}, {{out_idx:int32}}{''.join(f', axis={axis}' for axis in axes)})")
+
+    return rule
+
+
+def _padded_suppression(op: Op) -> list[str]:
+    kept = op.format(_SUPPRESSION)
+    padded = f"pad({kept}, [[0, {op.input(2)} - size({kept})]])"
+    return [padded if op.attrs.get("pad_to_max_output_size") else kept, f"size({kept}, int32)"]
+
+
+_SUPPRESSION = "non_max_suppression({0}, {1}, {2}, {3}, {4})"
+_DECIDED_BY_DATA: dict[str, Rule] = {
+    "Where": "nonzero({0})",
+    **dict.fromkeys(("Unique", "UniqueV2"), _unique("unique")),
+    **dict.fromkeys(("UniqueWithCounts", "UniqueWithCountsV2"), _unique("unique_with_counts")),
+    "DynamicPartition": "dynamic_partition({0}, {1}, {num_partitions})",
+    "NonMaxSuppression": "non_max_suppression({0}, {1}, {2}, {iou_threshold:0.5})",
+    "NonMaxSuppressionV2": "non_max_suppression({0}, {1}, {2}, {3})",
+    "NonMaxSuppressionV3": _SUPPRESSION,
+    "NonMaxSuppressionV4": _padded_suppression,
+    **{f"Segment{name}": f"segment_{name.lower()}({{0}}, {{1}})" for name in ("Sum", "Mean", "Prod", "Max", "Min")},
+    **{
+        f"UnsortedSegment{name}": f"unsorted_segment_{name.lower()}({{0}}, {{1}}, {{2:static}})"
+        for name in ("Sum", "Prod", "Max", "Min")
+    },
+    **{f"SparseSegment{name}": f"segment_{name.lower()}(gather({{0}}, {{1}}), {{2}})" for name in ("Sum", "Mean")},
+}
 # What `tf.gradients` adds to a graph. Those of convolutions and pools are with their ops.
 _GRADIENTS: dict[str, Rule] = {
     "BroadcastGradientArgs": ["repeated_axes({0}, {1})", "repeated_axes({1}, {0})"],
@@ -192,6 +226,7 @@ RULES: dict[str, Rule] = {
     **{name: f"reduce_{name.lower()}({{0}}, {{1:static}}, {{keep_dims:false}})" for name in _REDUCTIONS},
     **_ARITHMETIC,
     **_SHAPES,
+    **_DECIDED_BY_DATA,
     **_GRADIENTS,
     **images.RULES,
     **state.RULES,

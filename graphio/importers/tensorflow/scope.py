@@ -30,8 +30,12 @@ from tfl.graphio.importers.tensorflow.roles import has_effect, is_scaffolding, v
 from tfl.graphio.syntax.expressions import KEYWORD_VALUES
 
 MOST_WRITTEN_OUT = 16  # A larger constant goes to the file of weights.
-LISTS = ("Split", "SplitV", "Unpack", "TopKV2", "If", "StatelessIf", *LOOPS)  # Their one expression gives a list.
-_TYPE_ATTRIBUTES = ("T", "dtype", "DstT", "element_dtype", "out_type", "output_type", "Tparams", "Tout")
+# Their one expression gives a list.
+LISTS = (
+    *("Split", "SplitV", "Unpack", "TopKV2", "DynamicPartition", "If", "StatelessIf", *LOOPS),
+    *("Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2"),
+)
+_TYPE_ATTRIBUTES = ("T", "dtype", "DstT", "element_dtype", "out_type", "out_idx", "output_type", "Tparams", "Tout")
 MISTAKES = (ArithmeticError, AttributeError, LookupError, MemoryError, SyntaxError, TypeError, ValueError)
 
 

@@ -5,6 +5,7 @@ from tfl.graphio.importers.onnx.ops import (  # noqa: F401
     control,
     elementwise,
     indexing,
+    loops,
     networks,
     quantization,
     recurrent,

@@ -128,6 +128,27 @@ def _compress(n: Node, x: Value, condition: Value, *, axis: int | None = None) -
     return call("gather", f"reshape({x}, [-1])" if axis is None else x, f"nonzero({condition})[:, 0]", axis=axis)
 
 
+@rule("Unique")
+def _unique(n: Node, x: Value, *, sorted: int, axis: int | None = None) -> list[str]:
+    rows = x if axis is not None else call("reshape", x, [-1])
+    found = n.let("found", call("unique_with_counts", rows, "int64", axis=axis, sorted=bool(sorted)))
+    places = f"range(size({found}[1]), dtype=int64)"
+    return [
+        f"{found}[0]",
+        f"unsorted_segment_min({places}, {found}[1], size({found}[2]))",
+        f"{found}[1]",
+        f"{found}[2]",
+    ]
+
+
+@rule("NonMaxSuppression", sizing=[2, 3, 4])
+def _non_max_suppression(n: Node, boxes: Value, scores: Value, *given: Value | None, center_point_box: int) -> str:
+    most, overlap, least = [*(x and f"reshape({x}, [])" for x in given), None, None, None][:3]
+    centres, halves = f"{boxes}[..., :2]", f"{boxes}[..., 2:] / 2"
+    corners = f"concat([{centres} - {halves}, {centres} + {halves}], -1)" if center_point_box else boxes
+    return call("non_max_suppression", corners, scores, f"maximum({most or 0}, 0)", overlap or 0, score_threshold=least)
+
+
 @rule("Trilu")
 def _trilu(n: Node, x: Value, k: Value | None = None, *, upper: int) -> str:
     rows, columns = (f"range({x.size(axis)}, dtype=int64)" for axis in (-2, -1))

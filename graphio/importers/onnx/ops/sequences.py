@@ -1,4 +1,7 @@
-"""Sequences and optionals. Their structure is worked out while importing, so only their tensors become nodes."""
+"""Sequences and optionals. Their structure is worked out while importing, so only their tensors become nodes.
+
+What a loop appends is one stacked tensor, since only running can tell how many items there are.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +14,34 @@ from tfl.graphio.importers.onnx.values import (
     Unsupported,
     Value,
     call,
+    moved_axis,
 )
 
+UNREADABLE = Value("")  # Inside a loop, stands for what the iterations before have appended.
 
-def _sequence(items: Sequence[Value]) -> Value:
-    return Value("", items=tuple(items))
+
+def _sequence(items: Sequence[Value], earlier: Value | None = None) -> Value:
+    return Value("", items=tuple(items), earlier=earlier)
+
+
+def stacked(sequence: Value) -> Value:
+    """All its items along a new first axis."""
+    if sequence.earlier is UNREADABLE:
+        raise Unsupported("on a sequence that a loop around it is filling")
+    parts = [*([sequence.earlier] if sequence.earlier else []), *(_with_first_axis(x) for x in sequence.items or ())]
+    shape = None if parts[0].shape is None else (None,) * parts[0].rank
+    return Value(call("concat", parts, 0), parts[0].dtype, shape, varies=any(x.varies for x in parts))
+
+
+def _with_first_axis(x: Value) -> Value:
+    return Value(f"{x}[None]", x.dtype, None if x.shape is None else (1, *x.shape), varies=x.varies)
 
 
 def _items(sequence: Value) -> list[Value]:
     if sequence.items is None:
         raise ValueError("it needs a sequence")
+    if sequence.earlier:
+        raise Unsupported("on a sequence that a loop has filled")
     return list(sequence.items)
 
 
@@ -32,15 +53,30 @@ def _position(position: Value | None, usual: int) -> int:
 
 rule("SequenceEmpty", typed=True)(lambda n, *, dtype=1: _sequence(()))
 rule("SequenceConstruct", typed=True)(lambda n, *items: _sequence(items))
-rule("SequenceAt", typed=True)(lambda n, sequence, position: _items(sequence)[_position(position, 0)])
-rule("SequenceLength", typed=True)(lambda n, sequence: n.writer.literal(n.name, np.array(len(_items(sequence)))))
 # What would be an empty optional is refused where it is made, so only a missing input is one.
 rule("OptionalHasElement", typed=True)(lambda n, x=None: n.writer.literal(n.name, np.array(x is not None)))
 rule("OptionalGetElement", typed=True)(lambda n, x: x)
 
 
+@rule("SequenceAt", typed=True)
+def _sequence_at(n: Node, sequence: Value, position: Value) -> Value:
+    if not sequence.earlier and position.constant is not None:
+        return _items(sequence)[_position(position, 0)]
+    rows = stacked(sequence)
+    return Value(f"{rows}[reshape({position}, [])]", rows.dtype, rows.shape and rows.shape[1:], varies=True)
+
+
+@rule("SequenceLength", typed=True)
+def _sequence_length(n: Node, sequence: Value) -> Value:
+    if sequence.earlier:
+        return Value(f"shape({stacked(sequence)}, int64)[0]", "int64", ())
+    return n.writer.literal(n.name, np.array(len(_items(sequence))))
+
+
 @rule("SequenceInsert", typed=True)
 def _sequence_insert(n: Node, sequence: Value, item: Value, position: Value | None = None) -> Value:
+    if sequence.earlier and position is None:
+        return _sequence([*(sequence.items or ()), item], sequence.earlier)
     items = _items(sequence)
     items.insert(_position(position, len(items)), item)
     return _sequence(items)
@@ -55,9 +91,22 @@ def _sequence_erase(n: Node, sequence: Value, position: Value | None = None) -> 
 
 @rule("ConcatFromSequence", typed=True)
 def _concat_from_sequence(n: Node, sequence: Value, *, axis: int, new_axis: int) -> Value:
+    if sequence.earlier:
+        return _joined(n, stacked(sequence), int(axis), bool(new_axis))
     first, *_ = items = _items(sequence)
     shape = None if first.shape is None else (None,) * (first.rank + bool(new_axis))
     return Value(call("stack" if new_axis else "concat", items, int(axis)), first.dtype, shape)
+
+
+def _joined(n: Node, rows: Value, axis: int, is_new: bool) -> Value:
+    rank = rows.rank if is_new else rows.rank - 1
+    axis %= rank
+    text = moved_axis(rows, rows.rank, 0, axis)
+    if not is_new:
+        moved = n.let("moved", text)
+        sizes = [f"shape({moved})[{i}]" for i in range(rows.rank)]
+        text = call("reshape", moved, [*sizes[:axis], " * ".join(sizes[axis : axis + 2]), *sizes[axis + 2 :]])
+    return Value(text, rows.dtype, (None,) * rank)
 
 
 @rule("SplitToSequence", sizing=[1], typed=True)
