@@ -22,15 +22,17 @@ from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.runtime.feeds import feed_target
 from tfl.engine.runtime.openings import Opening
 from tfl.engine.runtime.session import Session
+from tfl.engine.runtime.snapshots import class_lists, saved_session
 from tfl.engine.runtime.step_program import Mode
 from tfl.engine.tools.made_up_inputs import check_dimensions
+from tfl.graphio.data.checkpoints import write_checkpoint
 from tfl.graphio.data.literals import json_value, to_json
+from tfl.graphio.data.results import RESULT_SUFFIXES, write_results
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.files import require_writable, write_text
 
 Results = dict[str, Any]
 Runner = Callable[[list[str], Mapping[str, Any]], Results]
-_RESULT_FORMATS = (".npz", ".npy", ".safetensors", ".json", ".csv")
 _RAW_BLOCK = 2**14  # How many values --raw turns into text at a time.
 
 
@@ -40,7 +42,7 @@ _RAW_BLOCK = 2**14  # How many values --raw turns into text at a time.
     "--steps", type=POSITIVE, metavar="N", help="Run N steps. Default: one, or with --until as many as it takes."
 )
 @click.option(
-    "-o", "--output", metavar="FILE", help=f"Write the last step's results as {listed(_RESULT_FORMATS, 'or')}."
+    "-o", "--output", metavar="FILE", help=f"Write the last step's results as {listed(RESULT_SUFFIXES, 'or')}."
 )
 @click.option("--batch-size", type=POSITIVE, metavar="N", help="Stream the feeds through in batches of N.")
 @pairs_option("--carry", "carried", "FEED=FETCH", "Feed a result to the next step.")
@@ -73,8 +75,8 @@ def run_command(
       tfl run model.yaml --feed x=[1,2,3] --fetch y
     """
     shared = Shared(**options)
-    if output and output != "-" and Path(output).suffix.lower() not in _RESULT_FORMATS:
-        raise click.BadParameter(f"it must end in {listed(_RESULT_FORMATS, 'or')}", param_hint="-o")
+    if output and output != "-" and Path(output).suffix.lower() not in RESULT_SUFFIXES:
+        raise click.BadParameter(f"it must end in {listed(RESULT_SUFFIXES, 'or')}", param_hint="-o")
     if raw and shared.as_json:
         raise click.UsageError("--raw and --json cannot be used together")
     if serve and (steps or output or carried or until or raw or file == "-"):
@@ -99,7 +101,10 @@ def run_command(
         session, Mode(shared.training, check_numerics=check_numerics, sizes=tuple(shared.dims.items())), batch_size
     )
     if serve:
-        _serve(runner, list(shared.fetches) or graph.outputs, feeds)
+        from tfl.cli.requests import Server
+
+        fetches, roots = list(shared.fetches) or graph.outputs, [graph.document.folder, *shared.roots]
+        Server(graph, runner, fetches, feeds, class_lists(graph, checkpoint), roots).serve()
     else:
         for name in carried:
             feed_target(graph, name, "--carry")
@@ -108,13 +113,8 @@ def run_command(
             if output is None:
                 (print_json if shared.as_json else _print_raw if raw else _print_results)(results)
         if output and not world.rank:
-            from tfl.graphio.data.results import write_results
-
             write_results(output, results)
     if save:
-        from tfl.engine.runtime.snapshots import class_lists, saved_session
-        from tfl.graphio.data.checkpoints import write_checkpoint
-
         saved = saved_session(session, class_lists(graph, checkpoint))
         if not world.rank:
             write_checkpoint(save, saved)
@@ -154,27 +154,6 @@ def _steps(
         if stop:
             return
         feeds = {**feeds, **{feed: results[fetch] for feed, fetch in carried.items()}}
-
-
-def _serve(run: Runner, fetches: list[str], feeds: Mapping[str, Any]) -> None:
-    for line in filter(bytes.strip, sys.stdin.buffer):
-        try:
-            request = _request(line)
-            print_json(run(request.get("fetch") or fetches, {**feeds, **request.get("feed", {})}))
-        except TflError as error:
-            print_json({"error": str(error), "diagnostics": [diagnostic.to_json() for diagnostic in error.diagnostics]})
-
-
-def _request(line: bytes) -> dict[str, Any]:
-    try:
-        request = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise TflError(f"this line is not valid JSON: {error}", code="syntax") from None
-    if isinstance(request, dict) and request.keys() <= {"feed", "fetch"} and isinstance(request.get("feed", {}), dict):
-        fetch = [request["fetch"]] if isinstance(request.get("fetch"), str) else request.get("fetch", [])
-        if isinstance(fetch, list) and all(isinstance(name, str) for name in fetch):
-            return {**request, "fetch": fetch}
-    raise TflError('a line must have the form {"feed": {NAME: VALUE}, "fetch": [NAME]}', code="format")
 
 
 def _print_results(results: Results) -> None:

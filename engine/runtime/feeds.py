@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from tfl.graphio.data.literals import array_of, parse_literal
 from tfl.graphio.data.tensors import native
 from tfl.graphio.diagnostics import TflError, announce
 from tfl.graphio.syntax.classes import COLUMN_NAMES, Classes
+from tfl.graphio.syntax.train_section import Source
 
 
 def feed_target(graph: Graph, name: str, purpose: str = "--feed") -> Ref:
@@ -125,18 +126,20 @@ def parse_feed(graph: Graph, name: str, text: str, classes: Classes) -> Any:
     """The value of `--feed NAME=TEXT`: a literal, bare text for a string, or `@SOURCE`."""
     ref = feed_target(graph, name)
     if text.startswith("@"):
-        return _read_feed(ref, text[1:], classes)
+        from tfl.graphio.data.sources import parse_source
+
+        return read_feed(ref, parse_source(text[1:], f"--feed {ref.name}"), classes)
     if declared_dtype(ref) == STRING and not text.startswith(("[", "'", '"')):
         return text
     return parse_literal(text, f"--feed {name}")
 
 
-def _read_feed(ref: Ref, text: str, classes: Classes) -> Array:
+def read_feed(ref: Ref, source: Source, classes: Classes, roots: Sequence[Path] | None = None) -> Array:
     """A data source in the shape that `ref` takes. It stays mapped if it is large."""
-    from tfl.graphio.data.sources import open_source, parse_source
+    from tfl.graphio.data.sources import open_source
 
-    source, known = parse_source(text, f"--feed {ref.name}"), {*classes, COLUMN_NAMES}
-    values = open_source(source, Path(), declared_dtype(ref) == STRING, classes)
+    known = {*classes, COLUMN_NAMES}
+    values = open_source(source, Path(), declared_dtype(ref) == STRING, classes, roots)
     if classes.keys() - known:
         message = f"the model has no class list for the text in {source}, so it is numbered in its own sorted order"
         announce(message, f"--restore the run that was trained on it, or list it under classes: {ref.name}:")

@@ -16,6 +16,8 @@ from tfl.graphio.data.tensors import Array
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.files import atomic_file, write_text
 
+RESULT_SUFFIXES = (".npz", ".npy", ".safetensors", ".json", ".csv")
+
 
 def flattened(results: Mapping[str, Any]) -> dict[str, Array]:
     """One entry an array: a list's are `name:0`, `name:1`, ..., and a group has none."""

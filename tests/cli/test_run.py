@@ -159,6 +159,45 @@ def test_a_session_keeps_its_variables_and_survives_bad_lines(tfl):
     ]
 
 
+def test_a_session_echoes_ids_and_takes_and_gives_files_only_in_its_folders(tfl, folder, monkeypatch):
+    x = np.arange(6, dtype=np.float32).reshape(3, 2)
+    np.save("outside.npy", x)
+    (folder / "work").mkdir()
+    monkeypatch.chdir(folder / "work")
+    np.save("x.npy", x)
+    np.savez("all.npz", x=x + 1)
+    Path("x.csv").write_text("a,b,c\n1,2,3\n")
+    answered = [
+        {"id": 1, "feed": {"x": {"file": "x.npy"}}, "fetch": "y", "output": "y.npy"},
+        {"id": ["a", None], "feed": "all.npz", "fetch": "y"},
+        {"id": None, "feed": {"x": {"file": "x.csv", "columns": ["c", "a"]}}, "fetch": "y"},
+    ]
+    refused = {
+        "outside": {"feed": {"x": {"file": "../outside.npy"}}},
+        "lies outside": {"feed": "../outside.npy"},
+        "../y.npy lies outside": {"output": "../y.npy"},
+        "must end in": {"output": "y.txt"},
+        "cannot write": {"output": "missing/y.npy"},
+        "standard input": {"feed": {"x": {"file": "-"}}},
+        "does not exist": {"feed": {"x": {"file": "missing.npy"}}},
+        "must have the form": {"fed": {}},
+        "both the request's id": {"fetch": ["tick", "id"]},
+    }
+    requests = [*answered, *({"id": cause, "fetch": "tick"} | r for cause, r in refused.items()), {"fetch": "tick"}]
+    graph = GRAPH.replace("outputs:", "  id: 5\noutputs:")
+    answers = tfl("run", "g.yaml", "--session", graph=graph, stdin="\n".join(map(json.dumps, requests))).lines
+    assert answers[:3] == [
+        {"id": 1, "output": "y.npy"},
+        {"id": ["a", None], "y": (2 * x + 2).tolist()},
+        {"id": None, "y": [[6, 2]]},
+    ]
+    assert np.array_equal(np.load("y.npy"), 2 * x)
+    assert [answer["id"] for answer in answers[3:-1] if answer["id"] in answer["error"]] == list(refused)
+    assert answers[-1] == {"tick": 1}
+    allowed = json.dumps({"id": 2, "feed": {"x": {"file": "../outside.npy"}}, "fetch": "id:0"})
+    assert tfl("run", "g.yaml", "--session", "--root", folder, stdin=allowed).json == {"id": 2, "id:0": 5}
+
+
 def test_batches_give_what_one_step_gives_random_draws_included(tfl):
     graph = GRAPH.replace(
         "outputs: [y, total]",
