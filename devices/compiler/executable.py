@@ -44,6 +44,10 @@ class CompiledStep(Executable):
     @abstractmethod
     def read_flag(self, region: Region, offset: int) -> bool: ...
 
+    def set_up(self, inputs: Sequence[Stored]) -> None:
+        """Computes what depends only on the steady inputs."""
+        self.perform(self.compiled.setup)
+
     def resize(self, sizes: Mapping[str, int]) -> None:
         self.sizes = sizes
         self.counters.update(sizes.items())
@@ -62,7 +66,7 @@ class CompiledStep(Executable):
                 steady = [inputs[position] for position in compiled.steady_inputs]
                 if self._set_up_with is None or any(a is not b for a, b in zip(steady, self._set_up_with, strict=True)):
                     self._set_up_with = None
-                    self.perform(compiled.setup)
+                    self.set_up(inputs)
                     self._set_up_with = steady
             self.perform(compiled.commands)
             self.finish(results)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import gc
+import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from tfl.devices.compiler.compiled import Compiled
 from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.schedules.tuner import Tuning
 from tfl.devices.compiler.step_cache import StepCache, lift_constants
 from tfl.devices.compiler.target import Target
+from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program
-from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Timing
+from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Resident, Stored, Timing
 
 _LARGE_BYTES = 32 * 2**20
 
@@ -28,6 +30,24 @@ class KernelDevice(Device):
     def __init__(self, name: str, target: Target, identity: str) -> None:
         """`identity` names the hardware and whatever builds the kernels."""
         self.name, self.target, self.tuning = name, target, Tuning(identity)
+        # The constants that any step uses, by where they lie on the host. Their arrays keep those places taken.
+        self._constants: weakref.WeakValueDictionary[Hashable, Resident] = weakref.WeakValueDictionary()
+        self._arrays: weakref.WeakKeyDictionary[Resident, Array] = weakref.WeakKeyDictionary()
+
+    @abstractmethod
+    def resident(self, array: Array) -> Resident:
+        """An array of numbers on the device. One that is read-only need not be copied."""
+
+    def keep(self, array: Array) -> Stored:
+        return array if array.dtype.kind == "T" else self.resident(array)
+
+    def _constant(self, array: Array) -> Resident:
+        place = (array.ctypes.data, array.dtype, array.shape, array.strides)
+        if (constant := self._constants.get(place)) is None:
+            (read_only := array.view()).flags.writeable = False
+            constant = self._constants[place] = self.resident(read_only)
+            self._arrays[constant] = array
+        return constant
 
     @abstractmethod
     def load(self, compiled: Compiled) -> CompiledStep:
@@ -36,7 +56,7 @@ class KernelDevice(Device):
     def compile(self, program: Program, lifetimes: Lifetimes) -> Executable:
         program, lifetimes, constants = lift_constants(program, lifetimes)
         step = self.load(self.compiled(program, lifetimes))
-        step.constants = [self.keep(value) for value in constants]
+        step.constants = [self._constant(value) for value in constants]
         return step
 
     def compiled(self, program: Program, lifetimes: Lifetimes) -> Compiled:

@@ -28,6 +28,8 @@ class Layout(NamedTuple):
     in_block: list[int]  # The first words are these offsets into the block, which is new in each run.
     fixed: dict[Region, int]  # Offsets into one allocation, which is large enough to get huge pages.
     fixed_bytes: int
+    prepared: list[Region]  # Only the set-up writes these. They come first in `fixed`, so that they can be left out.
+    prepared_bytes: int
     open_slots: dict[Slot, list[int]]  # With the words of their regions. They are laid out for each size.
     scratch_bytes: int  # For each thread.
 
@@ -41,6 +43,7 @@ class _Span(NamedTuple):
 
 
 def lay_out(
+    setup: Sequence[Command],
     commands: Sequence[Command],
     given: Sequence[Region],
     constants: Collection[Region],
@@ -49,7 +52,12 @@ def lay_out(
 ) -> Layout:
     """The words of the regions that are `given` for each run follow those of the block."""
     in_block = {region: offset for region, offset in arena.offsets.items() if offset < arena.block_bytes}
-    homes: dict[Region, Slot | Region] = {region: slot for region, slot in slots.items() if not region.is_open}
+    changed = {region.buffer for command in all_statements([commands]) for region in command.writes}
+    early = dict.fromkeys(region for command in setup for region in command.writes)
+    prepared = [region for region in early if region.buffer not in changed and not region.is_open]
+    commands = [*setup, *commands]
+    homes: dict[Region, Slot | Region] = {region: slots[region] for region in prepared}
+    homes |= {region: slot for region, slot in slots.items() if not region.is_open}
     homes |= {region: region for region in constants}
     distinct = dict.fromkeys(homes.values())
     *starts, end = itertools.accumulate((spaced(home.nbytes) for home in distinct), initial=0)
@@ -78,6 +86,8 @@ def lay_out(
         list(in_block.values()),
         fixed,
         end + arena.nbytes - arena.block_bytes,
+        prepared,
+        sum(spaced(region.nbytes) for region in prepared),
         open_slots,
         scratch_bytes,
     )

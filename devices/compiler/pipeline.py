@@ -67,7 +67,7 @@ def compile_step(program: Program, lifetimes: Lifetimes, target: Target, choose:
     layout = None
     if target.runs_in_process:
         given = [region for _, region in inputs] + [output.region for output in loops.outputs if not output.stays]
-        layout = lay_out([*setup, *commands], given, constants, slots, arena)
+        layout = lay_out(setup, commands, given, constants, slots, arena)
         mark_waits(setup, slots, arena)
         mark_waits(commands, slots, arena)
     apart = [*constants, *loops.inputs, *results - arena.offsets.keys()]

@@ -14,7 +14,7 @@ from tfl.devices.cpu.toolchain import Toolchain
 from tfl.devices.cpu.vector_units import best_unit, c_target
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr
-from tfl.engine.runtime.device import Stored
+from tfl.engine.runtime.device import Resident
 
 
 class CpuDevice(KernelDevice):
@@ -28,8 +28,8 @@ class CpuDevice(KernelDevice):
     def supports(self, instr: Instr) -> bool:
         return supports(instr, runs_plugins=False)
 
-    def keep(self, array: Array) -> Stored:
-        return array if array.dtype.kind == "T" else HostArray.of(array)
+    def resident(self, array: Array) -> Resident:
+        return HostArray.of(array)
 
     def load(self, compiled: Compiled) -> CompiledStep:
         return NativeStep(compiled, self.name, self.toolchain, threads_of(self.toolchain, self.target.units))

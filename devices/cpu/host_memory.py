@@ -70,12 +70,24 @@ class HostArray(Resident):
 
     @classmethod
     def of(cls, array: Array) -> HostArray:
+        if array.flags.c_contiguous and array.flags.aligned and not array.flags.writeable:
+            return cls(array.dtype, array.shape, Block(array.reshape(-1).view(np.uint8), []))
         kept = cls(array.dtype, array.shape, Blocks(array.nbytes).take())
         kept._view()[...] = array
         return kept
 
     def _view(self) -> Array:
         return np.ndarray(self.shape, self.dtype, self.block.memory, self.address - self.block.address)
+
+    def page_out(self) -> None:
+        """If it is mapped from a file, gives back its memory until it is read again."""
+        owner: object = self.block.memory
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, memoryview) and owner.readonly and isinstance(mapping := owner.obj, mmap.mmap):
+            offset = self.address - address_of(np.frombuffer(mapping, np.uint8))
+            if hasattr(mmap, "MADV_DONTNEED") and len(self.block.memory) >= mmap.PAGESIZE:
+                mapping.madvise(mmap.MADV_DONTNEED, offset - offset % mmap.PAGESIZE, len(self.block.memory))
 
     def to_host(self) -> Array:
         return self._view().copy()

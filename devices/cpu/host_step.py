@@ -15,6 +15,8 @@ from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.memory import spaced
 from tfl.devices.cpu.host_memory import Blocks, HostArray, address_of, aligned_bytes
+from tfl.devices.cpu.prepared_weights import allocate_prepared, find_prepared, recipes_of, share_prepared
+from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.device import Stored, to_host
 
 _WORTH_ALIGNING = 4096  # Elements of a result.
@@ -31,9 +33,12 @@ class HostStep(CompiledStep):
         self.block_offsets, self.blocks = np.array(layout.in_block, np.int64), Blocks(compiled.arena.block_bytes)
         self.scratch = aligned_bytes(compiled.target.units * layout.scratch_bytes)
         self.in_use: list[object] = []  # What the kernels of this run point into.
-        self.memory = aligned_bytes(layout.fixed_bytes)
+        self.prepared: dict[Region, Array] = {}
+        self.setup_parts = [[command] for command in compiled.setup]
+        self.memory = aligned_bytes(layout.fixed_bytes - layout.prepared_bytes)
         start = address_of(self.memory)
-        for region, offset in layout.fixed.items():
+        own = {region: at - layout.prepared_bytes for region, at in layout.fixed.items() if at >= layout.prepared_bytes}
+        for region, offset in own.items():
             self.words[layout.word_of[region]] = start + offset
             if region.data is not None:
                 self.memory[offset:][: region.nbytes].view(region.dtype)[:] = region.data.reshape(-1)
@@ -79,6 +84,23 @@ class HostStep(CompiledStep):
             self.words[:count] = self.block_offsets + block.address
             for position, shape, region, _ in self.kept:
                 results[position] = HostArray(region.dtype, shape, block, offsets[region])
+
+    def set_up(self, inputs: Sequence[Stored]) -> None:
+        """Runs only the kernels whose results no other step holds."""
+        given = {region: inputs[position] for position, region in self.compiled.inputs}
+        recipes = recipes_of(self.compiled.setup, given, self.layout.prepared)
+        self.prepared = found = find_prepared(recipes)
+        new = allocate_prepared([region for region in recipes if region not in found])
+        self.prepared = found | new
+        for region, memory in self.prepared.items():
+            self.words[self.layout.word_of[region]] = address_of(memory)
+        for part in self.setup_parts:
+            if not all(region in found for region in part[0].writes):
+                self.perform(part)
+                for region in part[0].reads:
+                    if isinstance(weight := given.get(region), HostArray):
+                        weight.page_out()
+        share_prepared({recipes[region]: memory for region, memory in new.items()})
 
     def finish(self, results: list[Any]) -> None:
         self.in_use = []

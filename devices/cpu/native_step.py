@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _ctypes
 import ctypes
 import hashlib
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -40,9 +42,10 @@ class NativeStep(HostStep):
         if distinct:
             library = toolchain.library([_unit(kernel) for kernel in distinct])
             functions = [ctypes.cast(library[_symbol(kernel)], ctypes.c_void_p).value for kernel in distinct]
+            weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False  # ctypes never unloads one.
         self.functions = np.array(functions, np.uintp)
         self.orders = Orders(compiled)
-        self.starts = {id(part): self.orders.add_routine(part) for part in (compiled.setup, compiled.commands)}
+        self.starts = {id(part): self.orders.add_routine(part) for part in (*self.setup_parts, compiled.commands)}
         self.alone: dict[Kernel, int] = {}  # Where the orders that run just one kernel start.
         self._publish()
 

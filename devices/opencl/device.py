@@ -18,7 +18,7 @@ from tfl.devices.opencl.ticketed import TicketedStep
 from tfl.engine.program.calls import callee_of
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Program
-from tfl.engine.runtime.device import Executable, Lifetimes, Rates, Stored
+from tfl.engine.runtime.device import Executable, Lifetimes, Rates, Resident
 from tfl.graphio.diagnostics import TflError
 
 
@@ -44,9 +44,7 @@ class OpenCLDevice(KernelDevice):
     def supports(self, instr: Instr) -> bool:
         return supports(instr, self.target.has_double)
 
-    def keep(self, array: Array) -> Stored:
-        if array.dtype.kind == "T":
-            return array
+    def resident(self, array: Array) -> Resident:
         return HostArray.of(array) if self.target.runs_in_process else self.driver.upload(array)
 
     def compile(self, program: Program, lifetimes: Lifetimes) -> Executable:

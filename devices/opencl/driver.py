@@ -7,7 +7,6 @@ import os
 import re
 import signal
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -122,17 +121,11 @@ class Driver:
         self.queue = cl.CommandQueue(self.context)
         self.options = build_options(device)
         self.identity = f"{device.platform.version} {device.name} {device.driver_version} {self.options}"
-        self._spare: dict[int, list[Buffer]] = defaultdict(list)
         self._programs: dict[str, Any] = {}
 
     def allocate(self, nbytes: int) -> Buffer:
         require_own_process()
-        spare = self._spare[nbytes]
-        return spare.pop() if spare else cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
-
-    def release(self, buffer: Buffer, nbytes: int) -> None:
-        """Keeps a variable's old buffer for its next value, so that steps allocate nothing."""
-        self._spare[nbytes].append(buffer)
+        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
 
     def write(self, buffer: Buffer, array: Array) -> Any:
         """Queues a copy. The event that it gives must be kept until the queue is finished."""
@@ -186,16 +179,19 @@ class Driver:
 
 
 class DeviceArray(Resident):
-    __slots__ = ("buffer", "driver", "dtype", "nbytes", "shape")
+    __slots__ = ("buffer", "driver", "dtype", "shape", "spare")
 
-    def __init__(self, driver: Driver, dtype: DType, shape: Shape, nbytes: int) -> None:
-        self.driver, self.dtype, self.shape, self.nbytes = driver, dtype, shape, nbytes
+    def __init__(
+        self, driver: Driver, dtype: DType, shape: Shape, nbytes: int, spare: list[Buffer] | None = None
+    ) -> None:
+        """Its buffer comes from `spare` and goes back there, so that a step that keeps the list allocates nothing."""
+        self.driver, self.dtype, self.shape, self.spare = driver, dtype, shape, spare
         self.buffer = None
-        self.buffer = driver.allocate(nbytes)
+        self.buffer = spare.pop() if spare else driver.allocate(nbytes)
 
     def __del__(self) -> None:
-        if self.buffer is not None:
-            self.driver.release(self.buffer, self.nbytes)
+        if self.buffer is not None and self.spare is not None:
+            self.spare.append(self.buffer)
 
     def to_host(self) -> Array:
         array = np.empty(self.shape, self.dtype)

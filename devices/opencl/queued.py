@@ -35,6 +35,7 @@ class QueuedStep(CompiledStep):
                 self.users[region.buffer].append((handle, position))
         self.buffers: dict[Region, Buffer] = {}
         self.staging: dict[Region, Buffer] = {}
+        self.spare: dict[Region, list[Buffer]] = defaultdict(list)  # For the outputs that stay on the device.
         self.copies: list[Any] = []  # Their events, which must outlive them.
         self.queued = 0
         self.regions_of: dict[Slot, list[Region]] = defaultdict(list)
@@ -90,7 +91,7 @@ class QueuedStep(CompiledStep):
             self.copies.append(driver.write(self.staging[region], to_host(value)))
         for position, shape, region, stays in self.compiled.outputs:
             if stays:
-                results[position] = DeviceArray(driver, region.dtype, shape, region.nbytes)
+                results[position] = DeviceArray(driver, region.dtype, shape, region.nbytes, self.spare[region])
                 self._bind(region, results[position].buffer)
 
     def perform(self, commands: Sequence[Command]) -> None:

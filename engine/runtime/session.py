@@ -177,6 +177,7 @@ class Session:
 
     def forget_plans(self) -> None:
         self._kinds.clear()
+        self._fresh = None
 
     def _compile(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode, openings: Openings) -> Prepared:
         fresh: tuple[Program, Simplified] | None = None  # Unless the step is found in the cache.

@@ -213,9 +213,15 @@ def _read_safetensors(data: Contents, name: str) -> Archive:
         array = _view(
             data, max(first, start), np.dtype(_SAFETENSORS_TYPES[entry["dtype"]]), tuple(entry["shape"]), last
         )
-        return (array.astype(np.uint32) << 16).view(np.float32) if entry["dtype"] == "BF16" else array
+        return _from_bfloat16(array) if entry["dtype"] == "BF16" else array
 
     return Archive(name, {key: functools.partial(read, entry) for key, entry in header.items()}, metadata)
+
+
+def _from_bfloat16(bits: Array) -> Array:
+    values: Array = np.left_shift(bits, 16, np.empty(bits.shape, np.uint32), dtype=np.uint32).view(np.float32)
+    values.flags.writeable = False  # Like the file's other tensors, which a device then need not copy.
+    return values
 
 
 def _read_idx(data: Contents, name: str) -> Array:
