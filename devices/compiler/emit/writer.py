@@ -12,7 +12,7 @@ from tfl.devices.compiler.emit.dialects import dialect_of
 from tfl.devices.compiler.emit.operations import size_formula
 from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr, Loaded, Region
-from tfl.devices.compiler.loops.index import Atom, Digit, Index, Var, number
+from tfl.devices.compiler.loops.index import Atom, Digit, Index, Var, is_long, number
 from tfl.devices.compiler.loops.nests import Store
 from tfl.devices.compiler.target import Kernel, Target
 from tfl.engine.program.dtypes import BOOL, DType
@@ -41,10 +41,10 @@ class Writer:
         self._sizes: dict[int | str, str] = {}
         self.known: ChainMap[Any, str] = ChainMap()  # The names of what has been computed in the enclosing scopes.
         self._vars: dict[Var, str] = {}
-        self._count = 0
+        self._count, self._depth = 0, 1
 
     def line(self, text: str) -> None:
-        self.lines.append("  " * len(self.known.maps) + text)
+        self.lines.append("  " * self._depth + text)
 
     def name(self, prefix: str) -> str:
         self._count += 1
@@ -56,12 +56,20 @@ class Writer:
         return name
 
     @contextlib.contextmanager
-    def block(self, header: str = "") -> Iterator[None]:
-        self.line(f"{header} {{".lstrip())
+    def block(self, header: str | None) -> Iterator[None]:
+        """A scope for what is computed inside. Without a header it needs no braces, since no name is used twice."""
+        if header:
+            self.line(f"{header} {{")
+            self._depth += 1
         self.known = self.known.new_child()
         yield
         self.known = self.known.parents
-        self.line("}")
+        if header:
+            self._depth -= 1
+            self.line("}")
+
+    def when_equal(self, index: Index, size: int) -> contextlib.AbstractContextManager[None]:
+        return self.block(None if index == number(size) else f"if ({self.index(index)} == {self.size(size)})")
 
     @contextlib.contextmanager
     def loop(
@@ -74,8 +82,8 @@ class Writer:
             for bound in (start, var.size if stop is None else stop)
         )
         if (start, stop) == ("0", "1"):
-            with self.block():
-                self.line(f"const {self.index_type} {name} = 0;")
+            self._vars[var] = "0"
+            with self.block(None):
                 yield var.index
             return
         if unroll > 1 or not self.target.is_gpu:  # Left to itself, a compiler unrolls at great cost in its own time.
@@ -86,7 +94,8 @@ class Writer:
     def let(self, size: int, text: str) -> Index:
         """A value in [0, size) that the kernel computes."""
         var = Var(size)
-        self._vars[var] = self.declare(f"const {self.index_type}", text, "at")
+        if is_long(size):
+            self._vars[var] = self.declare(f"const {self.index_type}", text, "at")
         return var.index
 
     def at_most(self, index: Index, bound: int) -> Index:
@@ -152,7 +161,7 @@ class Writer:
     def offset_pointer(self, region: Region, offset: Index) -> Region:
         """A region to load from, which begins `offset` elements into another."""
         if (region, offset) not in self.known:
-            c_type = f"{self.space(region)}const {f.storage_type(region.dtype)} *"
+            c_type = f"{self.space(region)}const {f.storage_type(region.dtype)}*"
             self.known[region, offset] = self.declare(c_type, f"{self.pointer(region)} + {self.index(offset)}", "from")
         shifted = Region(region.dtype, 0)
         self._inner[shifted] = (self.known[region, offset], self.space(region))

@@ -59,7 +59,11 @@ class ContractionSchedule:
         return f"{self.c}, tile {t.height}x{t.width}, block {t.tiles}x{t.panels}x{extent(self.along)}{packed}"
 
     def write(self, w: Writer, item: Index) -> None:
-        _Item(self, w, *unflatten(item, self.grid)).write()
+        if is_open(self.m):  # However few the rows are, a thread then meets the same columns of `b` in every run.
+            batch, across, down = unflatten(item, [self.grid[0], self.grid[2], self.grid[1]])
+        else:
+            batch, down, across = unflatten(item, self.grid)
+        _Item(self, w, batch, down, across).write()
 
     def write_packing(self, w: Writer, item: Index) -> None:
         batch, across, current = unflatten(item, [self.grid[0], self.grid[2], self.passes])
@@ -96,7 +100,7 @@ class _Item:
                 first = unmoved if is_open(s.m) else w.at_most(unmoved, s.m - t.height)
                 sums = tile * (t.height * self.row_size) if is_long(s.passes) else ZERO
                 self._multiply_panels(self._rows(tile, first), sums, current)
-                with w.block(f"if ({w.index(current)} == {w.size(s.passes - 1)})"):
+                with w.when_equal(current, s.passes - 1):
                     self._finish(first, unmoved - first, sums)
 
     def _multiply_panels(self, rows: list[Expr], sums: Index, current: Index) -> None:
@@ -105,7 +109,7 @@ class _Item:
         with self._block_loop(t.panels, self.across, whole) as panel:
             self._multiply(rows, panel, t.width, sums + panel * self.panel_size, current)
         if rest:  # The last panel is narrower.
-            with w.block(f"if ({w.index(self.across)} == {whole // t.panels})"):
+            with w.when_equal(self.across, whole // t.panels):
                 last = number(whole % t.panels)
                 self._multiply(rows, last, rest, sums + last * self.panel_size, current)
 
@@ -237,7 +241,7 @@ class _Item:
             if c.m % t.lanes == 0
             else w.at_most(vectors * t.lanes, c.m - span)
         )
-        with w.block(f"if ({w.index(tile % t.lanes)} == 0)"), w.vectors(t.lanes) as lane:
+        with w.when_equal(tile % t.lanes, 0), w.vectors(t.lanes) as lane:
             sources = [
                 self._anchored(x.substitute([self.a], spread(start + i + lane, c.rows))[0])
                 for i in range(0, span, t.lanes)
