@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from tfl.devices.cores import thread_count
+from tfl.devices.numpy.threads import share_out
 from tfl.engine.program.dtypes import Array
 
 _LEAST_WORK = 2**24  # Multiply-adds in a piece: about 0.3 ms, which is several times what handing it over costs.
@@ -55,12 +53,6 @@ def one_blas_thread() -> contextlib.AbstractContextManager[None]:
     return _Limit()
 
 
-@functools.cache
-def _threads(count: int, process: int) -> ThreadPoolExecutor:
-    """By process, since a forked child inherits none of the threads."""
-    return ThreadPoolExecutor(count)
-
-
 def _pieces(a: Array, b: Array, result: Array) -> Iterator[tuple[Array, Array, Array]]:
     """Of stacks of matrices: along the stack if it is long enough, else by rows or by columns."""
     work = result.size * a.shape[2] + _WORK_PER_ELEMENT * (a.size + b.size)
@@ -73,11 +65,6 @@ def _pieces(a: Array, b: Array, result: Array) -> Iterator[tuple[Array, Array, A
     return zip(of_a, of_b, np.array_split(result, count, axis), strict=True)
 
 
-def _multiply(piece: tuple[Array, Array, Array]) -> None:
-    with np.errstate(all="ignore"):  # Each thread has its own setting.
-        np.matmul(*piece)
-
-
 def is_worth_sharing(multiply_adds: int, elements: int) -> bool:
     return multiply_adds + _WORK_PER_ELEMENT * elements >= 2 * _LEAST_WORK
 
@@ -87,5 +74,5 @@ def shared_matmul(a: Array, b: Array) -> Array:
     if a.ndim == 2:
         return np.asarray(shared_matmul(a[None], b[None])[0])
     result = np.empty((*a.shape[:2], b.shape[2]), a.dtype)
-    list(_threads(thread_count(), os.getpid()).map(_multiply, _pieces(a, b, result)))
+    share_out(lambda piece: np.matmul(*piece), _pieces(a, b, result))
     return result

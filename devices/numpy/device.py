@@ -13,6 +13,7 @@ import numpy as np
 from tfl.devices.cores import host_memory_bytes, usable_cores
 from tfl.devices.numpy.blas import is_worth_sharing, one_blas_thread, shared_matmul
 from tfl.devices.numpy.host_kernels import HOST_KERNELS
+from tfl.devices.numpy.threads import BLOCK, in_blocks
 from tfl.engine.graph.nodes import error_at
 from tfl.engine.program import cost
 from tfl.engine.program.calls import HOST, callee_of
@@ -77,6 +78,8 @@ class Interpreter(Executable):
             cost.contraction_flops(instr) // 2, sum(x.size for x in instr.inputs)
         ):
             return dot_kernel(instr, shared_matmul)
+        if instr.prim == "threefry" and instr.output.size > BLOCK:
+            return functools.partial(in_blocks, kernel_for(instr), instr.output.dtype, instr.output.shape)
         return functools.partial(HOST_KERNELS[instr.prim], instr) if instr.prim in HOST_KERNELS else kernel_for(instr)
 
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:

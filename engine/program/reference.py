@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfl.engine.program import attributes as a
-from tfl.engine.program.dtypes import FLOAT64, INT32, STRING, Array, DType, reduction_identity
+from tfl.engine.program.dtypes import FLOAT64, INT32, STRING, Array, DType, highest, reduction_identity
 from tfl.engine.program.ir import Instr
 from tfl.engine.program.traits import Kind, names_of
 
@@ -52,10 +52,14 @@ def _threefry(key0: Array, key1: Array, counter0: Array, counter1: Array) -> Arr
     """The first word of Threefry-2x32 with 20 rounds (Salmon and others, 2011)."""
     keys = (key0, key1, key0 ^ key1 ^ THREEFRY_PARITY)
     x0, x1 = (np.array(x) for x in np.broadcast_arrays(counter0 + key0, counter1 + key1))
+    wrapped = np.empty_like(x1)
     for index in range(20):
         rotation = THREEFRY_ROTATIONS[index % 8]
         x0 += x1
-        x1 = ((x1 << rotation) | (x1 >> (32 - rotation))) ^ x0
+        np.right_shift(x1, 32 - rotation, out=wrapped)
+        x1 <<= rotation
+        x1 |= wrapped
+        x1 ^= x0
         if index % 4 == 3:
             injection = index // 4 + 1
             x0 += keys[injection % 3]
@@ -121,6 +125,13 @@ def _along(axis: int, start: int, count: int, step: int = 1) -> tuple[Any, ...]:
 def _slice(instr: Instr, x: Array) -> Array:
     at = instr.typed(a.Slice)
     return np.asarray(x[_along(at["axis"], at["start"], instr.output.shape[at["axis"]], at["step"])])
+
+
+def _iota(instr: Instr) -> Array:
+    size, dtype = instr.output.size, instr.output.dtype
+    return (
+        np.arange(size, dtype=dtype) if dtype.kind in "iu" and size <= highest(dtype) else np.arange(size).astype(dtype)
+    )
 
 
 def _pad(instr: Instr, x: Array) -> Array:
@@ -213,7 +224,7 @@ def dot_kernel(instr: Instr, matmul: Kernel = np.matmul) -> Kernel:
 # Each takes its instruction, then the inputs' values.
 _WITH_ATTRIBUTES: dict[str, Kernel] = {
     "constant": lambda instr: instr.output.value,
-    "iota": lambda instr: np.arange(instr.output.size).astype(instr.output.dtype),
+    "iota": _iota,
     "size": lambda instr: np.full(instr.output.shape, instr.attrs["size"], instr.output.dtype),
     "cast": lambda instr, x: convert(x, instr.output.dtype),
     "reshape": lambda instr, x: x.reshape(instr.output.shape),

@@ -10,6 +10,11 @@ from tfl.engine.program.reference import kernel_for
 COUNT = 40_000
 
 
+def test_a_long_draw_that_numpy_makes_in_blocks_is_the_same_as_a_kernels():
+    nodes = {"y": "random_uniform([3, 100001])"}
+    assert np.array_equal(run(nodes)["y"], run(nodes, device="cpu")["y"])
+
+
 def normal_cdf(x):
     return (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
 
