@@ -12,7 +12,7 @@ from tfl.graphio.importers.formats import WEIGHTS
 from tfl.graphio.syntax.document import FORMAT_VERSION, Document
 from tfl.graphio.syntax.printer import moved_path, plain_data
 from tfl.graphio.syntax.train_section import split_key
-from tfl.graphio.syntax.tree import read_tree
+from tfl.graphio.syntax.yaml_reader import read_tree
 
 _LOAD = re.compile(r"""\bload\(\s*(?:file\s*=\s*)?(['"])(.*?)\1""")
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.util
+import itertools
 import os
 import platform
 import re
 import shlex
 import shutil
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +23,7 @@ HOW_TO_GET_A_COMPILER = 'install gcc or clang, or in the folder of tfl\'s source
 # Kernels are vectorized already, so the compiler's own attempts would only take time.
 _FLAGS = ("-O2", "-fPIC", "-w", "-g0", "-fno-math-errno", "-fno-tree-vectorize", "-fno-stack-protector")
 _LONGEST_LOG = 2000
+_PROCESSOR_FIELDS = (b"model", b"cpu family", b"flags", b"Features", b"CPU part")  # For x86 and for Arm.
 
 
 class Toolchain(NamedTuple):
@@ -83,6 +84,8 @@ def _failure(message: str) -> TflError:
 
 
 def _call(command: Sequence[str], folder: Path | None = None) -> str:
+    import subprocess
+
     try:
         done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
     except OSError as error:
@@ -114,4 +117,22 @@ def toolchain_of(*command: str) -> Toolchain:
     first_flag = next((i for i, word in enumerate(command) if word.startswith("-")), len(command))
     native = ["-march=native"] if is_x86 and not names_a_processor else []
     whole = (*command[:first_flag], *_FLAGS, *native, *command[first_flag:])
-    return Toolchain(whole, _call([*whole, "-dM", "-E", "-x", "c", "-"]))
+    key = _surroundings(whole)
+    if key and (stored := recall("compiler", key)):
+        return Toolchain(whole, stored.decode())
+    macros = _call([*whole, "-dM", "-E", "-x", "c", "-"])
+    if key:
+        remember("compiler", key, macros.encode())
+    return Toolchain(whole, macros)
+
+
+def _surroundings(command: Sequence[str]) -> str | None:
+    """What decides a compiler's macros. None unless Linux describes the processor, since machines may share a cache."""
+    try:
+        status = os.stat(command[0])
+        with open("/proc/cpuinfo", "rb") as file:
+            first_core = list(itertools.takewhile(bytes.strip, file))
+    except OSError:
+        return None
+    processor = [line for line in first_core if line.startswith(_PROCESSOR_FIELDS)]
+    return repr((command, status.st_ino, status.st_size, status.st_ctime_ns, processor)) if processor else None

@@ -19,7 +19,6 @@ from tfl.graphio.diagnostics import Location, SourceFile, TflError, suggest
 from tfl.graphio.files import confined_path
 from tfl.graphio.syntax.classes import Classes
 from tfl.graphio.syntax.train_section import Source, read_source, split_key
-from tfl.graphio.syntax.tree import read_tree
 from tfl.graphio.text import decode_text, text_pieces
 
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -28,12 +27,12 @@ Grids = dict[tuple[object, ...], Grid]  # Tables that are split already, by thei
 
 def parse_source(text: str, origin: str) -> Source:
     """A source on the command line: `FILE`, `FILE:KEY` or `{file: FILE, ...}`."""
-    tree = read_tree(SourceFile(origin, text)) if text.startswith("{") else None
-    return (
-        read_source(tree)
-        if tree
-        else Source(*split_key(text), location=Location(SourceFile(origin, text), 1, 1, len(text)))
-    )
+    if text.startswith("{"):
+        from tfl.graphio.syntax.yaml_reader import read_tree
+
+        if tree := read_tree(SourceFile(origin, text)):
+            return read_source(tree)
+    return Source(*split_key(text), location=Location(SourceFile(origin, text), 1, 1, len(text)))
 
 
 def open_source(

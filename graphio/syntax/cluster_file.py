@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tfl.graphio.diagnostics import Location, SourceFile, TflError
 from tfl.graphio.files import read_bytes
 from tfl.graphio.syntax import fields
-from tfl.graphio.syntax.tree import Mapping, Scalar, Tree, read_tree
+from tfl.graphio.syntax.tree import Mapping, Scalar, Tree
+from tfl.graphio.syntax.yaml_reader import read_tree
 from tfl.graphio.text import decode_text
 
 _MOST_BYTES = 2**24

@@ -18,7 +18,7 @@ from tfl.graphio.syntax.definitions import Block, Definition, read_block, read_d
 from tfl.graphio.syntax.expressions import parse_argument
 from tfl.graphio.syntax.fields import Reference
 from tfl.graphio.syntax.train_section import TrainSection, read_train_section
-from tfl.graphio.syntax.tree import Mapping, Tree, read_tree
+from tfl.graphio.syntax.tree import Mapping, Tree
 from tfl.graphio.text import decode_text
 
 FORMAT_VERSION = 1
@@ -98,6 +98,8 @@ class _Reader:
         return self.finished[real]
 
     def parse(self, source: SourceFile, folder: Path) -> Document:
+        from tfl.graphio.syntax.yaml_reader import read_tree  # A warm start needs no YAML library.
+
         top = read_tree(source)
         if not isinstance(top, Mapping):
             help = "a graph file begins with `nodes:`; `tfl new dataflow` gives an example"

@@ -25,6 +25,7 @@ from tfl.graphio.syntax.expressions import (
     Text,
 )
 from tfl.graphio.syntax.train_section import Source, TrainSection, split_key
+from tfl.graphio.syntax.yaml_reader import is_plain_text
 
 _OPERATOR_OF = {name: operator for operator, name in OPERATORS.items()}
 _PLAIN_TEXT = re.compile(r"(?![-?] )[\w(~/.-](?:[^\x00-\x1f\x7f-\xa0:#\u2028\u2029\ufeff]|:(?=\S)|(?<! )#)*(?<! )")
@@ -213,7 +214,7 @@ def json_text(data: Mapping[str, Any]) -> str:
 def _scalar(value: Any, in_flow: bool) -> str:
     if isinstance(value, str):
         is_plain = (_PLAIN_IN_FLOW if in_flow else _PLAIN_TEXT).fullmatch(value) and value[0] != "*"
-        looks_typed = value.lower() in _YAML_1_1_WORDS or not tree.is_plain_text(value)
+        looks_typed = value.lower() in _YAML_1_1_WORDS or not is_plain_text(value)
         return value if is_plain and not looks_typed else json.dumps(value, ensure_ascii=not value.isprintable())
     # With a dot, so that a YAML 1.1 reader sees a number too.
     return re.sub(r"^(-?\d+)e", r"\1.0e", repr(value)) if isinstance(value, float) else json.dumps(value)
