@@ -14,7 +14,7 @@ from tfl.graphio.diagnostics import byte_size
 @click.option("--clear", is_flag=True, help="Delete every entry first.")
 @shared_options()
 def cache_command(clear: bool, as_json: bool) -> None:
-    """Show the cache of compiled kernels, or clear it.
+    """Show the cache of graphs and compiled kernels, or clear it.
 
     \b
     Example:

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 _READERS = ("yaml", "onnx", "tensorboard")  # The packages that have a say in what a file means.
 _UNREADABLE = (OSError, ValueError, TflError)  # Reading the graph afresh will explain these.
 
+_QUICK_BYTES = 16 * 2**20  # Files of this size take about 10 ms to digest and to check.
+_BYTES_A_NODE = 2**20  # These take about as long to digest as a node takes to parse, check and trace.
+
 _Source = Path | Lookup  # The model's own file, or how the graph names another.
 _State = tuple[str, bytes]  # A file's real path and digest.
 
@@ -64,28 +67,56 @@ def _installed(package: str) -> object:
 def _read_and_remember(file: str, key: str, read: Callable[[], tuple[Graph, int | None]]) -> Opened:
     from tfl.engine.runtime.pickles import graph_to_bytes
 
-    files: dict[_Source, _State | None] = {}
-
-    def watch(source: _Source) -> None:
-        """Before the file is read, so that an edit at any later time is noticed."""
-        if source not in files:
-            with watching_lookups(None):
-                files[source] = _start_state(source)()
-
-    watch(Path(file))
-    with watching_lookups(watch), recording_notices() as notices:
+    witness = _Witness(Path(file))
+    with watching_lookups(witness.look_at), recording_notices() as notices:
         graph, seed = read()
-    known = {source: state for source, state in files.items() if state}
-    if known == files:
+    # `load` maps a large file without reading it, so a small graph around a large table starts sooner as it is.
+    pays = graph.document.unsaved or witness.large_bytes <= _BYTES_A_NODE * len(graph.nodes)
+    if pays and (files := witness.states()):
         with contextlib.suppress(RecursionError):
             data, arrays = graph_to_bytes(graph, seed)
             places = store_arrays(arrays)
-            entry = _Entry(known, notices, data, places or [], os.urandom(16).hex())
+            entry = _Entry(files, notices, data, places or [], os.urandom(16).hex())
             # Going on with the cache's copy frees the weights that were read, and makes the first run like later ones.
             if places is not None and (opened := _unless_stale(entry)):
                 remember("graph", key, pickle.dumps(entry))
                 return opened
     return Opened(graph, seed)
+
+
+class _Witness:
+    """Notes what each file is before the graph reads it, so that an edit meanwhile is noticed too."""
+
+    def __init__(self, file: Path) -> None:
+        self.digested: dict[_Source, _State | None] = {file: _start_state(file)()}
+        self.large: dict[Lookup, tuple[Path, os.stat_result]] = {}  # Digested only once it is clear that it pays.
+
+    def look_at(self, lookup: Lookup) -> None:
+        if lookup not in self.digested:
+            self.digested[lookup] = None
+            with watching_lookups(None), contextlib.suppress(*_UNREADABLE):
+                path = confined_path(*lookup)
+                if (status := path.stat()).st_size > _QUICK_BYTES:
+                    self.large[lookup] = path, status
+                else:
+                    self.digested[lookup] = _start_state(lookup)()
+
+    @property
+    def large_bytes(self) -> int:
+        return sum(status.st_size for _, status in self.large.values())
+
+    def states(self) -> dict[_Source, _State] | None:
+        """None unless every file's is known."""
+        for lookup, (path, before) in self.large.items():
+            state = _start_state(lookup)()
+            with contextlib.suppress(OSError):
+                self.digested[lookup] = state if _stamp(path.stat()) == _stamp(before) else None
+        known = {source: state for source, state in self.digested.items() if state}
+        return known if known == self.digested else None
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _unless_stale(entry: _Entry) -> Opened | None:

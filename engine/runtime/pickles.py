@@ -18,7 +18,6 @@ from tfl.engine.graph.nodes import Graph, Node
 from tfl.engine.ops.registry import OPS, Op
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Origin, Program, Tensor
-from tfl.engine.runtime.traces import Traced
 from tfl.graphio.diagnostics import SourceFile
 from tfl.graphio.syntax.document import Document
 
@@ -42,13 +41,12 @@ def graph_from_bytes(data: bytes, arrays: Sequence[Array]) -> tuple[Graph, int |
     return graph, seed
 
 
-def step_to_bytes(step: Traced, graph: Graph) -> tuple[bytes, list[Array]]:
+def step_to_bytes(step: object, graph: Graph) -> tuple[bytes, list[Array]]:
     return _to_bytes(step, _parts_of(graph))
 
 
-def step_from_bytes(data: bytes, arrays: Sequence[Array], graph: Graph) -> Traced:
-    step: Traced = _Unpickler(data, _parts_of(graph), arrays).load()
-    return step
+def step_from_bytes(data: bytes, arrays: Sequence[Array], graph: Graph) -> Any:
+    return _Unpickler(data, _parts_of(graph), arrays).load()
 
 
 def _parts_of(graph: Graph) -> list[object]:

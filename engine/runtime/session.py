@@ -23,7 +23,7 @@ from tfl.engine.runtime.device import Choice, Device, Devices, Job, Remote, Resi
 from tfl.engine.runtime.feeds import conform, feed_target
 from tfl.engine.runtime.openings import Opening, Openings
 from tfl.engine.runtime.partition import Placement, Plan, Variables
-from tfl.engine.runtime.signature import WHOLE, Share, Signature, Slot
+from tfl.engine.runtime.signature import SETTINGS, WHOLE, Share, Signature, Slot
 from tfl.engine.runtime.simplified_step import Simplified, simplified
 from tfl.engine.runtime.step_program import Lowered, Mode, lower
 from tfl.engine.runtime.traces import Traced, Traces
@@ -135,13 +135,8 @@ class Session:
         signature, plan = prepared.signature, prepared.plan
         fresh, self._fresh = self._fresh, None
         if missing := [slot.name for slot in signature.read if slot.name not in self.variables]:
-
-            def afresh() -> Traced:
-                lowered = fresh[1] if fresh and fresh[0] is prepared else lower(self.graph, fetches, feeds, mode)[0]
-                return self._initializer(lowered, missing)
-
-            key = (_key_of(fetches, feeds, mode), [fed.shape for fed in feeds.values()], missing, list(self.variables))
-            self._run_initializer(self.traces.found_or(key, by_name(feeds), afresh), feeds)
+            lowered = fresh[1] if fresh and fresh[0] is prepared else None
+            self._initialize_for(fetches, feeds, mode, missing, lowered)
         for slot, origin in zip(signature.read, plan.variables.read.values(), strict=True):
             _require_fit(slot, origin, value := self.variables[slot.name])
             if isinstance(value, np.ndarray):
@@ -253,20 +248,36 @@ class Session:
 
     def initialize(self, lowered: Lowered, needed: Sequence[str], feeds: Mapping[Ref, Array]) -> None:
         if missing := [name for name in needed if name not in self.variables]:
-            self._run_initializer(self._initializer(lowered, missing), feeds)
+            self.variables.update(self._initial_values(self._initializer(lowered, missing), feeds))
+
+    def _initialize_for(
+        self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode, missing: list[str], trace: Lowered | None
+    ) -> None:
+        """Like `initialize`, but it traces the step only if neither the caller nor the cache has done so."""
+
+        def afresh() -> Traced:
+            return self._initializer(trace or lower(self.graph, fetches, feeds, mode)[0], missing)
+
+        key = (_key_of(fetches, feeds, mode), [fed.shape for fed in feeds.values()], missing, list(self.variables))
+        initializer = self.traces.found_or(key, by_name(feeds), afresh)
+        if initializer.signature.fixed or any(initializer.program.used_inputs()[len(SETTINGS) :]):
+            values = self._initial_values(initializer, feeds)
+        else:  # They depend on the seed alone.
+            values = self.traces.values_or((key, self.seed), lambda: self._initial_values(initializer, feeds))
+        self.variables.update(values)
 
     def _initializer(self, lowered: Lowered, missing: Sequence[str]) -> Traced:
         program, signature = lowered.initializer(missing, self.variables)
         return Traced(simplify(program), signature)
 
-    def _run_initializer(self, initializer: Traced, feeds: Mapping[Ref, Array]) -> None:
-        """Computes initial values on the host and as at step 0, so that they never depend on device or timing."""
+    def _initial_values(self, initializer: Traced, feeds: Mapping[Ref, Array]) -> dict[str, Array]:
+        """Computed on the host and as at step 0, so that they never depend on device or timing."""
         host, signature = self.devices.host, initializer.signature
         plan = Plan(initializer.program, Placement(HostOnly(host), host, anywhere), Variables())
         known = self._on_host([slot.name for slot in signature.read])
         results = plan.run(signature.arguments(0, self.seed, WHOLE, by_name(feeds), known))
         _raise_failure(signature.failure(results, {}), ALONE)
-        self.variables.update(signature.writes(results))
+        return {name: to_host(value) for name, value in signature.writes(results).items()}
 
     def _on_host(self, names: Sequence[str]) -> dict[str, Array]:
         """Where a step is split over ranks they must all ask together, since each holds only its own variables."""

@@ -25,3 +25,7 @@ class Traces:
     def found_or(self, key: object, feeds: Mapping[str, Array], afresh: Callable[[], Traced]) -> Traced:
         """A step that was kept under the same `repr` of `key` and holds for these feeds, or else a new one."""
         return afresh()
+
+    def values_or(self, key: object, afresh: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+        """Likewise for variables' initial values."""
+        return afresh()

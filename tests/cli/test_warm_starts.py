@@ -14,7 +14,7 @@ import pytest
 from support import ROOT
 from support.onnx_models import in_onnxruntime, model_of
 from tfl import api
-from tfl.devices import cache, plugged
+from tfl.devices import cache, plugged, trace_cache
 from tfl.engine.graph import build
 from tfl.engine.runtime import session
 
@@ -88,12 +88,35 @@ def test_an_edit_that_keeps_size_and_time_is_noticed(tfl, file, old, new, y):
     assert tfl(*RUN).json == {"y": y} and api.load("g.yaml").run({"x": [[1, 2]]})["y"] == y
 
 
-def test_an_edit_through_a_mapping_to_the_end_of_a_large_file_is_noticed(tfl):
+def test_an_edit_through_a_mapping_to_the_end_of_a_large_file_is_noticed(tfl, work):
+    Path("g.yaml").write_text(GRAPH.replace("outputs:", "  many: '[exp(x) for i in range(20)]'\noutputs:"))
     np.save("w.npy", np.zeros(5_000_000, np.float32))
     weights = np.load("w.npy", mmap_mode="r+")
     for value in (1, 2):  # The second write to a page changes none of the file's times.
         weights[-1] = value
         assert tfl(*RUN).json == {"y": 13 + value}
+        work.clear()
+        assert tfl(*RUN).json == {"y": 13 + value} and not work
+
+
+def test_a_small_graph_around_a_large_table_is_not_copied_to_the_cache(tfl):
+    np.save("w.npy", np.arange(5_000_000, dtype=np.float32))
+    assert tfl("run", "g.yaml", "--json", graph="nodes:\n  y: load('w.npy')[7]").json == {"y": 7}
+    assert not list(Path("cache").glob("arrays-*"))
+
+
+def test_an_edit_while_the_graph_is_read_is_noticed_next_time(tfl, monkeypatch):
+    expand = build.expand
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "expand", lambda d: stealthily("parts.yaml", b"x * 2", b"x * 4") or expand(d))
+        assert tfl(*RUN).json == {"y": 1013}
+    assert tfl(*RUN).json == {"y": 1025}
+
+
+def test_a_step_whose_sizes_the_data_decides_is_right_from_the_cache(tfl):
+    Path("g.yaml").write_text("nodes:\n  x: placeholder(float32, [n])\n  y: boolean_mask(x, x > 2) * 2")
+    for x in ([1, 5, 3], [7, 8, 9, 0], [0, 0], [3, 1], [4, 5, 6, 7, 1]) * 2:
+        assert tfl("run", "g.yaml", "--json", "--feed", f"x={x}").json == {"y": [2 * v for v in x if v > 2]}
 
 
 @pytest.mark.parametrize("is_external", [False, True])
@@ -159,6 +182,19 @@ def test_a_cached_step_serves_only_the_sizes_and_values_that_it_holds_for(tfl):
     for n, k in [(3, 2), (6, 2), (2, 3), (9, 1), (1, 2), (6, 2)] * 2:
         x = list(range(n, 2 * n))
         assert tfl("run", "g.yaml", "--json", "--feed", f"x={x}", "--feed", f"k={k}").json == {"y": x[:4], "z": [n] * k}
+
+
+def test_slow_initial_values_are_kept_for_their_seed_unless_a_feed_has_a_say(tfl, monkeypatch):
+    nodes = ["x: placeholder(float32, [])", "w: variable(random_normal([600]))", "v: variable(w * x)", "y: w * x"]
+    Path("g.yaml").write_text("\n  ".join(["nodes:", *nodes]))
+    cases = [
+        ("--fetch", fetch, "--seed", seed, "--feed", f"x={x}") for fetch in "yv" for seed in (1, 2) for x in (1, 3)
+    ]
+    expected = [tfl("run", "g.yaml", "--json", *case).json for case in cases]
+    assert not list(Path("cache").glob("arrays-*"))
+    monkeypatch.setattr(trace_cache, "_LEAST_SECONDS", 0)
+    assert [tfl("run", "g.yaml", "--json", *case).json for case in cases * 2] == expected * 2
+    assert len(list(Path("cache").glob("arrays-*"))) == 2
 
 
 @pytest.mark.parametrize("kind", ["arrays", "graph", "trace"])
