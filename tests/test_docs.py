@@ -4,13 +4,14 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
 
-from support import ROOT, SAMPLES, examples
+from support import ROOT, SAMPLES, examples, program
 
 
 @pytest.mark.parametrize(
@@ -52,3 +53,23 @@ def test_the_commands_of_the_ci_job(tfl):
         if file:
             Path(file).write_text(outcome.out)
     assert Path("optimized.yaml").exists()
+
+
+def test_the_stages_in_the_architecture_page_are_real(tfl):
+    graph, shown = examples("docs/architecture.md", "yaml")[0], examples("docs/architecture.md", "text")
+    for stage, text in zip(("program", "loops", "source"), shown, strict=True):
+        assert tfl("show", "g.yaml", "--emit", stage, "--target", "avx2", graph=graph).out.endswith(text)
+
+
+def test_the_guide_to_deploying(tfl):
+    for line in examples("docs/deploying.md", "sh")[0].splitlines():
+        assert tfl(*shlex.split(line)[1:]).code == 0, line
+    np.save("image.npy", np.load(SAMPLES / "digits.npz")["image"][:7])
+    program("cc")
+    subprocess.run(examples("docs/deploying.md", "bash")[0], shell=True, check=True)
+    flags = ["digits/digits.yaml", "--restore", "runs/digits"]
+    assert np.load("digit.npy").tolist() == tfl("run", *flags, "--feed", "image=@image.npy", "--json").json["digit"]
+    assert tfl("compile", *flags, "-o", "model.c").code == 0
+    Path("caller.c").write_text(examples("docs/deploying.md", "c")[0])
+    subprocess.run(["cc", "-O1", "model.c", "caller.c", "-lm", "-lpthread"], check=True)
+    assert int(subprocess.check_output(["./a.out"])) in range(10)
