@@ -27,9 +27,10 @@ class Formulas:
             return f"sizes[{self.dimensions.index(name)}]"
 
         lines = [f"  values[{number}] = {size_formula(size, variable)};\n" for size, number in self.numbers.items()]
-        reach = size_formula(sum(map(_reach, self.numbers)), lambda name: f"(double){variable(name)}")
+        terms = terms_of(sum(map(_reach, self.numbers))).items()
+        reach = " + ".join(" * ".join([repr(float(scale)), *map(variable, names)]) for names, scale in terms if names)
         return (
-            f"static int tfl_would_overflow(const int64_t *sizes) {{ return {reach} > 0x1p62; }}\n"
+            f"static int tfl_would_overflow(const int64_t *sizes) {{ return {reach or 0} > 0x1p61; }}\n"
             "static void tfl_evaluate(const int64_t *sizes, int64_t *values) {\n" + "".join(lines) + "}"
         )
 

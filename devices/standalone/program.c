@@ -123,11 +123,26 @@ static _Noreturn void tfl_misfit(const ${prefix}_tensor *tensor, const char *wan
   tfl_fail("%s must have the shape [%s], and %s has [%s]", tensor->name, wanted, path, tfl_shape_text(npy->shape, npy->rank, found));
 }
 
+/* Gives the file the tensor's rank, if they differ only in axes of size 1. One open axis may be such an axis. */
+static int tfl_fit_rank(tfl_npy *npy, const ${prefix}_tensor *tensor) {
+  int64_t sizes[TFL_MOST_AXES];
+  int count = 0, slots = 0, open_axes = 0, next = 0;
+  for (int axis = 0; axis < npy->rank; axis++)
+    if (npy->shape[axis] != 1) sizes[count++] = npy->shape[axis];
+  for (int axis = 0; axis < tensor->rank; axis++) slots += tensor->shape[axis] != 1, open_axes += tensor->shape[axis] < 0;
+  const int is_open_one = open_axes == 1 && count == slots - 1;
+  if (count != slots && !is_open_one) return 0;
+  for (int axis = 0; axis < tensor->rank; axis++)
+    npy->shape[axis] = tensor->shape[axis] == 1 || (tensor->shape[axis] < 0 && is_open_one) ? 1 : sizes[next++];
+  npy->rank = tensor->rank;
+  return 1;
+}
+
 static FILE *tfl_open_input(const char *path, const ${prefix}_tensor *tensor, tfl_npy *npy, int64_t *sizes) {
   FILE *file = fopen(path, "rb");
   if (!file) tfl_fail("cannot read %s: %s", path, strerror(errno));
   *npy = tfl_read_header(file, path);
-  if (npy->rank != tensor->rank) tfl_misfit(tensor, tensor->shape_text, path, npy);
+  if (npy->rank != tensor->rank && !tfl_fit_rank(npy, tensor)) tfl_misfit(tensor, tensor->shape_text, path, npy);
   for (int axis = 0; axis < npy->rank; axis++) {
     const int64_t dimension = -1 - tensor->shape[axis];
     if (dimension >= 0 && dimension < ${PREFIX}_DIMENSIONS && !sizes[dimension]) sizes[dimension] = npy->shape[axis];

@@ -121,7 +121,7 @@ def test_trained_samples(tfl, build, sample, name, shape, fetches):
 def test_the_program_names_what_is_wrong_with_its_files(tfl):
     graph = "nodes:\n  ids: placeholder(int16, [2, 3])\n  y: embedding(ids, 1000, 20)\noutputs: [y]"
     model, ids = built(tfl, "address", "g.yaml", graph=graph), np.arange(6).reshape(2, 3)
-    for spelled in (ids.astype(">i2"), np.asfortranarray(ids, np.float16), ids.astype(np.uint8)):
+    for spelled in (ids.astype(">i2"), np.asfortranarray(ids, np.float16), ids.astype(np.uint8)[None, :, None]):
         assert_matches_run(tfl, model, {"ids": spelled}, "g.yaml")
 
     def complaint(array, cut=0):
