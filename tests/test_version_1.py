@@ -72,3 +72,10 @@ def test_training_resumes_in_mid_epoch_and_ends_as_an_unbroken_run_did(tfl, grap
 def test_phases_and_windows_train_to_the_same_losses(tfl):
     metrics = tfl("train", "regression.yaml", "--json").json["metrics"]
     assert metrics == pytest.approx({"error": 2.0812385, "penalty": 1.3269717}, 1e-4)
+
+
+def test_a_batch_norm_whose_averages_were_float16_restores(tfl):
+    results = tfl("run", "half.yaml", "--json", "--restore", "half.safetensors").json
+    np.testing.assert_allclose(
+        results["normal"], [[-0.047912598, 3.4179688], [1.0927734, -1.046875], [3.9433594, 0.06994629]], atol=4e-3
+    )

@@ -81,9 +81,9 @@ blocks:
     q: reshape(query, [shape(x)[0], shape(x)[1], heads, width // heads])
     k: reshape(key, shape(q))
     v: reshape(value, shape(q))
-    scores: einsum('bqhd,bkhd->bhqk', q, k) * rsqrt(width // heads)
+    scores: einsum('bqhd,bkhd->bhqk', widen(q), widen(k)) * rsqrt(width // heads)
     time: range(shape(x)[1])
-    weights: softmax(where(time[None, :] <= time[:, None], scores, -inf) if causal else scores)
+    weights: cast_like(softmax(where(time[None, :] <= time[:, None], scores, -inf) if causal else scores), v)
     out: dense(reshape(einsum('bhqk,bkhd->bqhd', weights, v), shape(x)), width)
     return: out
 
@@ -94,7 +94,8 @@ blocks:
 
   # The mean of the squared differences.
   mean_squared_error(labels, predictions):
-    return: reduce_mean(square(labels - predictions))
+    errors: labels - predictions
+    return: cast_like(reduce_mean(square(widen(errors))), errors)
 
   # A learning rate that is multiplied by `factor` over every `steps` steps.
   exponential_decay(rate, steps, factor):

@@ -12,7 +12,7 @@ from tfl.engine.program import elementwise as e
 from tfl.engine.program.checks import fail_if
 from tfl.engine.program.derivatives import unless_idle
 from tfl.engine.program.dims import shapes_differ
-from tfl.engine.program.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, STRING, DType
+from tfl.engine.program.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, NUMBERS, STRING, DType
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Tensor
 from tfl.engine.program.primitives import composite
@@ -215,6 +215,12 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     if (x.dtype == STRING) != (dtype == STRING):
         raise OpError("does not convert strings", x, help="use as_string or string_to_number", code="type")
     return e.cast(x, dtype)
+
+
+@op(adapts=True)
+def widen(x: Tensor) -> Tensor:
+    """`float16` as `float32`, and any other type as it is. It is for a block whose inner values outgrow `float16`."""
+    return e.cast(x, FLOAT32) if x.dtype == FLOAT16 else x
 
 
 @op(type_of="like")

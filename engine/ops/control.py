@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tfl.engine.ops.arguments import Body, Raw, Size, Tensors, stack_tensors, to_tensor
+from tfl.engine.ops.checks import fail_if_narrowed
 from tfl.engine.ops.driven_loops import Irregular, Loop, can_drive, driven, outlined
 from tfl.engine.ops.inquiry import TRIAL, Key
 from tfl.engine.ops.loop_variables import trace_body
@@ -18,7 +19,7 @@ from tfl.engine.program import control
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import Checks, first_failure, report, separate_checks
 from tfl.engine.program.dims import NotKnownYet, anonymous, format_shape, may_be_same, shapes_differ
-from tfl.engine.program.dtypes import BOOL, INT64
+from tfl.engine.program.dtypes import BOOL, INT32, INT64
 from tfl.engine.program.elementwise import adapt, cast, equal, literal, same_type, select, settled_type
 from tfl.engine.program.errors import OpError, require, require_equal, type_name
 from tfl.engine.program.ir import Known, Tensor, constant, next_serial
@@ -47,8 +48,11 @@ class _State:
         self.given_as_list = isinstance(initial, list)
         self.is_list = self.given_as_list and body.returns_list()
         self.initial = [to_tensor(item, "initial") for item in (initial if self.is_list else [initial])]
+        # Literals that meet no typed tensor. They are kept as int32 and computed in 64 bits, so that none wraps around.
+        self.counters: set[int] = set()
 
     def argument(self, flat: list[Tensor]) -> Tensors:
+        flat = [cast(x, INT64, weak=True) if i in self.counters else x for i, x in enumerate(flat)]
         return flat if self.is_list else unstack(flat[0]) if self.given_as_list else flat[0]
 
     def result(self, flat: list[Tensor]) -> Tensors:
@@ -63,7 +67,7 @@ class _State:
         """Gives each literal in the state the type that it meets in the body."""
         if not any(x.weak for x in self.initial):
             return
-        step, after = current_step(), self.initial
+        step, after = current_step(), list(self.initial)
         with (
             contextlib.suppress(Irregular),
             _trial(key),
@@ -73,10 +77,10 @@ class _State:
         ):
             after = self._returned(body(self.argument([x.like() for x in self.initial])))
         integers = [x for x in sliced if x.weak and x.dtype.kind != "f"]  # The body sees no value of theirs.
-        self.initial = [
-            adapt(x, settled_type([*same_type(x, y), *integers])) if x.weak else x
-            for x, y in zip(self.initial, after, strict=True)
-        ]
+        for i, (x, y) in enumerate(zip(self.initial, after, strict=True)):
+            if x.weak:
+                self.initial[i] = adapt(x, settled_type([*same_type(x, y), *integers]))
+                self.counters |= {i} if y.weak and self.initial[i].dtype == INT32 else set()
 
     def following(self, value: Tensors, may_grow: bool = False) -> list[Tensor]:
         flat = self._returned(value)
@@ -86,7 +90,10 @@ class _State:
                 kinds = [f"{type_name(x)} {format_shape(x.shape)}" for x in (before, after)]
                 kept = "rank" if may_grow else "shape"
                 raise OpError(f"needs its state to keep its type and {kept}, but {kinds[0]} becomes {kinds[1]}")
-        return [adapt(after, before.dtype) for before, after in zip(self.initial, flat, strict=True)]
+        since = next_serial()
+        following = [adapt(after, before.dtype) for before, after in zip(self.initial, flat, strict=True)]
+        fail_if_narrowed(following, since)
+        return following
 
 
 @contextlib.contextmanager

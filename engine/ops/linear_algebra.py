@@ -49,7 +49,9 @@ def _summed(operand: Labelled, wanted: list[int]) -> Labelled:
 
 
 def _numbers(*tensors: Tensor) -> list[Tensor]:
-    return settle_together(same_type(*tensors, family=NUMBERS))
+    """Integer literals stay at 64 bits, so that their product gets the type that it needs."""
+    numbers = same_type(*tensors, family=NUMBERS)
+    return settle_together(numbers) if numbers[0].dtype.kind == "f" else numbers
 
 
 @op

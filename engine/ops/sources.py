@@ -41,6 +41,7 @@ from tfl.engine.program.elementwise import (
 )
 from tfl.engine.program.errors import normalize_axis, require, require_family
 from tfl.engine.program.ir import Known, Operand, Tensor, constant
+from tfl.engine.program.open_sizes import is_open
 from tfl.engine.program.static_values import constant_value
 
 FAMILY = "Sources"
@@ -170,6 +171,8 @@ def range_(start: Tensor, limit: Tensor | None = None, delta: Operand = 1, dtype
 def _count(low: Any, high: Any, step: Any) -> int:
     require(step != 0 and not any(isinstance(x, float) and not math.isfinite(x) for x in (low, high, step)),
             "needs finite bounds and a delta other than 0")  # fmt: skip
+    if is_open(low) or is_open(high):  # Whole floats, such as a length that was cast, need not fix it.
+        low, high, step = (int(x) if isinstance(x, float) and x.is_integer() else x for x in (low, high, step))
     if dims.is_symbolic(high - low):
         return dims.ceil_div(high - low, step) if step > 0 else dims.ceil_div(low - high, -step)
     require((high - low) * step >= 0, f"cannot get from {low} to {high} in steps of {step}")

@@ -15,6 +15,7 @@ from tfl.engine.program.dtypes import (
     FLOAT64,
     INT32,
     INT64,
+    UINT64,
     DType,
     Family,
     dtype_name,
@@ -33,10 +34,32 @@ ELEMENTWISE = names_of(Kind.ELEMENTWISE)
 
 def elementwise(name: str, *operands: Operand) -> Tensor:
     prim = PRIMITIVES[name]
+    if (prim.compares or name in ("add", "subtract")) and _mix_signs(operands):
+        return _with_mixed_signs(name, *operands)
     tensors = same_type(*operands, family=prim.accepts or dtypes.ANYTHING)
     if prim.compares:
         return emit(prim, tensors, BOOL, broadcast_shape(tensors))
     return emit(prim, tensors, tensors[0].dtype, broadcast_shape(tensors), tensors[0].weak)
+
+
+def _mix_signs(operands: Sequence[Operand]) -> bool:
+    """Whether they are an `int64` literal and one so large that it is a `uint64`."""
+    return {x.dtype.kind for x in operands if isinstance(x, Tensor) and x.weak} == {"i", "u"}
+
+
+def _with_mixed_signs(name: str, a: Any, b: Any) -> Tensor:
+    unsigned = elementwise(name, cast(a, UINT64, True), cast(b, UINT64, True))
+    is_negative = (a if a.dtype.kind == "i" else b) < 0
+    if PRIMITIVES[name].compares:
+        return select(is_negative, elementwise(name, *(int(x.dtype.kind == "u") for x in (a, b))), unsigned)
+    values = [constant_value(x) for x in (a, b)]
+    if values[0] is not None and values[1] is not None:
+        exact = np.asarray(getattr(np, name)(values[0].astype(object), values[1].astype(object)))
+        if -(2**63) <= exact.min(initial=0) < 0 and exact.max() < 2**63:
+            return cast(unsigned, INT64, True)
+        if wrong := [x for x in exact.flat if not 0 <= x < 2**64]:
+            raise OpError(f"gives {wrong[0]}, which no integer type holds here", help="write floats", code="type")
+    return unsigned
 
 
 Tensor.elementwise = elementwise
@@ -171,6 +194,8 @@ def same_type(*operands: Operand, family: Family = dtypes.ANYTHING) -> list[Tens
         kinds = {x.dtype.kind for x in tensors}
         floating = "f" in family.kinds and ("f" in kinds or "i" not in family.kinds)
         dtype = FLOAT64 if floating else max((x.dtype for x in tensors), key=lambda dtype: dtype.kind)
+        for x in tensors if dtype == UINT64 else ():
+            adapt(x, dtype)  # For its error, since a negative literal would wrap around.
         tensors = [cast(x, dtype, x.weak) for x in tensors]
         require_family(tensors[0], family)
         return tensors

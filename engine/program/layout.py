@@ -14,6 +14,7 @@ from tfl.engine.program import primitives as p
 from tfl.engine.program.convolution import CONVOLUTIONS
 from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, Tensor, copy_instr, emit, rewritten
+from tfl.engine.program.open_sizes import same
 
 Order = tuple[int, ...]
 
@@ -61,7 +62,7 @@ def _to_channels_first(rank: int) -> Order:
 def _deciding(instr: Instr, inputs: list[Tensor]) -> list[Tensor]:
     """The inputs whose layout the result may take."""
     if instr.prim.is_elementwise:
-        return [x for x in inputs if x.shape == instr.output.shape]
+        return [x for x in inputs if same(x.shape, instr.output.shape)]
     return inputs if instr.prim == "concat" else inputs[:1]
 
 

@@ -9,19 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfl.engine.program import ratios
 from tfl.engine.program.dims import NotKnownYet, anonymous, at_least, is_symbolic, never_negative
-from tfl.engine.program.dtypes import INT32, INT64, Array, highest, lowest
+from tfl.engine.program.dtypes import FLOAT16, INT32, INT64, Array, DType, highest, lowest
 from tfl.engine.program.ir import Instr, Known, Tensor, ancestors, next_serial
 from tfl.engine.program.open_sizes import current_assumptions, is_open, names_in, typical
 from tfl.engine.program.reference import REFERENCE, kernel_for
 
 MOST_FOLDED = 2**22
 # Primitives that only move elements or do a polynomial's arithmetic, and so work on symbolic sizes.
-_SYMBOLIC = frozenset({
-    "add", "subtract", "multiply", "negative", "floordiv", "floormod", "select", "reduce", "identity",
-    "stop_gradient", "reshape", "transpose", "broadcast", "slice", "concat", "split", "take",
-})  # fmt: skip
-_TRANSPARENT = {*_SYMBOLIC, "cast"} - {"select", "take", "reduce", "floordiv", "floormod"}
+_MOVES = frozenset(
+    {"identity", "stop_gradient", "reshape", "transpose", "broadcast", "slice", "concat", "split", "take"}
+)
+_SYMBOLIC = _MOVES | {"add", "subtract", "multiply", "negative", "floordiv", "floormod", "select", "reduce"}
+_TRANSPARENT = _MOVES - {"take"} | {"add", "subtract", "multiply", "negative", "cast"}
 _MOST_FORMULAS = 64  # A list of sizes is no longer than this.
 
 
@@ -29,17 +30,13 @@ def _less(a: Any, b: Any) -> bool:
     return never_negative(b - a - 1) or (not never_negative(a - b) and a < b)
 
 
-def _larger(a: Any, b: Any) -> Any:
-    return a if never_negative(a - b) else b if never_negative(b - a) else at_least(a, b)
-
-
 # No size is negative, which settles some comparisons.
 _COMPARING: dict[str, Callable[[Any, Any], Any]] = {
     "less": _less,
     "less_equal": lambda a, b: not _less(b, a),
     "equal": lambda a, b: not never_negative(a - b - 1) and not _less(a, b) and not _less(b, a),
-    "maximum": _larger,
-    "minimum": lambda a, b: a + b - _larger(a, b),
+    "maximum": at_least,
+    "minimum": lambda a, b: a + b - at_least(a, b),
 }
 
 
@@ -73,12 +70,21 @@ def evaluate(tensor: Tensor, may_fix_sizes: bool = True) -> Array | None:
             values = _run(instr)
         except NotKnownYet:
             if assumptions and may_fix_sizes:
-                held = [x.value.flat for x in instr.inputs if x.value is not None and x.value.dtype == object]
-                assumptions.fixed.update(instr.open_dimensions, *map(names_in, held))
+                assumptions.fixed.update(instr.open_dimensions, *map(_dimensions_in, instr.inputs))
             raise
         for output, value in zip(instr.outputs, values, strict=True):
             output.value = value
-    return _value(tensor)
+    value = _value(tensor)
+    if assumptions and value.dtype == object and any(isinstance(x, ratios.Ratio) for x in value.flat):
+        assumptions.fixed.update(_dimensions_in(tensor) if may_fix_sizes else ())
+        raise NotKnownYet
+    return value
+
+
+def _dimensions_in(tensor: Tensor) -> frozenset[str]:
+    """Those in its elements."""
+    held = tensor.value.flat if tensor.value is not None and tensor.value.dtype == object else ()
+    return names_in(size for element in held for size in ratios.sizes_in(element))
 
 
 def _value(tensor: Tensor) -> Array:
@@ -156,8 +162,9 @@ def _run(instr: Instr) -> list[Array]:
 
 def _run_symbolic(instr: Instr, values: list[Array]) -> list[Array]:
     dtype = instr.output.dtype
-    if dtype.kind == "f" and any(is_open(x) for value in values for x in value.flat):
-        raise NotKnownYet
+    has_floats = any(x.dtype.kind == "f" for x in (*instr.inputs, instr.output))
+    if has_floats and instr.prim not in _MOVES and any(ratios.depends_on_sizes(x) for v in values for x in v.flat):
+        return [_plain_if_possible(_run_on_ratios(instr, values), dtype)]
     if instr.prim == "cast" and dtype.kind in "iu":
         if not all(lowest(dtype) <= x <= highest(dtype) for x in values[0].flat if is_open(x)):
             raise NotKnownYet
@@ -171,5 +178,23 @@ def _run_symbolic(instr: Instr, values: list[Array]) -> list[Array]:
         results = np.frompyfunc(_COMPARING[instr.prim], 2, 1)(*values)
     else:
         results = kernel_for(instr)(*values)
-    arrays = [np.asarray(result, object) for result in (results if instr.prim == "split" else [results])]
-    return [array if any(is_symbolic(x) or is_open(x) for x in array.flat) else array.astype(dtype) for array in arrays]
+    return [_plain_if_possible(result, dtype) for result in (results if instr.prim == "split" else [results])]
+
+
+def _plain_if_possible(result: Any, dtype: DType) -> Array:
+    array = np.asarray(result, object)
+    return array if any(is_symbolic(x) or ratios.depends_on_sizes(x) for x in array.flat) else array.astype(dtype)
+
+
+def _run_on_ratios(instr: Instr, values: list[Array]) -> Any:
+    def element(*operands: Any) -> Any:
+        if any(is_symbolic(x) or ratios.depends_on_sizes(x) for x in operands):
+            return ratios.computed(instr.prim, instr.output.dtype, *operands)
+        typed = [np.array(x, tensor.dtype) for x, tensor in zip(operands, instr.inputs, strict=True)]
+        return np.asarray(kernel_for(instr)(*typed)).item()
+
+    # A float16 counts exactly only to 2048, and a condition there would cause more compiling than it saves.
+    if instr.prim not in ratios.FOLLOWED or any(x.dtype == FLOAT16 for x in (*instr.inputs, instr.output)):
+        raise NotKnownYet
+    with np.errstate(all="ignore"):
+        return np.frompyfunc(element, len(values), 1)(*values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
@@ -189,21 +190,8 @@ def lower(
 ) -> tuple[Lowered, Program]:
     """The step, or its next stage if the data decides a size in it. `shapes` are those of the feeds, with any sizes
     that are to stay open. Sizes known before `asks_from` are compiled in. With None, stages are an error."""
-    shapes = shapes or {ref: value.shape for ref, value in feeds.items()}
-    if missing := graph.placeholders(fetches, feeds):
-        raise missing_feeds(missing)
-    sizes = bind_dimensions(shapes, dict(mode.sizes))
-    tensors = {ref: _fed_tensor(ref, value.dtype, shapes[ref]) for ref, value in feeds.items()}
-    inquiry = Inquiry(asks_from, replies_in(tensors, mode.facts), set(tensors.values()))
-    tracer = Tracer(graph, training=mode.training, frozen=mode.frozen, sizes=sizes, inquiry=inquiry)
-    tracer.check_numerics, tracer.split_dimensions = mode.check_numerics, mode.split_dimensions
-    tracer.marks_kernels = True
-    tracer.step.replicas = Replicas(mode.replicas, tracer.step.weight) if mode.replicas else None
-    lowered = Lowered(graph, tracer, {ref: tensor for ref, tensor in tensors.items() if not role_of(ref)})
-    tracer.fed = {
-        ref: _fed_variable(tracer, ref, tensor) if ref.node.is_variable else tensor
-        for ref, tensor in lowered.feeds.items()
-    }
+    lowered, tensors = _set_up(graph, fetches, feeds, mode, shapes, asks_from)
+    tracer = lowered.tracer
     fed = FedValues({tensor: feeds[ref] for ref, tensor in lowered.feeds.items()}, set())
     token = fed_values.set(fed)
     try:
@@ -220,6 +208,42 @@ def lower(
         assumptions.fixed.update(*(names_in(variable.start.shape) for variable in tracer.step.variables.values()))
         program = with_size_sources(program)
     return lowered, program
+
+
+def sketch(graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> Lowered:
+    """A trace of the whole step, for tools that only read its checks. Sizes that the data decides stay symbolic, and
+    what cannot be traced in those is left out."""
+    lowered, _ = _set_up(graph, fetches, feeds, mode, None, None)
+    with lowered.tracer.active(), contextlib.suppress(TflError):
+        _trace(lowered, fetches, with_values=True, may_skip=True)
+    return lowered
+
+
+def _set_up(
+    graph: Graph,
+    fetches: Sequence[Ref],
+    feeds: Mapping[Ref, Array],
+    mode: Mode,
+    shapes: Mapping[Ref, Shape] | None,
+    asks_from: Known | None,
+) -> tuple[Lowered, dict[Ref, Tensor]]:
+    """Also gives a tensor for every feed, with those from earlier stages."""
+    shapes = shapes or {ref: value.shape for ref, value in feeds.items()}
+    if missing := graph.placeholders(fetches, feeds):
+        raise missing_feeds(missing)
+    sizes = bind_dimensions(shapes, dict(mode.sizes))
+    tensors = {ref: _fed_tensor(ref, value.dtype, shapes[ref]) for ref, value in feeds.items()}
+    inquiry = Inquiry(asks_from, replies_in(tensors, mode.facts), set(tensors.values()))
+    tracer = Tracer(graph, training=mode.training, frozen=mode.frozen, sizes=sizes, inquiry=inquiry)
+    tracer.check_numerics, tracer.split_dimensions = mode.check_numerics, mode.split_dimensions
+    tracer.marks_kernels = True
+    tracer.step.replicas = Replicas(mode.replicas, tracer.step.weight) if mode.replicas else None
+    lowered = Lowered(graph, tracer, {ref: tensor for ref, tensor in tensors.items() if not role_of(ref)})
+    tracer.fed = {
+        ref: _fed_variable(tracer, ref, tensor) if ref.node.is_variable else tensor
+        for ref, tensor in lowered.feeds.items()
+    }
+    return lowered, tensors
 
 
 def _take_over(lowered: Lowered, tensors: Mapping[Ref, Tensor], running: list[Node]) -> list[Node]:
@@ -289,7 +313,9 @@ def _fed_variable(tracer: Tracer, ref: Ref, tensor: Tensor) -> Variable:
     return variable
 
 
-def _trace(lowered: Lowered, fetches: Sequence[Ref], with_values: bool) -> tuple[list[Node], bool]:
+def _trace(
+    lowered: Lowered, fetches: Sequence[Ref], with_values: bool, may_skip: bool = False
+) -> tuple[list[Node], bool]:
     """Traces what the fetches need, and for their shapes alone whatever else those refer to. Gives those that run, and
     whether none was put off until a later stage."""
     tracer, fed, inquiry, is_whole = lowered.tracer, lowered.feeds, lowered.tracer.step.inquiry, True
@@ -310,7 +336,7 @@ def _trace(lowered: Lowered, fetches: Sequence[Ref], with_values: bool) -> tuple
             is_unknown = tracer.trace(node) is UNKNOWN
         if has_value and is_unknown and inquiry.pending:
             is_whole = False
-        elif has_value and (is_unknown or len(inquiry.undecided) > marks):
+        elif has_value and not may_skip and (is_unknown or len(inquiry.undecided) > marks):
             raise lowered.unsized_error(node)
         if lowered.checks.statuses:
             lowered.statuses[node], lowered.checks.statuses = lowered.checks.statuses, []

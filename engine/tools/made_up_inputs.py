@@ -11,7 +11,7 @@ from tfl.engine.program.dims import Shape, Sym, dimension_name, is_symbolic
 from tfl.engine.program.dtypes import Array, DType, highest
 from tfl.engine.program.ir import Origin, Tensor, ancestors
 from tfl.engine.runtime.feeds import bind_dimensions, declared_dtype, declared_shape
-from tfl.engine.runtime.step_program import Lowered, Mode, lower
+from tfl.engine.runtime.step_program import Lowered, Mode, lower, sketch
 from tfl.graphio.diagnostics import TflError, suggest
 from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE
 
@@ -97,6 +97,7 @@ def generate_inputs(
         # An update adds no indices to those of its loss, and is most of the work of lowering.
         forward = [ref.node.args["loss"] if ref.node.op.name == "minimize" else ref for ref in fetches]
         lowered, _ = lower(graph, forward, {**feeds, **blanks}, mode)
+        lowered = sketch(graph, forward, {**feeds, **blanks}, mode) if lowered.interlude else lowered
         bounds = _loose_bounds(lowered) | {ref: count for ref, (count, _) in index_bounds(lowered).items()}
     generated = {}
     for ref, blank in blanks.items():
@@ -120,11 +121,16 @@ def _draw(generator: np.random.Generator, shape: Shape, dtype: DType, bound: int
     ).astype(dtype)
 
 
+def _ranges(lowered: Lowered) -> list[tuple[Tensor, int, Origin | None]]:
+    """The tightest come last."""
+    return sorted((entry for entry in lowered.checks.ranges if not is_symbolic(entry[1])), key=lambda entry: -entry[1])
+
+
 def index_bounds(lowered: Lowered) -> dict[Ref, tuple[int, Origin | None]]:
     """The feeds whose every element is used as an index or label, each with the count that it must stay below."""
     fed = {tensor: ref for ref, tensor in lowered.feeds.items()}
     bounds: dict[Ref, tuple[int, Origin | None]] = {}
-    for tensor, count, origin in sorted(lowered.checks.ranges, key=lambda entry: -entry[1]):
+    for tensor, count, origin in _ranges(lowered):
         while tensor.producer and tensor.prim in _KEEP_EVERY_VALUE:
             tensor = tensor.producer.inputs[0]
         if tensor in fed:
@@ -135,7 +141,7 @@ def index_bounds(lowered: Lowered) -> dict[Ref, tuple[int, Origin | None]]:
 def _loose_bounds(lowered: Lowered) -> dict[Ref, int]:
     """Cautious bounds for the feeds from which indices are computed."""
     bounds: dict[Ref, int] = {}
-    for tensor, count, _ in sorted(lowered.checks.ranges, key=lambda entry: -entry[1]):
+    for tensor, count, _ in _ranges(lowered):
         used: set[Tensor] = {operand for instr in ancestors([tensor]) for operand in instr.inputs}
         bounds |= {ref: count // 2 for ref, fed in lowered.feeds.items() if fed in used}
     return bounds

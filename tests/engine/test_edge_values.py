@@ -1,5 +1,7 @@
 """Values at the edges: of a type's range, of a function's domain, and of what a size may be."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -221,3 +223,34 @@ def test_a_batch_norm_still_goes_into_its_filters():
     session.on_compile = plans.append
     session.run(["out"], {"x": np.ones((1, 1, 2, 1))})
     assert [instr.prim for instr in plans[0].program.instrs if instr.inputs] == ["conv", "add"]
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("-1 < 9223372036854775808", True),
+        ("[-1, 9223372036854775807] >= 9223372036854775808", [False, False]),
+        ("-9223372036854775808 == 9223372036854775808", False),
+        ("1 - 9223372036854775808", 1 - 2**63),
+        ("9223372036854775808 + -1", 2**63 - 1),
+        ("[[100000]] @ [[100000]]", [[10**10]]),
+        ("mean_squared_error(cast([512, 0, 0, 0, 0, 0, 0, 0], float16), 0)", 32768),
+        ("is_finite(attention(fill([1, 2, 4], cast(300, float16)), 1))[0, 0]", [True] * 4),
+    ],
+)
+def test_values_that_outgrow_their_type_on_the_way(expression, expected):
+    assert run({"y": expression})["y"].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("expression", "message"),
+    [
+        ("maximum(-1, 9223372036854775808)", "cannot use -1 as uint64"),
+        ("[[global_step() + 100000]] @ [[100000]]", "10000000000 does not fit in int32"),
+        ("while_loop(small, larger, 0)", "3000000000 does not fit in int32"),
+        ("scan(add, [2000000000, 2000000000], 0)", "4000000000 does not fit in int32"),
+    ],
+)
+def test_integer_literals_never_wrap_around(expression, message):
+    blocks = {"small(n)": {"return": "n < 2500000000"}, "larger(n)": {"return": "n + 1000000000"}}
+    assert message in error_of(json.dumps({"blocks": blocks, "nodes": {"y": expression}})).message

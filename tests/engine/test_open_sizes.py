@@ -185,3 +185,33 @@ def test_the_batch_is_opened_only_once_it_varies():
         assert session.run(["y"], {"x": np.ones(shape)})["y"].sum() == 2 * np.prod(shape)
         counts.append(len(session.compiled))
     assert counts == [1, 1, 2, 2, 2]
+
+
+def check_one_compilation(graph, shapes, device="numpy"):
+    ours, theirs, random = open_session(graph, device), session_of(graph), np.random.default_rng(0)
+    for shape in shapes:
+        feeds = {"x": random.normal(size=(1, *shape, 3))}
+        assert_close(*(outcome(session, ours.graph.outputs, feeds) for session in (ours, theirs)), 2e-5, str(shape))
+    assert len(ours.compiled) == 1
+
+
+@pytest.mark.parametrize("device", ["numpy", "cpu"])
+def test_one_compilation_resizes_every_image(device):
+    nodes = {
+        "x": "placeholder(float32, [1, height, width, 3])",
+        "half": "cast(floor(cast(shape(x), float32) * [1, 0.5, 0.75, 1]), int32)[1:3]",
+        "third": "cast(ceil(cast(height, float32) / 3), int32)",
+        "small": "resize(x, half, bicubic, antialias=true)",
+        "back": "resize(small, [height, width], nearest) + resize(small, [height, width], coordinates=align_corners)",
+        "out": "[back, resize(x, [third, 5], area), resize(x, [7, 9], nearest), dropout(x, 0.5)]",
+        "slope": "gradients(square(back), x)",
+    }
+    check_one_compilation(nodes, [(20, 30), (21, 9), (8, 47), (14, 18), (35, 6)], device)
+
+
+@pytest.mark.parametrize("factor", [0.7, 1.1, 1 / 3])
+def test_float_arithmetic_on_a_size_rounds_as_floats_do(factor):
+    nodes = {"x": "placeholder(float32, [n])", "y": f"zeros([cast(cast(n, float32) * {factor}, int32)])"}
+    session = open_session(nodes, "numpy")
+    for n in (10, 3, 30, 90):
+        assert len(session.run(["y"], {"x": np.ones(n)})["y"]) == int(np.float32(n) * np.float32(factor))

@@ -10,6 +10,7 @@ from support import DEVICES, assert_close, finite_differences, session_of
 from support.onnx_cases import imported, run_graph
 from support.onnx_models import in_onnxruntime, minilm, model_of, with_random_weights
 from tfl.engine.graph.build import build_graph
+from tfl.engine.runtime.openings import Opening
 from tfl.graphio.models import read_document
 
 LIGHT = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512"
@@ -295,3 +296,30 @@ def test_graphs(name):
     agrees(model, {"x": f(3, 1)}, {"x": f(3, 4)})
     if "loop" in name or "scan" in name:
         agrees(model, {"x": f(3, 4)}, device="opencl")
+
+
+PYRAMID = """(float[1, 3, h, w] x) => (float[] y) {
+    a = Conv <auto_pad = "SAME_UPPER", strides = [2, 2]> (x, filters)
+    b = MaxPool <auto_pad = "SAME_LOWER", kernel_shape = [2, 2], strides = [2, 2]> (a)
+    c = AveragePool <ceil_mode = 1, kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (b)
+    sizes = Shape(a)
+    up = Resize <mode = "nearest"> (c, "", "", sizes)
+    sum = Add(a, up)
+    wide = Resize <mode = "linear"> (sum, "", scales)
+    shape = Shape(x)
+    floats = Cast <to = 1> (shape)
+    scaled = Mul(floats, scales)
+    rounded = Floor(scaled)
+    target = Cast <to = 7> (rounded)
+    y = Resize <mode = "cubic"> (wide, "", "", target)
+}"""
+
+
+def test_one_compilation_serves_a_pyramid_of_any_size():
+    model = model_of(PYRAMID, filters=f(3, 3, 3, 3), scales=np.float32([1, 1, 1.5, 0.5]))
+    session, plans = session_of(imported(model)), []
+    session.opening, session.on_compile = Opening.ALL, plans.append
+    for shape in [(32, 40), (33, 47), (50, 21), (18, 18), (67, 14)]:
+        feeds = {"x": f(1, 3, *shape)}
+        assert_close(session.run(["y"], feeds)["y"], in_onnxruntime(model, feeds)[0], 1e-4, str(shape))
+    assert len(plans) == 1

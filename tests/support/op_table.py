@@ -383,6 +383,7 @@ for dtype in ("int32", "int8", "uint16", "int64", "uint64"):
 row("nonzero([[0, 2, 1], [3, 0, 0]])", oracle="where([[0, 2, 1], [3, 0, 0]])")
 row("nonzero(x)", ints([0, 2, 1], [3, 0, 0]), oracle="where(x)")
 row("nonzero(x)", SPECIAL, oracle="where(x)")
+row("widen(x) * 1000", f(3, dtype="float16"), oracle="cast(x, float32) * 1000")
 row("boolean_mask(x, y)", f(5, 3), np.array([True, False, True, True, False]))
 row("boolean_mask(x, y, 1)", f(2, 3, 4, 2), np.arange(12).reshape(3, 4) % 5 < 2)
 row("boolean_mask(x, x > 5)", f(4, 3))

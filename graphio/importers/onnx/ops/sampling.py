@@ -66,6 +66,8 @@ def _resize(
     options |= (
         {"region": f"transpose(reshape({roi}, [2, -1]))", "extrapolation_value": extrapolation_value} if crops else {}
     )
+    if sizes and sizes.length and keep_aspect_ratio_policy == "stretch" and method != "nearest":
+        del options["scales"]  # They only decide how ties fall.
     if method == "nearest":
         return call("resize", x, counts, method, rounding=chosen("nearest_mode", nearest_mode, _ROUNDINGS), **options)
     options |= {"cubic": cubic_coeff_a} if method == "bicubic" else {}

@@ -45,15 +45,15 @@ class Window:
 
     def _same(self, length: Amount, span: int, stride: int) -> tuple[Amount, Amount]:
         rest = (
-            0 if stride == 1 else _either("({} - 1) % {}", lambda length, stride: (length - 1) % stride, length, stride)
+            0
+            if 1 in (stride, span)
+            else _either("({} - 1) % {}", lambda length, stride: (length - 1) % stride, length, stride)
         )
         return self.halves(_either("maximum({} - 1 - {}, 0)", lambda span, rest: max(span - 1 - rest, 0), span, rest))
 
     def halves(self, total: Amount) -> tuple[Amount, Amount]:
-        less, more = (
-            _either("{} // 2", lambda n: n // 2, total),
-            _either("({} + 1) // 2", lambda n: (n + 1) // 2, total),
-        )
+        less = _either("{} // 2", lambda n: n // 2, total)
+        more = _minus(total, less)  # So that the two can be seen to add up to the total, which keeps formulas short.
         return (less, more) if self.extra_after else (more, less)
 
     def overhangs(self, ceil_mode: int) -> list[int]:
