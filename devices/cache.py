@@ -37,12 +37,20 @@ class Entry(NamedTuple):
     path: Path
 
 
+def _users_folder() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get("TFL_CACHE_DIR") or platformdirs.user_cache_dir("tfl")).absolute()
+
+
+def outlasts_process() -> bool:
+    return cache_folder() == _users_folder()
+
+
 @functools.cache
 def cache_folder() -> Path:
     """The user's cache, or a temporary folder if that cannot be written."""
-    import platformdirs
-
-    folder = Path(os.environ.get("TFL_CACHE_DIR") or platformdirs.user_cache_dir("tfl")).absolute()
+    folder = _users_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from tfl.devices.array_files import Place, fits_in_cache, mapped_arrays, store_arrays
-from tfl.devices.cache import recall, remember
+from tfl.devices.cache import outlasts_process, recall, remember
 from tfl.devices.fingerprints import code_version, start_file_digest
 from tfl.graphio.diagnostics import Diagnostic, TflError, notify, recording_notices
 from tfl.graphio.files import Lookup, confined_path, watching_lookups
@@ -46,7 +46,7 @@ class _Entry(NamedTuple):
 
 def open_graph(file: str, options: object, read: Callable[[], tuple[Graph, int | None]]) -> Opened:
     """What `read` gives. `options` is whatever decides that apart from the files, and has a `repr` that says it all."""
-    if file == "-" or not os.path.isfile(file):
+    if file == "-" or not os.path.isfile(file) or not outlasts_process():
         return Opened(*read())
     key = repr((code_version(), list(map(_installed, _READERS)), file, os.path.abspath(file), options))
     if stored := recall("graph", key):
@@ -65,7 +65,7 @@ def _installed(package: str) -> object:
 
 
 def _read_and_remember(file: str, key: str, read: Callable[[], tuple[Graph, int | None]]) -> Opened:
-    from tfl.engine.runtime.pickles import graph_to_bytes
+    from tfl.engine.runtime.pickles import NOT_PLAIN_DATA, graph_to_bytes
 
     witness = _Witness(Path(file))
     with watching_lookups(witness.look_at), recording_notices() as notices:
@@ -73,7 +73,7 @@ def _read_and_remember(file: str, key: str, read: Callable[[], tuple[Graph, int 
     # `load` maps a large file without reading it, so a small graph around a large table starts sooner as it is.
     pays = graph.document.unsaved or witness.large_bytes <= _BYTES_A_NODE * len(graph.nodes)
     if pays and (files := witness.states()):
-        with contextlib.suppress(RecursionError):
+        with contextlib.suppress(*NOT_PLAIN_DATA):
             data, arrays = graph_to_bytes(graph, seed)
             places = store_arrays(arrays)
             entry = _Entry(files, notices, data, places or [], os.urandom(16).hex())

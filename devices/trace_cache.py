@@ -12,7 +12,7 @@ from tfl.devices.array_files import mapped_arrays, store_arrays
 from tfl.devices.cache import recall, remember
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.program.dtypes import Array
-from tfl.engine.runtime.pickles import step_from_bytes, step_to_bytes
+from tfl.engine.runtime.pickles import NOT_PLAIN_DATA, step_from_bytes, step_to_bytes
 from tfl.engine.runtime.signature import Signature
 from tfl.engine.runtime.traces import Traced, Traces
 
@@ -67,7 +67,7 @@ class TraceCache(Traces):
     def _write(self, name: str, step: object) -> bool:
         try:
             data, arrays = step_to_bytes(step, self.graph)
-        except (pickle.PicklingError, AttributeError, TypeError, RecursionError):  # It holds a function, say.
+        except NOT_PLAIN_DATA:
             return False
         if (places := store_arrays(arrays)) is not None:
             remember("trace", name, pickle.dumps((data, places)))

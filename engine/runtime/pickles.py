@@ -21,7 +21,9 @@ from tfl.engine.program.ir import Instr, Origin, Program, Tensor
 from tfl.graphio.diagnostics import SourceFile
 from tfl.graphio.syntax.document import Document
 
-_LARGE_BYTES = 1024
+# What pickle raises for a value that holds a local function, say, or is nested too deeply.
+NOT_PLAIN_DATA = (pickle.PicklingError, AttributeError, TypeError, RecursionError)
+_LARGE_BYTES = 1024  # Devices take smaller constants into their kernels' own memory anyway.
 _NODE_SLOTS = (*Origin.__slots__, *Node.__slots__)
 
 
