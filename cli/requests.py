@@ -22,7 +22,7 @@ from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.files import confined_path, require_writable
 from tfl.graphio.syntax.classes import Classes
 
-_KINDS = {"id": object, "feed": dict | str, "fetch": list | str, "output": str}
+_KINDS = {"id": str | int | float | None, "feed": dict | str, "fetch": list | str, "output": str}
 _FORM = 'a line must have the form {"feed": {NAME: VALUE}, "fetch": [NAME]}, and may have an "id" and an "output" too'
 
 
@@ -40,7 +40,7 @@ class Server:
             echo = {}
             try:
                 request = _parsed(line)
-                echo = {"id": request["id"]} if "id" in request else {}
+                echo = {"id": request["id"]} if isinstance(request.get("id", []), _KINDS["id"]) else {}
                 answer = self._answer(request)
             except TflError as error:
                 answer = {

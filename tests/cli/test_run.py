@@ -169,7 +169,7 @@ def test_a_session_echoes_ids_and_takes_and_gives_files_only_in_its_folders(tfl,
     Path("x.csv").write_text("a,b,c\n1,2,3\n")
     answered = [
         {"id": 1, "feed": {"x": {"file": "x.npy"}}, "fetch": "y", "output": "y.npy"},
-        {"id": ["a", None], "feed": "all.npz", "fetch": "y"},
+        {"id": "a", "feed": "all.npz", "fetch": "y"},
         {"id": None, "feed": {"x": {"file": "x.csv", "columns": ["c", "a"]}}, "fetch": "y"},
     ]
     refused = {
@@ -188,7 +188,7 @@ def test_a_session_echoes_ids_and_takes_and_gives_files_only_in_its_folders(tfl,
     answers = tfl("run", "g.yaml", "--session", graph=graph, stdin="\n".join(map(json.dumps, requests))).lines
     assert answers[:3] == [
         {"id": 1, "output": "y.npy"},
-        {"id": ["a", None], "y": (2 * x + 2).tolist()},
+        {"id": "a", "y": (2 * x + 2).tolist()},
         {"id": None, "y": [[6, 2]]},
     ]
     assert np.array_equal(np.load("y.npy"), 2 * x)
