@@ -12,7 +12,7 @@ from tfl.engine.ops.step import current_step
 from tfl.engine.program.dims import NotKnownYet, Shape, anonymous, is_symbolic
 from tfl.engine.program.dtypes import INT64, Array, DType
 from tfl.engine.program.elementwise import cast
-from tfl.engine.program.errors import require
+from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Known, Tensor, ancestors, constant, emit, has_symbolic_size
 from tfl.engine.program.static_values import evaluate, formulas_of, plain_value
 
@@ -129,6 +129,8 @@ def _as_sizes(values: Array) -> Answer:
 
 def decided_truth(predicate: Tensor, key: Key) -> bool | None:
     """None if it cannot be asked for."""
+    if current_step().replicas:  # They would run different numbers of stages, and wait for each other for ever.
+        raise OpError("has blocks whose sizes depend on the data, so workers cannot share its batch")
     reply = reply_to(key, _as_truth, [predicate])
     return reply.facts if reply else None
 

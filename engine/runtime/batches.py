@@ -13,7 +13,7 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import bind_dimensions, conform, declared_shape, feed_target
 from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.signature import Share
-from tfl.engine.runtime.step_program import Mode
+from tfl.engine.runtime.step_program import Mode, sketch
 from tfl.graphio.diagnostics import TflError
 
 
@@ -46,14 +46,21 @@ def run_in_batches(
     for start in range(0, max(count, 1), size):
         pieces = {ref: (*[slice(None)] * axis, slice(start, start + size)) for ref, axis in split.items()}
         values = {ref: conform(ref, value[pieces.get(ref, ...)]) for ref, value in fed.items()}
-        if written := session.prepare(refs, values, mode).signature.written:
-            raise TflError(f"--batch-size cannot split a step that writes {written[0].name}", code="feed")
+        if start == 0 and (written := _written(session, refs, values, mode)):
+            raise TflError(f"--batch-size cannot split a step that writes {written[0]}", code="feed")
         parts.append(session.evaluate(refs, values, mode, Share(start, count)))
     session.step += 1
     return {
         name: np.concatenate(results, axis)
         for name, axis, results in zip(fetches, axes, zip(*parts, strict=True), strict=True)
     }
+
+
+def _written(session: Session, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> list[str]:
+    signature = session.prepare(fetches, feeds, mode).signature
+    if signature.interlude:  # Only its last stage would tell.
+        return [variable.name for variable in sketch(session.graph, fetches, feeds, mode).tracer.step.latest]
+    return [slot.name for slot in signature.written]
 
 
 def _batch_axis(ref: Ref, batch: Any) -> int:

@@ -1,5 +1,7 @@
 """Steps in which the data decides a size, against numpy and against the same work written with fixed sizes."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -265,3 +267,27 @@ def test_checking_knows_the_sizes_that_the_data_leaves_alone():
 def test_errors_give_the_sizes_that_were_found(expression, message):
     nodes = VECTOR | {"k": "variable(2)", "out": expression}
     assert message in error_of(nodes, {"x": [1, -1, 2]}).message
+
+
+def test_the_commands_take_such_a_graph_or_refuse_it_by_name(tfl):
+    graph = LOOPS.replace("[n]", "[12]").replace("[grown]", "[grown, loss]") + "train: {loss: loss}"
+    graph = graph.replace(
+        "nodes:",
+        """nodes:
+  labels: placeholder(int32, [12])
+  logits: dense(boolean_mask(x, x > w)[:, None], 2)
+  loss: reduce_sum(sparse_softmax_cross_entropy_with_logits(boolean_mask(labels, x > w), logits))""",
+    )
+    assert tfl("bench", "g.yaml", "--train", "--seconds", "0.01", "--device", "numpy", graph=graph).code == 0
+    assert tfl("optimize", "g.yaml", "-o", "o.yaml").code == 0
+    x = with_positives(5)
+    results = tfl("run", "o.yaml", "--fetch", "grown", "--feed", f"x={x.tolist()}", "--feed", "limit=15", "--json").json
+    np.testing.assert_allclose(results["grown"], grown(x, 0.5, 15), 1e-5)
+    assert "loss (boolean_mask)" in tfl("compile", "g.yaml", "--fetch", "loss", "-o", "m.c").err
+    assert "grown (while_loop)" in tfl("convert", "g.yaml", "-o", "m.onnx").err
+
+
+def test_batches_are_refused_if_a_later_stage_writes(tfl):
+    nodes = VECTOR | {"v": "variable(0.0)", "y": "x + assign_add(v, reduce_sum(boolean_mask(x, x > 0)))"}
+    outcome = tfl("run", "g.yaml", "--feed", "x=[1, 2, 3]", "--batch-size", "2", graph=json.dumps({"nodes": nodes}))
+    assert "cannot split a step that writes v" in outcome.err

@@ -119,7 +119,7 @@ def test_an_op_whose_tables_outgrow_a_cap_on_memory_is_named(folder):
     Path("g.yaml").write_text("nodes:\n  wide: resize(ones([1, 2, 2, 1]), [2, 2 ** 24], lanczos5)")
     capped = ["prlimit", f"--as={2**30}"]
     outcome = tfl_process("run", "g.yaml", "--device", "numpy", prefix=capped, env={"OPENBLAS_NUM_THREADS": "1"})
-    assert outcome.code == 1 and "not enough memory for wide" in outcome.err
+    assert outcome.code == 1 and "wide, of shape [16777216, 10], needs 1.2 GiB of memory" in outcome.err
 
 
 def test_a_size_whose_formula_keeps_doubling_waits_for_its_feed():
