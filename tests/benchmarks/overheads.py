@@ -62,7 +62,7 @@ def first_steps():
             HERE / f"graphs/{model}.yaml",
             "--train",
             "--device",
-            "opencl",
+            "cpu",
             "--seconds",
             0,
             "--json",
@@ -101,7 +101,7 @@ def _memory_of(name, model):
     else:
         framework = Tfl()
         framework.step(Case("imports", "ops", 'nodes: {a: "placeholder(float32, [1])"}'))()  # Likewise, on numpy.
-        Machine("opencl")
+        Machine("cpu")
     Path("/proc/self/clear_refs").write_text("5")
     before, step = resident("VmRSS"), framework.step(case)
     case.weights = {}  # The benchmark's own copy, which is no part of either framework.
@@ -113,10 +113,10 @@ def _memory_of(name, model):
 def epoch():
     graph, ratios = SAMPLES / "lenet.yaml", []
     for run in range(3):
-        step = json.loads(timed(*TFL, "bench", graph, "--train", "--device", "opencl", "--json", "--seconds", 4)[2])[
+        step = json.loads(timed(*TFL, "bench", graph, "--train", "--device", "cpu", "--json", "--seconds", 4)[2])[
             "results"
         ][0]
-        flags = ["--data-dir", FASHION, "--epochs", 1, "--device", "opencl", "--json", "--out", f"epoch-{run}"]
+        flags = ["--data-dir", FASHION, "--epochs", 1, "--device", "cpu", "--json", "--out", f"epoch-{run}"]
         ratios.append(json.loads(timed(*TFL, "train", graph, *flags)[2])["examples_per_s"] * step["median_ms"] / 64e3)
     print(f"a LeNet epoch runs at {', '.join(f'{ratio:.0%}' for ratio in ratios)} of the rate that bench --train gives")
 
@@ -129,7 +129,7 @@ def long_runs():
     del source
     graph = "nodes:\n  x: placeholder(float32, [batch, 1000])\n  loss: reduce_mean(square(dense(x, 8) - 1))\n"
     Path("big.yaml").write_text(graph + "train: {loss: loss, optimizer: adam, batch_size: 64, data: {x: x.npy}}")
-    for device in ("numpy", "opencl"):
+    for device in ("numpy", "cpu"):
         process = subprocess.Popen(
             [*TFL, "train", "big.yaml", "--device", device, "--out", device],
             stdout=subprocess.DEVNULL,

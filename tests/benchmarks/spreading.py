@@ -20,7 +20,7 @@ def two_ranks():
     """The best of several runs in turn, each of which has a core a rank."""
     first, second = sorted(os.sched_getaffinity(0))[:2]
     for batch in (64, 256):
-        train = [*TFL, "train", SAMPLES / "lenet.yaml", "--data-dir", FASHION, "--device", "opencl"]
+        train = [*TFL, "train", SAMPLES / "lenet.yaml", "--data-dir", FASHION, "--device", "cpu"]
         train += ["--batch-size", batch, "--steps", 16_000 // batch]
         ways = (["taskset", "-c", first, *train], ["taskset", "-c", f"{first},{second}", *train, "--workers", 2])
         rates = [
@@ -34,7 +34,7 @@ def two_ranks():
 def predicted_and_timed(model, flags):
     options = [HERE / f"graphs/{model}.yaml", *flags]
     predicted = reported(*TFL, "place", *options, "--measure", "-o", "placed.yaml")["predicted_ms"]
-    (result,) = reported(*TFL, "bench", "placed.yaml", *flags, "--device", "opencl", "--seconds", 1)["results"]
+    (result,) = reported(*TFL, "bench", "placed.yaml", *flags, "--device", "cpu", "--seconds", 1)["results"]
     return predicted, result["median_ms"]
 
 
