@@ -31,6 +31,7 @@ from tfl.graphio.diagnostics import Diagnostic, TflError, byte_size
 
 _MOST_PLANS = 32
 _LONG_JOB = 1000  # Steps.
+_ENDLESS_JOB = 10**9  # So that only the speed of a step counts. The clock has shown that it is worth compiling.
 _USUAL = Mode()
 
 
@@ -224,7 +225,7 @@ class Session:
         """For a step that has turned out to run long. It need not be traced again."""
         old, prepared.trial_seconds = prepared.plan, math.inf
         self.device = self.devices.preferred(
-            Job(old.program, old.variables.lifetimes, old.sizes, _LONG_JOB, True)
+            Job(old.program, old.variables.lifetimes, old.sizes, _ENDLESS_JOB, True)
         ).device
         if self.device is old.device:
             return
