@@ -148,6 +148,7 @@ def to_tensors(value: Any, name: str) -> Tensors:
 
 def to_static(value: Any, name: str) -> Any:
     if isinstance(value, list):
+        _require_few(value, name)
         return [to_static(item, name) for item in value]
     if not isinstance(value, Tensor | Variable):
         return value
@@ -160,6 +161,12 @@ def to_static(value: Any, name: str) -> Any:
     return array.tolist()
 
 
+def _require_few(items: list[Any], name: str) -> None:
+    sizes = [item.size for item in items if isinstance(item, Tensor)]
+    fits = sum(typical(size) for size in sizes if not is_symbolic(size)) <= MOST_FOLDED
+    require(fits, f"takes {name} from a list past the limit of {MOST_FOLDED:,} elements, too large to fold")
+
+
 def _require_foldable(tensor: Tensor, name: str) -> None:
     fits = all(typical(instr.output.size) <= MOST_FOLDED for instr in ancestors([tensor]))
     require(fits, f"takes {name} from a constant past the limit of {MOST_FOLDED:,} elements, too large to fold")
@@ -168,6 +175,7 @@ def _require_foldable(tensor: Tensor, name: str) -> None:
 def to_amounts(value: Any, name: str) -> Any:
     """As `to_static`, but integers may be ones that the data decides."""
     if isinstance(value, list):
+        _require_few(value, name)
         return each(lambda item: to_amounts(item, name), value)
     if not isinstance(value, Tensor | Variable) or (tensor := to_tensor(value)).dtype.kind not in "iu":
         return to_static(value, name)

@@ -67,7 +67,9 @@ def assert_matches_run(tfl, model, inputs, *arguments):
         assert_close(np.load(f"out-{name}.npy"), np.load("expected.npz")[name], 1e-4)
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize(
+    "build", ["gcc", "clang", "arm", "thread", *(pytest.param(b, marks=pytest.mark.slow) for b in ("address", "plain"))]
+)
 def test_a_model_builds_cleanly_and_matches_run(tfl, build):
     is_fixed = build in ("clang", "thread")
     model = built(
@@ -206,7 +208,9 @@ def test_a_feed_is_fixed_and_any_node_can_be_an_input(tfl):
 
 
 @pytest.mark.parametrize("train", [[], ["--train"]])
-@pytest.mark.parametrize("sample", ["digits", "conjugate_gradient", "transformer"])
+@pytest.mark.parametrize(
+    "sample", ["digits", "conjugate_gradient", pytest.param("transformer", marks=pytest.mark.slow)]
+)
 def test_every_stage_prints(tfl, sample, train):
     if train and sample == "conjugate_gradient":
         assert tfl("show", SAMPLES / f"{sample}.yaml", "--emit", "loops", *train).code == 1

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import DEVICES, SAMPLES, TFL, machine, program, run, session_of, tfl_process, with_target
+from support import SAMPLES, TFL, machine, program, run, session_of, tfl_process, with_target
 
 COUNTING = """
 blocks:
@@ -53,13 +53,16 @@ def test_ctrl_c_stops_an_endless_loop(folder):
     Path("g.yaml").write_text(COUNTING)
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     process = subprocess.Popen([*TFL, "run", "g.yaml", "--device", "cpu", "--session"], text=True, **pipes)
-    process.stdin.write("".join(json.dumps({"feed": {"limit": limit}}) + "\n" for limit in (1, 2**62)))
-    process.stdin.flush()
-    assert json.loads(process.stdout.readline()) == {"result": 0}
-    with pytest.raises(subprocess.TimeoutExpired):
-        process.wait(0.3)
-    process.send_signal(signal.SIGINT)
-    assert process.wait(60) == 130
+    try:
+        process.stdin.write("".join(json.dumps({"feed": {"limit": limit}}) + "\n" for limit in (1, 2**62)))
+        process.stdin.flush()
+        assert json.loads(process.stdout.readline()) == {"result": 0}
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.3)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    finally:
+        process.kill()
 
 
 FORKING = """
@@ -96,7 +99,7 @@ def test_sessions_on_several_threads_take_turns_with_the_pool():
         assert list(threads.map(total, (1, 2, 0.5))) == [{200}, {800}, {50}]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["numpy", "cpu", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_training_gives_the_same_bits_on_any_number_of_threads(folder, device):
     machine(device)
     Path("g.yaml").write_text(SUMS)

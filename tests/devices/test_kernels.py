@@ -70,7 +70,9 @@ def test_the_widest_vectors_reach_built_in_functions_whole():
     assert_close(list(run(nodes, feeds, with_target(vector_bytes=64)).values()), list(run(nodes, feeds).values()))
 
 
-@pytest.mark.parametrize("unit", VECTOR_UNITS)
+@pytest.mark.parametrize(
+    "unit", [unit if unit == "avx2" else pytest.param(unit, marks=pytest.mark.slow) for unit in VECTOR_UNITS]
+)
 def test_c_for_each_vector_unit_gives_the_same_values(unit):
     fetch, device = ["product", "slopes", "rows"], with_target("cpu", **c_target(unit, 3)._asdict())
     assert_close(

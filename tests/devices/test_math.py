@@ -55,7 +55,9 @@ def functions_of(dtype):
     return lambda x, y: {name: elementwise(name, *([x, y] if name in BINARY else [x])) for name in names}
 
 
-@pytest.fixture(params=["cpu", "opencl", "gpu-schedule", pytest.param("narrow", marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=["cpu", "opencl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpu-schedule", "narrow"))]
+)
 def device(request):
     return (with_target(vector_bytes=16) if request.param == "narrow" else machine(request.param)).choice
 

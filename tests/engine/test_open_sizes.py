@@ -105,6 +105,7 @@ def test_every_row_of_the_op_table(device, row):
     check_row(row, device)
 
 
+SLOW_TO_BUILD = [pytest.param(device, marks=pytest.mark.slow) for device in ("opencl", "gpu-schedule")]
 TEXT = """
 blocks:
   cell(state, row):
@@ -131,7 +132,7 @@ outputs: [third, slopes]
 """
 
 
-@pytest.mark.parametrize("device", ["numpy", *SCHEDULES])
+@pytest.mark.parametrize("device", ["numpy", "cpu", *SLOW_TO_BUILD])
 def test_one_compilation_serves_every_batch_and_length(device):
     ours, theirs, random = open_session(TEXT, device), session_of(TEXT), np.random.default_rng(0)
     for shape in [(3, 21), (1, 1), (2, 2), (1, 15), (2, 16), (5, 17), (1, 33), (7, 7), (1, 385), (3, 21)]:
@@ -142,7 +143,7 @@ def test_one_compilation_serves_every_batch_and_length(device):
     assert ours.run(["logits"], feeds)["logits"].shape == (10, 0, 50)
 
 
-@pytest.mark.parametrize("device", ["numpy", *SCHEDULES])
+@pytest.mark.parametrize("device", [*DEVICES, SLOW_TO_BUILD[1]])
 def test_one_compilation_serves_every_height_and_width(device):
     ours, theirs, random = open_session(IMAGES, device), session_of(IMAGES), np.random.default_rng(0)
     for shape in [(40, 50), (41, 37), (64, 64), (9, 130), (1, 1), (18, 3), (40, 50)]:

@@ -181,3 +181,9 @@ def test_what_unpacks_past_memory_goes_through_a_temporary_file(folder, monkeypa
     Path("a.gz").write_bytes(gzip.compress(data, 1))
     contents = file_bytes.file_contents("a.gz")
     assert not isinstance(contents, bytes) and contents[:] == data
+
+
+def test_a_long_list_of_large_tensors_is_no_setting(tfl):
+    graph = "nodes:\n  x: ones([3000, 2000])\n  y: reduce_sum(x, keepdims=[x for i in range(3000)])"
+    outcome = tfl("run", "g.yaml", graph=graph)
+    assert outcome.code == 1 and "too large to fold" in outcome.err
