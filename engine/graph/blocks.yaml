@@ -34,6 +34,18 @@ blocks:
     mean, variance: moments(x, [-1], keepdims=true, widen=true)
     return: batch_normalization(x, mean, variance, offset, scale, epsilon)
 
+  # Divides the last axis by its root mean square, and scales it by `weight`.
+  rms_norm(x, epsilon=1e-6):
+    weight: variable(cast_like(ones([shape(x)[-1]]), x))
+    return: cast_like(widen(x) * rsqrt(reduce_mean(square(widen(x)), -1, keepdims=true) + epsilon), x) * weight
+
+  # What LoRA adds to a frozen layer's result for `x`: a product through `rank` units, which starts at 0. `alpha` defaults to `rank`.
+  lora(x, units, rank=8, alpha=null):
+    limit: rsqrt(shape(x)[-1])
+    lora_a: variable(cast_like(random_uniform([shape(x)[-1], rank], -limit, limit), x))
+    lora_b: variable(cast_like(zeros([rank, units]), x))
+    return: (x @ lora_a if alpha == null else x @ lora_a * (alpha / rank)) @ lora_b
+
   # Looks up a learned vector for each integer below `count`.
   embedding(ids, count, width):
     table: variable(random_uniform([count, width], -0.05, 0.05))
@@ -72,20 +84,57 @@ blocks:
     candidate: tanh(x_candidate + sigmoid(x_reset + h_reset) * h_candidate)
     return: keep * state + (1 - keep) * candidate
 
-  # Multi-head self-attention over [batch, time, width]. With `causal`, no position sees a later one.
-  attention(x, heads, causal=false):
+  # Multi-head self-attention over [batch, time, width]. `mask` and `causal` are as in `attend`.
+  attention(x, heads, causal=false, mask=null, key_heads=null):
     width: shape(x)[-1]
+    groups: heads if key_heads == null else key_heads
     query: dense(x, width)
-    key: dense(x, width)
-    value: dense(x, width)
+    key: dense(x, width // heads * groups)
+    value: dense(x, width // heads * groups)
     q: reshape(query, [shape(x)[0], shape(x)[1], heads, width // heads])
-    k: reshape(key, shape(q))
-    v: reshape(value, shape(q))
-    scores: einsum('bqhd,bkhd->bhqk', widen(q), widen(k)) * rsqrt(width // heads)
+    k: reshape(key, [shape(x)[0], shape(x)[1], groups, width // heads])
+    v: reshape(value, shape(k))
+    scores: _query_key(widen(q), widen(k), key_heads != null) * rsqrt(width // heads)
     time: range(shape(x)[1])
-    weights: cast_like(softmax(where(time[None, :] <= time[:, None], scores, -inf) if causal else scores), v)
-    out: dense(reshape(einsum('bhqk,bkhd->bqhd', weights, v), shape(x)), width)
+    weights: cast_like(softmax(_masked(scores, mask, time[None, :] <= time[:, None] if causal else null)), v)
+    out: dense(reshape(_weighted_values(weights, v, key_heads != null), shape(x)), width)
     return: out
+
+  # Attention over [batch, time, heads, depth]; `k` and `v` may have fewer heads, each shared by a group. `mask` is true or 1 for the keys that count: [batch, keys], [batch, queries, keys] or [batch, heads, queries, keys]. With `causal`, the queries are the last positions, and none sees a later one.
+  attend(q, k, v, mask=null, causal=false, scale=null):
+    is_grouped: shape(k)[2] != shape(q)[2]
+    scores: _query_key(widen(q), widen(k), is_grouped) * (rsqrt(shape(q)[3]) if scale == null else scale)
+    earlier: range(shape(k)[1])[None, :] <= range(shape(q)[1])[:, None] + (shape(k)[1] - shape(q)[1])
+    weights: cast_like(softmax(_masked(scores, mask, earlier if causal else null)), v)
+    return: _weighted_values(weights, v, is_grouped)
+  _query_key(q, k, is_grouped):
+    batch, queries, heads, groups: "[shape(q)[0], shape(q)[1], shape(q)[2], shape(k)[2]]"
+    grouped: reshape(q, [batch, queries, groups, heads // groups, shape(q)[3]]) if is_grouped else null
+    return: >-
+      reshape(einsum('bqgrd,bkgd->bgrqk', grouped, k), [batch, heads, queries, shape(k)[1]]) if is_grouped else
+      einsum('bqhd,bkhd->bhqk', q, k)
+  _weighted_values(weights, v, is_grouped):
+    batch, heads, queries, groups: "[shape(weights)[0], shape(weights)[1], shape(weights)[2], shape(v)[2]]"
+    grouped: reshape(weights, [batch, groups, heads // groups, queries, shape(v)[1]]) if is_grouped else null
+    return: >-
+      reshape(einsum('bgrqk,bkgd->bqgrd', grouped, v), [batch, queries, heads, shape(v)[3]]) if is_grouped else
+      einsum('bhqk,bkhd->bqhd', weights, v)
+  # Under a mask, a padded query may see no key at all, and with -inf its NaN would spread to the others.
+  _masked(scores, mask, earlier):
+    counts: null if mask == null else cast(_for_each_query(mask), bool)
+    visible: earlier if mask == null else counts if earlier == null else counts & earlier
+    return: scores if visible == null else where(visible, scores, -inf if mask == null else -1e30)
+  _for_each_query(mask):
+    return: mask[:, None, None, :] if rank(mask) == 2 else mask[:, None] if rank(mask) == 3 else mask
+
+  # Rotary positions for [batch, time, heads, depth], pairing the two halves of `depth` as Llama does. `positions` is [time] or [batch, time], and counts from 0 by default.
+  rotary(x, positions=null, base=10000):
+    half: shape(x)[-1] // 2
+    places: cast(range(shape(x)[1]) if positions == null else positions, float32)
+    speeds: cast(cast(base, float64) ** (cast(range(half), float64) / -half), float32)
+    angles: cast_like(places[..., None, None] * speeds, widen(x))
+    first, second: split(widen(x), 2, -1)
+    return: cast_like(concat([first * cos(angles) - second * sin(angles), second * cos(angles) + first * sin(angles)], -1), x)
 
   # The share of examples whose largest logit is at the label.
   accuracy(labels, logits):

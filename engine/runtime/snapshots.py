@@ -53,15 +53,21 @@ def newest_sound(folder: Path, warn: Warn) -> tuple[Checkpoint | None, list[Path
 
 
 def open_checkpoint(path: Path, warn: Warn) -> Checkpoint:
-    """What `--restore` names: a file, or a training folder."""
+    """What `--restore` names: a file, a training folder, or a published model's folder."""
     if not path.is_dir():
-        return read_checkpoint(path)
-    checkpoint = newest_sound(path, warn)[0]
-    if checkpoint is None and not (path / MODEL).exists():
+        return read_checkpoint(_file_or_index(path))
+    checkpoint, model = newest_sound(path, warn)[0], _file_or_index(path / MODEL)
+    if checkpoint is None and not model.exists():
         raise TflError(
             f"{path} holds no sound checkpoint", help="name a training folder or a .safetensors file", code="file"
         )
-    return checkpoint or read_checkpoint(path / MODEL)
+    return checkpoint or read_checkpoint(model)
+
+
+def _file_or_index(path: Path) -> Path:
+    """A model that is saved in shards has an index in place of its file."""
+    index = path.with_name(f"{path.name}.index.json")
+    return index if not path.exists() and index.exists() else path
 
 
 def restored_variables(graph: Graph, checkpoint: Checkpoint, path: Path, skip: Sequence[str] = ()) -> dict[str, Array]:
@@ -89,11 +95,12 @@ def restored_variables(graph: Graph, checkpoint: Checkpoint, path: Path, skip: S
                     did_you_mean(name, tensors.keys() - graph.variables.keys()) if len(errors) < _MOST_ERRORS else None
                 )
                 raise TflError(f"{path} has no variable called {name}" + (f" ({similar})" if similar else ""))
-            if shape is not None and shapes_differ(shape, tensors[name].shape):
+            saved = tensors[name]
+            if shape is not None and shapes_differ(shape, saved.shape):
                 raise TflError(
-                    f"{name} is {format_shape(shape)} in the graph and {format_shape(tensors[name].shape)} in {path}"
+                    f"{name} is {format_shape(shape)} in the graph and {format_shape(saved.shape)} in {path}"
                 )
-            values[name] = tensors[name] if dtype is None else convert(tensors[name], dtype, f"{name} in {path}")
+            values[name] = saved if dtype is None else convert(saved, dtype, f"{name} in {path}")
         except TflError as error:
             errors.append(error_at(node, str(error), help, "restore").first)
     if errors:
@@ -101,9 +108,7 @@ def restored_variables(graph: Graph, checkpoint: Checkpoint, path: Path, skip: S
         raise TflError.of(errors[:_MOST_ERRORS] + (more if len(errors) > _MOST_ERRORS else []))
     optimizers = tuple(f"{node.name}/" for node in graph.nodes if node.op.name == "minimize")
     return values | (
-        {}
-        if skip
-        else {name: array for name, array in tensors.items() if name.startswith(optimizers) and name not in values}
+        {} if skip else {name: tensors[name] for name in tensors if name.startswith(optimizers) and name not in values}
     )
 
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tfl.graphio.data.results import write_safetensors
-from tfl.graphio.data.tensors import Array, native, read_archive
+from tfl.graphio.data.tensors import Archive, Array, native, read_archive
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import read_bytes
 
@@ -22,9 +22,30 @@ CHECKPOINT_VERSION = 1
 _OPENING = b'{"__metadata__":{"tfl"'  # After the 8 bytes of the header's length.
 
 
+class _OnDemand(Mapping[str, Array]):
+    """Another tool's tensors, each read when it is asked for, so that one that is not needed can do no harm."""
+
+    def __init__(self, archive: Archive) -> None:
+        self.archive = archive
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self:
+            raise KeyError(name)
+        return native(self.archive.get(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.archive.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.archive.entries)
+
+    def __len__(self) -> int:
+        return len(self.archive.entries)
+
+
 @dataclass
 class Checkpoint:
-    tensors: dict[str, Array]
+    tensors: Mapping[str, Array]
     state: dict[str, Any] = field(default_factory=dict)  # Empty for a plain .safetensors or .npz file.
 
 
@@ -89,9 +110,9 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
     # Windows cannot remove or replace a file that is mapped, and the checksum reads every byte anyway.
     is_ours = os.path.isfile(path) and _OPENING in read_bytes(path, 8 + len(_OPENING))
     archive = read_archive(path, may_map=not is_ours)
-    tensors = {name: native(archive.get(name)) for name in archive.entries}
     if "tfl" not in archive.metadata:
-        return Checkpoint(tensors)
+        return Checkpoint(_OnDemand(archive))
+    tensors = dict(_OnDemand(archive))
     damaged = TflError(
         f"{path} is damaged: its checksum does not match", help="use an earlier checkpoint", code="damaged"
     )

@@ -41,6 +41,7 @@ from tfl.graphio.text import decode_text
 
 Array = NDArray[Any]
 BINARY_SUFFIXES = (".npy", ".npz", ".safetensors")
+SHARD_INDEX = ".safetensors.index.json"
 _LONGEST_NPY_HEADER = 2**14
 _SAVE_AGAIN = "get or save it again"
 _SAFETENSORS_TYPES = {
@@ -95,6 +96,8 @@ def parse_tensors(data: Contents, name: str) -> Array | Archive:
 
 def holds_tensors(path: Path) -> bool:
     """Whether a file is one of tensors, and not a graph. JSON can be either."""
+    if path.name.endswith(SHARD_INDEX):
+        return True
     if path.suffix.lower() == ".json" and os.path.isfile(path) and os.path.getsize(path) <= MAX_FILE_BYTES:
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(decode_text(read_bytes(path), str(path)))
@@ -239,11 +242,29 @@ def _read_json(data: Contents, name: str) -> Array | Archive:
         help = "write one list or mapping, with double quotes, no comments and no comma after the last item"
         place = Location(source, error.lineno, error.colno)
         raise TflError(f"{name} is not valid JSON: {error.msg}", place, help, "data") from None
+    if isinstance(value, dict) and isinstance(value.get("weight_map"), dict):
+        return _read_shards(value["weight_map"], name)
     if isinstance(value, dict):
         return Archive(
             name, {key: functools.partial(array_of, item, f"{name}:{key}") for key, item in value.items()}, {}
         )
     return array_of(value, name)
+
+
+def _read_shards(files: dict[str, str], name: str) -> Archive:
+    """The tensors that an index lists. A shard is opened only when one of its tensors is asked for."""
+
+    @functools.cache
+    def shard(file: str) -> Archive:
+        # Not `confined_path`, since a hub's cache holds each shard as a link to another folder.
+        if Path(file).name != file or format_suffix(file) != ".safetensors":
+            raise TflError(f"{name} lists {file}, which is no .safetensors file beside it", code="data")
+        return read_archive(Path(name).with_name(file))
+
+    def read(key: str) -> Array:
+        return shard(files[key]).get(key)
+
+    return Archive(name, {key: functools.partial(read, key) for key in files}, {})
 
 
 _READERS: dict[str, Callable[[Contents, str], Array | Archive]] = {

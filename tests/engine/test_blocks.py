@@ -216,3 +216,43 @@ def test_schedules():
     session = session_of({"e": "exponential_decay(8, 2, 0.25)", "c": "cosine_decay(8, 2, warmup=2)"})
     rates = [list(session.run(["e", "c"]).values()) for _ in range(6)]
     np.testing.assert_allclose(np.transpose(rates), [[8, 4, 2, 1, 0.5, 0.25], [0, 4, 8, 4, 0, 0]], atol=1e-6)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("groups", "mask_shape"), [(6, None), (2, None), (3, (2, 5)), (1, (2, 3, 5)), (2, (2, 6, 3, 5))]
+)
+def test_attention_with_a_mask_and_grouped_heads(causal, groups, mask_shape):
+    random = np.random.default_rng(0)
+    q, (k, v) = random.normal(size=(2, 3, 6, 4)), random.normal(size=(2, 2, 5, groups, 4))
+    mask = random.integers(0, 2, mask_shape or (2, 5)) | (np.arange(5) == 0)
+    feeds = {"q": q, "k": k, "v": v, "m": mask}
+    nodes = placeholders(feeds) | {"y": f"attend(q, k, v, {'m' if mask_shape else 'null'}, {causal})"}
+    scores = np.exp(np.einsum("bqhd,bkhd->bhqk", q, k.repeat(6 // groups, 2)) / 2) * (np.tri(3, 5, 2) if causal else 1)
+    scores *= mask.reshape(2, *[1] * (4 - mask.ndim), *mask.shape[1:]) if mask_shape else 1
+    expected = np.einsum("bhqk,bkhd->bqhd", scores / scores.sum(-1, keepdims=True), v.repeat(6 // groups, 2))
+    np.testing.assert_allclose(run(nodes, feeds, fetch=["y"])["y"], expected)
+
+
+def test_a_query_that_sees_no_key_spoils_no_other():
+    nodes = {"x": "placeholder(float64, [b, t, 6])", "y": "attention(attention(x, 3, true, m, 1), 3, true, m)"}
+    nodes["m"] = "placeholder(int32, [b, t])"
+    padded = run(nodes, {"x": X, "m": [[0, 0, 1, 1, 1]] * 2})["y"]
+    np.testing.assert_allclose(padded[:, 2:], run(nodes, {"x": X[:, 2:], "m": [[1, 1, 1]] * 2})["y"])
+
+
+@pytest.mark.parametrize("positions", [None, [7, 8, 9, 10, 11], [[0, 1, 2, 3, 4], [3, 3, 0, 1, 9]]])
+def test_rotary_positions_turn_pairs_as_complex_numbers(positions):
+    x = X.reshape(2, 5, 1, 6)
+    found = run(placeholders({"x": x}) | {"y": f"rotary(x, {positions or 'null'}, 500)"}, {"x": x})["y"]
+    angles = np.array(positions or range(5))[..., None, None] * 500 ** (-np.arange(3) / 3)
+    turned = (x[..., :3] + 1j * x[..., 3:]) * np.exp(1j * angles)
+    np.testing.assert_allclose(found, np.concatenate([turned.real, turned.imag], -1), atol=1e-6)
+
+
+def test_rms_norm_and_lora():
+    results, p = with_random_weights("rms_norm(x)", X)
+    np.testing.assert_allclose(results["n"], X / np.sqrt((X * X).mean(-1, keepdims=True) + 1e-6) * p["weight"])
+    results, p = with_random_weights("lora(x, 4, rank=2, alpha=6)", X)
+    np.testing.assert_allclose(results["n"], 3 * X @ p["lora_a"] @ p["lora_b"])
+    assert not run({"y": "lora(ones([2, 3]), 4)"})["y"].any()
