@@ -74,7 +74,7 @@ def _write(arrays: Sequence[Array]) -> list[Place]:
     offsets, checksum = [0], 0
     for array in arrays:
         padding = -array.nbytes % _ALIGNMENT
-        parts += [np.ascontiguousarray(array), bytes(padding)]
+        parts += [np.ascontiguousarray(array).reshape(-1).view(np.uint8), bytes(padding)]
         offsets.append(offsets[-1] + array.nbytes + padding)
     for part in parts:
         checksum = zlib.crc32(part, checksum)

@@ -7,9 +7,10 @@ from collections import defaultdict
 from tfl.devices.compiler.loops.storage import VIEWS
 from tfl.engine.program.calls import callee_of
 from tfl.engine.program.convolution import CONVOLUTIONS
-from tfl.engine.program.dtypes import FLOAT16, FLOAT64
+from tfl.engine.program.dtypes import FLOAT64
 from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, all_instrs
+from tfl.graphio.data.floats import is_half
 from tfl.graphio.diagnostics import TflError, listed
 
 _PRIMITIVES = frozenset({
@@ -23,7 +24,7 @@ def supports(instr: Instr, has_double: bool = True, runs_plugins: bool = True) -
     if any(dtype.kind == "T" or (dtype == FLOAT64 and not has_double) for dtype in types):
         return False
     if callee := callee_of(instr):
-        return runs_plugins and callee.opencl is not None and FLOAT16 not in types
+        return runs_plugins and callee.opencl is not None and not any(map(is_half, types))
     return instr.prim in _PRIMITIVES
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from tfl.engine.program.dtypes import STRING, Array, misfit
 from tfl.engine.program.ir import Instr
 from tfl.engine.program.reference import Kernel
+from tfl.graphio.data.floats import is_float
 
 
 def _decomposition(function: Callable[..., Any], needs_finite: bool = False) -> Kernel:
@@ -59,9 +60,9 @@ def _parse(instr: Instr, texts: Array) -> list[Array]:
 
     def number(text: str) -> float | None:
         with contextlib.suppress(ValueError, OverflowError):
-            value = float(text) if dtype.kind == "f" else int(text)
+            value = float(text) if is_float(dtype) else int(text)
             if "_" not in text and (
-                dtype.kind == "f" or misfit(np.array(value, np.uint64 if value > 0 else np.int64), dtype) is None
+                is_float(dtype) or misfit(np.array(value, np.uint64 if value > 0 else np.int64), dtype) is None
             ):
                 return value
         return None

@@ -130,13 +130,13 @@ class Driver:
     def write(self, buffer: Buffer, array: Array) -> Any:
         """Queues a copy. The event that it gives must be kept until the queue is finished."""
         if array.size:
-            return cl._cl._enqueue_write_buffer(self.queue, buffer, np.ascontiguousarray(array), is_blocking=False)
+            return cl._cl._enqueue_write_buffer(self.queue, buffer, _bytes_of(array), is_blocking=False)
         return None
 
     def read(self, buffer: Buffer, array: Array, offset: int = 0, wait: bool = True) -> Any:
         require_own_process()
         if array.size:
-            return cl._cl._enqueue_read_buffer(self.queue, buffer, array, offset, is_blocking=wait)
+            return cl._cl._enqueue_read_buffer(self.queue, buffer, _bytes_of(array), offset, is_blocking=wait)
         return None
 
     def upload(self, array: Array) -> DeviceArray:
@@ -176,6 +176,11 @@ class Driver:
                 error.add_note(program.get_build_info(self.device, cl.program_build_info.LOG).strip())
                 raise
         return program
+
+
+def _bytes_of(array: Array) -> Array:
+    """Python's buffers have no format for bfloat16."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 class DeviceArray(Resident):

@@ -12,7 +12,7 @@ from tfl.engine.program.open_sizes import dimension_in, is_open, text_of
 from tfl.engine.tools.lone_step import LoneStep
 
 Classes = Mapping[str, Mapping[str, Sequence[str]]]  # By placeholder and column.
-_C_TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
+_C_TYPES = {"float16": "uint16_t", "bfloat16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
 
 
 class Interface:

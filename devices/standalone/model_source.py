@@ -20,6 +20,8 @@ from tfl.devices.standalone.weights import Weights
 from tfl.engine.program.open_sizes import assuming
 from tfl.engine.runtime.device import Lifetimes
 from tfl.engine.tools.lone_step import STEP_NUMBER, LoneStep
+from tfl.graphio.data.floats import is_bfloat16
+from tfl.graphio.diagnostics import TflError, listed
 
 _PREAMBLE = """\
 /* Written by `tfl compile`. The header's text comes first, so that this file stands alone. */
@@ -47,6 +49,10 @@ def c_model(step: LoneStep, stem: str, target: Target, classes: Classes, with_ma
     with assuming(step.assumptions):
         compiled = compile_step(program, lifetimes, target, None)
     interface = Interface(stem, step)
+    ends = interface.inputs | interface.outputs
+    if with_main and (halves := [name for name, tensor in ends.items() if is_bfloat16(tensor.dtype)]):
+        message = f"--main reads and writes .npy files, which cannot hold the bfloat16 of {listed(halves)}"
+        raise TflError(message, help="cast to and from float32 in the graph, or leave --main out", code="unsupported")
     tables = Tables(compiled, step, interface, step.values | dict(enumerate(lifted, len(step.program.inputs))))
     header, code = interface.header(classes), _kernels(compiled)
     session = filled("session.c", tables=tables.text(), **interface.fields)

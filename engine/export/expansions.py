@@ -14,6 +14,7 @@ from tfl.engine.program.dtypes import BOOL, INT32, INT64, UINT64, reduction_iden
 from tfl.engine.program.elementwise import absolute, cast, elementwise, equal, exp, log, select
 from tfl.engine.program.ir import Instr, Tensor, constant, emit
 from tfl.engine.program.traits import Kind, names_of
+from tfl.graphio.data.floats import is_float
 
 _IN_ANY_TYPE = {"and", "or", "not", "cast"}
 _COMPUTING = {*names_of(Kind.ELEMENTWISE, Kind.ALONG_AXES, Kind.DOT), "pad"} - _IN_ANY_TYPE
@@ -30,7 +31,7 @@ def without_windows(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
         fill = reduction_identity(instr.attrs["kind"], out.dtype) if "kind" in instr.attrs else instr.prim == "det"
         return p.full(out.shape, instr.attrs.get("value", fill), out.dtype)
     if instr.prim.is_convolution:
-        is_whole = out.dtype.kind == "f" and instr.prim != "conv_filter_grad" and inputs[0].size != 0
+        is_whole = is_float(out.dtype) and instr.prim != "conv_filter_grad" and inputs[0].size != 0
         return None if is_whole else expand_convolution(instr, inputs)[0]
     if instr.prim == "overlap_add":
         x, axis = inputs[0], instr.attrs["axis"]
@@ -52,7 +53,7 @@ def widened(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
         return None
     at = int(instr.prim == "select")
     dtype, out = inputs[at].dtype, instr.output
-    if dtype.kind == "f" or dtype in (INT32, INT64):
+    if is_float(dtype) or dtype in (INT32, INT64):
         return None
     if dtype == UINT64 and instr.attrs.get("kind", instr.prim) in _SIGNED:
         return None
@@ -74,14 +75,14 @@ def _signs_differ(remainder: Tensor, y: Tensor) -> Tensor:
 
 
 def _floordiv(x: Tensor, y: Tensor) -> Tensor:
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         return elementwise("floor", x / y)
     quotient = _node("Div", x, y)
     return quotient if x.dtype == UINT64 else quotient - cast(_signs_differ(x - quotient * y, y), x.dtype)
 
 
 def _floormod(x: Tensor, y: Tensor) -> Tensor:
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         return _node("Mod", x, y)
     remainder = _node("Mod", x, y, fmod=1)
     return select(_signs_differ(remainder, y), remainder + y, remainder)
@@ -132,12 +133,12 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 def expanded(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
     if instr.prim in _FUNCTIONS:
         return _FUNCTIONS[instr.prim](*inputs)
-    if instr.prim == "reduce" and instr.attrs["kind"] in ("maximum", "minimum") and instr.output.dtype.kind == "f":
+    if instr.prim == "reduce" and instr.attrs["kind"] in ("maximum", "minimum") and is_float(instr.output.dtype):
         # ONNX does not say what a NaN does to these.
         x, axes = inputs[0], instr.attrs["axes"]
         nans = p.total(select(onnx("IsNaN", [x], BOOL, x.shape), x, 0), axes)
         return p.reduce(x, instr.attrs["kind"], axes) + nans
-    if instr.prim == "argsort" and inputs[0].dtype.kind == "f":
+    if instr.prim == "argsort" and is_float(inputs[0].dtype):
         return _order_with_nan_largest(inputs[0], instr.attrs["descending"])
     return None
 

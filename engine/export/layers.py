@@ -14,6 +14,7 @@ from tfl.engine.program.dtypes import FLOAT32
 from tfl.engine.program.elementwise import cast, maximum, minimum
 from tfl.engine.program.ir import Instr, Tensor, copy_instr, emit
 from tfl.engine.program.static_values import constant_value
+from tfl.graphio.data.floats import is_float
 
 # An index out of range is an error in these, and stays one. Other ops may count on its being clamped.
 _CHECKING_INDICES = ("gather", "gather_nd", "gather_elements", "index", "slice", "scatter_nd", "sort", "top_k")
@@ -26,7 +27,7 @@ def recognized(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
         return p.reshape(cast(sizes(list(out.value.flat)), out.dtype), out.shape)
     if any(x.size == 0 for x in inputs):
         return None
-    if instr.prim == "composite" and out.dtype.kind == "f":
+    if instr.prim == "composite" and is_float(out.dtype):
         composite = instr.typed(Composite)
         claim = _CLAIMS.get(composite["name"])
         return claim(out, *inputs[1:], **composite["settings"]) if claim else None

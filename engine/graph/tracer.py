@@ -20,6 +20,7 @@ from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Tensor, current_origin, next_serial, on_behalf_of
 from tfl.engine.program.open_sizes import is_open
 from tfl.engine.program.static_values import constant_value
+from tfl.graphio.data.floats import kind_of
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.limits import MAX_RANK
 
@@ -214,7 +215,7 @@ def _floats(value: Any) -> list[Tensor]:
     if isinstance(value, list):
         return [tensor for item in value for tensor in _floats(item)]
     is_float = isinstance(value, Tensor | Variable) or (isinstance(value, float) and math.isinf(value))
-    return [tensor] if is_float and (tensor := to_tensor(value)).dtype.kind == "f" else []
+    return [tensor] if is_float and kind_of((tensor := to_tensor(value)).dtype) == "f" else []
 
 
 def _is_fixed_number(result: object) -> bool:

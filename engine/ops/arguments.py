@@ -16,7 +16,7 @@ from tfl.engine.ops.questions import decided_integers, each
 from tfl.engine.ops.step import Variable, current_step
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import Shape, is_negative, is_symbolic, shapes_differ
-from tfl.engine.program.dtypes import DTYPES, FLOAT64, INT64, STRING, UINT64
+from tfl.engine.program.dtypes import DTYPE_NAMES, FLOAT64, INT64, STRING, UINT64, dtype_called
 from tfl.engine.program.elementwise import literal, same_type
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Known, Tensor, ancestors, constant
@@ -61,7 +61,7 @@ class Body(Protocol):
 
 # Parameters of these kinds take one of a few words, in any letter case.
 WORDS: dict[str, Collection[str]] = {
-    "DType": DTYPES,
+    "DType": DTYPE_NAMES,
     "Padding": ("SAME", "VALID"),
     "PadMode": ("CONSTANT", "REFLECT", "SYMMETRIC", "EDGE", "WRAP"),
     "Combiner": ("replace", "add", "multiply", "maximum", "minimum"),
@@ -235,7 +235,7 @@ def _word(kind: str) -> _Converter:
         word = find_word(kind, value) if isinstance(value, str) else None
         if word is None:
             raise OpError(f"has no {name} called {value}", help=suggest(str(value), WORDS[kind]), code="argument")
-        return DTYPES[word] if kind == "DType" else word
+        return dtype_called(word) if kind == "DType" else word
 
     return convert
 

@@ -12,11 +12,12 @@ from tfl.engine.program import elementwise as e
 from tfl.engine.program.checks import fail_if
 from tfl.engine.program.derivatives import unless_idle
 from tfl.engine.program.dims import shapes_differ
-from tfl.engine.program.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, NUMBERS, STRING, DType
+from tfl.engine.program.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, STRING, DType
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Tensor
 from tfl.engine.program.primitives import composite
 from tfl.engine.program.static_values import constant_value, is_sizes
+from tfl.graphio.data.floats import is_float, is_half
 
 FAMILY = "Arithmetic"
 
@@ -46,7 +47,7 @@ _binary("multiply", "`x * y`.", "mul")
 def divide(x: Tensor, y: Tensor) -> Tensor:
     """`x / y`. Integers give `float32`."""
     x, y = e.same_type(x, y, family=NUMBERS)
-    return x / y if x.dtype.kind == "f" or x.weak else e.cast(x, FLOAT32) / e.cast(y, FLOAT32)
+    return x / y if is_float(x.dtype) or x.weak else e.cast(x, FLOAT32) / e.cast(y, FLOAT32)
 
 
 def _fail_on_integers(operand: Tensor, bad: Tensor, message: str) -> None:
@@ -75,7 +76,7 @@ def floormod(x: Tensor, y: Tensor) -> Tensor:
 def truncatediv(x: Tensor, y: Tensor) -> Tensor:
     """`x / y`, rounded towards zero."""
     x, y = e.same_type(x, y, family=NUMBERS)
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         return e.elementwise("sign", x / y) * e.elementwise("floor", e.absolute(x / y))
     if x.dtype.kind == "u" or (is_sizes(x) and is_sizes(y)):
         return floordiv(x, y)
@@ -86,7 +87,7 @@ def truncatediv(x: Tensor, y: Tensor) -> Tensor:
 def truncatemod(x: Tensor, y: Tensor) -> Tensor:
     """The remainder, with the sign of `x`."""
     x, y = e.same_type(x, y, family=NUMBERS)
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         return x - y * truncatediv(x, y)
     return e.select(x < 0, -(-x % e.absolute(y)), x % e.absolute(y))
 
@@ -97,7 +98,7 @@ def pow_(x: Tensor, y: Tensor) -> Tensor:
     x, y = e.same_type(x, y, family=NUMBERS)
     if x.weak and (exponent := constant_value(y)) is not None and (exponent < 0).any():
         x = e.cast(x, FLOAT64, weak=True)  # 10 ** -3 is a fraction.
-    elif x.weak and exponent is not None and (base := constant_value(x)) is not None and x.dtype.kind != "f":
+    elif x.weak and exponent is not None and (base := constant_value(x)) is not None and not is_float(x.dtype):
         too_large = exponent * np.log2(np.maximum(np.abs(base.astype(FLOAT64)), 1)) >= 63
         x = e.cast(x, FLOAT64, weak=True) if too_large.any() else x  # And 10 ** 20 would wrap around.
     _fail_on_integers(x, y < 0, "an integer cannot be raised to a negative power")
@@ -219,8 +220,8 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 @op(adapts=True)
 def widen(x: Tensor) -> Tensor:
-    """`float16` as `float32`, and any other type as it is. It is for a block whose inner values outgrow `float16`."""
-    return e.cast(x, FLOAT32) if x.dtype == FLOAT16 else x
+    """A 16-bit float as `float32`, and any other type as it is. It is for values that outgrow 16 bits."""
+    return e.cast(x, FLOAT32) if is_half(x.dtype) else x
 
 
 @op(type_of="like")

@@ -17,6 +17,7 @@ from tfl.engine.program.dtypes import FLOATS
 from tfl.engine.program.errors import OpError, require, require_family
 from tfl.engine.program.gradients import backpropagate
 from tfl.engine.program.ir import Tensor, ancestors, emit
+from tfl.graphio.data.floats import is_float
 from tfl.graphio.diagnostics import did_you_mean
 
 FAMILY = "Calculus"
@@ -40,7 +41,7 @@ def gradients(ys: Tensors, xs: Raw) -> Tensors:
     targets = [x if isinstance(x, Variable) else to_tensor(x, "xs") for x in (xs if isinstance(xs, list) else [xs])]
     ys, likes = ys if isinstance(ys, list) else [ys], [_versions(x)[0] for x in targets]
     for tensor in (*likes, *ys):
-        if tensor.weak and tensor.dtype.kind != "f":
+        if tensor.weak and not is_float(tensor.dtype):
             raise OpError("needs floats", tensor, help="write literals with a decimal point, as 3.0", code="type")
         require_family(tensor, FLOATS)
     if current_step().types_only:

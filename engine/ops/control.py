@@ -24,6 +24,7 @@ from tfl.engine.program.elementwise import adapt, cast, equal, literal, same_typ
 from tfl.engine.program.errors import OpError, require, require_equal, type_name
 from tfl.engine.program.ir import Known, Tensor, constant, next_serial
 from tfl.engine.program.static_values import constant_value
+from tfl.graphio.data.floats import is_float
 from tfl.graphio.diagnostics import TflError
 
 FAMILY = "Control"
@@ -76,7 +77,7 @@ class _State:
             step.writes_set_aside(),
         ):
             after = self._returned(body(self.argument([x.like() for x in self.initial])))
-        integers = [x for x in sliced if x.weak and x.dtype.kind != "f"]  # The body sees no value of theirs.
+        integers = [x for x in sliced if x.weak and not is_float(x.dtype)]  # The body sees no value of theirs.
         for i, (x, y) in enumerate(zip(self.initial, after, strict=True)):
             if x.weak:
                 self.initial[i] = adapt(x, settled_type([*same_type(x, y), *integers]))

@@ -19,6 +19,7 @@ from tfl.engine.program.errors import OpError
 from tfl.engine.program.ir import Tensor, constant
 from tfl.engine.program.open_sizes import same, text_of
 from tfl.engine.program.static_values import constant_value
+from tfl.graphio.data.floats import is_float
 
 Advance = Callable[[list[Tensor], Tensor], tuple[list[Tensor], Tensor]]
 
@@ -53,7 +54,7 @@ def driven(loop: Loop) -> list[Tensor] | None:
     if step.replicas:
         raise OpError("changes its sizes from one iteration to the next, so workers cannot share its batch")
     # A gradient needs every iteration in one program.
-    unrolls = step.node in step.inquiry.differentiated and any(x.dtype.kind == "f" for x in loop.initial)
+    unrolls = step.node in step.inquiry.differentiated and any(is_float(x.dtype) for x in loop.initial)
     reply = step.inquiry.replies.get(loop.key)
     length = reply.facts.length if reply else loop.length if unrolls else None
     if length is not None:

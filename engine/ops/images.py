@@ -35,6 +35,7 @@ from tfl.engine.program.errors import normalize_axis, require
 from tfl.engine.program.ir import Known, Operand, Tensor, constant
 from tfl.engine.program.open_sizes import is_open, same, surely_at_most
 from tfl.engine.program.static_values import constant_value
+from tfl.graphio.data.floats import is_float
 
 FAMILY = "Networks"
 _MOST_UNROLLED = 4
@@ -210,7 +211,7 @@ def resize(
     `area`, `lanczos3`, `lanczos5`, `gaussian` or `mitchellcubic`; all but `nearest` turn integers into `float32`.
     The keywords give other tools' conventions: docs/importing.md lists them."""
     x = settle(images if method == "nearest" else typed(images, NUMBERS))
-    x = x if method == "nearest" or x.dtype.kind == "f" else cast(x, FLOAT32)
+    x = x if method == "nearest" or is_float(x.dtype) else cast(x, FLOAT32)
     axes = [normalize_axis(axis, images) for axis in ((-3, -2) if axes is None else axes)]
     require(len(size) == len(axes) == len(set(axes)), f"needs a size for each of {len(axes)} different axes", images)
     lengths = [x.shape[axis] for axis in axes]

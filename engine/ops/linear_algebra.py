@@ -12,7 +12,7 @@ from tfl.engine.program import decompositions as d
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import fail_if
 from tfl.engine.program.dims import at_least, differ
-from tfl.engine.program.dtypes import FLOAT16, FLOATS, NUMBERS
+from tfl.engine.program.dtypes import FLOATS, NUMBERS
 from tfl.engine.program.elementwise import (
     absolute,
     broadcast_pair,
@@ -25,6 +25,7 @@ from tfl.engine.program.elementwise import (
 )
 from tfl.engine.program.errors import OpError, normalize_axes, normalize_axis, require, require_equal
 from tfl.engine.program.ir import Tensor
+from tfl.graphio.data.floats import is_float, is_half
 
 FAMILY = "Linear algebra"
 _EQUATION = re.compile(r"([a-zA-Z]*(\.\.\.)?[a-zA-Z]*(,|->|$))*")
@@ -51,7 +52,7 @@ def _summed(operand: Labelled, wanted: list[int]) -> Labelled:
 def _numbers(*tensors: Tensor) -> list[Tensor]:
     """Integer literals stay at 64 bits, so that their product gets the type that it needs."""
     numbers = same_type(*tensors, family=NUMBERS)
-    return settle_together(numbers) if numbers[0].dtype.kind == "f" else numbers
+    return settle_together(numbers) if is_float(numbers[0].dtype) else numbers
 
 
 @op
@@ -132,7 +133,7 @@ def _matrices(x: Tensor, square: bool = True) -> Tensor:
 
 
 def _decomposable(x: Tensor, square: bool = True) -> Tensor:
-    if x.dtype == FLOAT16:
+    if is_half(x.dtype):
         raise OpError("needs float32 or float64", x, code="type")
     return _matrices(x, square)
 

@@ -9,7 +9,7 @@ from tfl.engine.ops.reductions import variance
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.attributes import Composite
-from tfl.engine.program.dtypes import FLOAT16, FLOAT32, FLOATS, NUMBERS
+from tfl.engine.program.dtypes import FLOAT32, FLOATS, NUMBERS
 from tfl.engine.program.elementwise import (
     absolute,
     cast,
@@ -27,6 +27,7 @@ from tfl.engine.program.elementwise import (
 from tfl.engine.program.errors import normalize_axes, normalize_axis, require, require_equal, require_rank
 from tfl.engine.program.ir import Operand, Tensor
 from tfl.engine.program.open_sizes import same
+from tfl.graphio.data.floats import is_half
 
 FAMILY = "Networks"
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -230,5 +231,5 @@ def moments(
     `float16`. As in TensorFlow, `shift` is not used."""
     require(not isinstance(shift, bool), "takes keepdims by name", help="write keepdims=...")
     x, axes = typed(x, FLOATS), normalize_axes(axes, x)
-    x = cast(x, FLOAT32) if widen and x.dtype == FLOAT16 else x
+    x = cast(x, FLOAT32) if widen and is_half(x.dtype) else x
     return [p.composite("mean", p.mean(x, axes, keepdims), [x], axes=axes), variance(x, axes, keepdims)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tfl.engine.ops.arguments import CONVERTERS, to_tensor
 from tfl.engine.ops.step import Variable, current_step
 from tfl.engine.program import primitives as p
-from tfl.engine.program.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, NUMBERS, DType
+from tfl.engine.program.dtypes import FLOAT32, FLOAT64, INT64, NUMBERS, DType
 from tfl.engine.program.elementwise import (
     cast,
     elementwise,
@@ -27,6 +27,7 @@ from tfl.engine.program.elementwise import (
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Origin, Tensor, on_behalf_of
 from tfl.engine.program.static_values import constant_value
+from tfl.graphio.data.floats import is_float, is_half
 from tfl.graphio.diagnostics import suggest
 
 
@@ -37,7 +38,7 @@ class Update:
         self.settings = settings
         self.variable = variable
         self.prefix = prefix
-        self.dtype = FLOAT32 if variable.start.dtype == FLOAT16 else variable.start.dtype
+        self.dtype = FLOAT32 if is_half(variable.start.dtype) else variable.start.dtype
         self.count = cast(count, self.dtype)  # 1 in the first update.
         self.writes: dict[Variable, Tensor] = {}
 
@@ -139,7 +140,7 @@ def _number(value: Tensor, key: str) -> Tensor:
     known = constant_value(value)
     if known is not None:
         require(0 <= known.item() < (1 if key in _BELOW_ONE else float("inf")), f"cannot use {known} for {key}")
-    return value if value.dtype.kind == "f" else cast(value, FLOAT64 if value.weak else FLOAT32, value.weak)
+    return value if is_float(value.dtype) else cast(value, FLOAT64 if value.weak else FLOAT32, value.weak)
 
 
 def _clipped(gradients: list[Tensor], settings: Mapping[str, Any]) -> list[Tensor]:

@@ -8,15 +8,13 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tfl.engine.ops.arguments import CONVERTERS, to_tensor
 from tfl.engine.ops.kernels import guarded
 from tfl.engine.ops.registry import ALIASES, OPS, Op, find_op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.calls import HOST, Callee, call
 from tfl.engine.program.dims import NotKnownYet, Shape, fix_sizes
-from tfl.engine.program.dtypes import DTYPES, DType
+from tfl.engine.program.dtypes import DType, dtype_called
 from tfl.engine.program.elementwise import broadcast_shape, same_type, settle
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Tensor
@@ -90,7 +88,7 @@ def _in_plugin(what: str) -> Iterator[None]:
 def _result_type(types: Callable[..., Any], inputs: Sequence[Tensor], settings: dict[str, Any]) -> Tensor:
     with _in_plugin("its plugin's type rule"):
         dtype, shape = types(*(TensorType(x.dtype, x.shape) for x in inputs), **settings)
-        return Tensor(DTYPES.get(dtype) or np.dtype(dtype), tuple(shape))
+        return Tensor(dtype_called(dtype), tuple(shape))
 
 
 def _gradients(

@@ -13,7 +13,7 @@ from tfl.engine.ops.step import current_step
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import fail_if
 from tfl.engine.program.dims import Shape, format_shape, is_negative, shapes_differ
-from tfl.engine.program.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, UINT32, UINT64, DType
+from tfl.engine.program.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, UINT32, UINT64, DType
 from tfl.engine.program.elementwise import (
     adapt,
     broadcast_pair,
@@ -28,9 +28,9 @@ from tfl.engine.program.elementwise import (
 from tfl.engine.program.errors import require
 from tfl.engine.program.ir import Operand, Tensor, constant
 from tfl.engine.program.static_values import constant_value
+from tfl.graphio.data.floats import float_limits, is_float, is_half
 
 FAMILY = "Random"
-_MANTISSA_BITS = {FLOAT16: 10, FLOAT32: 23, FLOAT64: 52}
 # The standard deviation of a unit normal that is cut off at two deviations.
 _TRUNCATED_DEVIATION = 0.87962566103423978
 
@@ -74,23 +74,23 @@ def _wide_bits(shape: Shape, seed: Word, stream: int = 0) -> Tensor:
 
 def _uniform(shape: Shape, dtype: DType, seed: Word, stream: int = 0, centred: bool = False) -> Tensor:
     """Uniform in [0, 1), or in (0, 1) if `centred`."""
-    require(dtype.kind == "f", "needs a floating-point dtype")
+    require(is_float(dtype), "needs a floating-point dtype")
     bits = _wide_bits(shape, seed, stream) if dtype == FLOAT64 else _bits(shape, seed, stream)
-    precision = _MANTISSA_BITS[dtype]
+    precision = float_limits(dtype).nmant
     whole = cast(bits // 2 ** (8 * bits.dtype.itemsize - precision), dtype)
     return (whole + 0.5 if centred else whole) * 2.0**-precision
 
 
 def _normal(shape: Shape, dtype: DType, seed: Word) -> Tensor:
     """By the Box-Muller transform."""
-    wide = FLOAT32 if dtype == FLOAT16 else dtype
+    wide = FLOAT32 if is_half(dtype) else dtype
     radius = sqrt(-2 * log(_uniform(shape, wide, seed, centred=True)))
     return cast(radius * elementwise("cos", 2 * math.pi * _uniform(shape, wide, seed, stream=2)), dtype)
 
 
 def _truncated(shape: Shape, dtype: DType, seed: Word) -> Tensor:
     """By inverting the distribution function with Newton's method, which from 0 converges on all of the range."""
-    wide = FLOAT32 if dtype == FLOAT16 else dtype
+    wide = FLOAT32 if is_half(dtype) else dtype
     target = (2 * _uniform(shape, wide, seed, centred=True) - 1) * math.erf(math.sqrt(2))
     x = target * (math.sqrt(math.pi) / 2) * (1 + 0.6 * target * target)
     for _ in range(5 if wide == FLOAT64 else 3):
@@ -111,9 +111,9 @@ def random_uniform(
     shape: Sizes, minval: Operand = 0, maxval: Tensor | None = None, dtype: DType = FLOAT32, seed: Word = None
 ) -> Tensor:
     """Uniform in [minval, maxval). `maxval` defaults to 1 for floats, and is needed for integers."""
-    require(dtype.kind == "f" or (dtype.kind in "iu" and maxval is not None), "needs floats, or integers and a maxval")
+    require(is_float(dtype) or (dtype.kind in "iu" and maxval is not None), "needs floats, or integers and a maxval")
     low, high = _parameter(minval, shape, dtype), _parameter(maxval or 1, shape, dtype)
-    if dtype.kind == "f":
+    if is_float(dtype):
         return low + _uniform(tuple(shape), dtype, seed) * (high - low)
     fail_if(high <= low, "random_uniform needs minval below maxval")
     return cast(cast(low, UINT64) + _wide_bits(tuple(shape), seed) % (cast(high, UINT64) - cast(low, UINT64)), dtype)
@@ -143,7 +143,7 @@ def _fans(shape: Sizes) -> tuple[int, int]:
 
 
 def _scale(variance: float, fan: int, dtype: DType) -> Tensor:
-    return sqrt(variance / elementwise("maximum", constant(fan, dtype if dtype != FLOAT16 else FLOAT32), 1))
+    return sqrt(variance / elementwise("maximum", constant(fan, FLOAT32 if is_half(dtype) else dtype), 1))
 
 
 @op
@@ -163,7 +163,7 @@ def he_normal(shape: Sizes, dtype: DType = FLOAT32, seed: Word = None) -> Tensor
 def categorical(logits: Tensor, *, dtype: DType = INT32, seed: Word = None) -> Tensor:
     """One draw along the last axis, with probabilities softmax(logits)."""
     logits = settle(typed(logits, FLOATS))
-    logits = cast(logits, FLOAT32) if logits.dtype == FLOAT16 else logits
+    logits = cast(logits, FLOAT32) if is_half(logits.dtype) else logits
     return argmax(logits - log(-log(_uniform(logits.shape, logits.dtype, seed, centred=True))), -1, dtype)
 
 

@@ -38,6 +38,7 @@ from tfl.engine.program.elementwise import (
 )
 from tfl.engine.program.errors import normalize_axes, normalize_axis, require
 from tfl.engine.program.ir import Tensor, constant
+from tfl.graphio.data.floats import is_float
 
 FAMILY = "Reductions"
 
@@ -57,7 +58,7 @@ _reduction("reduce_sum", "add", NUMBERS, "The sum along `axis`, or of everything
 def reduce_mean(input_tensor: Tensor, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """The mean. That of integers is an integer, rounded towards zero."""
     x, axes = typed(input_tensor, NUMBERS), normalize_axes(axis, input_tensor)
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         return p.mean(x, axes, keepdims)
     total, count = (
         p.total(cast(x, INT64) if x.dtype.itemsize < 8 else x, axes, keepdims),
@@ -131,7 +132,7 @@ def _first_extreme(x: Tensor, kind: str, axis: int | None, dtype: DType) -> Tens
     require(x.shape[axis] != 0, "cannot choose from an empty axis", x)
     require(dtype.kind in "iu", "needs an integer output_type")
     winners = equal(x, p.reduce(x, kind, [axis], keepdims=True))
-    winners = winners | not_equal(x, x) if x.dtype.kind == "f" else winners
+    winners = winners | not_equal(x, x) if is_float(x.dtype) else winners
     first = p.reduce(select(winners, p.positions(x.shape, axis), x.shape[axis]), "minimum", [axis])
     return as_index_type(first, x.shape[axis], dtype)
 

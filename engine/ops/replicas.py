@@ -14,6 +14,7 @@ from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import FLOAT32, FLOAT64, Array
 from tfl.engine.program.ir import Tensor, ancestors, on_behalf_of
 from tfl.engine.program.world import World
+from tfl.graphio.data.floats import is_float
 
 _BUCKET_ELEMENTS = 2**23
 _ALIGNMENT = 16  # Elements, so that each tensor in a bucket starts a cache line.
@@ -54,7 +55,7 @@ def differing(tensors: Sequence[Tensor], own: Collection[Tensor]) -> list[Tensor
     for instr in ancestors(tensors):
         if not reached.isdisjoint(instr.inputs) and not ((callee := callee_of(instr)) and callee.is_collective):
             reached.update(instr.outputs)
-    return [tensor for tensor in tensors if tensor in reached and tensor.dtype.kind == "f"]
+    return [tensor for tensor in tensors if tensor in reached and is_float(tensor.dtype)]
 
 
 class _MeanKernel:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from tfl.engine.ops.arguments import Size, to_size
 from tfl.engine.ops.indexing import as_indices
 from tfl.engine.ops.registry import op
@@ -14,6 +12,7 @@ from tfl.engine.program.dtypes import INT64, NUMBERS
 from tfl.engine.program.elementwise import absolute, cast, elementwise, equal, maximum, select, settle, typed
 from tfl.engine.program.errors import require, require_rank
 from tfl.engine.program.ir import Tensor
+from tfl.graphio.data.floats import float_limits, is_float
 
 FAMILY = "Sizes that the data decides"
 _KINDS = {"sum": "add", "mean": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -43,7 +42,7 @@ def _reduced(data: Tensor, ids: Tensor, count: int, name: str) -> Tensor:
     if name != "mean":
         return result
     rows = maximum(_rows_in(ids, count, result), 1)
-    if data.dtype.kind == "f":
+    if is_float(data.dtype):
         return result / cast(rows, data.dtype)
     return elementwise("sign", result) * cast(absolute(cast(result, INT64)) // rows, data.dtype)
 
@@ -53,9 +52,9 @@ def _register(name: str) -> None:
         data, ids = _checked(data, segment_ids)
         fail_if(ids >= num_segments, f"the segment {DETAIL} is out of range [0, {num_segments})", ids)
         result = _reduced(data, ids, num_segments, name)
-        if name not in ("max", "min") or data.dtype.kind != "f":
+        if name not in ("max", "min") or not is_float(data.dtype):
             return result
-        largest = float(np.finfo(data.dtype).max)
+        largest = float(float_limits(data.dtype).max)
         return select(equal(_rows_in(ids, num_segments, result), 0), largest if name == "min" else -largest, result)
 
     def in_order(data: Tensor, segment_ids: Tensor) -> Tensor:

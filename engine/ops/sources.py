@@ -43,6 +43,7 @@ from tfl.engine.program.errors import normalize_axis, require, require_family
 from tfl.engine.program.ir import Known, Operand, Tensor, constant
 from tfl.engine.program.open_sizes import is_open
 from tfl.engine.program.static_values import constant_value
+from tfl.graphio.data.floats import is_float, kind_of
 
 FAMILY = "Sources"
 
@@ -156,7 +157,7 @@ def range_(start: Tensor, limit: Tensor | None = None, delta: Operand = 1, dtype
     is_known = all(bound is not None for bound in bounds)
     count = _count(low, high, step) if is_known else _decided_count(first, last, stride)
     result = dtype or settled_type([first, last, stride])
-    require(result.kind in NUMBERS.kinds, "makes numbers only")
+    require(kind_of(result) in NUMBERS.kinds, "makes numbers only")
     if result.kind in "iu" and is_known and not dims.is_symbolic(high - low) and not dims.is_symbolic(low) and count:
         for end in (low, low + (count - 1) * step):
             require(lowest(result) - 1 < end < highest(result) + 1, f"reaches {end}, which {result} cannot hold")
@@ -164,7 +165,7 @@ def range_(start: Tensor, limit: Tensor | None = None, delta: Operand = 1, dtype
         ends = p.concat([p.reshape(x, (1,)) for x in (first, first + literal(count - 1) * stride)], 0)
         wraps = not_equal(cast(cast(ends, result), INT64), cast(ends, INT64)) & (literal(count) > 0)
         fail_if(wraps, f"range reaches {DETAIL}, which {result} cannot hold", ends)
-    wide = result if result.kind == first.dtype.kind == "f" else first.dtype
+    wide = result if is_float(result) and is_float(first.dtype) else first.dtype
     return cast(cast(first, wide) + p.iota(count, wide) * cast(stride, wide), result)
 
 
@@ -182,7 +183,7 @@ def _count(low: Any, high: Any, step: Any) -> int:
 
 
 def _decided_count(first: Tensor, last: Tensor, stride: Tensor) -> int:
-    wide = FLOAT64 if first.dtype.kind == "f" else INT64
+    wide = FLOAT64 if is_float(first.dtype) else INT64
     distance, step = cast(last, wide) - cast(first, wide), cast(stride, wide)
     is_unit = (known := constant_value(stride)) is not None and bool(known == 1)
     if wide == FLOAT64:

@@ -11,6 +11,7 @@ from tfl.engine.program.dtypes import BOOL, FLOAT32, NUMBERS, DType
 from tfl.engine.program.elementwise import adapt, same_type, settle, stop_gradient, typed
 from tfl.engine.program.errors import require
 from tfl.engine.program.ir import Tensor, constant
+from tfl.graphio.data.floats import is_float
 
 FAMILY = "State"
 
@@ -29,7 +30,7 @@ def variable(
         like = initial_value = settle(initial_value) if dtype is None else adapt(initial_value, dtype)
         if shape is not None:
             like = initial_value = _fitted(initial_value, tuple(shape))
-    return step.declare(step.node.name, like, initial_value, trainable and like.dtype.kind == "f")
+    return step.declare(step.node.name, like, initial_value, trainable and is_float(like.dtype))
 
 
 def _fitted(value: Tensor, shape: tuple[int, ...]) -> Tensor:

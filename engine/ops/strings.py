@@ -8,6 +8,7 @@ from tfl.engine.program.dtypes import BOOL, FLOAT32, INT32, NUMBERS, STRING, STR
 from tfl.engine.program.elementwise import settle
 from tfl.engine.program.errors import require, require_family
 from tfl.engine.program.ir import Instr, Tensor, emit
+from tfl.graphio.data.floats import is_float
 
 FAMILY = "Strings"
 
@@ -26,11 +27,12 @@ def as_string(
     require(
         fill in ("", " ", "0", "+", "-") and max(width, precision) <= 1000, "cannot use this fill, width or precision"
     )
-    require(x.dtype.kind == "f" or not (scientific or shortest or precision >= 0), "formats only floats so")
+    require(is_float(x.dtype) or not (scientific or shortest or precision >= 0), "formats only floats so")
     require(not (scientific and shortest), "cannot be both scientific and shortest")
     if x.dtype == STRING:
         return x
-    letter = "s" if x.dtype == BOOL else "d" if x.dtype.kind != "f" else "e" if scientific else "g" if shortest else "f"
+    for_floats = "e" if scientific else "g" if shortest else "f"
+    letter = "s" if x.dtype == BOOL else for_floats if is_float(x.dtype) else "d"
     pattern = f"%{fill}{width if width > 0 else ''}{f'.{precision}' if precision >= 0 else ''}{letter}"
     return emit("format", [x], STRING, x.shape, pattern=pattern)
 

@@ -10,6 +10,7 @@ from tfl.engine.graph.stability import stable_form
 from tfl.engine.optimizer.rewriter import WRITES, Rewriter, tensor_of
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import can_skip_cast, dtype_name
+from tfl.graphio.data.floats import is_float
 
 Rule = Callable[[Rewriter, Node], object]  # True if it changed the node.
 _RESHAPES = ("reshape", "flatten", "squeeze", "expand_dims")
@@ -60,7 +61,7 @@ def _only_item(r: Rewriter, node: Node) -> object:
 def _negated_operand(opposite: str) -> Rule:
     def rule(r: Rewriter, node: Node) -> object:
         inner = r.producer(node.args["y"], "negative")
-        if inner and inner.result.dtype.kind == "f":
+        if inner and is_float(inner.result.dtype):
             r.become(node, opposite, x=node.args["x"], y=first(inner))
         return node.op.name == opposite
 
@@ -181,7 +182,7 @@ def _regrouped_constants(r: Rewriter, node: Node) -> object:
 
     outer = split(node)
     inner = outer and split(r.producer(outer[0], node.op.name, alone=True))
-    if not outer or not inner or node.result.dtype.kind != "f":
+    if not outer or not inner or not is_float(node.result.dtype):
         return False
     r.become(
         node, node.op.name, x=inner[0], y=float(inner[1] + outer[1] if node.op.name == "add" else inner[1] * outer[1])

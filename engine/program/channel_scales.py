@@ -10,6 +10,7 @@ import numpy as np
 
 from tfl.engine.program.dtypes import FLOAT64, Array
 from tfl.engine.program.ir import Instr, Program, Tensor, constant, copy_instr, emit, rewritten
+from tfl.graphio.data.floats import is_float
 
 # An addend this much smaller than what it is added to keeps fewer than 10 of float32's 24 bits.
 _SWALLOWED = 2.0**-14
@@ -44,7 +45,7 @@ def _chains(program: Program) -> dict[Tensor, _Scaled]:
     uses = Counter([*(tensor for instr in program.instrs for tensor in instr.inputs), *program.outputs])
     chains: dict[Tensor, _Scaled] = {}
     for instr in program.instrs:
-        if instr.prim == "conv" and instr.inputs[1].prim == "constant" and instr.output.dtype.kind == "f":
+        if instr.prim == "conv" and instr.inputs[1].prim == "constant" and is_float(instr.output.dtype):
             chains[instr.output] = _Scaled(instr, np.ones(1), np.zeros(1))
         elif instr.prim in ("add", "subtract", "multiply", "divide"):
             swaps = instr.prim in ("add", "multiply") and instr.inputs[1] in chains

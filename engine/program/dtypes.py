@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfl.engine.program.dims import is_symbolic
+from tfl.graphio.data.floats import bfloat16, is_bfloat16, is_float, without_bfloat16
 
 DType = np.dtype[Any]
 Array = NDArray[Any]
@@ -17,12 +18,11 @@ INT32, INT64, UINT32, UINT64 = np.dtype("int32"), np.dtype("int64"), np.dtype("u
 BOOL = np.dtype("bool")
 STRING: DType = np.dtypes.StringDType()
 
-DTYPES: dict[str, DType] = {
-    **{f"float{bits}": np.dtype(f"float{bits}") for bits in (32, 64, 16)},
-    **{f"{kind}{bits}": np.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    "bool": BOOL,
-    "string": STRING,
-}
+DTYPE_NAMES = (
+    *("float32", "float64", "float16", "bfloat16"),
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("bool", "string"),
+)
 
 
 class Family(NamedTuple):
@@ -40,16 +40,20 @@ NUMBERS_OR_BOOLEANS = Family("fiub", "numbers or booleans")
 ANYTHING = Family("fiubT", "tensors")
 
 
+def dtype_called(name: str) -> DType:
+    return STRING if name == "string" else bfloat16() if name == "bfloat16" else np.dtype(name)
+
+
 def dtype_name(dtype: DType) -> str:
     return "string" if dtype.kind in "TUS" else dtype.name
 
 
 def lowest(dtype: DType) -> float:
-    return -np.inf if dtype.kind == "f" else False if dtype.kind == "b" else int(np.iinfo(dtype).min)
+    return -np.inf if is_float(dtype) else False if dtype.kind == "b" else int(np.iinfo(dtype).min)
 
 
 def highest(dtype: DType) -> float:
-    return np.inf if dtype.kind == "f" else True if dtype.kind == "b" else int(np.iinfo(dtype).max)
+    return np.inf if is_float(dtype) else True if dtype.kind == "b" else int(np.iinfo(dtype).max)
 
 
 def index_type(count: int) -> DType:
@@ -66,7 +70,8 @@ def misfit(values: Array, dtype: DType) -> Any:
     """The first of `values` that the integer or boolean `dtype` cannot hold exactly, or None."""
     if values.size == 0 or np.can_cast(values.dtype, dtype):
         return None
-    if values.dtype.kind == "f":
+    if is_float(values.dtype):
+        values = without_bfloat16(values)
         fractions = values[~np.isfinite(values) | (values != np.floor(values))]
         if fractions.size:
             return fractions.flat[0].item()
@@ -76,7 +81,9 @@ def misfit(values: Array, dtype: DType) -> Any:
 
 def can_skip_cast(source: DType, between: DType, target: DType) -> bool:
     """Whether casting straight to `target` gives what casting through `between` does."""
-    if not np.can_cast(source, between) or (source.kind == "f") == (between.kind == "f"):
+    if is_bfloat16(target):  # It is rounded from float32.
+        return source == target and is_float(between) and between.itemsize > 2
+    if not np.can_cast(source, between) or (is_float(source)) == (is_float(between)):
         return bool(np.can_cast(source, between))
     # numpy calls int64 to float64 safe. And a float saturates where an integer would wrap.
-    return source.itemsize < between.itemsize and (target.kind == "f" or target == source)
+    return source.itemsize < between.itemsize and (is_float(target) or target == source)

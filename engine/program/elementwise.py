@@ -28,6 +28,7 @@ from tfl.engine.program.ir import Operand, Tensor, bodies, constant, emit
 from tfl.engine.program.open_sizes import same
 from tfl.engine.program.static_values import constant_value
 from tfl.engine.program.traits import PRIMITIVES, Kind, names_of
+from tfl.graphio.data.floats import is_float, kind_of
 
 ELEMENTWISE = names_of(Kind.ELEMENTWISE)
 
@@ -132,7 +133,7 @@ def literal(value: Any) -> Tensor:
     array = np.asarray(value)
     if array.dtype.kind == "b":
         return constant(array)
-    return constant(array, FLOAT64 if array.dtype.kind == "f" and array.size else INT64, weak=True)
+    return constant(array, FLOAT64 if is_float(array.dtype) and array.size else INT64, weak=True)
 
 
 def settle(x: Tensor) -> Tensor:
@@ -148,7 +149,7 @@ def settle_together(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def settled_type(tensors: Sequence[Tensor]) -> DType:
     """Integer literals are `int32`, unless one of them, or one that they are chosen or computed from, needs more."""
-    if not tensors[0].weak or tensors[0].dtype.kind == "f":
+    if not tensors[0].weak or is_float(tensors[0].dtype):
         return FLOAT32 if tensors[0].weak else tensors[0].dtype
     pending, seen = list(tensors), set(tensors)
     while pending:
@@ -167,11 +168,11 @@ def adapt(x: Tensor, dtype: DType) -> Tensor:
     """Gives `x` the type `dtype` if it is a literal that fits. A tensor must have that type already."""
     if x.dtype == dtype:
         return cast(x, dtype)
-    if not x.weak or (dtype.kind not in "fiu" and x.size != 0):
+    if not x.weak or (kind_of(dtype) not in "fiu" and x.size != 0):
         raise _mismatch(x, dtype)
     if dtype.kind in "iu":
         value = constant_value(x)
-        if value is None and x.dtype.kind == "f":
+        if value is None and is_float(x.dtype):
             raise _mismatch(x, dtype)
         if value is not None and (wrong := misfit(value, dtype)) is not None:
             help = f"convert the tensor first, with cast(..., {'float32' if x.dtype.kind == 'f' else 'int64'})"
@@ -208,9 +209,9 @@ def _join(x: Operand, lead: Tensor) -> Tensor:
         if type(x) is int and lead.dtype.kind in "iu" and not lowest(lead.dtype) <= x <= highest(lead.dtype):
             raise OpError(f"would count to {x}, which {dtype_name(lead.dtype)} cannot hold", code="limit")
         return constant(x, lead.dtype)
-    if x.dtype != lead.dtype and not (x.weak and lead.dtype.kind in "fiu"):
+    if x.dtype != lead.dtype and not (x.weak and kind_of(lead.dtype) in "fiu"):
         # Suggest the conversion that loses least.
-        worse, better = sorted((x, lead), key=lambda t: ("buifT".index(t.dtype.kind), t.dtype.itemsize))
+        worse, better = sorted((x, lead), key=lambda t: ("buifT".index(kind_of(t.dtype)), t.dtype.itemsize))
         error = _mismatch(worse, FLOAT32 if better.weak else better.dtype, better)
         error.tensors = (lead, x)
         raise error

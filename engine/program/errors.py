@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tfl.engine.program.dims import differ, format_shape
 from tfl.engine.program.dtypes import Family, dtype_name
 from tfl.engine.program.ir import Tensor
+from tfl.graphio.data.floats import is_float, kind_of
 
 
 class OpError(Exception):
@@ -30,7 +31,7 @@ class OpError(Exception):
 
 def type_name(tensor: Tensor) -> str:
     if tensor.weak:
-        return "a float" if tensor.dtype.kind == "f" else "an integer"
+        return "a float" if is_float(tensor.dtype) else "an integer"
     return dtype_name(tensor.dtype)
 
 
@@ -40,7 +41,7 @@ def require(condition: bool, message: str, *tensors: Tensor, help: str | None = 
 
 
 def require_family(tensor: Tensor, family: Family) -> None:
-    if tensor.dtype.kind not in family.kinds:
+    if kind_of(tensor.dtype) not in family.kinds:
         wanted = {"f": "float32", "i": "int32", "b": "bool"}.get(family.kinds[0])
         convertible = wanted and tensor.origin and tensor.dtype.kind != "T"
         help = f"convert it with cast({tensor.origin.label}, {wanted})" if convertible and tensor.origin else None

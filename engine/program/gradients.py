@@ -22,6 +22,7 @@ from tfl.engine.program.ir import (
     on_behalf_of,
     replay,
 )
+from tfl.graphio.data.floats import is_float
 
 
 def backpropagate(outputs: Sequence[Tensor], seeds: Gradients, targets: Sequence[Tensor]) -> list[Tensor | None]:
@@ -31,7 +32,7 @@ def backpropagate(outputs: Sequence[Tensor], seeds: Gradients, targets: Sequence
     active = set(targets)
     for instr in instrs:
         if instr.prim != "stop_gradient" and not active.isdisjoint(instr.inputs):
-            active.update(output for output in instr.outputs if output.dtype.kind == "f")
+            active.update(output for output in instr.outputs if is_float(output.dtype))
     found: dict[Tensor, Tensor] = {}
 
     def accumulate(tensors: Sequence[Tensor], gradients: Gradients) -> None:
@@ -78,10 +79,10 @@ def _reached_operands(instr: Instr, reached: list[bool]) -> list[bool]:
 def _reached_inputs(body: Program, outputs: list[bool]) -> list[bool]:
     reached = set(_chosen(body.outputs, outputs))
     for instr in reversed(body.instrs):
-        results = [output in reached and output.dtype.kind == "f" for output in instr.outputs]
+        results = [output in reached and is_float(output.dtype) for output in instr.outputs]
         if any(results) and instr.prim != "stop_gradient":
             reached.update(_chosen(instr.inputs, _reached_operands(instr, results)) if bodies(instr) else instr.inputs)
-    return [tensor in reached and tensor.dtype.kind == "f" for tensor in body.inputs]
+    return [tensor in reached and is_float(tensor.dtype) for tensor in body.inputs]
 
 
 def or_zeros(gradients: Gradients, tensors: Sequence[Tensor]) -> list[Tensor]:

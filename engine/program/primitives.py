@@ -9,23 +9,24 @@ from typing import Any, Concatenate, ParamSpec
 
 from tfl.engine.program.attributes import Sliding
 from tfl.engine.program.dims import Shape, broadcast_size, is_symbolic
-from tfl.engine.program.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType, index_type
+from tfl.engine.program.dtypes import FLOAT32, INT32, INT64, DType, index_type
 from tfl.engine.program.elementwise import cast
 from tfl.engine.program.ir import Instr, Tensor, constant, emit
 from tfl.engine.program.open_sizes import is_open, same
+from tfl.graphio.data.floats import is_half
 
 _P = ParamSpec("_P")
 
 
 def in_float32(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Concatenate[Tensor, _P], Tensor]:
-    """Makes `function` compute float16 in float32, so that sums do not round at every term."""
+    """Makes `function` compute 16-bit floats in float32, so that sums do not round at every term."""
 
     @functools.wraps(function)
     def widened(x: Tensor, /, *args: _P.args, **keywords: _P.kwargs) -> Tensor:
-        if x.dtype != FLOAT16:
+        if not is_half(x.dtype):
             return function(x, *args, **keywords)
-        wide: Any = [cast(a, FLOAT32) if isinstance(a, Tensor) and a.dtype == FLOAT16 else a for a in (x, *args)]
-        return cast(function(*wide, **keywords), FLOAT16)
+        wide: Any = [cast(a, FLOAT32) if isinstance(a, Tensor) and a.dtype == x.dtype else a for a in (x, *args)]
+        return cast(function(*wide, **keywords), x.dtype)
 
     return widened
 

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tfl.engine.program.dims import NotKnownYet, is_symbolic
 from tfl.engine.program.dtypes import DType
 from tfl.engine.program.open_sizes import exact_quotient, is_open
+from tfl.graphio.data.floats import float_limits, is_float
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def _parts(x: Any) -> Ratio:
 
 
 def _float(dividend: int, divisor: int, dtype: DType) -> Any:
-    limit = 2 ** (np.finfo(dtype).nmant + 1)  # Every whole number below this is a float.
+    limit = 2 ** (float_limits(dtype).nmant + 1)  # Every whole number below this is a float.
     if divisor <= 0:
         raise NotKnownYet
     if (whole := exact_quotient(dividend, divisor)) is not None:
@@ -70,6 +69,6 @@ def computed(prim: str, dtype: DType, *operands: Any) -> Any:
     if prim in ("floor", "ceil") or dtype.kind in "iu":
         is_down = prim == "floor" or (prim == "cast" and x.dividend >= 0)
         return x.dividend // x.divisor if is_down else -(-x.dividend // x.divisor)
-    if dtype.kind != "f" or not all(ratio.is_exact for ratio in ratios):
+    if not is_float(dtype) or not all(ratio.is_exact for ratio in ratios):
         raise NotKnownYet
     return _float(*(_ARITHMETIC[prim](x, *others) if others else (x.dividend, x.divisor)), dtype)

@@ -14,6 +14,7 @@ from tfl.engine.program import attributes as a
 from tfl.engine.program.dtypes import FLOAT64, INT32, STRING, Array, DType, highest, reduction_identity
 from tfl.engine.program.ir import Instr
 from tfl.engine.program.traits import Kind, names_of
+from tfl.graphio.data.floats import is_bfloat16, is_float, without_bfloat16
 
 Kernel = Callable[..., Any]
 
@@ -73,12 +74,15 @@ def _pow(x: Array, y: Array) -> Array:
 
 
 def _floordiv(x: Array, y: Array) -> Any:
-    return np.floor(x / y) if x.dtype.kind == "f" else np.floor_divide(x, y)
+    return np.floor(x / y) if is_float(x.dtype) else np.floor_divide(x, y)
 
 
 def convert(x: Array, dtype: DType) -> Array:
     """A cast. Floats saturate at the ends of a 32- or 64-bit integer's range, and NaN becomes 0."""
-    if x.dtype.kind != "f" or dtype.kind not in "iu":
+    if is_bfloat16(dtype):  # Always through float32, as in kernels.
+        return x.astype(np.float32).astype(dtype)
+    x = without_bfloat16(x)
+    if not is_float(x.dtype) or dtype.kind not in "iu":
         return x.astype(dtype)
     wide = dtype if dtype.itemsize >= 4 else INT32
     limits, x = np.iinfo(wide), x.astype(FLOAT64)
@@ -88,7 +92,7 @@ def convert(x: Array, dtype: DType) -> Array:
 
 
 def _select(condition: Array, if_true: Array, if_false: Array) -> Array:
-    if condition.size < 4096 or if_false.ndim or if_true.dtype.kind != "f" or if_false != 0 or np.signbit(if_false):
+    if condition.size < 4096 or if_false.ndim or not is_float(if_true.dtype) or if_false != 0 or np.signbit(if_false):
         return np.where(condition, if_true, if_false)
     # numpy branches on each element, which is slow on a mask such as relu's. Multiplying the bits does not.
     bits = np.asarray(if_true).view(f"u{if_true.itemsize}")
@@ -186,7 +190,7 @@ def _reduce(instr: Instr, x: Array) -> Any:
         taps = np.moveaxis(x, axes, range(len(axes)))
         return functools.reduce(function, (taps[tap] for tap in np.ndindex(taps.shape[: len(axes)])))
     # numpy sums pairwise only along memory. Across it, long float32 sums would drift.
-    drifts = kind == "add" and x.dtype.kind == "f" and terms > 4096 and terms != x.size
+    drifts = kind == "add" and is_float(x.dtype) and terms > 4096 and terms != x.size
     initial = x.dtype.type(reduction_identity(kind, x.dtype))
     return function.reduce(x, axes, FLOAT64 if drifts else x.dtype, initial=initial).astype(x.dtype)
 
@@ -250,6 +254,8 @@ def kernel_for(instr: Instr) -> Kernel:
     if instr.prim == "dot":
         return dot_kernel(instr)
     kernel = _FUNCTIONS.get(instr.prim) or functools.partial(_WITH_ATTRIBUTES[instr.prim], instr)
+    if instr.prim.accepts and any(is_bfloat16(x.dtype) for x in instr.inputs):
+        return lambda *values: np.asarray(kernel(*map(without_bfloat16, values))).astype(instr.output.dtype)
     if instr.output.dtype.kind == "T" and instr.prim != "split":  # numpy would hand back a bare str.
         return lambda *values: np.asarray(kernel(*values), STRING)
     return kernel

@@ -30,6 +30,7 @@ from tfl.engine.program.open_sizes import same
 from tfl.engine.program.primitives import slice_axis
 from tfl.engine.program.reference import REFERENCE, kernel_for
 from tfl.engine.program.traits import primitive
+from tfl.graphio.data.floats import kind_of
 
 _SMALL = 64  # Folding may make a constant this large out of smaller ones.
 
@@ -208,7 +209,7 @@ def _neutral(number: float, kinds: str = "fiub") -> Callable[..., Tensor | None]
 
     def rule(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
         a, b = inputs
-        return None if like.dtype.kind not in kinds else a if _is(b, number) else b if _is(a, number) else None
+        return None if kind_of(like.dtype) not in kinds else a if _is(b, number) else b if _is(a, number) else None
 
     return rule
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from tfl.engine.program import ratios
 from tfl.engine.program.dims import NotKnownYet, anonymous, at_least, is_symbolic, never_negative
-from tfl.engine.program.dtypes import FLOAT16, INT32, INT64, Array, DType, highest, lowest
+from tfl.engine.program.dtypes import INT32, INT64, Array, DType, highest, lowest
 from tfl.engine.program.ir import Instr, Known, Tensor, ancestors, next_serial
 from tfl.engine.program.open_sizes import current_assumptions, is_open, names_in, typical
 from tfl.engine.program.reference import REFERENCE, kernel_for
+from tfl.graphio.data.floats import is_float, is_half
 
 MOST_FOLDED = 2**22
 # Primitives that only move elements or do a polynomial's arithmetic, and so work on symbolic sizes.
@@ -162,7 +163,7 @@ def _run(instr: Instr) -> list[Array]:
 
 def _run_symbolic(instr: Instr, values: list[Array]) -> list[Array]:
     dtype = instr.output.dtype
-    has_floats = any(x.dtype.kind == "f" for x in (*instr.inputs, instr.output))
+    has_floats = any(is_float(x.dtype) for x in (*instr.inputs, instr.output))
     if has_floats and instr.prim not in _MOVES and any(ratios.depends_on_sizes(x) for v in values for x in v.flat):
         return [_plain_if_possible(_run_on_ratios(instr, values), dtype)]
     if instr.prim == "cast" and dtype.kind in "iu":
@@ -194,7 +195,7 @@ def _run_on_ratios(instr: Instr, values: list[Array]) -> Any:
         return np.asarray(kernel_for(instr)(*typed)).item()
 
     # A float16 counts exactly only to 2048, and a condition there would cause more compiling than it saves.
-    if instr.prim not in ratios.FOLLOWED or any(x.dtype == FLOAT16 for x in (*instr.inputs, instr.output)):
+    if instr.prim not in ratios.FOLLOWED or any(is_half(x.dtype) for x in (*instr.inputs, instr.output)):
         raise NotKnownYet
     with np.errstate(all="ignore"):
         return np.frompyfunc(element, len(values), 1)(*values)

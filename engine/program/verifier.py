@@ -22,6 +22,7 @@ from tfl.engine.program.open_programs import at_sizes
 from tfl.engine.program.open_sizes import current_assumptions
 from tfl.engine.program.primitives import with_size
 from tfl.engine.program.traits import Kind
+from tfl.graphio.data.floats import kind_of
 
 
 class MalformedProgram(Exception):
@@ -83,7 +84,7 @@ def _is_a(value: object, annotation: Any) -> bool:
 def _has_right_types(instr: Instr) -> bool:
     prim, dtypes, result = instr.prim, [tensor.dtype for tensor in instr.inputs], instr.output.dtype
     if prim.accepts:
-        fits = len(set(dtypes)) == 1 and dtypes[0].kind in prim.accepts.kinds
+        fits = len(set(dtypes)) == 1 and kind_of(dtypes[0]) in prim.accepts.kinds
         return fits and result == (BOOL if prim.compares else dtypes[0])
     if prim == "select":
         return dtypes == [BOOL, result, result]

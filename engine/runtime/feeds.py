@@ -13,8 +13,21 @@ import numpy as np
 
 from tfl.engine.graph.nodes import UNKNOWN, Graph, Ref, error_at
 from tfl.engine.program.dims import Shape, differ, dimension_name, format_shape, is_symbolic
-from tfl.engine.program.dtypes import DTYPES, FLOAT32, FLOAT64, INT32, INT64, STRING, Array, DType, dtype_name, misfit
+from tfl.engine.program.dtypes import (
+    DTYPE_NAMES,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    STRING,
+    Array,
+    DType,
+    dtype_called,
+    dtype_name,
+    misfit,
+)
 from tfl.engine.program.ir import Tensor
+from tfl.graphio.data.floats import is_bfloat16, is_float
 from tfl.graphio.data.literals import array_of, parse_literal
 from tfl.graphio.data.tensors import native
 from tfl.graphio.diagnostics import TflError, announce
@@ -38,7 +51,8 @@ def declared_dtype(ref: Ref) -> DType | None:
     if isinstance(ref.checked, Tensor):
         return None if ref.checked.weak else ref.checked.dtype
     if ref.node.op.name == "placeholder":
-        return DTYPES.get(str(ref.node.args.get("dtype", "float32")).lower())
+        name = str(ref.node.args.get("dtype", "float32")).lower()
+        return dtype_called(name) if name in DTYPE_NAMES else None
     return None
 
 
@@ -57,7 +71,10 @@ def convert(values: Array, dtype: DType, what: str) -> Array:
         if dtype.kind in "iub" and (wrong := misfit(values, dtype)) is not None:
             raise TflError(f"{what} must be {dtype_name(dtype)}, which cannot hold {wrong}", code="feed")
         try:
-            return values.astype(dtype)
+            converted = values.astype(dtype)
+            if is_bfloat16(dtype) and (np.isinf(converted) & np.isfinite(values)).any():
+                raise FloatingPointError  # ml_dtypes does not.
+            return converted
         except FloatingPointError:
             raise TflError(f"{what} holds a number too large for {dtype_name(dtype)}", code="feed") from None
 
@@ -69,7 +86,7 @@ def conform(ref: Ref, value: Any) -> Array:
     array = native(np.asarray(value)) if is_array else array_of(value, f"the value fed to {ref.name}", dtype == STRING)
     if dtype is None:
         is_literal = isinstance(ref.checked, Tensor)
-        floating = array.dtype.kind == "f" or (is_literal and ref.checked.dtype.kind == "f")
+        floating = is_float(array.dtype) or (is_literal and is_float(ref.checked.dtype))
         dtype = (FLOAT64 if floating else INT64) if is_literal else _natural_dtype(array)
     try:
         array = convert(array, dtype, f"the value fed to {ref.name}")

@@ -18,6 +18,7 @@ from tfl.engine.graph.nodes import Graph, Node
 from tfl.engine.ops.registry import OPS, Op
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Origin, Program, Tensor
+from tfl.graphio.data.floats import kind_of
 from tfl.graphio.diagnostics import SourceFile
 from tfl.graphio.syntax.document import Document
 
@@ -79,7 +80,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self.numbers:
             return _shared, (self.numbers[id(value)],)
-        if type(value) is np.ndarray and value.dtype.kind in "fiub" and value.nbytes >= _LARGE_BYTES:
+        if type(value) is np.ndarray and kind_of(value.dtype) in "fiub" and value.nbytes >= _LARGE_BYTES:
             self.arrays.append(value)
             return _large_array, (len(self.arrays) - 1,)
         if type(value) is Tensor:

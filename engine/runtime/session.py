@@ -27,6 +27,7 @@ from tfl.engine.runtime.signature import SETTINGS, WHOLE, Share, Signature, Slot
 from tfl.engine.runtime.simplified_step import Simplified, simplified
 from tfl.engine.runtime.step_program import Lowered, Mode, lower
 from tfl.engine.runtime.traces import Traced, Traces
+from tfl.graphio.data.floats import is_float
 from tfl.graphio.diagnostics import Diagnostic, TflError, byte_size
 
 _MOST_PLANS = 32
@@ -114,7 +115,7 @@ class Session:
     ) -> list[Any]:
         """Computes the fetches and commits the writes, without counting a step."""
         for ref, fed in feeds.items() if mode.check_numerics else ():
-            if fed.dtype.kind == "f" and not np.isfinite(fed).all():
+            if is_float(fed.dtype) and not np.isfinite(fed).all():
                 raise error_at(ref.node, f"{ref.name}: it was fed NaN or an infinity", code="not-finite")
         while True:
             signature, results = self._run_stage(fetches, feeds, mode, share)

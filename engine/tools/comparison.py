@@ -13,6 +13,7 @@ from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import Array, dtype_name
 from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.step_program import Mode
+from tfl.graphio.data.floats import is_float
 
 
 class Tolerance(NamedTuple):
@@ -35,7 +36,7 @@ def describe_difference(a: Any, b: Any, tolerance: Tolerance) -> str | None:
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return " against ".join(f"{dtype_name(x.dtype)} {format_shape(x.shape)}" for x in (a, b))
     wrong, gaps = np.asarray(a != b), np.zeros(a.shape)
-    if a.dtype.kind == "f":
+    if is_float(a.dtype):
         with np.errstate(all="ignore"):
             largest = float(np.abs(a[np.isfinite(a)]).max(initial=0)) if tolerance.of_largest else 0
             wide = [x.astype(np.float64) for x in (a, b)]

@@ -12,6 +12,7 @@ from tfl.engine.program.dtypes import Array, DType, highest
 from tfl.engine.program.ir import Origin, Tensor, ancestors
 from tfl.engine.runtime.feeds import bind_dimensions, declared_dtype, declared_shape
 from tfl.engine.runtime.step_program import Lowered, Mode, lower, sketch
+from tfl.graphio.data.floats import is_float
 from tfl.graphio.diagnostics import TflError, suggest
 from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE
 
@@ -112,7 +113,7 @@ def generate_inputs(
 
 
 def _draw(generator: np.random.Generator, shape: Shape, dtype: DType, bound: int | None) -> Array:
-    if dtype.kind == "f":
+    if is_float(dtype):
         return np.asarray(np.minimum(generator.random(shape).astype(dtype), np.nextafter(dtype.type(1), dtype.type(0))))
     # An integer that is no index may be a divisor or a count, so it is small and not 0.
     low, high = (0, 2) if dtype.kind == "b" else (1, 4) if bound is None else (0, max(bound, 1))

@@ -17,6 +17,7 @@ from tfl.engine.program.ir import Origin
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import conform, convert, declared_dtype, declared_shape, feed_target, fitted_shape
 from tfl.engine.runtime.signature import Share
+from tfl.graphio.data.floats import is_float
 from tfl.graphio.data.sources import Grids, open_source
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.syntax.classes import Classes, class_names
@@ -182,7 +183,7 @@ def _column(ref: Ref, source: Source, values: Array) -> Column:
             ref.name,
         )
     column = Column(source, values, example)
-    if dtype is not None and dtype.kind != "f" and not np.can_cast(values.dtype, dtype):
+    if dtype is not None and not is_float(dtype) and not np.can_cast(values.dtype, dtype):
         for _, chunk in column.chunks():
             try:
                 convert(chunk, dtype, f"{source}, which feeds {ref.name},")

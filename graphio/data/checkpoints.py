@@ -31,7 +31,7 @@ class _OnDemand(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         if name not in self:
             raise KeyError(name)
-        return native(self.archive.get(name))
+        return native(self.archive.as_stored(name))
 
     def __contains__(self, name: object) -> bool:
         return name in self.archive.entries

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfl.graphio.data.floats import is_float
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.limits import MAX_RANK
 from tfl.graphio.syntax.expressions import NAMED_NUMBERS, Call, Expression, ListOf, Literal, Name, parse_argument
@@ -96,7 +97,7 @@ def json_value(value: Any) -> Any:
     if not isinstance(value, np.ndarray | np.generic):
         return value
     array = np.asarray(value)
-    if array.dtype.kind != "f":
+    if not is_float(array.dtype):
         return array.tolist()
     if array.dtype.itemsize < 8:
         array = array.astype(np.float32).astype(str).astype(np.float64)

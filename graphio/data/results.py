@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tfl.graphio.data.floats import without_bfloat16
 from tfl.graphio.data.literals import json_value, to_json
 from tfl.graphio.data.tensors import Array
 from tfl.graphio.diagnostics import TflError, listed
@@ -50,7 +51,7 @@ def write_results(path: str, results: Mapping[str, Any]) -> None:
 
 
 def _storable(array: Array) -> Array:
-    return np.array(array.tolist(), str).reshape(array.shape) if array.dtype.kind == "T" else array
+    return np.array(array.tolist(), str).reshape(array.shape) if array.dtype.kind == "T" else without_bfloat16(array)
 
 
 def write_npz(path: str | Path, arrays: Mapping[str, Array]) -> None:

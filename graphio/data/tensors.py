@@ -33,6 +33,7 @@ from tfl.graphio.data.file_bytes import (
     stream_of,
     unpacked,
 )
+from tfl.graphio.data.floats import bfloat16, without_bfloat16
 from tfl.graphio.data.literals import array_of, parse_json
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, byte_size, listed, suggest
 from tfl.graphio.files import read_bytes
@@ -60,6 +61,9 @@ class Archive(NamedTuple):
     metadata: dict[str, Any]
 
     def get(self, key: str | None) -> Array:
+        return without_bfloat16(self.as_stored(key))
+
+    def as_stored(self, key: str | None) -> Array:
         if key is None and len(self.entries) != 1:
             help = f"name one, as {self.name}:KEY; it has {listed(self.entries) or 'none'}"
             raise TflError(f"{self.name} holds {len(self.entries)} tensors", help=help, code="data")
@@ -216,15 +220,9 @@ def _read_safetensors(data: Contents, name: str) -> Archive:
         array = _view(
             data, max(first, start), np.dtype(_SAFETENSORS_TYPES[entry["dtype"]]), tuple(entry["shape"]), last
         )
-        return _from_bfloat16(array) if entry["dtype"] == "BF16" else array
+        return array.view(bfloat16()) if entry["dtype"] == "BF16" else array
 
     return Archive(name, {key: functools.partial(read, entry) for key, entry in header.items()}, metadata)
-
-
-def _from_bfloat16(bits: Array) -> Array:
-    values: Array = np.left_shift(bits, 16, np.empty(bits.shape, np.uint32), dtype=np.uint32).view(np.float32)
-    values.flags.writeable = False  # Like the file's other tensors, which a device then need not copy.
-    return values
 
 
 def _read_idx(data: Contents, name: str) -> Array:

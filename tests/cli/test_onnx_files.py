@@ -137,7 +137,7 @@ def test_external_data_stays_inside_the_folder(tfl, folder, tmp_path_factory):
 
 
 def test_all_that_is_unsupported_is_listed_at_once(tfl):
-    text = """(float[2] x, bfloat16[2] z, bool c) => (float[] y) {
+    text = """(float[2] x, complex64[2] z, bool c) => (float[] y) {
         a = RoiAlign(x)
         b = local.Mystery(a)
         d = RoiAlign(b)
@@ -150,7 +150,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tfl):
     onnx.save(model_of(text), "model.onnx")
     assert (
         "Cast to string; RandomNormalLike; Relu with the attribute speed; RoiAlign (2 times); "
-        "an input of the type bfloat16 to Abs; local.Mystery"
+        "an input of the type complex64 to Abs; local.Mystery"
     ) in refusal(tfl("run", "model.onnx"))
 
 

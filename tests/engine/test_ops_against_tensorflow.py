@@ -12,7 +12,7 @@ import pytest
 from support import DEVICES, assert_close
 from support.op_runs import differentiable, results_of, tolerance, weights
 from support.op_table import ROWS
-from tfl.engine.program.dtypes import DTYPES
+from tfl.engine.program.dtypes import DTYPE_NAMES
 
 LAYOUTS = {3: "NWC", 4: "NHWC", 5: "NDHWC"}
 
@@ -42,7 +42,7 @@ def namespace():
         )
 
     return names | {
-        **{name: getattr(tf, name) for name in DTYPES},
+        **{name: getattr(tf, name) for name in DTYPE_NAMES},
         **{word: word for word in ("SAME", "VALID", "CONSTANT", "REFLECT", "SYMMETRIC", "DESCENDING")},
         "inf": math.inf,
         "nan": math.nan,

@@ -1,6 +1,6 @@
 """Elementwise primitives as text, for scalars and vectors. It is the same in every dialect.
 
-Values live in registers of 32 or 64 bits. float16 is computed as f32, and small integers as i32, and both are
+Values live in registers of 32 or 64 bits. 16-bit floats are computed as f32, and small integers as i32, and both are
 rounded or wrapped after every operation. A boolean is an i32: 0 or 1 in a scalar, and 0 or -1 in a vector's lane.
 """
 
@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from tfl.devices.compiler.loops.expr import Expr, value_of
 from tfl.engine.program.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from tfl.engine.program.open_sizes import Quotient, terms_of
+from tfl.graphio.data.floats import is_float, is_half
 
 _OPERATORS = {
     "add": "+",
@@ -30,17 +31,18 @@ _OPERATORS = {
     "less": "<",
     "less_equal": "<=",
 }
+_HALF_NAMES = {"float16": "half", "bfloat16": "bfloat"}  # In the library's functions.
 _MAY_OVERFLOW = ("add", "subtract", "multiply", "negative", "left_shift")
 
 
 def storage_type(dtype: DType, lanes: int = 1) -> str:
-    """Booleans and float16 lie in memory as unsigned integers."""
-    kind = "u" if dtype in (BOOL, FLOAT16) else dtype.kind
+    """Booleans and 16-bit floats lie in memory as unsigned integers."""
+    kind = "u" if dtype == BOOL or is_half(dtype) else dtype.kind
     return widen(f"{kind}{8 * dtype.itemsize}", lanes)
 
 
 def register_dtype(dtype: DType) -> DType:
-    return dtype if dtype.itemsize >= 4 else FLOAT32 if dtype.kind == "f" else INT32
+    return dtype if dtype.itemsize >= 4 else FLOAT32 if is_float(dtype) else INT32
 
 
 def register_type(dtype: DType, lanes: int = 1) -> str:
@@ -61,21 +63,21 @@ def _resized(text: str, narrow: DType, scalar: str, lanes: int) -> str:
 
 
 def from_storage(text: str, dtype: DType, lanes: int) -> str:
-    if dtype == FLOAT16:
-        return f"from_half_{widen('f32', lanes)}({text})"
+    if is_half(dtype):
+        return f"from_{_HALF_NAMES[dtype.name]}_{widen('f32', lanes)}({text})"
     text = _resized(text, dtype, "i32", lanes) if dtype.itemsize < 4 else text
     return f"{text} != 0" if dtype == BOOL else text
 
 
 def to_storage(text: str, dtype: DType, lanes: int) -> str:
-    if dtype == FLOAT16:
-        return f"half_bits_{widen('f32', lanes)}({text})"
+    if is_half(dtype):
+        return f"{_HALF_NAMES[dtype.name]}_bits_{widen('f32', lanes)}({text})"
     text = f"{text} & 1" if dtype == BOOL else text
     return _resized(text, dtype, storage_type(dtype), lanes) if dtype.itemsize < 4 else text
 
 
 def literal(value: float, dtype: DType) -> str:
-    if dtype.kind == "f":
+    if is_float(dtype):
         return _float_literal(value, dtype)
     digits = f"{int(value) + 1 if value < 0 else int(value)}{'u' if register_dtype(dtype).kind == 'u' else ''}"
     digits = f"({storage_type(dtype)}){digits}L" if dtype.itemsize == 8 else digits
@@ -103,8 +105,8 @@ def _choose(mask: str, if_true: str, if_false: str, dtype: DType, lanes: int) ->
 
 def narrowed(text: str, dtype: DType, lanes: int) -> str:
     """Rounds or wraps a register's value to what `dtype` holds."""
-    if dtype == FLOAT16:
-        return f"as_half_{widen('f32', lanes)}({text})"
+    if is_half(dtype):
+        return f"as_{_HALF_NAMES[dtype.name]}_{widen('f32', lanes)}({text})"
     if dtype.kind in "iu" and dtype.itemsize < 4:
         return from_storage(to_storage(text, dtype, lanes), dtype, lanes)
     return text
@@ -120,13 +122,13 @@ def apply(op: str, expr: Expr, args: Sequence[str], lanes: int) -> str:
         return _cast(args[0], dtype, expr.dtype, lanes)
     if op in ("maximum", "minimum"):
         is_number = expr.op == op and expr.args[1].op == "constant" and not math.isnan(value_of(expr.args[1]))
-        return _extreme(op, args[0], args[1], dtype.kind == "f" and not is_number, dtype, lanes)
+        return _extreme(op, args[0], args[1], is_float(dtype) and not is_number, dtype, lanes)
     if op == "not":
         return f"{args[0]} == 0"
     if expr.dtype == BOOL:
         comparison = f"{args[0]} {_OPERATORS[op]} {args[1]}"
         return convert(comparison, "i32", lanes) if dtype.itemsize == 8 else comparison
-    text = _float_function(op, args, dtype, lanes) if dtype.kind == "f" else _integer_function(op, expr, args, lanes)
+    text = _float_function(op, args, dtype, lanes) if is_float(dtype) else _integer_function(op, expr, args, lanes)
     return narrowed(text, dtype, lanes)
 
 
@@ -134,7 +136,7 @@ def _extreme(op: str, a: str, b: str, b_may_be_nan: bool, dtype: DType, lanes: i
     """Not fmax and fmin, which drop NaN."""
     if dtype == BOOL:
         return f"{a} {'|' if op == 'maximum' else '&'} {b}"
-    if dtype.kind == "f" and lanes > 1:
+    if is_float(dtype) and lanes > 1:
         function = (
             f"{op}_{register_type(dtype, lanes)}" if b_may_be_nan else f"first_{op}_{register_type(dtype, lanes)}"
         )
@@ -175,7 +177,7 @@ def _cast(text: str, source: DType, target: DType, lanes: int) -> str:
         text = f"({text} & 1)"
     if source == FLOAT64 and target == FLOAT16:
         return f"as_half_{widen('f64', lanes)}({text})"
-    if source.kind == "f" and target.kind != "f":
+    if is_float(source) and not is_float(target):
         text = f"saturate_{register_type(target)}_{register_type(source, lanes)}({text})"
     else:
         text = convert(text, register_type(target), lanes)

@@ -143,8 +143,18 @@ INLINE $T erf_$T($T x) {
   return select_$T(s < 1.0f, x * inner, outer);
 }
 
-// as_half for f32
-INLINE $T as_half_$T($T x) { return from_half_$T(half_bits_$T(x)); }
+// bfloat_bits for f32
+INLINE u16$X bfloat_bits_$T($T x) {
+  // The upper half, rounded to even. Rounding could carry a NaN over to infinity.
+  $BITS bits = bits_$T(x), rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+  return to_u16$X(select_$BITS(x != x, bits >> 16 | 0x40u, rounded));
+}
+
+// from_bfloat for f32
+INLINE $T from_bfloat_$T(u16$X bits) { return from_bits_$T(to_$BITS(bits) << 16); }
+
+// as_half, as_bfloat for f32
+INLINE $T $NAME_$T($T x) { return from_$STEM_$T($STEM_bits_$T(x)); }
 
 // as_half for f64
 INLINE f32$X as_half_$T($T x) {

@@ -31,6 +31,7 @@ from tfl.engine.program.open_sizes import (
     text_of,
     typical,
 )
+from tfl.graphio.data.floats import is_float
 
 Coordinates = tuple[Index, ...]
 
@@ -266,7 +267,8 @@ class _Builder:
         )
         last = nest.axes[-1] if nest.axes else None
         a, b = (b, a) if last in a.vars else (a, b)
-        if last is None or last in a.vars or last not in b.vars or same(extent(inner.values()), 1) or dtype.kind != "f":
+        is_matrix_product = last not in a.vars and last in b.vars and not same(extent(inner.values()), 1)
+        if not is_matrix_product or not is_float(dtype):
             return x.reduction("add", x.make("multiply", dtype, (a, b)), list(inner.values()))
         # Walking `a` in the order of its memory makes the innermost loop long and contiguous.
         order = sorted(inner.values(), key=lambda var: -abs(typical((a.index and a.index.stride(var)) or 0)))

@@ -18,6 +18,7 @@ from tfl.engine.program.open_sizes import (
     is_open,
     same,
 )
+from tfl.graphio.data.floats import is_float
 
 _UNROLLED_TERMS = 9
 _LONG_ROW = 1024
@@ -100,7 +101,7 @@ def _terms_along(
     step: int = 1,
 ) -> Iterator[Index]:
     """A loop over `var`. Inside it, `totals` may be those of a block, which then join the whole."""
-    if not is_open(var.size) or not any(r.data[0] == "add" and r.dtype.kind == "f" for r in batch):
+    if not is_open(var.size) or not any(r.data[0] == "add" and is_float(r.dtype) for r in batch):
         with w.loop(var, w.index(first), step=step, unroll=unroll) as position:
             yield position
         return

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tfl.graphio.data.floats import kind_of
 from tfl.graphio.data.tensors import Array
 from tfl.graphio.importers.onnx.protos import Damaged, read_type, type_proto
 from tfl.graphio.importers.onnx.values import Shape, Source, Value
@@ -36,7 +37,7 @@ def infer_outputs(
     data = {
         name: numpy_helper.from_array(x.known)
         for name, x in given.items()
-        if x.known is not None and x.known.dtype.kind in "fiub" and x.known.size <= _MOST_KNOWN
+        if x.known is not None and kind_of(x.known.dtype) in "fiub" and x.known.size <= _MOST_KNOWN
     }
     imports = [helper.make_opsetid(*item) for item in opsets.items()]
     try:

@@ -19,7 +19,7 @@ from tfl.graphio.importers.onnx.values import Shape, Unsupported
 from tfl.graphio.limits import MAX_RANK
 
 TYPE_CODES: dict[str, int] = {
-    **{name: getattr(TensorProto, name.upper()) for name in ("float16", "bool", "string")},
+    **{name: getattr(TensorProto, name.upper()) for name in ("float16", "bfloat16", "bool", "string")},
     **{
         f"{kind}{bits}": getattr(TensorProto, f"{kind.upper()}{bits}")
         for kind in ("int", "uint")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import FunctionProto, GraphProto, NodeProto
 
+from tfl.graphio.data.floats import is_float
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.onnx import functions
 from tfl.graphio.importers.onnx.collector import Writer
@@ -70,7 +71,7 @@ class Translator:
                 scope.values[name] = REFUSED
                 continue
             # Scalars are settings, and huge numbers are masks.
-            trains = name in trainable and array.dtype.kind == "f" and array.ndim > 0 and (abs(array) < 6e4).all()
+            trains = name in trainable and is_float(array.dtype) and array.ndim > 0 and (abs(array) < 6e4).all()
             scope.values[name] = self.writer.constant((scope.prefix or "") + name, array, scope.prefix is None, trains)
 
     def add_nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfl.graphio.data.floats import is_float
 from tfl.graphio.data.tensors import Array
 from tfl.graphio.syntax.expressions import KEYWORD_VALUES
 
@@ -55,7 +56,7 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.startswith("float")
+        return "float" in self.dtype
 
     @property
     def constant(self) -> Any:
@@ -118,7 +119,7 @@ def constant_text(array: Array) -> str:
         return call("constant", [quoted(text) for text in array.ravel().tolist()], "string", array.shape)
     if array.size == 0:
         return call("zeros", array.shape, array.dtype.name)
-    shortest = array.astype(str).astype(np.float64) if array.dtype.kind == "f" else array
+    shortest = array.astype(str).astype(np.float64) if is_float(array.dtype) else array
     return call("constant", shortest.tolist(), array.dtype.name)
 
 

@@ -38,7 +38,7 @@ def _quick_gelu(n: Node, x: Value, *, alpha: float = 1.702) -> Value:
 
 
 def _root_mean_square(n: Node, x: Value, scale: Value, axis: int, epsilon: float) -> Value:
-    wide = n.let("wide", as_type(x, "float32" if x.dtype == "float16" else x.dtype))
+    wide = n.let("wide", as_type(x, "float32" if x.dtype.endswith("float16") else x.dtype))
     mean = call("reduce_mean", f"square({wide})", last_axes(x, axis), keepdims=True)
     return Value(f"cast({wide} * rsqrt({mean} + {float(epsilon)}), {scale.dtype}) * {scale}", scale.dtype, x.shape)
 

@@ -84,7 +84,7 @@ def standardized(
 ) -> list[str]:
     """The result, the mean and the inverse deviation. float16 is worked on in float32."""
     stash = dtype_name(stash_type)
-    wide = "float32" if x.dtype == "float16" else x.dtype
+    wide = "float32" if x.dtype.endswith("float16") else x.dtype
     source = x.text if wide == x.dtype else n.let("wide", as_type(x, wide))
     moments = n.let("moments", call("moments", source, axes, keepdims=True))
     operands = [part if part is None or wide == x.dtype else f"cast({part}, {wide})" for part in (offset, scale)]
@@ -130,7 +130,7 @@ def _lp_normalization(n: Node, x: Value, *, axis: int, p: int) -> str:
 
 @rule("LRN")
 def _lrn(n: Node, x: Value, *, size: int, alpha: float, beta: float, bias: float) -> str:
-    if x.dtype == "float16":  # Its squares overflow easily.
+    if x.dtype.endswith("float16"):  # Its squares overflow easily.
         wide = Value(as_type(x, "float32"), "float32", x.shape)
         return call("cast", _lrn(n, wide, size=size, alpha=alpha, beta=beta, bias=bias), x.dtype)
     if size % 2 and x.rank == 4:

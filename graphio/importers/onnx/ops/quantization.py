@@ -46,7 +46,7 @@ def _quantize_linear(
     dtype = zero.dtype if zero else dtype_name(output_dtype) if output_dtype else "uint8"
     real = dtype_name(precision) if precision else scale.dtype if scale.is_float else "float64"
     ratio = f"{as_type(x, real)} / {_spread(scale, real, x, axis, block_size)}"
-    ratio, real = (f"cast({ratio}, float32)", "float32") if real == "float16" else (ratio, real)
+    ratio, real = (f"cast({ratio}, float32)", "float32") if real.endswith("float16") else (ratio, real)
     return _saturated(ratio, _spread(zero, real, x, axis, block_size) if zero else None, dtype)
 
 

@@ -67,7 +67,7 @@ def _shape(n: Node, x: Value, *, start: int = 0, end: int | None = None) -> str:
 @rule("Range", sizing=[0, 1, 2])
 def _range(n: Node, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> str:
     """A limit that lies behind the start gives no numbers."""
-    wide = "float32" if start.dtype == "float16" and stash_type == 1 else start.dtype
+    wide = "float32" if start.dtype.endswith("float16") and stash_type == 1 else start.dtype
     first, last, step = (
         as_type(x, wide) if x.shape == () else f"reshape({as_type(x, wide)}, [])" for x in (start, limit, delta)
     )
