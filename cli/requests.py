@@ -14,13 +14,13 @@ import numpy as np
 from tfl.cli.ranks import current_world
 from tfl.cli.terminal import print_json
 from tfl.engine.graph.nodes import Graph
-from tfl.engine.runtime.feeds import feed_target, read_feed
+from tfl.engine.runtime.inputs import ModelInputs
+from tfl.graphio.data.examples import in_memory
 from tfl.graphio.data.results import RESULT_SUFFIXES, write_results
 from tfl.graphio.data.sources import parse_source
 from tfl.graphio.data.tensors import read_archive
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.files import confined_path, require_writable
-from tfl.graphio.syntax.classes import Classes
 
 _KINDS = {"id": str | int | float | None, "feed": dict | str, "fetch": list | str, "output": str}
 _FORM = 'a line must have the form {"feed": {NAME: VALUE}, "fetch": [NAME]}, and may have an "id" and an "output" too'
@@ -32,7 +32,7 @@ class Server:
     run: Callable[[list[str], Mapping[str, Any]], dict[str, Any]]
     fetches: list[str]  # For a request that names none.
     feeds: Mapping[str, Any]  # For every request, unless it has its own.
-    classes: dict[str, Classes]
+    inputs: ModelInputs
     roots: Sequence[Path]  # Where files may lie, apart from the working directory.
 
     def serve(self) -> None:
@@ -80,13 +80,16 @@ class Server:
         if isinstance(feed, str):
             archive = read_archive(confined_path(feed, Path(), self.roots), may_map=False)
             return {name: archive.get(name) for name in archive.entries}
-        return {name: self._read(name, value) if isinstance(value, dict) else value for name, value in feed.items()}
+        fed: dict[str, Any] = {}
+        for name, value in feed.items():
+            fed |= self._read(name, value) if isinstance(value, dict) else {name: value}
+        return fed
 
-    def _read(self, name: str, settings: dict[str, Any]) -> Any:
+    def _read(self, name: str, settings: dict[str, Any]) -> dict[str, Any]:
         source = parse_source(json.dumps(settings, ensure_ascii=False), f"the feed {name}")
         if source.file == "-":
             raise TflError(f"{name} cannot be fed from standard input, which holds the requests", code="feed")
-        return np.array(read_feed(feed_target(self.graph, name), source, self.classes.get(name, {}), self.roots))
+        return {key: np.array(in_memory(values)) for key, values in self.inputs.read(name, source, self.roots).items()}
 
 
 def _parsed(line: bytes) -> dict[str, Any]:

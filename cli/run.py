@@ -44,6 +44,12 @@ _RAW_BLOCK = 2**14  # How many values --raw turns into text at a time.
 @click.option(
     "-o", "--output", metavar="FILE", help=f"Write the last step's results as {listed(RESULT_SUFFIXES, 'or')}."
 )
+@click.option(
+    "--sample-rate", type=click.IntRange(1, 768_000), metavar="N", help="The samples a second of a .wav file for -o."
+)
+@pairs_option("--text", "texts", "NAME=TEXT", "Feed a text, as the ids of its tokens.")
+@click.option("--decode", metavar="NODE", help="Print the ids in NODE as text, step by step.")
+@click.option("--tokenizer", metavar="FILE", help="The tokenizer.json for --text and --decode. Default: the model's.")
 @click.option("--batch-size", type=POSITIVE, metavar="N", help="Stream the feeds through in batches of N.")
 @pairs_option("--carry", "carried", "FEED=FETCH", "Feed a result to the next step.")
 @click.option("--until", metavar="NODE", help="Stop after the step in which NODE is true.")
@@ -58,6 +64,10 @@ def run_command(
     file: str,
     steps: int | None,
     output: str | None,
+    sample_rate: int | None,
+    texts: dict[str, str],
+    decode: str | None,
+    tokenizer: str | None,
     batch_size: int | None,
     carried: dict[str, str],
     until: str | None,
@@ -77,6 +87,12 @@ def run_command(
     shared = Shared(**options)
     if output and output != "-" and Path(output).suffix.lower() not in RESULT_SUFFIXES:
         raise click.BadParameter(f"it must end in {listed(RESULT_SUFFIXES, 'or')}", param_hint="-o")
+    if (Path(output or "").suffix.lower() == ".wav") != bool(sample_rate):
+        raise click.UsageError("-o FILE.wav and --sample-rate N go together, since a tensor does not say its rate")
+    if decode and (output or raw or serve):
+        raise click.UsageError("--decode prints text, so it cannot have -o, --raw or --session")
+    if tokenizer and not texts and not decode:
+        raise click.UsageError("--tokenizer needs --text or --decode")
     if raw and shared.as_json:
         raise click.UsageError("--raw and --json cannot be used together")
     if serve and (steps or output or carried or until or raw or file == "-"):
@@ -89,7 +105,13 @@ def run_command(
     world = current_world()
     for path in () if world.rank else (output, save, trace):
         require_writable(path)
-    feeds = shared.feed_values(graph, checkpoint)
+    feeds = shared.feed_values(graph, checkpoint, in_batches=batch_size is not None)
+    if texts or decode:
+        from tfl.cli.generated_text import TextCoder, decoded, print_text
+        from tfl.engine.runtime.inputs import ModelInputs
+
+        coder = TextCoder(ModelInputs(graph, checkpoint), tokenizer, shared.restore)
+        feeds |= coder.feeds(texts)
     session.step = checkpoint.state.get("step", 0) if checkpoint else 0
     session.expected_steps = None if until or serve else steps or 1
     if serve or carried:
@@ -102,18 +124,26 @@ def run_command(
     )
     if serve:
         from tfl.cli.requests import Server
+        from tfl.engine.runtime.inputs import ModelInputs
 
         fetches, roots = list(shared.fetches) or graph.outputs, [graph.document.folder, *shared.roots]
-        Server(graph, runner, fetches, feeds, class_lists(graph, checkpoint), roots).serve()
+        Server(graph, runner, fetches, feeds, ModelInputs(graph, checkpoint), roots).serve()
     else:
         for name in carried:
             feed_target(graph, name, "--carry")
+        fetches = list(dict.fromkeys([decode, *shared.fetches])) if decode else shared.fetched(graph)
+        each = _steps(runner, fetches, feeds, steps or (None if until else 1), carried, until)
+        if decode:
+            prompt = next((feeds.get(feed) for feed, fetch in carried.items() if fetch == decode), None)
+            each = decoded(each, decode, coder.tokenizer(), next(map(feeds.get, texts), prompt) if carried else None)
+            if not shared.as_json:
+                print_text(each, decode)
         results: Results = {}
-        for results in _steps(runner, shared.fetched(graph), feeds, steps or (None if until else 1), carried, until):
+        for results in each:
             if output is None:
                 (print_json if shared.as_json else _print_raw if raw else _print_results)(results)
         if output and not world.rank:
-            write_results(output, results)
+            write_results(output, results, sample_rate or 0)
     if save:
         saved = saved_session(session, class_lists(graph, checkpoint))
         if not world.rank:

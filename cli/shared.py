@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tfl.engine.runtime.partition import Plan
     from tfl.engine.runtime.session import Session
     from tfl.graphio.data.checkpoints import Checkpoint
-    from tfl.graphio.syntax.train_section import Source
+    from tfl.graphio.syntax.data_source import Source
 
 
 @dataclass
@@ -70,24 +70,27 @@ class Shared(ModelSettings):
             session.on_compile = _describe
         return session
 
-    def feed_values(self, graph: Graph, checkpoint: Checkpoint | None) -> dict[str, Any]:
-        """The files come first, so that NAME=VALUE can replace one of their entries."""
+    def feed_values(self, graph: Graph, checkpoint: Checkpoint | None, in_batches: bool = False) -> dict[str, Any]:
+        """The files come first, so that NAME=VALUE can replace one of their entries.
+
+        With `in_batches`, pictures and texts are left to be read a batch at a time.
+        """
         if not self.feeds:
             return {}
         from tfl.engine.runtime.feeds import parse_feed
-        from tfl.engine.runtime.snapshots import class_lists
         from tfl.graphio.data.tensors import read_archive
 
         files = [text for text in self.feeds if "=" not in text or os.path.isfile(text)]
         for text in files:
             if text != "-" and "." not in text and not os.path.exists(text):
                 raise click.BadParameter(f"write it as NAME=VALUE or name a file, not {text}", param_hint="--feed")
-        values = {name: archive.get(name) for archive in map(read_archive, files) for name in archive.entries}
-        classes = class_lists(graph, checkpoint)
-        pairs = [text.split("=", 1) for text in self.feeds if text not in files]
-        return values | {
-            name.strip(): parse_feed(graph, name.strip(), text, classes.get(name.strip(), {})) for name, text in pairs
-        }
+        values: dict[str, Any] = {name: a.get(name) for a in map(read_archive, files) for name in a.entries}
+        for name, text in (text.split("=", 1) for text in self.feeds if text not in files):
+            if text.startswith("@"):
+                values |= _read_feed(graph, checkpoint, name.strip(), text[1:], in_batches)
+            else:
+                values[name.strip()] = parse_feed(graph, name.strip(), text)
+        return values
 
     def sources(self, key: str) -> dict[str, Source]:
         from tfl.graphio.data.sources import parse_source
@@ -95,6 +98,15 @@ class Shared(ModelSettings):
         return {
             name: parse_source(text.removeprefix("@"), f"--{key} {name}") for name, text in getattr(self, key).items()
         }
+
+
+def _read_feed(graph: Graph, checkpoint: Checkpoint | None, name: str, text: str, in_batches: bool) -> dict[str, Any]:
+    from tfl.engine.runtime.inputs import ModelInputs
+    from tfl.graphio.data.examples import in_memory
+    from tfl.graphio.data.sources import parse_source
+
+    found = ModelInputs(graph, checkpoint).read(name, parse_source(text, f"--feed {name}"))
+    return {name: values if in_batches else in_memory(values) for name, values in found.items()}
 
 
 def _describe(plan: Plan) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 from tfl.graphio.data.tensors import read_archive
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.formats import WEIGHTS
+from tfl.graphio.syntax.data_source import split_key
 from tfl.graphio.syntax.document import FORMAT_VERSION, Document
-from tfl.graphio.syntax.printer import moved_path, plain_data
-from tfl.graphio.syntax.train_section import split_key
+from tfl.graphio.syntax.printer import moved_path, plain_data, with_paths_moved
 from tfl.graphio.syntax.yaml_reader import read_tree
 
 _LOAD = re.compile(r"""\bload\(\s*(?:file\s*=\s*)?(['"])(.*?)\1""")
@@ -53,10 +53,8 @@ def document_data(document: Document, folder: Path, tensor_file: str = WEIGHTS) 
     data |= {key: with_loads_moved(data[key]) for key in ("nodes", "blocks") if key in data}
     if includes := data.get("include"):
         data["include"] = [moved(str(name)) for name in (includes if isinstance(includes, list) else [includes])]
-    sections = [(data.get("train") or {}).get(key) for key in ("data", "validation")]
+    sections = [(data.get("train") or {}).get(key) for key in ("data", "validation")] + [data.get("inputs")]
     for sources in (section for section in sections if isinstance(section, dict)):
         for name, source in sources.items():
-            sources[name] = (
-                {**source, "file": moved(str(source["file"]))} if isinstance(source, dict) else moved(str(source))
-            )
+            sources[name] = with_paths_moved(source, moved) if isinstance(source, dict) else moved(str(source))
     return data

@@ -141,18 +141,25 @@ def watching_lookups(watcher: Callable[[Lookup], None] | None) -> Iterator[None]
         _watcher.reset(token)
 
 
+def require_inside(name: str, path: Path, folder: Path, roots: Sequence[Path]) -> Path:
+    """Gives the real path, unless it lies outside `folder`, the working directory and `roots`."""
+    _check_file_name(name)
+    real = Path(os.path.realpath(path))
+    if not any(real.is_relative_to(os.path.realpath(root)) for root in (folder, Path.cwd(), *roots)):
+        raise TflError(
+            f"{name} lies outside the graph's folder and the working directory",
+            help=f"allow it with --root {shlex.quote(str(real if real.is_dir() else real.parent))}",
+            code="path",
+        )
+    return real
+
+
 def confined_path(name: str, folder: Path, roots: Sequence[Path]) -> Path:
     """Finds `name` from `folder`, refusing whatever lies outside it, the working directory and `roots`."""
     if watcher := _watcher.get():
         watcher(Lookup(name, folder, tuple(roots)))
     path = _find_file(name, folder)
-    real = Path(os.path.realpath(path))
-    if not any(real.is_relative_to(os.path.realpath(root)) for root in (folder, Path.cwd(), *roots)):
-        raise TflError(
-            f"{name} lies outside the graph's folder and the working directory",
-            help=f"allow it with --root {shlex.quote(str(real.parent))}",
-            code="path",
-        )
+    real = require_inside(name, path, folder, roots)
     if os.path.exists(real) and not os.path.isfile(real):  # A pipe or a device might never end.
         raise TflError(f"{name} is not a regular file", help="name a file, not a folder, pipe or device", code="path")
     return real if str(path) == "-" else path  # A graph cannot ask for standard input.

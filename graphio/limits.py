@@ -17,6 +17,8 @@ UNCHECKED_TENSOR_BYTES = 512 * 2**20
 UNCHECKED_TEXT_BYTES = 2 * 2**20
 # An empty tensor such as [n, 0] takes no room in its file, so nothing else bounds its other sizes.
 MAX_EMPTY_ROWS = 2**20
+# Decoding takes 4 bytes a pixel, and converting as much again. This leaves room for a camera of 108 million.
+MAX_PICTURE_PIXELS = 2**27
 
 
 def allow_deep_expressions() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tfl.engine.graph.reference import entries
 from tfl.engine.ops.optimizers import OPTIMIZERS
+from tfl.graphio.syntax.data_source import DATE_PARTS, RESIZINGS
 from tfl.graphio.syntax.document import FORMAT_VERSION
 
 Schema = dict[str, Any]
@@ -53,8 +54,10 @@ def _training() -> dict[str, Schema]:
         "optimizer": {"anyOf": [name, _closed(["name"], name=name, **settings)]},
     }
     source = _closed(
-        ["file"],
+        [],
         file={"type": "string"},
+        folder={"type": "string", "description": "Of pictures, sounds or texts."},
+        text={"type": "string", "description": "One text, in place of a file."},
         key={"type": "string"},
         columns=_names("A table's columns, by name or by number from 0."),
         header={"type": "boolean"},
@@ -68,8 +71,24 @@ def _training() -> dict[str, Schema]:
             "type": "boolean",
             "description": "Whether titles, empty rows and totals are left out.",
         },
-        window=_count("Cuts the source into consecutive windows of this length."),
+        window=_count("Cuts the source into windows of this length."),
         offset=_count("Where the first window starts.", 0),
+        stride=_count("How far apart windows start. Default: their length."),
+        classes={"type": "boolean", "description": "Whether columns of numbers are classes too."},
+        unseen={"type": "string", "description": "The name of class 0, which takes what training did not see."},
+        min_count=_count("How often training must see a class or word for it to get a number."),
+        dates={"type": ["array", "string"], "items": {"enum": list(DATE_PARTS)}, "description": "What a date becomes."},
+        date_format={"type": "string", "description": "Such as %d/%m/%Y."},
+        labels={"type": "boolean", "description": "Whether to give the sub-folders' names as classes."},
+        size={"type": "array", "items": _count("Pixels."), "description": "The height and width of pictures."},
+        resize={"enum": list(RESIZINGS)},
+        rate=_count("The samples a second to which sound is converted."),
+        tokenizer={"type": "string", "description": "A tokenizer.json file."},
+        vocabulary=_count("Learns a vocabulary of at most this many words.", 3),
+        max_length=_count("Where texts are cut, in tokens."),
+        mask={"type": "string", "description": "The placeholder that gets 1 for a token and 0 for padding."},
+        types={"type": "string", "description": "The placeholder that gets the tokens' type ids."},
+        learnt=_mapping_of({"type": "string"}, "What training settled. tfl writes this."),
     )
     train = _closed(
         [],
@@ -98,6 +117,7 @@ def graph_schema() -> Schema:
         ),
         include=_names("Other graph files whose blocks this one may call."),
         train=_ref("train"),
+        inputs=_ref("sources"),
         classes=_mapping_of(
             {"anyOf": [_names("Classes."), _mapping_of(_names("Classes."), "By column.")]},
             "For each placeholder, the texts that its numbers stand for.",

@@ -14,6 +14,7 @@ from tfl.engine.runtime.feeds import bind_dimensions, conform, declared_shape, f
 from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.signature import Share
 from tfl.engine.runtime.step_program import Mode, sketch
+from tfl.graphio.data.examples import Examples, Values
 from tfl.graphio.diagnostics import TflError
 
 
@@ -23,7 +24,7 @@ def run_in_batches(
     graph = session.graph
     refs = [graph.require(name, "--fetch") for name in fetches]
     fed = {
-        (ref := feed_target(graph, name)): v if isinstance(v, np.ndarray) else conform(ref, v)
+        (ref := feed_target(graph, name)): v if isinstance(v, np.ndarray | Examples) else conform(ref, v)
         for name, v in feeds.items()
     }
     bind_dimensions({ref: value.shape for ref, value in fed.items()}, {})
@@ -45,7 +46,7 @@ def run_in_batches(
     session.expected_steps = session.expected_steps and session.expected_steps * max(1, count // size)
     for start in range(0, max(count, 1), size):
         pieces = {ref: (*[slice(None)] * axis, slice(start, start + size)) for ref, axis in split.items()}
-        values = {ref: conform(ref, value[pieces.get(ref, ...)]) for ref, value in fed.items()}
+        values = {ref: conform(ref, _piece(value, pieces.get(ref, ()))) for ref, value in fed.items()}
         if start == 0 and (written := _written(session, refs, values, mode)):
             raise TflError(f"--batch-size cannot split a step that writes {written[0]}", code="feed")
         parts.append(session.evaluate(refs, values, mode, Share(start, count)))
@@ -54,6 +55,12 @@ def run_in_batches(
         name: np.concatenate(results, axis)
         for name, axis, results in zip(fetches, axes, zip(*parts, strict=True), strict=True)
     }
+
+
+def _piece(values: Values, place: tuple[slice, ...]) -> Array:
+    if isinstance(values, Examples):
+        return values[np.arange(len(values))[place[:1]]]
+    return values[place] if place else values
 
 
 def _written(session: Session, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> list[str]:

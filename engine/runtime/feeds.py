@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -30,9 +29,7 @@ from tfl.engine.program.ir import Tensor
 from tfl.graphio.data.floats import is_bfloat16, is_float
 from tfl.graphio.data.literals import array_of, parse_literal
 from tfl.graphio.data.tensors import native
-from tfl.graphio.diagnostics import TflError, announce
-from tfl.graphio.syntax.classes import COLUMN_NAMES, Classes
-from tfl.graphio.syntax.train_section import Source
+from tfl.graphio.diagnostics import TflError
 
 
 def feed_target(graph: Graph, name: str, purpose: str = "--feed") -> Ref:
@@ -139,33 +136,8 @@ def fitted_shape(shape: Shape, declared: Shape) -> Shape | None:
     return target if math.prod(target) == math.prod(shape) and (ours <= theirs or theirs <= ours) else None
 
 
-def parse_feed(graph: Graph, name: str, text: str, classes: Classes) -> Any:
-    """The value of `--feed NAME=TEXT`: a literal, bare text for a string, or `@SOURCE`."""
-    ref = feed_target(graph, name)
-    if text.startswith("@"):
-        from tfl.graphio.data.sources import parse_source
-
-        return read_feed(ref, parse_source(text[1:], f"--feed {ref.name}"), classes)
-    if declared_dtype(ref) == STRING and not text.startswith(("[", "'", '"')):
+def parse_feed(graph: Graph, name: str, text: str) -> Any:
+    """The value of `--feed NAME=TEXT`: a literal, or bare text for a string."""
+    if declared_dtype(feed_target(graph, name)) == STRING and not text.startswith(("[", "'", '"')):
         return text
     return parse_literal(text, f"--feed {name}")
-
-
-def read_feed(ref: Ref, source: Source, classes: Classes, roots: Sequence[Path] | None = None) -> Array:
-    """A data source in the shape that `ref` takes. It stays mapped if it is large."""
-    from tfl.graphio.data.sources import open_source
-
-    known = {*classes, COLUMN_NAMES}
-    values = open_source(source, Path(), declared_dtype(ref) == STRING, classes, roots)
-    if classes.keys() - known:
-        message = f"the model has no class list for the text in {source}, so it is numbered in its own sorted order"
-        announce(message, f"--restore the run that was trained on it, or list it under classes: {ref.name}:")
-    declared = declared_shape(ref)
-    if declared is None:
-        return values
-    example = fitted_shape(values.shape[1:], declared[1:]) if declared and values.ndim else None
-    if example is not None and not differ(len(values), declared[0]):
-        return values.reshape(len(values), *example)
-    is_one_line = sum(size != 1 for size in values.shape) <= 1
-    shape = fitted_shape(values.shape, declared) if is_one_line or not is_symbolic(sum(declared)) else None
-    return values if shape is None else values.reshape(shape)

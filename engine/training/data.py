@@ -12,16 +12,18 @@ import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Ref
 from tfl.engine.program.dims import Shape, ceil_div, format_shape, is_symbolic
-from tfl.engine.program.dtypes import STRING, Array
+from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Origin
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import conform, convert, declared_dtype, declared_shape, feed_target, fitted_shape
+from tfl.engine.runtime.inputs import need_of
 from tfl.engine.runtime.signature import Share
+from tfl.graphio.data.examples import in_memory
 from tfl.graphio.data.floats import is_float
-from tfl.graphio.data.sources import Grids, open_source
+from tfl.graphio.data.sources import Opened, Reader
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.syntax.classes import Classes, class_names
-from tfl.graphio.syntax.train_section import Source
+from tfl.graphio.syntax.data_source import Source
 
 _SCAN_BYTES = 32 * 2**20
 _FINGERPRINT_CHUNKS = 16
@@ -132,14 +134,14 @@ class Dataset:
 def open_dataset(graph: Graph, sources: Mapping[str, tuple[Source, Path]], classes: dict[str, Classes]) -> Dataset:
     """Each source comes with the folder that it is relative to. New class lists are added to `classes`."""
     columns = {}
-    grids: Grids = {}
+    grids: Opened = {}
     for name, (source, folder) in sources.items():
         ref = feed_target(graph, name, "data")
         found = classes.get(name, {})
         train = graph.document.train
         in_file = train is not None and source in (*train.data.values(), *train.validation.values())
         roots = graph.document.roots if in_file else None  # What the user types may lie anywhere.
-        values = open_source(source, folder, declared_dtype(ref) == STRING, found, roots, grids)
+        values = in_memory(Reader(folder, roots, grids).open(source, need_of(graph, ref, found)))
         columns[ref] = _column(ref, source, values)._replace(classes=class_names(found))
         classes |= {name: found} if found else {}
     for ref, column in columns.items():

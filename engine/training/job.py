@@ -18,7 +18,8 @@ from tfl.engine.training.data import Dataset, open_dataset
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.diagnostics import Diagnostic, TflError, counted, listed, warning
 from tfl.graphio.syntax.classes import Classes
-from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE, Phase, Source
+from tfl.graphio.syntax.data_source import Source
+from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE, Phase
 
 
 @dataclass

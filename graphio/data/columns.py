@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,33 +12,59 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfl.graphio.data.cells import clean, decimal_marks, is_missing, is_number, is_quantity, number_of
+from tfl.graphio.data.dates import PARTS, is_date, parse_date, possible_orders
+from tfl.graphio.data.examples import Need
+from tfl.graphio.data.folders import in_class_order
+from tfl.graphio.data.gaps import filled
 from tfl.graphio.data.grid import Texts
 from tfl.graphio.data.headers import holds_names, name_key
 from tfl.graphio.data.literals import array_of
 from tfl.graphio.data.tables import COLUMNS_HELP, Table
 from tfl.graphio.diagnostics import TflError, announce, listed, suggest
 from tfl.graphio.syntax.classes import COLUMN_NAMES, Classes
+from tfl.graphio.syntax.data_source import LEARNT_FILLS
 
+_CELLS_JUDGED = 100  # Enough that a few stray cells do not hide a column of dates.
+_DATE_HELP = "say how they are written, as in date_format: '%d/%m/%Y' in the source"
 _CLASS_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _DIGIT = re.compile(r"[0-9]")
 _FRACTION = re.compile(r"[0-9][.,eE]|[.,][0-9]")
 
 
-def read_columns(table: Table, as_text: bool, classes: Classes) -> NDArray[Any]:
-    """[rows, columns]. A text column that `classes` lacks is added to it."""
-    chosen = table.select(table.source.columns) or _columns_as_in_training(table, classes)
-    if as_text:
+def read_columns(table: Table, need: Need) -> NDArray[Any]:
+    """[rows, columns], where a date is several columns. A class list that `need` lacks is added to it."""
+    source, classes = table.source, need.classes
+    chosen = table.select(source.columns) or _columns_as_in_training(table, classes)
+    _note_names(table, chosen)
+    if need.as_text:
         distinct, codes = table.texts(chosen)
         return np.asarray(np.array([text.strip() for text in distinct], "T")[codes])
     keys = [str(i) for i in range(len(chosen))]
-    likely = [c for c, key in zip(chosen, keys, strict=True) if key not in classes and _begins_with_numbers(table, c)]
+    likely = [c for c, key in zip(chosen, keys, strict=True) if key not in classes and _holds_numbers(table, c)]
     block, found = _numbers_in_bulk(table, likely)
-    if all(column in found for column in chosen) and likely == chosen:
+    if all(column in found for column in chosen) and likely == chosen and source.fill not in LEARNT_FILLS:
         return block
     rest = [(c, key) for c, key in zip(chosen, keys, strict=True) if key in classes or c not in found]
     cells = _each_column(table, [column for column, _ in rest])
-    read = {key: column.numbers(classes, key) for (_, key), column in zip(rest, cells, strict=True)}
-    return np.stack([read[key] if key in read else found[c] for c, key in zip(chosen, keys, strict=True)], axis=1)
+    read = {key: column.numbers(need, key) for (_, key), column in zip(rest, cells, strict=True)}
+    parts = []
+    for column, key in zip(chosen, keys, strict=True):
+        values, name = read[key] if key in read else found[column], _described(table, column)
+        named = {key: values} if values.ndim == 1 else {f"{key}.{i}": part for i, part in enumerate(values.T)}
+        parts += [filled(v, source, need, k, name) if source.fill in LEARNT_FILLS else v for k, v in named.items()]
+    return np.stack(parts, axis=1)
+
+
+def _described(table: Table, column: int) -> str:
+    return f"column {table.column_name(column)} of {table.grid.name}"
+
+
+def _note_names(table: Table, chosen: Sequence[int]) -> None:
+    """Where columns are chosen by number, a later table may still hold them in another order."""
+    source, header = table.source, table.header or []
+    if len(source.names) < len(source.columns) and len({name_key(name) for name in header if name}) == table.width:
+        for position, column in enumerate(chosen):
+            source.learnt.setdefault(f"column {position}", header[column])
 
 
 def column_values(table: Table) -> dict[str, NDArray[Any]]:
@@ -47,7 +74,7 @@ def column_values(table: Table) -> dict[str, NDArray[Any]]:
     found = {c: _whole_if_written_so(table, [c], block[:, i]) for i, c in enumerate(chosen)}
     for cells in _each_column(table, [column for column in chosen if np.isnan(found[column]).any()]):
         are_numbers = all(cells.marks.values())
-        found[cells.column] = cells.numbers({}, "") if are_numbers else np.array(cells.raw, "T")[cells.codes]
+        found[cells.column] = cells.numbers(Need(), "") if are_numbers else np.array(cells.raw, "T")[cells.codes]
     return {table.column_name(column): found[column] for column in chosen}
 
 
@@ -72,9 +99,12 @@ def _is_missing(table: Table, cell: str) -> bool:
     return is_missing(cell) or cell in (table.source.missing or ())
 
 
-def _begins_with_numbers(table: Table, column: int) -> bool:
-    cell = next((row[column] for row in table.sample if not _is_missing(table, row[column])), "0")
-    return is_number(cell)
+def _holds_numbers(table: Table, column: int) -> bool:
+    """As far as its first value tells."""
+    cell = next((row[column] for row in table.sample if not _is_missing(table, row[column])), "")
+    if table.source.classes or (table.source.dates and (not cell or is_date(cell, table.source.date_format))):
+        return False
+    return is_number(cell or "0")
 
 
 def _decimal_mark(table: Table) -> str:
@@ -148,6 +178,8 @@ class _Column:
         self.codes, self.first_rows = renumbered[cells.codes], rows[first[order]]
         self.raw = [cells.distinct[code] for code in used[order].tolist()]
         self.cleaned = [clean(cell) for cell in self.raw]
+        if self.source.classes:  # pandas writes 3 as 3.0 in a column that has gaps.
+            self.cleaned = [re.sub(r"^(-?[0-9]+)\.0$", r"\1", cell) for cell in self.cleaned]
         self.counts: Counter[str] = Counter()
         for cell, count in zip(self.cleaned, counts[order].tolist(), strict=True):
             self.counts[cell] += count
@@ -157,7 +189,7 @@ class _Column:
 
     @property
     def _name(self) -> str:
-        return f"column {self.table.column_name(self.column)} of {self.table.grid.name}"
+        return _described(self.table, self.column)
 
     def _error(self, cell: str, problem: str, help: str) -> TflError:
         row = int(self.first_rows[self.cleaned.index(cell)])
@@ -175,8 +207,37 @@ class _Column:
         has_digits = any(marks and _DIGIT.search(cell) for cell, marks in self.marks.items())
         return not has_digits and not self._is_text(length - len(self.rows))
 
-    def numbers(self, classes: Classes, key: str) -> NDArray[Any]:
-        return self._spread(self._class_numbers(classes, key)) if key in classes or self._is_text() else self.values()
+    def numbers(self, need: Need, key: str) -> NDArray[Any]:
+        if self.source.dates and key not in need.classes and self._holds_dates(need, key):
+            return self._date_parts(key)
+        is_class = key in need.classes or self.source.classes or (self._is_text() and not need.is_settled)
+        return self._spread(self._class_numbers(need, key)) if is_class else self.values()
+
+    def _holds_dates(self, need: Need, key: str) -> bool:
+        if need.is_settled:
+            return f"date {key}" in self.source.learnt
+        first = [cell for cell in self.counts if not _is_missing(self.table, cell)][:_CELLS_JUDGED]
+        return 2 * sum(is_date(cell, self.source.date_format) for cell in first) > len(first)
+
+    def _date_parts(self, key: str) -> NDArray[Any]:
+        source, parts = self.source, {}
+        order = None if source.date_format else self._date_order(source.learnt.get(f"date {key}"))
+        source.learnt.setdefault(f"date {key}", order or "any order")
+        for cell in self.counts:
+            if _is_missing(self.table, cell):
+                parts[cell] = [self._fill_number(cell)] * len(source.dates)
+            elif date := parse_date(cell, order, source.date_format):
+                parts[cell] = [PARTS[part](date) for part in source.dates]
+            else:
+                raise self._error(cell, f"holds {cell!r} among dates", f"correct it, or {_DATE_HELP}")
+        return np.asarray(np.array([parts[cell] for cell in self.cleaned], np.float64)[self.codes])
+
+    def _date_order(self, trained: str | None) -> str | None:
+        orders = possible_orders(list(self.counts))
+        if len(orders) > 1 and trained not in orders:
+            cell = next(cell for cell in self.counts if possible_orders([cell]))
+            raise self._error(cell, f"holds {cell}, in which the day or the month could come first", _DATE_HELP)
+        return trained if trained in orders else next(iter(orders), None)
 
     def _spread(self, values: Mapping[str, float]) -> NDArray[Any]:
         return np.asarray(array_of([values[cell] for cell in self.cleaned], str(self.source))[self.codes])
@@ -184,7 +245,9 @@ class _Column:
     def _fill(self, cell: str) -> str:
         if self.source.fill is None:
             raise self._error(
-                cell, f"has no value: {cell}" if cell else "is blank", "fill it in, or give the source a fill value"
+                cell,
+                f"has no value: {cell}" if cell else "is blank",
+                "fill it in, or give the source a fill value, or fill: mean",
             )
         return clean(self.source.fill)
 
@@ -202,6 +265,8 @@ class _Column:
         return self._spread(values)
 
     def _fill_number(self, cell: str) -> float:
+        if self.source.fill in LEARNT_FILLS:
+            return math.nan
         fill = re.sub(r"\.(?=inf|nan)", "", self._fill(cell).lower())  # YAML writes .nan.
         if "." not in decimal_marks(fill):
             message = f"fill must be a number for this column, not {self.source.fill}"
@@ -221,39 +286,57 @@ class _Column:
             raise self._error(unusual, f"holds {unusual}, which could be thousands or a fraction", help)
         return usual
 
-    def _class_numbers(self, classes: Classes, key: str) -> Mapping[str, float]:
-        if key not in classes:
-            classes[key] = self._new_classes()
-        number = {clean(name): i for i, name in enumerate(classes[key])}
-        spelled = {_class_key(name): i for name, i in number.items()}
-        number = {cell: spelled[_class_key(cell)] for cell in self.marks if _class_key(cell) in spelled} | number
-        for cell in [cell for cell in self.marks if cell not in number]:
-            if cell and self.source.fill is None:
-                raise self._error(
-                    cell, f"holds {cell!r}, a class that training did not see", suggest(cell, classes[key])
-                )
-            fill = self._fill(cell)
-            if fill not in number and not _CLASS_NUMBER.fullmatch(fill):
-                message = f"fill must be a class or a number, not {fill}"
-                raise TflError(message, self.source.location, suggest(fill, classes[key]), "data")
-            number[cell] = number[fill] if fill in number else int(fill)
-        return number
+    def _class_numbers(self, need: Need, key: str) -> Mapping[str, float]:
+        if key not in need.classes:
+            need.classes[key] = self._new_classes(need)
+        names = need.classes[key]
+        known = {clean(name): i for i, name in enumerate(names)}
+        spelled = {_class_key(name): i for name, i in known.items()}
+        number = {cell: spelled[_class_key(cell)] for cell in self.marks if _class_key(cell) in spelled} | known
+        return number | {cell: self._stand_in(cell, number, names) for cell in self.marks if cell not in number}
 
-    def _new_classes(self) -> list[str]:
-        names = [cell for cell in self.marks if cell and cell not in (self.source.missing or ())]
-        fill = clean(self.source.fill or "")
-        if all(map(is_quantity, self.words)):
+    def _stand_in(self, cell: str, number: Mapping[str, int], names: Sequence[str]) -> float:
+        """For a gap, or a class that has no number."""
+        source = self.source
+        if source.fill in LEARNT_FILLS and source.fill not in number and _is_missing(self.table, cell):
+            return math.nan
+        if source.unseen and clean(source.unseen) in number:
+            return number[clean(source.unseen)]
+        if cell and (source.fill is None or (source.fill in LEARNT_FILLS and source.fill not in number)):
+            raise self._error(cell, f"holds {cell!r}, a class that training did not see", suggest(cell, names))
+        fill = self._fill(cell)
+        if fill not in number and not _CLASS_NUMBER.fullmatch(fill):
+            message = f"fill must be a class or a number, not {fill}"
+            raise TflError(message, source.location, suggest(fill, names), "data")
+        return number[fill] if fill in number else int(fill)
+
+    def _new_classes(self, need: Need) -> list[str]:
+        source = self.source
+        names = [cell for cell in self.marks if cell and cell not in (source.missing or ())]
+        self._check_classes(names)
+        if source.unseen:  # A class that only validation holds is unseen, as it would be in a later table.
+            seen: Counter[str] = Counter()
+            counts = np.bincount(self.codes[need.training_rows(len(self.codes))], minlength=len(self.cleaned))
+            for cell, count in zip(self.cleaned, counts.tolist(), strict=True):
+                seen[cell] += count
+            common = {name for name in names if seen[name] >= source.min_count}
+            return [clean(source.unseen), *in_class_order(common - {clean(source.unseen)})]
+        fill = "" if source.fill in LEARNT_FILLS else clean(source.fill or "")
+        return in_class_order({*names, fill} if fill and not _CLASS_NUMBER.fullmatch(fill) else set(names))
+
+    def _check_classes(self, names: Sequence[str]) -> None:
+        if all(map(is_quantity, self.words)) and not self.source.classes:
             problem = f"holds {self.words[0]!r}, an amount or date that is no plain number"
-            raise self._error(self.words[0], problem, "save it as a number")
+            help = "say what it becomes, as in dates: [month, weekday]" if is_date(self.words[0]) else None
+            raise self._error(self.words[0], problem, help or "save it as a number")
         for raw, name in zip(self.raw, self.cleaned, strict=True):
             if "\n" in raw.strip() and self.table.grid.separator in raw:
                 raise self._error(name, "holds several lines", "check its quotes")
         number = next((name for name in names if self.marks[name] and _DIGIT.search(name)), None)
-        if number and self.source.missing is None:
+        if number and self.source.missing is None and not self.source.classes:
             help = f"if words mark gaps, say missing: [{self.words[0]!r}] in the source; if not, say missing: []"
             announce(f"{self._name} is mostly text, so it is read as classes, and {number} as one of them", help)
         spellings: dict[str, str] = {}
         for name in names:
             if (other := spellings.setdefault(_class_key(name), name)) != name:
                 raise self._error(name, f"holds {name!r}, and other rows hold {other!r}", "spell each class one way")
-        return sorted({*names, fill} if fill and not _CLASS_NUMBER.fullmatch(fill) else names)

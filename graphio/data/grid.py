@@ -14,6 +14,7 @@ from tfl.graphio.data.cells import clean
 from tfl.graphio.data.table_copy import LAST_LINE, Outline, TableCopy
 from tfl.graphio.diagnostics import Excerpt, Location, TflError
 from tfl.graphio.limits import MAX_QUOTED_COLUMNS
+from tfl.graphio.syntax.data_source import Source
 
 SAMPLE = 200  # How many rows decide a table's layout.
 _NO_TEXT = "\0\1"  # Decoded text holds no NUL, so this is no cell.
@@ -39,39 +40,42 @@ class Texts(NamedTuple):
 
 
 @functools.cache
-def _connection() -> Any:
+def connection() -> Any:
     import duckdb
 
     # DuckDB must neither fetch extensions nor spill into the working directory.
     settings = {"autoinstall_known_extensions": "false", "autoload_known_extensions": "false", "temp_directory": ""}
-    connection = duckdb.connect(config=dict(settings))
-    connection.execute("SET enable_progress_bar = false")
-    return connection
+    database = duckdb.connect(config=dict(settings))
+    database.execute("SET enable_progress_bar = false")
+    return database
 
 
 def _fetch(query: str) -> list[NDArray[Any]]:
     import duckdb
 
     try:
-        return list(_connection().execute(query).fetchnumpy().values())
+        return list(connection().execute(query).fetchnumpy().values())
     except duckdb.OutOfMemoryException:
         raise MemoryError from None
     except RuntimeError as error:
         if "interrupted" not in str(error):
             raise
-        _connection().interrupt()
+        connection().interrupt()
         raise KeyboardInterrupt from None  # DuckDB drops whatever the signal's handler raised.
 
 
-def _literal(text: str) -> str:
+def sql_text(text: str) -> str:
     return "decode(unhex('" + text.encode(errors="replace").hex() + "'))"
 
 
 class Grid:
     """Every row of a text, whatever its width. A short row gives blanks for the columns that it lacks."""
 
-    def __init__(self, name: str, pieces: Iterable[str], separator: str, quotes: bool | None) -> None:
-        self.name, self.separator = name, separator
+    def __init__(
+        self, name: str, pieces: Iterable[str], separator: str, quotes: bool | None, lines_before: int = 0
+    ) -> None:
+        """`lines_before` is for a later part of a file."""
+        self.name, self.separator, self.lines_before = name, separator, lines_before
         self.stray_quote: int | None = None  # The line of one that made all quotes count as text.
         self._copy = copy = TableCopy(name, pieces, separator)
         self.ending, widths = copy.ending, copy.lines.sizes
@@ -90,8 +94,8 @@ class Grid:
         columns = ", ".join(f"c{i}: 'VARCHAR'" for i in range(width))
         longest_row = max(_LEAST_BUFFER, 2 * self._copy.longest_piece)
         return (
-            f"read_csv({_literal(self._copy.path)}, columns = {{{columns}}}, auto_detect = false, header = false, "
-            f"new_line = '\\n', nullstr = {_literal(_NO_TEXT)}, hive_partitioning = false, "
+            f"read_csv({sql_text(self._copy.path)}, columns = {{{columns}}}, auto_detect = false, header = false, "
+            f"new_line = '\\n', nullstr = {sql_text(_NO_TEXT)}, hive_partitioning = false, "
             f"max_line_size = {longest_row}, buffer_size = {2 * longest_row}, {options})"
         )
 
@@ -100,7 +104,7 @@ class Grid:
 
     def _use_fields(self, width: int, quote: str, escape: str) -> None:
         """A row has up to `width` cells. Padding works in parallel only where no quote can hide a line end."""
-        separator, self._fields = _literal(self.separator), [f"c{i}" for i in range(width)]
+        separator, self._fields = sql_text(self.separator), [f"c{i}" for i in range(width)]
         dialect = f"delim = {separator}, quote = '{quote}', escape = '{escape}'"
         scan = self._scan(width, f"{dialect}, null_padding = true, parallel = {not quote}")
         names = ", ".join(self._fields)
@@ -112,7 +116,7 @@ class Grid:
 
     def _use_lines(self, unwrap: bool = False) -> None:
         """A row is a line, however wide. With `unwrap`, quotes around a whole cell go."""
-        cells = f"string_split(c0, {_literal(self.separator)})"
+        cells = f"string_split(c0, {sql_text(self.separator)})"
         unwrapped = f"""list_transform({cells}, lambda cell: regexp_replace(cell, '^ *"([^"]*)" *$', '\\1'))"""
         lines = self._scan(1, "delim = chr(0) || chr(2), quote = '', escape = ''")
         self._fields = []
@@ -139,6 +143,7 @@ class Grid:
 
     def _parse_quotes(self, may_be_text: bool) -> None:
         row = self._first_misquoted('"')
+        row = row and row + self.lines_before
         # Databases and R write \" where others write "".
         if row and (self.separator == "\\" or self._first_misquoted("\\")):
             if not may_be_text:
@@ -158,7 +163,7 @@ class Grid:
             self._use_fields(width, '"', escape)
             try:
                 is_usual, keys, is_last = _fetch(
-                    f"SELECT coalesce({fits}, false), hash(c0), c0 IS NOT DISTINCT FROM {_literal(LAST_LINE)} "
+                    f"SELECT coalesce({fits}, false), hash(c0), c0 IS NOT DISTINCT FROM {sql_text(LAST_LINE)} "
                     f"FROM {self._rows}"
                 )
             except duckdb.InvalidInputException as error:
@@ -190,11 +195,15 @@ class Grid:
 
     def line_of(self, row: int) -> int:
         """The line of the file on which a row begins, from 1."""
-        return row + 1 if self._is_a_row_a_line else int(self._first_lines[row])
+        return self.lines_before + (row + 1 if self._is_a_row_a_line else int(self._first_lines[row]))
 
     def place(self, line: int) -> Location:
-        text = self._copy.line(line)
+        text = self._copy.line(line - self.lines_before)
         return Location(Excerpt(self.name, line, text), line, 1, len(text))
+
+    def settle(self, source: Source) -> Source:
+        """The source, with whatever the file's format decides."""
+        return source
 
     def first_rows(self) -> list[Row]:
         """A sample of those that are not blank."""
@@ -224,7 +233,7 @@ class Grid:
         """Which rows run over several lines that would each be a whole row, were it not for the quotes."""
         if self._is_a_row_a_line:
             return np.zeros(len(self.sizes), bool)
-        is_whole = f"len(string_split(part, {_literal(self.separator)})) = size"
+        is_whole = f"len(string_split(part, {sql_text(self.separator)})) = size"
         parts = f"list_transform(string_split(line, chr(10)), lambda part: {is_whole})"
         return self._flags(f"contains(line, chr(10)) AND list_bool_and({parts})")
 
@@ -250,7 +259,7 @@ class Grid:
         if self._copy.has_false_numbers:
             text = f"if(contains(cell, '_') OR contains(cell, '+-'), NULL, {text})"
         if gaps:
-            text = f"if(trim(cell) IN ({', '.join(map(_literal, gaps))}), NULL, {text})"
+            text = f"if(trim(cell) IN ({', '.join(map(sql_text, gaps))}), NULL, {text})"
         return f"coalesce(try_cast({text} AS DOUBLE), 'nan'::DOUBLE)"
 
     def texts(self, columns: Sequence[int]) -> Texts:
@@ -260,11 +269,10 @@ class Grid:
 
 
 def _texts(cells: str) -> Texts:
-    connection = _connection()
     try:
         _fetch(f"CREATE TEMP TABLE found AS SELECT coalesce(replace(cell, chr(0), ''), '') AS cell FROM {cells}")
         _fetch("CREATE TYPE text_code AS ENUM (SELECT cell FROM found UNION SELECT '')")
         (distinct,) = _fetch("SELECT unnest(enum_range(NULL::text_code))")
         return Texts(distinct.tolist(), _fetch("SELECT enum_code(cell::text_code) FROM found")[0])
     finally:
-        connection.execute("DROP TABLE IF EXISTS found; DROP TYPE IF EXISTS text_code")
+        connection().execute("DROP TABLE IF EXISTS found; DROP TYPE IF EXISTS text_code")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tfl.graphio.data.cells import clean, decimal_marks, is_missing, is_number, number_of
-from tfl.graphio.syntax.train_section import Source
+from tfl.graphio.syntax.data_source import Source
 
 Cells = Sequence[str]
 _MOST_TITLES = 12

@@ -17,7 +17,7 @@ from tfl.graphio.data.tensors import Array
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.files import atomic_file, write_text
 
-RESULT_SUFFIXES = (".npz", ".npy", ".safetensors", ".json", ".csv")
+RESULT_SUFFIXES = (".npz", ".npy", ".safetensors", ".json", ".csv", ".png", ".jpg", ".jpeg", ".wav")
 
 
 def flattened(results: Mapping[str, Any]) -> dict[str, Array]:
@@ -31,7 +31,7 @@ def flattened(results: Mapping[str, Any]) -> dict[str, Array]:
     return arrays
 
 
-def write_results(path: str, results: Mapping[str, Any]) -> None:
+def write_results(path: str, results: Mapping[str, Any], sample_rate: int = 0) -> None:
     suffix, arrays = Path(path).suffix.lower(), flattened(results)
     if path == "-" or suffix == ".json":
         write_text(path, to_json(results) + "\n")
@@ -43,8 +43,18 @@ def write_results(path: str, results: Mapping[str, Any]) -> None:
         write_npz(path, arrays)
     elif len(arrays) != 1:
         raise TflError(
-            f"a .npy file holds one tensor, and there are {len(arrays)}", help="use .npz, or --fetch one", code="output"
+            f"a {suffix} file holds one tensor, and there are {len(arrays)}",
+            help="use .npz, or --fetch one",
+            code="output",
         )
+    elif suffix == ".wav":
+        from tfl.graphio.data.sounds import write_wav
+
+        write_wav(path, *arrays.popitem(), sample_rate)
+    elif suffix != ".npy":
+        from tfl.graphio.data.pictures import write_picture
+
+        write_picture(path, *arrays.popitem())
     else:
         with atomic_file(path) as file:
             np.save(file, _storable(*arrays.values()), allow_pickle=False)

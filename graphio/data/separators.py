@@ -17,7 +17,7 @@ from tfl.graphio.data.cells import is_number
 from tfl.graphio.data.grid import SAMPLE, Grid, Row
 from tfl.graphio.data.headers import holds_names
 from tfl.graphio.diagnostics import TflError, announce
-from tfl.graphio.syntax.train_section import Source
+from tfl.graphio.syntax.data_source import Source
 
 _SEPARATORS = "\t;|,"  # The comma comes last, because it also turns up inside numbers and sentences.
 _HINT = re.compile(r"""\s*"?sep=([^"\n])"?[,;]*\n""", re.IGNORECASE)  # Excel's way to name the separator.

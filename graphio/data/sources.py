@@ -2,59 +2,62 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from tfl.graphio.data.cells import clean, decimal_marks, number_of
 from tfl.graphio.data.columns import column_values, read_columns
-from tfl.graphio.data.file_bytes import binary_format, file_contents
+from tfl.graphio.data.examples import Need, Values, in_memory
+from tfl.graphio.data.file_bytes import Contents, binary_format, file_contents
+from tfl.graphio.data.folders import FileList, folder_labels, kind_of, list_folder
 from tfl.graphio.data.grid import Grid
+from tfl.graphio.data.headers import holds_names
 from tfl.graphio.data.literals import array_of
+from tfl.graphio.data.records import RECORD_SUFFIXES, is_parquet, record_grids
 from tfl.graphio.data.separators import read_grid
-from tfl.graphio.data.tables import is_column_number, read_table
+from tfl.graphio.data.sounds import Sounds, is_wav, parse_wav, shaped
+from tfl.graphio.data.tables import Table, is_column_number, read_table
 from tfl.graphio.data.tensors import BINARY_SUFFIXES, Array, format_suffix, looks_like_json, native, parse_tensors, pick
+from tfl.graphio.data.tokenizer import Texts
+from tfl.graphio.data.tokens import Tokens
+from tfl.graphio.data.windows import windows_of
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, suggest
-from tfl.graphio.files import confined_path
+from tfl.graphio.files import confined_path, read_bytes, require_inside
 from tfl.graphio.syntax.classes import Classes
-from tfl.graphio.syntax.train_section import Source, read_source, split_key
+from tfl.graphio.syntax.data_source import Source, read_source, split_key
 from tfl.graphio.text import decode_text, text_pieces
 
-TABLE_SUFFIXES = (".csv", ".tsv")
-Grids = dict[tuple[object, ...], Grid]  # Tables that are split already, by their file and how they were split.
+TABLE_SUFFIXES = (".csv", ".tsv", *RECORD_SUFFIXES)
+Opened = dict[tuple[object, ...], Grid | FileList]  # Tables that are split already, and folders that are listed.
 
 
 def parse_source(text: str, origin: str) -> Source:
-    """A source on the command line: `FILE`, `FILE:KEY` or `{file: FILE, ...}`."""
+    """A source on the command line: `FILE`, `FILE:KEY`, `FOLDER` or `{file: FILE, ...}`."""
     if text.startswith("{"):
         from tfl.graphio.syntax.yaml_reader import read_tree
 
         if tree := read_tree(SourceFile(origin, text)):
             return read_source(tree)
-    return Source(*split_key(text), location=Location(SourceFile(origin, text), 1, 1, len(text)))
+    location = Location(SourceFile(origin, text), 1, 1, len(text))
+    return (
+        Source(folder=text, location=location) if os.path.isdir(text) else Source(*split_key(text), location=location)
+    )
 
 
-def open_source(
-    source: Source,
-    folder: Path,
-    as_text: bool,
-    classes: Classes,
-    roots: Sequence[Path] | None = None,
-    grids: Grids | None = None,
-) -> Array:
-    """The source's values, with examples along the first axis. Text is turned into class numbers unless `as_text`.
+def open_source(source: Source, folder: Path, as_text: bool, classes: Classes) -> Array:
+    """All the source's values at once."""
+    return in_memory(Reader(folder).open(source, Need(as_text, classes)))
 
-    With `roots`, it must lie below one of them, `folder` or the working directory. Sources that share `grids` split a
-    table once.
-    """
-    try:
-        values = _read(source, _path_of(source, folder, roots), as_text, classes, {} if grids is None else grids)
-        if values.dtype.kind in "TUS" and not as_text:
-            values = _numbers_for_text(native(values), source, classes)
-        return _windows(values, source, source.window) if source.window else values
-    except TflError as error:
-        raise error.at(source.location) from None
+
+def companions(source: Source, values: Values) -> dict[str, Values]:
+    """What the source gives to further placeholders, by their names."""
+    if isinstance(values, Tokens):
+        return {name: values.companion(key) for name, key in source.companions.items()}
+    return {name: np.full(values.shape, key == "mask", np.int32) for name, key in source.companions.items()}
 
 
 def read_contents(path: Path) -> dict[str, Array]:
@@ -62,32 +65,181 @@ def read_contents(path: Path) -> dict[str, Array]:
     data = file_contents(path)
     if binary_format(data) in ("npy", "idx"):
         return {Path(path.name.removesuffix(".gz")).stem: native(pick(parse_tensors(data, str(path)), str(path), None))}
-    if format_suffix(path) not in TABLE_SUFFIXES:
-        return {}
     source = Source(str(path))
-    return column_values(read_table(read_grid(text_pieces(bytes(data), str(path)), str(path), source), source))
+    grid = _parse(data, source, str(path), Need()) if format_suffix(path) in TABLE_SUFFIXES else None
+    return column_values(read_table(grid, source)) if isinstance(grid, Grid) else {}
 
 
-def _path_of(source: Source, folder: Path, roots: Sequence[Path] | None) -> str:
-    if source.file == "-":
-        return "-"
-    if roots is None:  # After `NAME=@`, the shell leaves a ~ as it is.
-        return str(folder / (Path.home() / source.file[2:] if source.file.startswith("~/") else source.file))
-    return str(confined_path(source.file, folder, roots))
+class Reader:
+    """Opens sources whose paths are relative to one folder.
 
+    With `roots`, they must lie below one of those, the folder or the working directory. Readers that share `opened`
+    split a table and list a folder once.
+    """
 
-def _read(source: Source, path: str, as_text: bool, classes: Classes, grids: Grids) -> Array:
-    key = (path, source.key, source.window, source.encoding, source.separator, source.quotes)
-    found = grids.get(key) or _parse(source, path)
-    if not isinstance(found, Grid):
+    def __init__(self, folder: Path, roots: Sequence[Path] | None = None, opened: Opened | None = None) -> None:
+        self.folder, self.roots, self.opened = folder, roots, {} if opened is None else opened
+
+    def open(self, source: Source, need: Need, grid: Grid | None = None) -> Values:
+        """The values, with examples along the first axis. `grid` stands in for the source's file."""
+        try:
+            self.read_tokenizer(source)
+            values = self._from_table(read_table(grid, source), need) if grid else self._values(source, need)
+            if isinstance(values, np.ndarray) and values.dtype.kind in "TUS" and not need.as_text:
+                values = _numbers_for_text(native(values), source, need.classes)
+            if not source.window:
+                return values
+            if not isinstance(values, Tokens | np.ndarray):
+                raise TflError(f"window needs a series, and {source} holds files", code="data")
+            return windows_of(values.flat if isinstance(values, Tokens) else values, source, source.window)
+        except TflError as error:
+            raise error.at(source.location) from None
+
+    def read_tokenizer(self, source: Source) -> None:
+        """The file goes into what the source has learnt, so that the model needs it no longer."""
+        if source.tokenizer and "tokenizer" not in source.learnt:
+            path = self.path(source.tokenizer)
+            path = os.path.join(path, "tokenizer.json") if os.path.isdir(path) else path
+            source.learnt["tokenizer"] = decode_text(read_bytes(path), path) or "nothing"
+
+    def as_trained(self, source: Source, trained: Source) -> Source:
+        """`source`, read as `trained` was. Ready numbers, and a table without the same columns, are left alone."""
+        if source.text is not None:
+            return source.following(replace(trained, columns=(), window=None))
+        if not source.file or kind_of(source.file) in ("picture", "sound", "text" if trained.is_tokenized else ""):
+            return source.following(replace(trained, columns=source.columns))
+        if source.file == "-" or source.key or format_suffix(source.file) in (*BINARY_SUFFIXES, ".json"):
+            return source
+        if source.columns:
+            return source.following(trained if source.window else replace(trained, window=None, offset=0, stride=None))
+        if trained.names and format_suffix(source.file) in TABLE_SUFFIXES:
+            try:
+                grid = self._contents(followed := source.following(trained), Need())
+            except TflError:  # It is written in another way, or opening it will explain.
+                return source
+            rows = grid.first_rows() if isinstance(grid, Grid) else []
+            if any(holds_names(row.cells, trained.names) for row in rows):
+                return followed
+        return source.following(Source(**{key: getattr(trained, key) for key in _MEANINGS}))
+
+    def path(self, name: str) -> str:
+        if name == "-":
+            return name
+        if self.roots is None:  # After `NAME=@`, the shell leaves a ~ as it is.
+            return str(self.folder / (Path.home() / name[2:] if name.startswith("~/") else name))
+        return str(confined_path(name, self.folder, self.roots))
+
+    def files(self, name: str) -> FileList:
+        """Those below a folder."""
+        path = self._folder(name)
+        found = self.opened.get((path,))
+        self.opened[path,] = found = found if isinstance(found, FileList) else list_folder(path, self._guard)
         return found
-    grids[key] = found
-    return read_columns(read_table(found, source), as_text, classes)
+
+    def _folder(self, name: str) -> str:
+        path = self.path(name) if self.roots is None else str(self.folder / name.replace("\\", "/"))
+        self._guard(path)
+        return path
+
+    def _guard(self, path: str) -> None:
+        if self.roots is not None:
+            require_inside(path, Path(path), self.folder, self.roots)
+
+    def _values(self, source: Source, need: Need) -> Values:
+        if source.text is not None:
+            return _from_texts([source.text], source, need)
+        if not source.file:
+            files = self.files(source.folder or "")
+            return folder_labels(files, need.classes) if source.labels else _from_files(files, source, need)
+        path = self.path(source.file)
+        if kind_of(path) == "picture":
+            return _from_files(FileList("", [path], "picture"), source, need)
+        if source.is_tokenized and not source.columns and format_suffix(path) not in TABLE_SUFFIXES:
+            text = decode_text(bytes(file_contents(path)), path, source.encoding)
+            is_one_text = source.window or len(need.shape or ()) == 1
+            return _from_texts([text] if is_one_text else list(filter(str.strip, text.split("\n"))), source, need)
+        found = self._contents(source, need)
+        return self._from_table(read_table(found, source), need) if isinstance(found, Grid) else found
+
+    def _contents(self, source: Source, need: Need) -> Array | Grid:
+        path = self.path(source.file)
+        is_bytes = bool(source.window) and not source.columns and format_suffix(path) not in TABLE_SUFFIXES
+        key = (path, source.key, is_bytes, source.encoding, source.separator, source.quotes)
+        if not isinstance(found := self.opened.get(key), Grid):
+            if not isinstance(parsed := _parse(file_contents(path), source, path, need), Grid):
+                return parsed
+            self.opened[key] = found = parsed
+        return found
+
+    def _from_table(self, table: Table, need: Need) -> Values:
+        source = table.source
+        if source.is_tokenized:
+            cells = read_columns(table, Need(as_text=True))
+            if cells.shape[1] > 2:
+                help = "name the column, or the two of a pair, with columns: [...] in the source"
+                raise TflError(
+                    f"{source} has {cells.shape[1]} columns, which are no text or pair", help=help, code="data"
+                )
+            return _from_texts([row[0] if len(row) == 1 else tuple(row) for row in cells.tolist()], source, need)
+        chosen = table.select(source.columns) or range(table.width)
+        kind = next((kind_of(row[chosen[0]]) for row in table.sample if row[chosen[0]]), None)
+        takes_files = kind and any(size != 1 for size in (need.shape or ())[1:]) and not source.window
+        if len(chosen) == 1 and not need.as_text and (takes_files or source.folder is not None):
+            return _from_files(self._named_files(table, kind or "picture"), source, need)
+        return read_columns(table, need)
+
+    def _named_files(self, table: Table, kind: str) -> FileList:
+        """Paths in a table are relative to the source's folder if it has one, and else to the table."""
+        source = table.source
+        folder = os.path.dirname(self.path(source.file)) if source.folder is None else self._folder(source.folder)
+        names = [name.replace("\\", "/") for name in read_columns(table, Need(as_text=True))[:, 0].tolist()]
+        files = FileList(folder, names, kind)
+        for row, name in enumerate(names):
+            if not os.path.isfile(path := files.path(row)):
+                place, problem = table.place(row), f"names {path}, which is no file" if name else "names no file"
+                help = "paths are relative to the table, or to folder: DIR in the source"
+                raise TflError(f"row {place.line} of {table.grid.name} {problem}", place, help, "file")
+            self._guard(path)
+        return files
 
 
-def _parse(source: Source, path: str) -> Array | Grid:
-    data, name = file_contents(path), "standard input" if path == "-" else path
-    suffix = format_suffix(path)
+# The settings that say what cells mean, whichever columns hold them.
+_MEANINGS = (
+    *("fill", "missing", "classes", "unseen", "dates", "date_format", "resize", "size", "rate"),
+    *("tokenizer", "vocabulary", "max_length", "mask", "types", "learnt"),
+)
+
+
+def _from_files(files: FileList, source: Source, need: Need) -> Values:
+    if files.kind == "picture":
+        from tfl.graphio.data.pictures import Pictures
+
+        return Pictures(files, source, need.shape)
+    if files.kind == "sound":
+        return Sounds(files, source, need.shape)
+    paths = map(files.path, range(len(files)))
+    return _from_texts([decode_text(read_bytes(path), path, source.encoding).strip() for path in paths], source, need)
+
+
+def _from_texts(texts: Texts, source: Source, need: Need) -> Values:
+    if not texts:
+        raise TflError(f"{source} is empty", help="export or save it again", code="data")
+    if source.is_tokenized:
+        return Tokens(texts, source, need)
+    if not need.as_text:
+        help = "give the source tokenizer: FILE, or vocabulary: SIZE to learn one"
+        raise TflError(f"{source} holds text, and nothing says how to turn it into numbers", help=help, code="data")
+    return np.array(texts, "T")
+
+
+def _parse(data: Contents, source: Source, path: str, need: Need) -> Array | Grid:
+    name, suffix = "standard input" if path == "-" else path, format_suffix(path)
+    if is_wav(data) or suffix == ".wav":
+        samples = parse_wav(data, name).at_rate(source.rate, name)
+        return shaped(samples, need.shape[1:] if source.window and need.shape else need.shape, name)
+    if suffix in RECORD_SUFFIXES or is_parquet(data):
+        (grid,) = record_grids(data, path, name, source, None)
+        return grid
     is_json = suffix not in TABLE_SUFFIXES and not source.window and looks_like_json(data)
     if binary_format(data) or suffix in (*BINARY_SUFFIXES, ".json") or is_json:
         if source.encoding and not binary_format(data):
@@ -97,7 +249,7 @@ def _parse(source: Source, path: str) -> Array | Grid:
     if source.key is not None:
         help = f"for a table's column, write {{file: {source.file}, columns: [{source.key}]}}"
         raise TflError(f"{name} has no entry called {source.key}", help=help, code="data")
-    if source.window and suffix not in TABLE_SUFFIXES:
+    if source.window and not source.columns and suffix not in TABLE_SUFFIXES:
         return np.frombuffer(data, np.uint8)
     data = bytes(data)  # Lets go of a mapping.
     return read_grid(text_pieces(data, name, source.encoding), name, source)
@@ -122,14 +274,3 @@ def _numbers_for_text(values: Array, source: Source, classes: Classes) -> Array:
         message = f"element {items.index(name)} of {source} is {name!r}, a class that training did not see"
         raise TflError(message, help=suggest(name, number), code="data")
     return np.array([number[name] for name in items], np.int64).reshape(values.shape)
-
-
-def _windows(values: Array, source: Source, window: int) -> Array:
-    if values.ndim == 0 or values.size != len(values):
-        raise TflError(
-            f"window needs a one-dimensional source, and {source} has shape {list(values.shape)}", code="data"
-        )
-    count = (len(values) - source.offset) // window
-    if count <= 0:
-        raise TflError(f"{source} has {len(values)} elements, too few for a window of {window}", code="data")
-    return values.reshape(-1)[source.offset : source.offset + count * window].reshape(count, window)

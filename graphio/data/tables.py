@@ -16,7 +16,7 @@ from tfl.graphio.data.cells import clean, decimal_marks, is_number, number_of
 from tfl.graphio.data.grid import Grid, Row, Texts
 from tfl.graphio.data.headers import find_start, name_key
 from tfl.graphio.diagnostics import Location, TflError, announce, counted, listed, suggest
-from tfl.graphio.syntax.train_section import Source
+from tfl.graphio.syntax.data_source import Source
 
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 _HEADER_HELP = "say header: true or header: false in the source"
@@ -128,6 +128,7 @@ def is_column_number(name: str, width: int) -> bool:
 
 
 def read_table(grid: Grid, source: Source) -> Table:
+    source = grid.settle(source)
     _report_quotes(grid, source)
     sample = [row.cleaned() for row in grid.first_rows()]
     if not sample:

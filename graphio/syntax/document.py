@@ -14,6 +14,7 @@ from tfl.graphio.files import confined_path, read_bytes
 from tfl.graphio.limits import MAX_FILE_BYTES, MAX_NESTING
 from tfl.graphio.syntax import fields
 from tfl.graphio.syntax.classes import Classes, read_classes
+from tfl.graphio.syntax.data_source import Source, read_inputs
 from tfl.graphio.syntax.definitions import Block, Definition, read_block, read_definitions
 from tfl.graphio.syntax.expressions import parse_argument
 from tfl.graphio.syntax.fields import Reference
@@ -22,7 +23,19 @@ from tfl.graphio.syntax.tree import Mapping, Tree
 from tfl.graphio.text import decode_text
 
 FORMAT_VERSION = 1
-TOP_LEVEL_KEYS = ("nodes", "outputs", "blocks", "include", "train", "classes", "seed", "version", "name", "description")
+TOP_LEVEL_KEYS = (
+    "nodes",
+    "outputs",
+    "blocks",
+    "include",
+    "train",
+    "inputs",
+    "classes",
+    "seed",
+    "version",
+    "name",
+    "description",
+)
 
 
 @dataclass(eq=False)
@@ -39,6 +52,7 @@ class Document:
     outputs: tuple[Reference, ...] | None = None
     train: TrainSection | None = None
     classes: dict[str, Classes] = field(default_factory=dict)  # By placeholder.
+    inputs: dict[str, Source] = field(default_factory=dict)  # How each placeholder's data is read.
     replaced: dict[str, str] = field(default_factory=dict)  # What `--set` gave.
     # Faults that left the rest readable. They are reported together with those that checking finds.
     errors: list[Diagnostic] = field(default_factory=list)
@@ -131,6 +145,8 @@ class _Reader:
                 document.train = read_train_section(tree)
             case "classes":
                 document.classes = read_classes(tree)
+            case "inputs":
+                document.inputs = read_inputs(tree)
             case "blocks":
                 _read_blocks(document, fields.mapping(tree, key))
             case "include":

@@ -8,11 +8,12 @@ import keyword
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tfl.graphio.syntax import tree
+from tfl.graphio.syntax.data_source import Source, split_key
 from tfl.graphio.syntax.expressions import (
     KEYWORD_VALUES,
     OPERATORS,
@@ -24,7 +25,7 @@ from tfl.graphio.syntax.expressions import (
     Slice,
     Text,
 )
-from tfl.graphio.syntax.train_section import Source, TrainSection, split_key
+from tfl.graphio.syntax.train_section import TrainSection
 from tfl.graphio.syntax.yaml_reader import is_plain_text
 
 _OPERATOR_OF = {name: operator for operator, name in OPERATORS.items()}
@@ -146,17 +147,24 @@ def moved_path(name: str, old: Path, new: Path) -> str:
     return Path(os.path.relpath(os.path.realpath(old / name), os.path.realpath(new))).as_posix()
 
 
-def _source_data(source: Source, old: Path, new: Path) -> Any:
-    unset = vars(Source("")) | {"location": source.location}
-    given: dict[str, Any] = {
-        key: list(value) if isinstance(value, tuple) else value
-        for key, value in vars(source).items()
-        if value != unset[key]
+def with_paths_moved(source: Mapping[str, Any], moved: Callable[[str], str]) -> dict[str, Any]:
+    return {
+        key: moved(str(value)) if key in ("file", "folder", "tokenizer") else value for key, value in source.items()
     }
-    given["file"] = moved_path(source.file, old, new)
+
+
+def inputs_data(inputs: Mapping[str, Source], old: Path, new: Path) -> dict[str, Any]:
+    return {
+        name: with_paths_moved(source.settings(), lambda path: moved_path(path, old, new))
+        for name, source in inputs.items()
+    }
+
+
+def _source_data(source: Source, old: Path, new: Path) -> Any:
+    given = with_paths_moved(source.given(), lambda name: moved_path(name, old, new))
     return (
         ":".join(given.values())
-        if given.keys() <= {"file", "key"} and split_key(":".join(given.values()))[1] == source.key
+        if given and given.keys() <= {"file", "key"} and split_key(":".join(given.values()))[1] == source.key
         else given
     )
 

@@ -2,55 +2,23 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from tfl.graphio.diagnostics import Location, TflError
 from tfl.graphio.syntax import fields
+from tfl.graphio.syntax.data_source import Source, read_source
 from tfl.graphio.syntax.definitions import read_expression
 from tfl.graphio.syntax.expressions import Expression
 from tfl.graphio.syntax.fields import Reference
 from tfl.graphio.syntax.tree import Mapping, Scalar, Tree
-from tfl.graphio.text import is_encoding
 
 PHASE_KEYS = ("loss", "variables", "optimizer")
 TRAIN_KEYS = (
     *PHASE_KEYS,
     *("metrics", "freeze", "phases", "data", "validation", "batch_size", "epochs", "steps", "shuffle", "summaries"),
 )
-_COLUMN_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 DEFAULT_OPTIMIZER = "sgd"
 DEFAULT_BATCH_SIZE = 32
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where a placeholder's values come from."""
-
-    file: str
-    key: str | None = None
-    columns: tuple[str | int, ...] = ()  # Text in quotes stays text, even if it is digits.
-    header: bool | None = None
-    fill: str | None = None
-    window: int | None = None
-    offset: int = 0
-    decimal: str | None = None
-    missing: tuple[str, ...] | None = None
-    encoding: str | None = None
-    separator: str | None = None
-    quotes: bool | None = None
-    tidy: bool | None = None
-    location: Location | None = None
-
-    @property
-    def names(self) -> list[str]:
-        """The columns that only a header can name."""
-        return [name for name in self.columns if isinstance(name, str) and not name.isdecimal()]
-
-    def __str__(self) -> str:
-        return self.file if self.key is None else f"{self.file}:{self.key}"
 
 
 @dataclass
@@ -134,60 +102,3 @@ def _read_phase(phase: Mapping, default_optimizer: Tree | None) -> Phase:
 
 def _read_sources(tree: Tree, what: str) -> dict[str, Source]:
     return {name: read_source(value) for name, value in fields.mapping(tree, what).entries.items()}
-
-
-def read_source(tree: Tree) -> Source:
-    if not isinstance(tree, Mapping):
-        return Source(*split_key(fields.text(tree, "a data source")), location=tree.location)
-    entries = fields.mapping(tree, "a data source", SOURCE_KEYS).entries
-    if "file" not in entries:
-        raise TflError("a data source needs a file", tree.location, "write {file: table.csv, columns: [a]}", "format")
-    if "offset" in entries and "window" not in entries:
-        raise TflError("offset shifts windows, and there is no window", tree.keys["offset"], "add window", "format")
-    file, key = split_key(fields.text(entries["file"], "file"))
-    given = {name: read(entries[name], name) for name, read in _SOURCE_FIELDS.items() if name in entries}
-    return Source(file, **{"key": key, **given}, location=tree.location)
-
-
-def _columns(tree: Tree, what: str) -> tuple[str | int, ...]:
-    names = [reference.name for reference in fields.references(tree, what)]
-    are_bare = [isinstance(item, Scalar) and not item.quoted for item in fields.items(tree)]
-    return tuple(
-        int(name) if is_bare and _COLUMN_NUMBER.fullmatch(name) else name
-        for name, is_bare in zip(names, are_bare, strict=True)
-    )
-
-
-def _text_that(is_right: Callable[[str], bool], expected: str) -> Callable[[Tree, str], str]:
-    def read(tree: Tree, what: str) -> str:
-        if not is_right(text := fields.text(tree, what)):
-            raise fields.wrong_value(tree, what, expected)
-        return text
-
-    return read
-
-
-_SOURCE_FIELDS: dict[str, Callable[[Tree, str], Any]] = {
-    "key": fields.text,
-    "columns": _columns,
-    "window": lambda tree, what: fields.integer(tree, what, 1),
-    "offset": lambda tree, what: fields.integer(tree, what, 0),
-    "header": fields.boolean,
-    "fill": fields.text,
-    "decimal": _text_that(lambda text: text in (".", ","), "'.' or ','"),
-    "missing": lambda tree, what: tuple(word.name for word in fields.references(tree, what)),
-    "encoding": _text_that(is_encoding, "the name of an encoding, such as cp1251 or shift_jis"),
-    "separator": _text_that(
-        lambda text: text == "\t" or (len(text) == 1 and text.isprintable() and text not in '"\\'),
-        'one character, such as ";" or "\\t"',
-    ),
-    "quotes": fields.boolean,
-    "tidy": fields.boolean,
-}
-SOURCE_KEYS = ("file", *_SOURCE_FIELDS)
-
-
-def split_key(text: str) -> tuple[str, str | None]:
-    """Splits `FILE:KEY`, leaving alone the colons of drive letters and of keys such as `parts:1`."""
-    match = re.fullmatch(r"(.+?\.(?:npz|safetensors|json|csv|tsv)(?:\.gz)?):(.+)", text, re.IGNORECASE)
-    return (match[1], match[2]) if match else (text, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from tfl.graphio.diagnostics import Location
 
@@ -29,3 +30,13 @@ class Mapping:
 
 
 Tree = Scalar | Sequence | Mapping
+
+
+def tree_of(value: Any, location: Location) -> Tree:
+    """For data that is parsed already."""
+    if isinstance(value, dict):
+        entries = {key: tree_of(item, location) for key, item in value.items()}
+        return Mapping(entries, dict.fromkeys(value, location), location)
+    if isinstance(value, list):
+        return Sequence([tree_of(item, location) for item in value], location)
+    return Scalar(value, str(value), location, quoted=isinstance(value, str))

@@ -19,7 +19,7 @@ DATA = "--data --validation --data-dir"
 FLAGS = {
     "validate": f"{GRAPH} {DATA} --strict --format --train --restore --restore-skip",
     "run": f"{SESSION} {SPREAD} --feed --fetch --dim --training --steps -o --output --batch-size --carry --until "
-    "--session --save --check-numerics --trace --raw",
+    "--session --save --check-numerics --trace --raw --sample-rate --text --decode --tokenizer",
     "train": f"{SESSION} {SPREAD} {DATA} --out --steps --epochs --batch-size --learning-rate --checkpoint-every "
     "--keep --resume",
     "eval": f"{SESSION} {SPREAD} {DATA} --batch-size --training",

@@ -9,8 +9,9 @@ import yaml
 
 from support import ROOT, SAMPLES, tfl_process
 from tfl.cli.main import COMMANDS
+from tfl.graphio.syntax.data_source import SOURCE_KEYS
 from tfl.graphio.syntax.document import TOP_LEVEL_KEYS
-from tfl.graphio.syntax.train_section import SOURCE_KEYS, TRAIN_KEYS
+from tfl.graphio.syntax.train_section import TRAIN_KEYS
 
 DIGITS = SAMPLES / "digits.yaml"
 

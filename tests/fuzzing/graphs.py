@@ -17,8 +17,9 @@ from support.op_table import ROWS
 from tfl.engine.graph.scopes import shipped_blocks
 from tfl.engine.ops.arguments import WORDS
 from tfl.engine.ops.registry import OPS, public_ops
+from tfl.graphio.syntax.data_source import SOURCE_KEYS
 from tfl.graphio.syntax.document import TOP_LEVEL_KEYS
-from tfl.graphio.syntax.train_section import SOURCE_KEYS, TRAIN_KEYS
+from tfl.graphio.syntax.train_section import TRAIN_KEYS
 
 FIXTURES = ROOT / "tests/fixtures/version-1"
 _ATOMS = [

@@ -170,4 +170,4 @@ def test_any_file_name_will_do_and_no_copy_stays(folder, monkeypatch):
 
 def test_duckdb_fetches_no_extension():
     settings = "current_setting('autoinstall_known_extensions'), current_setting('autoload_known_extensions')"
-    assert grid._connection().execute(f"SELECT {settings}").fetchall() == [(False, False)]
+    assert grid.connection().execute(f"SELECT {settings}").fetchall() == [(False, False)]

@@ -1,0 +1,59 @@
+"""Examples that are made a batch at a time, and what a placeholder asks of its source."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tfl.graphio.data.tensors import Array
+from tfl.graphio.syntax.classes import Classes
+
+
+class Examples(ABC):
+    """Pictures, sounds or tokens, which are too many to hold or unequal in size."""
+
+    shape: tuple[int, ...]  # If they are ragged, that of some.
+    dtype: np.dtype[Any]
+    is_ragged = False  # Whether the shape of an example depends on the batch.
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @abstractmethod
+    def __getitem__(self, rows: Array) -> Array:
+        """A batch."""
+
+    @abstractmethod
+    def checksum(self) -> int:
+        """It changes when the data does, and is quick."""
+
+
+Values = Array | Examples
+
+
+def in_memory(values: Values) -> Array:
+    return values[np.arange(len(values))] if isinstance(values, Examples) else values
+
+
+def all_rows(count: int) -> Array | slice:
+    return slice(None)
+
+
+@dataclass
+class Need:
+    """What a placeholder asks of its source."""
+
+    as_text: bool = False
+    classes: Classes = field(default_factory=dict)  # A list that is missing is added.
+    shape: tuple[int | None, ...] | None = None  # The placeholder's, with None for an open size.
+    # Of so many rows, those that are trained on. Nothing may be learnt from the others.
+    training_rows: Callable[[int], Array | slice] = all_rows
+    is_settled: bool = False  # The model is trained, so a column with no class list holds numbers.
