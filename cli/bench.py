@@ -59,7 +59,7 @@ _PROFILE_ROWS = 25
     show_default=True,
     help="How much slower is allowed.",
 )
-@shared_options("devices", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
+@shared_options("devices", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", "quantize", *SESSION)
 @on_workers
 def bench_command(
     file: str,

@@ -27,7 +27,9 @@ from tfl.graphio.files import atomic_file, require_writable, write_text
 @click.option("-o", "--output", metavar="FILE.c", type=PATH, required=True, help="The header goes beside it.")
 @click.option("--main", "with_main", is_flag=True, help="Add a program, run as ./model IN.npy... OUT.npy...")
 @click.option("--input", "further", metavar="NAME", multiple=True, help="Make this node an input too. Repeatable.")
-@shared_options("target", "threads", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", "seed", "no-optimize")
+@shared_options(
+    "target", "threads", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", "quantize", "seed", "no-optimize"
+)
 def compile_command(
     file: str, output: Path, with_main: bool, further: tuple[str, ...], target: str, **options: Any
 ) -> None:

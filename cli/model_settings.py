@@ -29,6 +29,7 @@ class ModelSettings:
     restore_skip: Sequence[str] = ()
     seed: int | None = None
     no_optimize: bool = False
+    quantize: str | None = None
 
     def checkpoint(self) -> Checkpoint | None:
         return self._checkpoint
@@ -90,6 +91,7 @@ class ModelSettings:
         world = current_world() if replicas.size == 1 else ALONE
         machine = Machine("numpy" if self.device_list else device or self.device, world, replicas)
         session = Session(graph, machine, self.seed, not self.no_optimize)
+        session.quantize = self.quantize
         if self.device_list:
             from tfl.devices.topology import open_topology
             from tfl.engine.placement.placer import Placer

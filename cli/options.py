@@ -117,6 +117,11 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
     "seed": click.option("--seed", metavar="N", type=click.IntRange(0, 2**63 - 1), help="Override the file's seed."),
     "training": click.option("--training", is_flag=True, help="Make training() true."),
     "no-optimize": click.option("--no-optimize", is_flag=True, help="Run the graph as written."),
+    "quantize": click.option(
+        "--quantize",
+        type=click.Choice(["int8", "int4", "bfloat16", "float16"]),
+        help="Store the large weights that the step does not write in this format.",
+    ),
     "verbose": click.option(
         "-v", "--verbose", is_flag=True, help="Say which device runs the step, and what falls back to numpy."
     ),

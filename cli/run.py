@@ -58,7 +58,7 @@ _RAW_BLOCK = 2**14  # How many values --raw turns into text at a time.
 @click.option("--check-numerics", is_flag=True, help="Stop at the first node that makes a NaN or an infinity.")
 @click.option("--trace", metavar="FILE", help="Write a Chrome trace of the kernels.")
 @click.option("--raw", is_flag=True, help="Print bare values, for the shell.")
-@shared_options("device", "devices", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
+@shared_options("device", "devices", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", "quantize", *SESSION)
 @on_workers
 def run_command(
     file: str,

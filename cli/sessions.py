@@ -12,10 +12,12 @@ import numpy as np
 
 from tfl.cli.model_settings import ModelSettings
 from tfl.cli.plugins import load_installed
+from tfl.engine.program.storage_formats import FORMATS
 from tfl.engine.runtime.openings import Opening
 from tfl.engine.runtime.snapshots import class_lists, saved_session
 from tfl.engine.runtime.step_program import Mode
 from tfl.graphio.data.checkpoints import write_checkpoint
+from tfl.graphio.diagnostics import TflError, listed
 
 
 class Session:
@@ -69,8 +71,11 @@ def load(
     seed: int | None = None,
     set: Mapping[str, object] | None = None,
     roots: Sequence[str | PathLike[str]] = (),
+    quantize: str | None = None,
 ) -> Session:
     """Reads and checks a graph or model file. The keywords are the command line's options."""
+    if quantize is not None and quantize not in FORMATS:
+        raise TflError(f"quantize must be {listed(FORMATS, 'or')}, and is {quantize}", code="argument")
     load_installed()
     settings = ModelSettings(
         device=device,
@@ -79,5 +84,6 @@ def load(
         seed=seed,
         replacements={name: str(value) for name, value in (set or {}).items()},
         roots=[Path(root) for root in roots],
+        quantize=quantize,
     )
     return Session(fspath(path), settings)

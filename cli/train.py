@@ -169,7 +169,7 @@ def _print_summary(summary: dict[str, Any]) -> None:
 @click.command("eval")
 @click.argument("file")
 @click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
-@shared_options(*RESTORING, *DATA, "device", "devices", *GRAPH, "training", *SESSION)
+@shared_options(*RESTORING, *DATA, "device", "devices", *GRAPH, "training", "quantize", *SESSION)
 @on_workers
 def eval_command(file: str, batch_size: int | None, **options: Any) -> None:
     """Average the loss and metrics over the validation data, or over --data.

@@ -24,6 +24,8 @@ _LEAST_SECONDS, _READ_BYTES_A_SECOND = 0.2, 1e9
 class TraceCache(Traces):
     """A key's entry lists its steps' names and the feeds that each holds for, so that only one step is read."""
 
+    keeps_any = True
+
     def __init__(self, graph: Graph, token: str) -> None:
         self.graph, self.token = graph, token
 

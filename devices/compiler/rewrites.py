@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tfl.devices.compiler.loops.index import is_long
-from tfl.devices.compiler.loops.storage import VIEWS, is_padded_input
+from tfl.devices.compiler.loops.storage import behind_views, is_padded_input
 from tfl.devices.compiler.target import Target
 from tfl.engine.program import primitives as p
 from tfl.engine.program.convolution import expand_convolution
@@ -108,8 +108,10 @@ def _dot_in_parts(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
             else p.dot(a, b, left, right, result)
         )
     last = [label for label, size in zip(result, instr.output.shape, strict=True) if is_long(size)][-1]
-    if last in left and last in right and _is_window_on_padded_input(a):  # A depthwise convolution.
+    if last in left and last in right and is_padded_input(behind_views(a)):  # A depthwise convolution.
         return _dot_as_reduction(a, b, instr, target)
+    if "decode" in (behind_views(a).prim, behind_views(b).prim):  # Its inner axis has an order of its own.
+        return p.dot(a, b, left, right, result)
     terms, results = typical(terms), typical(results)
     inner = [(label, size) for label, size in inner if not is_open(size)]
     # On a CPU, four parts cost little, and more only if each is long. A GPU wants enough results to fill it.
@@ -131,12 +133,6 @@ def _dot_in_parts(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
         )
     (a, left), (b, right) = operands
     return p.total(p.dot(a, b, left, right, (part, *result)), [0])
-
-
-def _is_window_on_padded_input(x: Tensor) -> bool:
-    while x.producer and x.prim in VIEWS:
-        x = x.producer.inputs[0]
-    return is_padded_input(x)
 
 
 def _dot_as_reduction(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:

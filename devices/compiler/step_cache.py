@@ -44,7 +44,16 @@ class StepCache:
         """`settings` is whatever else decides the result, and has a `repr` that says it all."""
         self.key, stored = "", None
         if len(program.instrs) >= _LEAST_INSTRUCTIONS:
-            self.key = repr((code_version(), settings, *map(list, lifetimes), *_described(program)))
+            self.key = repr(
+                (
+                    code_version(),
+                    settings,
+                    list(lifetimes.resident),
+                    list(lifetimes.steady),
+                    lifetimes.as_written,
+                    *_described(program),
+                )
+            )
             stored = recall("step", self.key)
         # Only tfl writes this folder, and it holds machine code anyway. Users' files are never unpickled.
         self.variants: list[tuple[Assumptions, Compiled]] = pickle.loads(stored) if stored else []

@@ -14,8 +14,8 @@ from tfl.graphio.data.floats import is_half
 from tfl.graphio.diagnostics import TflError, listed
 
 _PRIMITIVES = frozenset({
-    *ELEMENTWISE, *VIEWS, *CONVOLUTIONS, "constant", "iota", "size", "pad", "concat", "take", "scatter", "overlap_add",
-    "reduce", "cumsum", "dot", "scan", "while", "cond",
+    *ELEMENTWISE, *VIEWS, *CONVOLUTIONS, "constant", "iota", "size", "pad", "concat", "take", "decode", "scatter",
+    "overlap_add", "reduce", "cumsum", "dot", "scan", "while", "cond",
 })  # fmt: skip
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from tfl.devices.compiler.memory import CACHE_LINE
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
-from tfl.engine.runtime.device import Resident
+from tfl.engine.runtime.device import Resident, Stored
+from tfl.graphio.data.file_bytes import page_out
 
 # Sizes whose memory malloc would not give back to the system, once initial values have been replaced.
 _KEPT_BY_MALLOC = range(2**15, 2**22)
@@ -69,8 +70,8 @@ class HostArray(Resident):
         self.dtype, self.shape, self.block, self.address = dtype, shape, block, block.address + offset
 
     @classmethod
-    def of(cls, array: Array) -> HostArray:
-        if array.flags.c_contiguous and array.flags.aligned and not array.flags.writeable:
+    def of(cls, array: Array, must_copy: bool = False) -> HostArray:
+        if array.flags.c_contiguous and array.flags.aligned and not array.flags.writeable and not must_copy:
             return cls(array.dtype, array.shape, Block(array.reshape(-1).view(np.uint8), []))
         kept = cls(array.dtype, array.shape, Blocks(array.nbytes).take())
         kept._view()[...] = array
@@ -81,13 +82,13 @@ class HostArray(Resident):
 
     def page_out(self) -> None:
         """If it is mapped from a file, gives back its memory until it is read again."""
-        owner: object = self.block.memory
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        if isinstance(owner, memoryview) and owner.readonly and isinstance(mapping := owner.obj, mmap.mmap):
-            offset = self.address - address_of(np.frombuffer(mapping, np.uint8))
-            if hasattr(mmap, "MADV_DONTNEED") and len(self.block.memory) >= mmap.PAGESIZE:
-                mapping.madvise(mmap.MADV_DONTNEED, offset - offset % mmap.PAGESIZE, len(self.block.memory))
+        page_out(self._view())
+
+    def patched(self, indices: Array, rows: Array, in_place: bool) -> Stored:
+        if not in_place or not self.block.memory.flags.writeable:
+            return HostArray.of(self._view(), must_copy=True).patched(indices, rows, in_place=True)
+        self._view().reshape(-1, rows.shape[1])[indices] = rows
+        return self
 
     def to_host(self) -> Array:
         return self._view().copy()

@@ -11,6 +11,7 @@ import numpy as np
 from tfl.engine.program.dtypes import STRING, Array, misfit
 from tfl.engine.program.ir import Instr
 from tfl.engine.program.reference import Kernel
+from tfl.engine.program.storage_formats import decode
 from tfl.graphio.data.floats import is_float
 
 
@@ -77,6 +78,7 @@ HOST_KERNELS: dict[str, Kernel] = {
     "qr": _decomposition(_qr),
     "svd": _decomposition(_svd, needs_finite=True),
     "eigh": _decomposition(lambda instr, matrix: np.linalg.eigh(matrix), needs_finite=True),
+    "decode": lambda instr, words: decode(words, instr.attrs["format"], instr.output.shape),
     "format": _format,
     "parse": _parse,
     "string_length": lambda instr, x: _each(

@@ -17,7 +17,7 @@ from tfl.devices.compiler.target import Target
 from tfl.devices.cores import configure_pocl, thread_count
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
-from tfl.engine.runtime.device import Resident
+from tfl.engine.runtime.device import Resident, Stored
 from tfl.graphio.diagnostics import TflError
 
 # These are read when the libraries load. pyopencl's own caches would be outside ours, and take locks.
@@ -178,6 +178,14 @@ class Driver:
         return program
 
 
+_PATCH = """
+kernel void patch(global uchar *whole, global const long *indices, global const uchar *rows) {
+  const size_t byte = get_global_id(0), row = get_global_id(1), width = get_global_size(0);
+  whole[indices[row] * width + byte] = rows[row * width + byte];
+}
+"""
+
+
 def _bytes_of(array: Array) -> Array:
     """Python's buffers have no format for bfloat16."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -202,3 +210,14 @@ class DeviceArray(Resident):
         array = np.empty(self.shape, self.dtype)
         self.driver.read(self.buffer, array)
         return array
+
+    def patched(self, indices: Array, rows: Array, in_place: bool) -> Stored:
+        if not in_place or not rows.size:
+            return super().patched(indices, rows, in_place) if rows.size else self
+        places, last = np.unique(indices[::-1], return_index=True)  # Work-items must not race for a row.
+        driver, rows = self.driver, rows[::-1][last]
+        given = [driver.upload(array) for array in (places, rows)]
+        kernel = cl.Kernel(driver.build(_PATCH), "patch")
+        kernel.set_args(self.buffer, *(array.buffer for array in given))
+        cl.enqueue_nd_range_kernel(driver.queue, kernel, (rows[0].nbytes, len(rows)), None).wait()
+        return self

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tfl.engine.ops.arguments import CONVERTERS, to_tensor
 from tfl.engine.ops.step import Variable, current_step
 from tfl.engine.program import primitives as p
+from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import FLOAT32, FLOAT64, INT64, NUMBERS, DType
 from tfl.engine.program.elementwise import (
     cast,
@@ -26,6 +27,8 @@ from tfl.engine.program.elementwise import (
 )
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Origin, Tensor, on_behalf_of
+from tfl.engine.program.open_sizes import typical
+from tfl.engine.program.row_updates import Rows, as_update, combined, replaced, rows_of_gradient
 from tfl.engine.program.static_values import constant_value
 from tfl.graphio.data.floats import is_float, is_half
 from tfl.graphio.diagnostics import suggest
@@ -41,6 +44,7 @@ class Update:
         self.dtype = FLOAT32 if is_half(variable.start.dtype) else variable.start.dtype
         self.count = cast(count, self.dtype)  # 1 in the first update.
         self.writes: dict[Variable, Tensor] = {}
+        self.indices: Tensor | None = None  # If the rule sees only these rows.
 
     def __getitem__(self, setting: str) -> Tensor:
         return cast(self.settings[setting], self.dtype)
@@ -61,8 +65,18 @@ class Update:
         shape = self.variable.start.shape
         start = p.broadcast(initial, shape) if initial else p.full(shape, 0, self.dtype)
         state = current_step().slot(f"{self.prefix}/{slot}/{self.variable.name}", start)
-        self.writes[state] = rule(current_step().read(state))
-        return self.writes[state]
+        self.write(state, value := rule(self.read(state)))
+        return value
+
+    def read(self, variable: Variable) -> Tensor:
+        whole = current_step().read(variable)
+        return p.take(whole, self.indices) if self.indices else whole
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        if self.indices:
+            whole, rows = current_step().read(variable), Rows(self.indices, value)
+            value = as_update(replaced(whole, rows), whole, rows)
+        self.writes[variable] = value
 
 
 def _sgd(u: Update, g: Tensor) -> Tensor:
@@ -107,7 +121,7 @@ class Optimizer(NamedTuple):
 _CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 _SHARED = {"learning_rate": 0.001, "weight_decay": None, **dict.fromkeys(_CLIPPING)}
 _SGD = {**_SHARED, "learning_rate": 0.01, "momentum": 0.0, "nesterov": False}
-_ADAM = {**_SHARED, "beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7, "amsgrad": False}
+_ADAM = {**_SHARED, "beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7, "amsgrad": False, "lazy": False}
 OPTIMIZERS = {
     "sgd": Optimizer(_sgd, _SGD),
     "momentum": Optimizer(_sgd, {**_SGD, "momentum": 0.9}),
@@ -116,6 +130,7 @@ OPTIMIZERS = {
     "adam": Optimizer(_adam, _ADAM),
     "adamw": Optimizer(_adam, {**_ADAM, "weight_decay": 0.004}),
 }
+_FEW_ROWS = 4  # Where more than one row in so many is looked up, a pass over the whole table is quicker.
 _BELOW_ONE = ("beta_1", "beta_2")
 
 
@@ -166,20 +181,37 @@ def apply_gradients(name: str, settings: Mapping[str, Any], gradients: Mapping[V
     """Writes one update. The optimizer's state is kept in variables under the node's name."""
     step = current_step()
     require(not (step.replicas and step.iterations), "cannot run inside a loop when a batch is shared among workers")
+    require(not (step.replicas and settings.get("lazy")), "cannot be lazy when a batch is shared among workers")
     prefix, zero = step.node.name, cast(literal(0), INT64)
     counter = step.slot(f"{prefix}/iterations", zero)
     writes = {counter: step.read(counter) + 1}
     updates = [Update(settings, writes[counter], variable, prefix) for variable in gradients]
     widened = [cast(g, u.dtype) for g, u in zip(gradients.values(), updates, strict=True)]
     widened = step.replicas.means(widened) if step.replicas else widened
+    holders: dict[Update, Tensor] = {}
+    for i, u in enumerate(updates):
+        if rows := _rows_to_update(name, u, widened[i]):
+            with on_behalf_of(_part_for(step.node, u.variable)):
+                u.indices, (widened[i], holders[u]) = rows.indices, combined(rows, u.variable.start.shape[0], "add")
     for u, g in zip(updates, _clipped(widened, settings), strict=True):
         with on_behalf_of(_part_for(step.node, u.variable)):
-            value = cast(step.read(u.variable), u.dtype)
+            value, g = cast(u.read(u.variable), u.dtype), p.take(g, holders[u]) if u in holders else g
             if u.is_on("weight_decay"):
                 value = value - value * (u["weight_decay"] * u["learning_rate"])
-            writes[u.variable] = cast(value - OPTIMIZERS[name].rule(u, g), u.variable.start.dtype)
+            u.write(u.variable, cast(value - OPTIMIZERS[name].rule(u, g), u.variable.start.dtype))
         writes |= u.writes
     step.write(writes)
+
+
+def _rows_to_update(name: str, u: Update, gradient: Tensor) -> Rows | None:
+    """The rows that were looked up, where a gradient of 0 leaves the others as they are, or `lazy` says to."""
+    is_lazy = u.settings.get("lazy")
+    leaves_others = (name == "adagrad" or (name == "sgd" and not u.is_on("momentum"))) and not u.is_on("weight_decay")
+    rows = rows_of_gradient(gradient) if (is_lazy or leaves_others) and gradient.size != 0 else None
+    if rows is None or is_lazy:
+        return rows
+    is_few = not is_symbolic(rows.indices.size) and _FEW_ROWS * typical(rows.indices.size) <= gradient.shape[0]
+    return rows if is_few else None
 
 
 def _part_for(node: Origin, variable: Variable) -> Origin:

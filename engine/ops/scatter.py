@@ -7,12 +7,14 @@ import math
 from tfl.engine.ops.arguments import Combiner
 from tfl.engine.ops.indexing import as_indices, flat_rows, joined, rows_to_update
 from tfl.engine.ops.registry import op
+from tfl.engine.ops.step import current_step
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import is_negative, shapes_differ
 from tfl.engine.program.dtypes import ANYTHING, NUMBERS
-from tfl.engine.program.elementwise import elementwise, same_type, select, settle_together
+from tfl.engine.program.elementwise import elementwise, same_type, settle_together
 from tfl.engine.program.errors import normalize_axis, require
 from tfl.engine.program.ir import Tensor
+from tfl.engine.program.row_updates import as_update, combined, listed_rows, replaced, updates_behind
 
 FAMILY = "Shapes"
 
@@ -21,11 +23,17 @@ def _updated(tensor: Tensor, depth: int, rows: Tensor, updates: Tensor, kind: st
     """`rows` count along the first `depth` axes, joined."""
     x, updates = settle_together(same_type(tensor, updates, family=ANYTHING if kind == "replace" else NUMBERS))
     x = joined(x, depth)
-    if kind != "replace":
-        return p.reshape(elementwise(kind, x, p.scatter(updates, rows, x.shape[0], kind)), tensor.shape)
-    last = p.scatter(p.reshape(p.iota(rows.size), rows.shape), rows, x.shape[0], "maximum")
-    is_hit = p.reshape(last >= 0, (x.shape[0], *[1] * (x.rank - 1)))
-    return p.reshape(select(is_hit, p.take(joined(updates, rows.rank), last), x), tensor.shape)
+    changes = listed_rows(rows, updates)
+    if kind == "replace":
+        result = replaced(x, changes)
+    else:
+        result = elementwise(kind, x, p.scatter(updates, rows, x.shape[0], kind))
+    if current_step().is_start(updates_behind(x)[0]) and not current_step().types_only:
+        if kind != "replace":
+            totals = p.take(*combined(changes, x.shape[0], kind))
+            changes = changes._replace(values=elementwise(kind, p.take(x, changes.indices), totals))
+        result = as_update(result, x, changes)
+    return p.reshape(result, tensor.shape)
 
 
 def _tensor_scatter(name: str, kind: str, doc: str) -> None:

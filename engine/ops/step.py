@@ -100,6 +100,10 @@ class Step:
         """An optimizer's state. It is declared once, however often a loop's body is traced."""
         return self.variables.get(name) or self.declare(name, initial, initial)
 
+    def is_start(self, x: Tensor) -> bool:
+        """Whether it is a variable's value when the step begins."""
+        return x.producer is None and any(variable.start is x for variable in self.variables.values())
+
     def read(self, variable: Variable) -> Tensor:
         return self.seen[variable].value if variable in self.seen else variable.start
 

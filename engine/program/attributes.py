@@ -50,6 +50,10 @@ class Windows(Along):
     dilation: int
 
 
+class Decode(TypedDict):
+    format: str  # A row of the table in `storage_formats.py`.
+
+
 class Scatter(TypedDict):
     kind: Combining
 

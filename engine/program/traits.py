@@ -106,6 +106,7 @@ PRIMITIVES = {
     **_rows("pad", Kind.COPY, a.Pad),
     **_rows("concat", Kind.COPY, a.Along),
     **_rows("take", Kind.COPY),
+    **_rows("decode", Kind.COPY, a.Decode),
     **_rows("reduce", Kind.ALONG_AXES, a.Reduce),
     **_rows("scatter", Kind.ALONG_AXES, a.Scatter),
     **_rows("overlap_add", Kind.ALONG_AXES, a.Windows),

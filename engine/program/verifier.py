@@ -92,7 +92,7 @@ def _has_right_types(instr: Instr) -> bool:
         return dtypes[0] == result and dtypes[1].kind in "iu"
     if prim.is_marker:
         return dtypes[0] == result
-    changes_type = prim in ("cast", "argsort") or prim.kind in (Kind.CONTROL, Kind.CALL)
+    changes_type = prim in ("cast", "argsort", "decode") or prim.kind in (Kind.CONTROL, Kind.CALL)
     return changes_type or set(dtypes) <= {result}
 
 

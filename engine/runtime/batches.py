@@ -67,7 +67,7 @@ def _written(session: Session, fetches: Sequence[Ref], feeds: Mapping[Ref, Array
     signature = session.prepare(fetches, feeds, mode).signature
     if signature.interlude:  # Only its last stage would tell.
         return [variable.name for variable in sketch(session.graph, fetches, feeds, mode).tracer.step.latest]
-    return [slot.name for slot in signature.written]
+    return [*(slot.name for slot in signature.written), *signature.patched]
 
 
 def _batch_axis(ref: Ref, batch: Any) -> int:

@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.program.ir import Instr, Program
@@ -14,13 +16,19 @@ from tfl.engine.program.world import ALONE, World
 
 
 class Resident:
-    """A tensor that stays in a device's memory between steps. It never changes."""
+    """A tensor that stays in a device's memory between steps. It never changes while anything else holds it."""
 
     dtype: DType
     shape: Shape
 
     def to_host(self) -> Array:
         raise NotImplementedError  # Not an ABC, whose isinstance is slow enough to show in a small step.
+
+    def patched(self, indices: Array, rows: Array, in_place: bool) -> Stored:
+        """With `rows` in place of those at `indices`, when it is seen as a matrix of their width."""
+        array = np.array(self.to_host(), order="C")
+        array.reshape(-1, rows.shape[1])[indices] = rows
+        return array
 
 
 class Remote(Resident):
@@ -55,6 +63,7 @@ class Lifetimes(NamedTuple):
 
     resident: Collection[int] = ()  # Outputs that may stay on the device. The others come back as arrays.
     steady: Collection[int] = ()  # Inputs that seldom change, and that are unchanged if they are the same object.
+    as_written: bool = False  # It may not take another algorithm, such as Winograd's, for the same mathematics.
 
 
 class Executable(ABC):

@@ -31,10 +31,12 @@ class Variables(NamedTuple):
     read: Mapping[int, Origin | None] = {}
     written: Mapping[int, Origin | None] = {}
     steady: Sequence[int] = ()  # The inputs that are read and not written.
+    as_written: bool = False
 
     @property
     def lifetimes(self) -> Lifetimes:
-        return Lifetimes(range(min(self.written), max(self.written) + 1) if self.written else (), self.steady)
+        resident = range(min(self.written), max(self.written) + 1) if self.written else ()
+        return Lifetimes(resident, self.steady, self.as_written)
 
 
 class Placement:
@@ -159,7 +161,8 @@ class Plan:
         for part, inputs, outputs in zip(parts, needs, gives, strict=True):
             if (lane := lanes[part[0]]).rank == world.rank:
                 stays = [i for i, t in enumerate(outputs) if wanted[t].keys() <= {lane[:2], (lane.rank, _ANY)}]
-                lifetimes = Lifetimes(stays, [i for i, tensor in enumerate(inputs) if tensor in steady])
+                unchanging = [i for i, tensor in enumerate(inputs) if tensor in steady]
+                lifetimes = Lifetimes(stays, unchanging, self.variables.as_written)
                 self.segments.append(_compiled(self._devices[lane.device], Program(inputs, outputs), lifetimes))
         if sources:
             self.segments.insert(0, _compiled(self.placement.devices.host, Program([], sources), Lifetimes()))

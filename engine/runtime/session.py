@@ -20,9 +20,11 @@ from tfl.engine.program.open_sizes import assuming, current_assumptions
 from tfl.engine.program.simplify import simplify
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Choice, Device, Devices, Job, Remote, Resident, Stored, Timing, to_host
+from tfl.engine.runtime.encoded_weights import EncodedWeights
 from tfl.engine.runtime.feeds import conform, feed_target
 from tfl.engine.runtime.openings import Opening, Openings
 from tfl.engine.runtime.partition import Placement, Plan, Variables
+from tfl.engine.runtime.patches import apply_patch
 from tfl.engine.runtime.signature import SETTINGS, WHOLE, Share, Signature, Slot
 from tfl.engine.runtime.simplified_step import Simplified, simplified
 from tfl.engine.runtime.step_program import Lowered, Mode, lower
@@ -84,6 +86,8 @@ class Session:
         self.timings: list[Timing] | None = None  # Set it to a list to record every kernel's run.
         self.on_compile: Callable[[Plan], None] = lambda plan: None
         self.opening = Opening.NONE
+        self.quantize: str | None = None  # The storage format of the large weights that a step does not write.
+        self._encoded = EncodedWeights()
         self.traces = Traces()  # A placer, a plugin's kernels and `Mode.frozen` need the one that keeps nothing.
         self._kinds: dict[Hashable, _Kind] = {}
         # The step that was compiled last, until a step runs. Its variables' initial values need its trace.
@@ -125,6 +129,8 @@ class Session:
             mode = mode._replace(facts=facts)
         if commit:
             self.variables.update(signature.writes(results))
+            for name, indices, rows in signature.patches(results):
+                apply_patch(self.variables, name, indices, rows)
         return signature.fetches(results)
 
     def _run_stage(
@@ -139,16 +145,27 @@ class Session:
         if missing := [slot.name for slot in signature.read if slot.name not in self.variables]:
             lowered = fresh[1] if fresh and fresh[0] is prepared else None
             self._initialize_for(fetches, feeds, mode, missing, lowered)
-        for slot, origin in zip(signature.read, plan.variables.read.values(), strict=True):
-            _require_fit(slot, origin, value := self.variables[slot.name])
-            if isinstance(value, np.ndarray):
-                self.variables[slot.name] = plan.keep(origin, value)
-        arguments = signature.arguments(self.step, self.seed, share, by_name(feeds), self.variables)
+        read = self.read_by(signature, plan)
+        arguments = signature.arguments(self.step, self.seed, share, by_name(feeds), read)
         start = time.perf_counter()
         results = plan.run(arguments, self.timings)
         prepared.trial_seconds -= time.perf_counter() - start
         _raise_failure(signature.failure(results, plan.sizes), mode.replicas or ALONE)
         return signature, results
+
+    def read_by(self, signature: Signature, plan: Plan) -> dict[str, Stored]:
+        """The variables that a step reads, each on its device and in its storage format."""
+        read, encodings = {}, signature.encodings
+        for slot, origin in zip(signature.read, plan.variables.read.values(), strict=True):
+            _require_fit(slot, origin, self.variables[slot.name])
+        self._encoded.refresh(encodings, self.variables, self.traces)
+        for (name, _, _), origin in zip(signature.read, plan.variables.read.values(), strict=True):
+            holder: dict[Any, Stored] = self._encoded.words if name in encodings else self.variables
+            key = (name, encodings[name]) if name in encodings else name
+            if isinstance(value := holder[key], np.ndarray):
+                value = holder[key] = plan.keep(origin, value)
+            read[name] = value
+        return read
 
     def prepare(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode = _USUAL) -> Prepared:
         key = (mode, len(fetches), *fetches, *[(ref, value.ndim, value.dtype) for ref, value in feeds.items()])
@@ -183,7 +200,7 @@ class Session:
             lowered, program = lower(self.graph, fetches, feeds, mode, shapes, asks_from)
             if (assumptions := current_assumptions()) and has_kernels(program):  # Plugins' kernels expect numbers.
                 assumptions.fixed.update(assumptions.values)
-            return program, simplified(lowered, program, self.optimize)
+            return program, simplified(lowered, program, *manner)
 
         def afresh() -> Traced:
             nonlocal fresh
@@ -191,11 +208,12 @@ class Session:
             self._check_variables(fresh[1])
             return _traced(fresh[1], openings)
 
+        manner = self.optimize, self.quantize, self.devices.world.size == 1
         opening = Opening.NONE if mode.split_dimensions else self.opening
         opening = Opening.NEVER if self.placer or self.devices.world.size > 1 else opening
         # A size that is fed is compiled in only for a single step, where that saves a stage.
         asks_from = Known.WHEN_RUN if self.expected_steps == 1 and self.opening is Opening.NONE else Known.WHEN_FED
-        key = (_key_of(fetches, feeds, mode), openings.outline(feeds, opening), self.optimize, asks_from)
+        key = (_key_of(fetches, feeds, mode), openings.outline(feeds, opening), manner, asks_from)
         step = self.traces.found_or((key, self.devices.host.memory_bytes), by_name(feeds), afresh)
         openings.fixed |= step.fixed
         self.device, trial_seconds = self._choice(step, mode)
@@ -204,7 +222,7 @@ class Session:
         placement = Placement(self.devices, self.device, self.device_of)
         if fresh and has_kernels(program := fresh[0]):
             kinds = placement.kinds({instr.origin: None for instr in program.instrs})
-            step = _traced(simplified(fresh[1].lowered, use_kernels(program, kinds), self.optimize), openings)
+            step = _traced(simplified(fresh[1].lowered, use_kernels(program, kinds), *manner), openings)
         with assuming(assumptions := step.signature.assumptions):
             prepared = Prepared(step.signature, Plan(step.program, placement, step.variables), trial_seconds)
         self._fresh = (prepared, fresh[1].lowered) if fresh and not assumptions else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from tfl.engine.program.checks import DETAIL, decoded
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import INT64, UINT32, Array, DType
 from tfl.engine.program.open_sizes import Assumptions, dimension_in, value_of
+from tfl.engine.program.storage_formats import Encoding
 from tfl.engine.runtime.device import Stored, to_host
 from tfl.engine.runtime.stages import Interlude
 from tfl.graphio.diagnostics import Diagnostic
@@ -43,7 +44,7 @@ class Failure(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """The Program maps [*SETTINGS, *feeds, *read] to [*fetched, *written, status]."""
+    """The Program maps [*SETTINGS, *feeds, *read] to [*fetched, *patches, *written, status]."""
 
     feeds: tuple[Slot, ...]
     read: tuple[Slot, ...]
@@ -53,6 +54,8 @@ class Signature(NamedTuple):
     failures: tuple[Failure, ...]  # What a status other than 0 may mean.
     assumptions: Assumptions | None = None  # If the feeds have open sizes.
     interlude: Interlude | None = None  # If it is a stage that others follow.
+    patched: tuple[str, ...] = ()  # Variables that are written in place. Each patch is its indices and its rows.
+    encodings: Mapping[str, Encoding] = {}  # Of the variables that are read in a storage format.
 
     @property
     def input_names(self) -> list[str]:
@@ -80,6 +83,11 @@ class Signature(NamedTuple):
     def writes(self, results: Sequence[Stored]) -> dict[str, Stored]:
         values = results[-1 - len(self.written) : -1]
         return {slot.name: value for slot, value in zip(self.written, values, strict=True)}
+
+    def patches(self, results: Sequence[Stored]) -> Iterator[tuple[str, Array, Array]]:
+        first = len(results) - 1 - len(self.written) - 2 * len(self.patched)
+        for i, name in enumerate(self.patched):
+            yield name, to_host(results[first + 2 * i]), to_host(results[first + 2 * i + 1])
 
     def failure(self, results: Sequence[Stored], sizes: Mapping[str, int]) -> Diagnostic | None:
         if not (status := int(to_host(results[-1]))):

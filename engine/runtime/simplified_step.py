@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tfl.engine.ops.step import Variable
 from tfl.engine.program.chains import order_products
-from tfl.engine.program.ir import Program
+from tfl.engine.program.ir import Program, Tensor
 from tfl.engine.program.simplify import simplify
+from tfl.engine.program.storage_formats import Encoding
 from tfl.engine.program.verifier import verified
+from tfl.engine.program.weight_uses import choose_encodings, with_encodings
+from tfl.engine.runtime.encoded_weights import encoded
 from tfl.engine.runtime.partition import Variables
+from tfl.engine.runtime.patches import patch_between
 from tfl.engine.runtime.signature import Signature
 from tfl.engine.runtime.step_program import Lowered
 
@@ -22,18 +27,43 @@ class Simplified(NamedTuple):
     signature: Signature
 
 
-def simplified(lowered: Lowered, program: Program, optimize: bool) -> Simplified:
-    program = verified(program)
+def simplified(
+    lowered: Lowered, program: Program, optimize: bool, quantize: str | None = None, in_place: bool = False
+) -> Simplified:
+    """With `in_place`, a variable of which only a few rows change is not written whole."""
+    step, fetched = lowered.tracer.step, len(lowered.fetched)
+    finals = dict(zip(lowered.written, verified(program).outputs[fetched:], strict=False))
+    patches = {v: patch for v, final in finals.items() if in_place and (patch := patch_between(v.start, final))}
+    written = [variable for variable in finals if variable not in patches]
+    if patches:
+        changes = [*(tensor for patch in patches.values() for tensor in patch), *map(finals.__getitem__, written)]
+        program = Program(program.inputs, [*program.outputs[:fetched], *changes, program.outputs[-1]])
     program = order_products(simplify(program)) if optimize else simplify(program, optimize=False)
+
     # Simplifying drops the marks of differentiation, and with them some reads.
     first = len(program.inputs) - len(lowered.read)
     pairs = zip(lowered.read, program.inputs[first:], program.used_inputs()[first:], strict=True)
-    read = {variable: tensor for variable, tensor, is_used in pairs if is_used}
+    read = {variable: tensor for variable, tensor, is_used in pairs if is_used or variable in patches}
     program.inputs[first:] = read.values()
+    steady = {tensor: variable.name for variable, tensor in read.items() if variable not in step.latest}
+    encodings = choose_encodings(program, steady, quantize) if optimize or quantize else {}
     variables = Variables(
         {first + i: variable.start.origin for i, variable in enumerate(read)},
-        {len(lowered.fetched) + i: variable.start.origin for i, variable in enumerate(lowered.written)},
-        [first + i for i, variable in enumerate(read) if variable not in lowered.tracer.step.latest],
+        {fetched + 2 * len(patches) + i: variable.start.origin for i, variable in enumerate(written)},
+        [first + i for i, tensor in enumerate(read.values()) if tensor in steady],
+        as_written=not optimize,
     )
-    signature = lowered.signature(list(read), lowered.written, lowered.layout)
-    return Simplified(lowered, program, list(read), variables, signature)
+    signature = lowered.signature(list(read), written, lowered.layout)._replace(
+        patched=tuple(variable.name for variable in patches),
+        encodings={steady[x]: encoding for x, encoding in encodings.items() if x in steady},
+    )
+    return Simplified(lowered, _with_words(program, encodings), list(read), variables, signature)
+
+
+def _with_words(program: Program, encodings: Mapping[Tensor, Encoding]) -> Program:
+    constants = {
+        x: encoded(x.producer.origin.name if x.producer.origin else "a constant", x.value, encoding)
+        for x, encoding in encodings.items()
+        if x.producer and x.value is not None
+    }
+    return with_encodings(program, encodings, constants) if encodings else program

@@ -22,10 +22,12 @@ class Traced(NamedTuple):
 class Traces:
     """This class keeps nothing. `devices/trace_cache.py` keeps one graph's steps on disk."""
 
+    keeps_any = False
+
     def found_or(self, key: object, feeds: Mapping[str, Array], afresh: Callable[[], Traced]) -> Traced:
         """A step that was kept under the same `repr` of `key` and holds for these feeds, or else a new one."""
         return afresh()
 
     def values_or(self, key: object, afresh: Callable[[], dict[str, Array]]) -> dict[str, Array]:
-        """Likewise for variables' initial values."""
+        """Likewise for variables' initial values, and for weights in their storage formats."""
         return afresh()

@@ -13,6 +13,7 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program
 from tfl.engine.program.open_sizes import TYPICAL, Assumptions
 from tfl.engine.runtime.device import to_host
+from tfl.engine.runtime.encoded_weights import encoded
 from tfl.engine.runtime.feeds import bind_dimensions, declared_dtype
 from tfl.engine.runtime.openings import Opening, Openings, axis_names
 from tfl.engine.runtime.session import Session, by_name
@@ -61,7 +62,7 @@ def lone_step(
         return np.broadcast_to(np.ones((), declared_dtype(ref)), shape)
 
     def trace(shapes: Mapping[Ref, Shape]) -> Simplified:
-        return simplified(*lower(graph, refs, feeds, mode, shapes, asks_from=None), session.optimize)
+        return simplified(*lower(graph, refs, feeds, mode, shapes, asks_from=None), session.optimize, session.quantize)
 
     openings, trials = Openings(), list(_TRIAL_SIZES)
     openings.keep_fixed(dims, fixed)
@@ -85,7 +86,10 @@ def lone_step(
     session.initialize(
         lower(graph, refs, feeds, mode, asks_from=None)[0], [slot.name for slot in step.signature.read], feeds
     )
-    everything = step.signature.arguments(session.step, session.seed, WHOLE, by_name(feeds), session.variables)
+    words = {
+        name: encoded(name, to_host(session.variables[name]), way) for name, way in step.signature.encodings.items()
+    }
+    everything = step.signature.arguments(session.step, session.seed, WHOLE, by_name(feeds), session.variables | words)
     first_variable = len(everything) - len(step.read)
     inputs = {ref.name: first_variable - len(feeds) + i for i, ref in enumerate(given)}
     written = {variable: len(lowered.fetched) + i for i, variable in enumerate(lowered.written)}

@@ -11,7 +11,10 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tfl.graphio.diagnostics import TflError, byte_size
 from tfl.graphio.files import read_bytes, reading, writing
@@ -65,6 +68,18 @@ def file_contents(path: str | Path, may_map: bool = True) -> Contents:
     packed = stream_of(data)
     with parsing(str(path)), gzip.GzipFile(fileobj=packed) as stream:
         return unpacked(stream, str(path), packed.tell)
+
+
+def page_out(array: NDArray[Any]) -> None:
+    """If it is mapped from a file, gives back its memory until it is read again."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    is_mapped = isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap)
+    if is_mapped and hasattr(mmap, "MADV_DONTNEED") and array.flags.c_contiguous and array.nbytes >= mmap.PAGESIZE:
+        mapping: Any = cast(memoryview, owner).obj
+        offset = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+        mapping.madvise(mmap.MADV_DONTNEED, offset - offset % mmap.PAGESIZE, array.nbytes)
 
 
 def check_compression(name: str, packed: int, size: int, is_text: bool = False) -> None:

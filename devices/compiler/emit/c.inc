@@ -17,6 +17,7 @@
 #pragma GCC diagnostic ignored "-Wunused-variable"
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #define INLINE static inline __attribute__((always_inline, unused))
+#define PREFETCH(pointer, count) __builtin_prefetch((const void *)((__UINTPTR_TYPE__)(pointer) + count * sizeof *(pointer)))
 #define LIBM(name, suffix) __builtin_##name##suffix
 #ifndef INFINITY
 #define INFINITY __builtin_inff()
@@ -166,8 +167,14 @@ INLINE u16$X half_bits_$T($T x) {
 
 // from_half for f32
 INLINE $T from_half_$T(u16$X half) {
+#if (defined(__AVX512F__) && $N == 16) || (defined(__F16C__) && $N == 8)
+  $T value;
+  __asm__("vcvtph2ps %1, %0" : "=x"(value) : "x"(half));
+  return value;
+#else
   i32$X bits = to_i32$X(half), size = bits & 0x7fff;
   i32$X normal = (size << 13) + select_i32$X(size >= 0x7c00, splat_i32$X(0x70000000), splat_i32$X(0x38000000));
   $T value = select_$T(size < 0x400, to_$T(size) * 0x1p-24f, from_bits_$T(to_u32$X(normal)));
   return from_bits_$T(bits_$T(value) | to_u32$X(bits >> 15) << 31);
+#endif
 }

@@ -120,6 +120,11 @@ def apply(op: str, expr: Expr, args: Sequence[str], lanes: int) -> str:
         return _choose(mask, args[1], args[2], dtype, lanes)
     if op == "cast":
         return _cast(args[0], dtype, expr.dtype, lanes)
+    if op == "from_bits":
+        bits = convert(args[0], f"u{8 * expr.dtype.itemsize}", lanes)
+        return (
+            from_storage(bits, expr.dtype, lanes) if is_half(expr.dtype) else f"from_bits_{widen('f32', lanes)}({bits})"
+        )
     if op in ("maximum", "minimum"):
         is_number = expr.op == op and expr.args[1].op == "constant" and not math.isnan(value_of(expr.args[1]))
         return _extreme(op, args[0], args[1], is_float(dtype) and not is_number, dtype, lanes)

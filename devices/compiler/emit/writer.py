@@ -277,6 +277,11 @@ class Writer:
             return f"{pointer}[{position}]"
         return f"*({self.space(region)}loose_{f.storage_type(region.dtype, lanes)} *)({pointer} + {position})"
 
+    def prefetch(self, load: Expr, ahead: int) -> None:
+        """Asks for the memory so many elements after a load's, which need not exist."""
+        assert load.index
+        self.line(f"PREFETCH({self.pointer(load.data)} + {self._first_lane(load.index)}, {ahead});")
+
     def store(self, region: Region, index: Index, value: str) -> None:
         """Stores a value that has as many lanes as `index`."""
         lanes = self.lanes_of(index)

@@ -57,6 +57,7 @@ class Expr:
     constant     its bytes
     load         the Region, at `index`
     position     nothing: it is `index` as a number
+    from_bits    nothing: it is the float whose bits are the lowest ones of an int32
     within       a size: whether 0 <= `index` < size
     branch       nothing: like `select`, but the side not chosen may be out of bounds, so it is not evaluated
     reduce       the combining primitive and the variables that it runs over
@@ -100,6 +101,11 @@ def load(region: Region, index: Index) -> Expr:
     return make("load", region.dtype, data=region, index=index)
 
 
+def position(index: Index, dtype: DType) -> Expr:
+    is_known = not index.terms and not is_open(index.constant)
+    return scalar(index.constant, dtype) if is_known else make("position", dtype, index=index)
+
+
 def within(index: Index, size: int) -> Expr:
     if index.lies_within(size) or surely_at_most(size, index.lowest) or surely_at_most(index.highest, -1):
         return scalar(index.lies_within(size), BOOL)
@@ -117,7 +123,7 @@ def branch(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
 
 
 @functools.cache
-def _reduction_var(position: int, size: int) -> Var:
+def _reduction_var(depth: int, size: int) -> Var:
     return Var(size)
 
 
@@ -126,7 +132,7 @@ def reduction(kind: str, body: Expr, over: Sequence[Var]) -> Expr:
     merged, renaming = merge_axes(over, indices_in([body]))
     if not merged:
         return substitute([body], renaming)[0]
-    shared = {var: _reduction_var(position, var.size) for position, var in enumerate(merged)}
+    shared = {var: _reduction_var(depth, var.size) for depth, var in enumerate(merged)}
     (body,) = substitute(substitute([body], renaming), {var: new.index for var, new in shared.items()})
     return make("reduce", body.dtype, [body], (kind, tuple(shared.values())))
 
@@ -163,6 +169,8 @@ def transform(exprs: Sequence[Expr], replace: Callable[[Expr], Expr | None], val
         args, index = [visit(arg) for arg in expr.args], expr.index and expr.index.substitute(values)
         if expr.op == "within" and index:
             return within(index, expr.data)
+        if expr.op == "position" and index:
+            return position(index, expr.dtype)
         return branch(*args) if expr.op == "branch" else make(expr.op, expr.dtype, args, expr.data, index)
 
     return [visit(expr) for expr in exprs]

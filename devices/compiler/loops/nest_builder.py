@@ -8,6 +8,7 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from tfl.devices.compiler.loops import expr as x
+from tfl.devices.compiler.loops.decoding import decoded_element, decodes_in_vectors
 from tfl.devices.compiler.loops.expr import Expr, Frame, Loaded, Region
 from tfl.devices.compiler.loops.fusion import fuse
 from tfl.devices.compiler.loops.index import (
@@ -21,7 +22,7 @@ from tfl.devices.compiler.loops.index import (
     unflatten,
 )
 from tfl.devices.compiler.loops.nests import Control, Home, Nest, Product, Statement, Store, Sweep, dense_home
-from tfl.devices.compiler.loops.storage import VIEWS, choose_stored, taps
+from tfl.devices.compiler.loops.storage import VIEWS, behind_views, choose_stored, taps
 from tfl.engine.program.dtypes import BOOL, reduction_identity
 from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies
@@ -191,6 +192,8 @@ class _Builder:
                 count = instr.inputs[1].rank
                 row = Index({Loaded(self.value(instr.inputs[1], at[:count]), source.shape[0]): 1})
                 return self.value(source, (row, *at[count:]))
+            case "decode":
+                return decoded_element(lambda place: self.value(source, place), attrs["format"], *at)
             case "pad":
                 inner = tuple(i - before for i, before in zip(at, attrs["before"], strict=True))
                 inside = _all([x.within(i, size) for i, size in zip(inner, source.shape, strict=True)])
@@ -237,13 +240,27 @@ class _Builder:
         return x.reduction(kind, term, list(over.values()))
 
     def _store_operands(self, instr: Instr) -> None:
-        """A product reads its operands many times, so each must be a load with constant strides."""
-        for operand in instr.inputs:
-            while operand.size and not self._is_strided(operand):
-                source = operand
-                while source.producer and source.prim in VIEWS and not self._is_strided(source.producer.inputs[0]):
-                    source = source.producer.inputs[0]
-                self.store(source)
+        """A product reads its operands many times, so each must be a load with constant strides, or decode one."""
+        for position, operand in enumerate(instr.inputs):
+            if not self._decodes_as_it_loads(instr, position):
+                self.store_strided(operand)
+
+    def store_strided(self, tensor: Tensor) -> None:
+        while tensor.size and not self._is_strided(tensor):
+            source = tensor
+            while source.producer and source.prim in VIEWS and not self._is_strided(source.producer.inputs[0]):
+                source = source.producer.inputs[0]
+            self.store(source)
+
+    def _decodes_as_it_loads(self, instr: Instr, position: int) -> bool:
+        """Whether an operand is a weight in a storage format, whose lanes run along the result's last axis."""
+        operand, labels = instr.inputs[position], instr.attrs["labels"]
+        long = [label for label, size in zip(labels[2], instr.output.shape, strict=True) if is_long(size)]
+        source = behind_views(operand)
+        if source.prim != "decode" or source in self.ready or not long or long[-1] in labels[1 - position]:
+            return False
+        axes, at = _axes(operand.shape)
+        return decodes_in_vectors(self.value(operand, at), axes[labels[position].index(long[-1])])
 
     def _is_strided(self, tensor: Tensor) -> bool:
         if tensor not in self.ready and tensor.prim not in VIEWS:
@@ -283,8 +300,14 @@ class _Builder:
             return x.scalar(reduction_identity(instr.attrs["kind"], updates.dtype), updates.dtype)
         along = Var(indices.size)
         which = tuple(unflatten(along.index, indices.shape))
-        nest.sweep = Sweep(along, rows, Index({Loaded(self.value(indices, which), rows.size): 1}), instr.attrs["kind"])
+        row = Index({Loaded(self.value(indices, which), rows.size): 1})
+        nest.sweep = Sweep(along, rows, row, instr.attrs["kind"], self._is_read_only_at(instr.output, indices))
         return self.value(updates, (*which, *at[1:]))
+
+    def _is_read_only_at(self, tensor: Tensor, indices: Tensor) -> bool:
+        users = [instr for instr in self.program.instrs if tensor in instr.inputs]
+        looks_up = all(user.prim == "take" and user.inputs[1] is indices for user in users)
+        return looks_up and tensor not in self.program.outputs
 
     def _region_of(self, flag: Tensor) -> Region:
         """A region that begins with a stored scalar."""

@@ -44,7 +44,10 @@ class Store:
 
 
 class Product(NamedTuple):
-    """The sum over `inner` of `a * b`. `a` is a plain load; `b` depends on the nest's last axis, and `a` does not."""
+    """The sum over `inner` of `a * b`. `a` is a plain load; `b` depends on the nest's last axis, and `a` does not.
+
+    `b` is a load too, or decodes a weight.
+    """
 
     a: Expr
     b: Expr
@@ -58,6 +61,7 @@ class Sweep(NamedTuple):
     target: Var | None = None  # For a scatter: the axis of rows, which start as the identity of `kind`.
     row: Index = ZERO
     kind: str = "add"
+    is_sparse: bool = False  # Nothing reads the rows that no update names, so they need not be written.
 
 
 @dataclass(eq=False)

@@ -22,7 +22,7 @@ class Signature:
             tuple(map(self._part, nest.axes)),
             product and (tuple(map(self._part, product.inner)), self._expr(product.a), self._expr(product.b)),
             sweep and (self._part(sweep.along), sweep.target and self._part(sweep.target), self._index(sweep.row)),
-            sweep and sweep.kind,
+            sweep and (sweep.kind, sweep.is_sparse),
             tuple(
                 (self._part(store.region), self._index(store.index), self._expr(store.value)) for store in nest.stores
             ),

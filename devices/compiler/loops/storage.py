@@ -33,6 +33,12 @@ def _size(tensor: Tensor) -> int:
     return typical(tensor.size)
 
 
+def behind_views(tensor: Tensor) -> Tensor:
+    while tensor.producer and tensor.prim in VIEWS:
+        tensor = tensor.producer.inputs[0]
+    return tensor
+
+
 def taps(instr: Instr) -> int:
     """How many windows can cover one element of an `overlap_add`."""
     size, stride = instr.inputs[0].shape[instr.attrs["axis"] + 1], instr.attrs["stride"]
@@ -57,7 +63,7 @@ def _can_inline(instr: Instr) -> bool:
     return (
         instr.prim in ELEMENTWISE
         or instr.prim in VIEWS
-        or instr.prim in ("pad", "concat", "take", "iota", "size", "constant")
+        or instr.prim in ("pad", "concat", "take", "decode", "iota", "size", "constant")
     )
 
 
@@ -72,7 +78,9 @@ def choose_stored(program: Program) -> set[Tensor]:
     inlined: dict[Tensor, _Inlined] = {}
     for instr in program.instrs:
         parts = [inlined.get(tensor) or _Inlined(0, frozenset([tensor])) for tensor in dict.fromkeys(instr.inputs)]
-        own = 0 if instr.prim in VIEWS or not parts else 1 if instr.prim in _CHEAP else _COSTLY
+        own = (
+            0 if instr.prim in VIEWS or instr.prim == "decode" or not parts else 1 if instr.prim in _CHEAP else _COSTLY
+        )
         whole = _Inlined(own + sum(part.cost for part in parts), frozenset().union(*(part.sources for part in parts)))
         for tensor in instr.outputs:
             too_large = whole.cost > _MOST_INLINED or len(whole.sources) > _MOST_SOURCES

@@ -25,7 +25,7 @@ class Contraction:
         assert nest.product
         self.a, self.b, inner = nest.product
         self.inner = list(inner)
-        self.dtype = self.a.dtype
+        self.dtype, self.is_decoded = self.a.dtype, self.b.op != "load"
         self.batch = [axis for axis in nest.axes if axis in self.a.vars and axis in self.b.vars]
         self.rows = [axis for axis in nest.axes if axis not in self.b.vars]
         self.columns = [axis for axis in nest.axes if axis in self.b.vars and axis not in self.a.vars]

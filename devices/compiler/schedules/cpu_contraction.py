@@ -175,6 +175,9 @@ class _Item:
     def _pack_b(self) -> None:
         w, t, along = self.w, self.t, self.s.along
         assert self.packed_b
+        if self.c.is_decoded and len(self.c.columns) == 1:
+            self._decode_b()
+            return
         across_memory = stride_of(self.c.b, self.c.columns[-1]) != 1
         if (
             across_memory
@@ -195,6 +198,20 @@ class _Item:
             (value,) = x.substitute([self.b], self._columns(panel * t.width + vector, lane))
             loops.enter_context(self._inner_loops() if across_memory else contextlib.nullcontext())
             w.store_all([Store(self.packed_b, self._packed_index(panel, vector, joint(along)) + lane, value)])
+
+    def _decode_b(self) -> None:
+        """A last vector that moves back no longer lies in one panel of words, so it gets a slower branch."""
+        w, t, (column,) = self.w, self.t, self.c.columns
+        assert self.packed_b
+        with self._block_loop(t.panels, self.across, self.s.all_panels) as panel, w.loop(Var(t.width)) as vector:
+            place = w.at_most((self.across * t.panels + panel) * t.width + vector, self.s.vectors - 1)
+            for is_whole in w.either(column.size % t.lanes == 0 or f"{w.index(place)} < {self.s.vectors - 1}"):
+                lanes = w.vectors(t.lanes) if is_whole else w.loop(Var(t.lanes))
+                with lanes as lane, self._inner_loops(unroll=8 if is_whole else 1):
+                    first = place * t.lanes if is_whole else number(column.size - t.lanes)
+                    (value,) = x.substitute([self.b], {column: first + lane})
+                    index = self._packed_index(panel, vector, joint(self.s.along)) + lane
+                    w.store_all([Store(self.packed_b, index, value)])
 
     def _can_transpose(self) -> bool:
         last, lanes = self.s.along[-1], self.t.lanes

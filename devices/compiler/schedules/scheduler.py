@@ -16,6 +16,7 @@ from tfl.devices.compiler.loops.signatures import Signature
 from tfl.devices.compiler.schedules import gpu
 from tfl.devices.compiler.schedules.contraction import Contraction
 from tfl.devices.compiler.schedules.cpu_contraction import ContractionSchedule
+from tfl.devices.compiler.schedules.cpu_few_rows import FewRowsSchedule, has_few_rows
 from tfl.devices.compiler.schedules.cpu_maps import MapSchedule
 from tfl.devices.compiler.schedules.cpu_tiles import Tiling, tilings
 from tfl.devices.compiler.schedules.sweeps import schedule_sweep
@@ -44,7 +45,7 @@ class Scheduler:
                 bodies = [self.schedule(body, *outside) for body in statement.bodies]
                 commands.append(replace(statement, bodies=bodies))  # type: ignore[arg-type]
                 continue
-            b = statement.product.b if statement.product else None
+            b = statement.product.b if statement.product and statement.product.b.op == "load" else None
             is_fixed = b and statement.product and b.vars <= {*statement.axes, *statement.product.inner}
             home = commands
             if (
@@ -107,11 +108,17 @@ class Scheduler:
         c = Contraction(nest)
         if target.is_gpu:
             return [partial(_one, gpu.schedule_contraction, c, target, way) for way in gpu.tile_choices(c, target)]
+        if has_few_rows(c, target):
+            return [partial(self._few_rows, c)]
         return [partial(self._cpu_contraction, c, tiling) for tiling in tilings(c, target, b_is_fixed)]
 
     def _cpu_map(self, nest: Nest) -> list[Kernel]:
         schedule = MapSchedule(nest, self.target)
         return [self._cpu_kernel(schedule.kind, schedule.write, schedule.items, nest, 0, str(schedule))]
+
+    def _few_rows(self, c: Contraction) -> list[Kernel]:
+        s = FewRowsSchedule(c, self.target)
+        return [self._cpu_kernel("contraction", s.write, s.items, c.nest, c.nest.flops, str(s))]
 
     def _cpu_contraction(self, c: Contraction, tiling: Callable[[], Tiling]) -> list[Kernel]:
         s = ContractionSchedule(c, tiling())

@@ -22,7 +22,7 @@ from tfl.engine.program.open_sizes import (
 
 def schedule_sweep(nest: Nest, target: Target) -> Kernel:
     assert nest.sweep
-    (along, rows, row, kind), w = nest.sweep, Writer(target)
+    (along, rows, row, kind, is_sparse), w = nest.sweep, Writer(target)
     (store,) = nest.stores
     columns = [axis for axis in nest.axes if axis not in (along, rows)]
     lanes = 1
@@ -49,8 +49,8 @@ def schedule_sweep(nest: Nest, target: Target) -> Kernel:
                 w.line(f"{running} = {f.apply('add', plus, [running, w.value(store.value, lanes)], lanes)};")
                 w.store(store.region, store.index, running)
         else:
-            with w.loop(Var(rows.size)) as each:
-                w.store(store.region, store.index.substitute({rows: each}), w.value(total, lanes))
+            with w.loop(along if is_sparse else Var(rows.size)) as each:
+                w.store(store.region, store.index.substitute({rows: row if is_sparse else each}), w.value(total, lanes))
             with w.loop(along):
                 index = store.index.substitute({rows: row})
                 w.store(

@@ -1,0 +1,47 @@
+"""One element of a weight in a storage format, as an expression over its words. `storage_formats.py` has the layout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tfl.devices.compiler.loops import expr as x
+from tfl.devices.compiler.loops.expr import Expr
+from tfl.devices.compiler.loops.index import Index, Var, number
+from tfl.engine.program.dtypes import FLOAT16, FLOAT32, INT32
+from tfl.engine.program.storage_formats import BLOCK, FORMATS, GROUP, LANES
+
+
+def _at_top(word: Expr, field: Index, bits: int) -> Expr:
+    return x.make("left_shift", INT32, (word, x.position(number(32 - bits) - field * bits, INT32)))
+
+
+def _at_bottom(word: Expr, field: Index, bits: int) -> Expr:
+    return x.make("right_shift", INT32, (_at_top(word, field, bits), x.scalar(32 - bits, INT32)))
+
+
+def _bfloat16(word: Expr, field: Index) -> Expr:
+    upper_half = x.make("bitwise_and", INT32, (_at_top(word, field, 16), x.scalar(-(2**16), INT32)))
+    return x.make("from_bits", FLOAT32, [upper_half])
+
+
+def decoded_element(word_at: Callable[[tuple[Index, ...]], Expr], name: str, output: Index, inner: Index) -> Expr:
+    """An integer format gives a product, of the code and then its scale."""
+    format, place = FORMATS[name], inner % BLOCK
+
+    def word_in(row: Index) -> Expr:
+        return word_at((output // LANES, inner // BLOCK, row, output % LANES))
+
+    word, field = word_in(place // format.per_word), place % format.per_word
+    if name == "bfloat16":
+        return _bfloat16(word, field)
+    if name == "float16":
+        return x.make("cast", FLOAT32, [x.make("from_bits", FLOAT16, [_at_bottom(word, field, 16)])])
+    code = x.make("cast", FLOAT32, [_at_bottom(word, field, format.bits)])
+    return x.make("multiply", FLOAT32, (code, _bfloat16(word_in(number(format.rows - 1)), place // GROUP)))
+
+
+def decodes_in_vectors(element: Expr, along: Var) -> bool:
+    """Whether the words of each LANES neighbours along an axis lie together."""
+    lane = Var(LANES)
+    (moved,) = x.substitute([element], {along: Var(along.size).index * LANES + lane.index})
+    return all(load.index and load.index.is_contiguous(lane) for load in x.loads_in([moved]))

@@ -1,0 +1,165 @@
+"""The formats in which a large weight can be stored in fewer bits, while products compute in float32.
+
+A weight is seen as a matrix [outputs, inner], and stored as 32-bit words [panels, blocks, rows, LANES]. A panel is
+LANES outputs, and a block is BLOCK of their inner positions. Each word packs neighbouring weights of one output, the
+first in its lowest bits. So a product reads memory straight through, a vector's lanes are outputs, and no sum crosses
+lanes. An integer format has one more row in each block, which holds the scales of its two groups as bfloat16.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfl.engine.program import primitives as p
+from tfl.engine.program.dims import Shape, ceil_div
+from tfl.engine.program.dtypes import FLOAT32, INT32, Array, dtype_called
+from tfl.engine.program.ir import Tensor, emit
+
+LANES = 16  # The widest vector.
+GROUP = 32  # Weights that share a scale.
+BLOCK = 2 * GROUP
+
+
+class Format(NamedTuple):
+    bits: int
+    # For integers: where a group's largest weight may land, in steps. The one that gives the least error is taken.
+    reaches: tuple[float, ...] = ()
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.reaches)
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def rows(self) -> int:
+        return BLOCK // self.per_word + self.is_scaled
+
+
+FORMATS = {
+    "int8": Format(8, (127,)),
+    # There is one more integer below 0 than above, so the largest weight goes to that side.
+    "int4": Format(4, (-8, -7, -7.5, -8.5, -9)),
+    "bfloat16": Format(16),
+    "float16": Format(16),
+}
+
+
+class Unstorable(Exception):
+    """Says what a weight holds that its format cannot."""
+
+
+class Encoding(NamedTuple):
+    """How one weight is stored. Its axes before `split` are one side of the matrix, and the others the other."""
+
+    format: str
+    shape: Shape
+    split: int
+    inner_first: bool
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        return math.prod(self.shape[: self.split]), math.prod(self.shape[self.split :])
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        first, second = self.sides
+        return (second, first) if self.inner_first else (first, second)
+
+    @property
+    def stored_shape(self) -> Shape:
+        outputs, inner = self.matrix_shape
+        return ceil_div(outputs, LANES), ceil_div(inner, BLOCK), FORMATS[self.format].rows, LANES
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * math.prod(self.stored_shape)
+
+    def matrix_of(self, weight: Array) -> Array:
+        return weight.reshape(self.sides).T if self.inner_first else weight.reshape(self.sides)
+
+    def decoded(self, words: Tensor) -> Tensor:
+        """The weight again, as float32."""
+        matrix = emit("decode", (words,), FLOAT32, self.matrix_shape, format=self.format)
+        return p.reshape(p.matrix_transpose(matrix) if self.inner_first else matrix, self.shape)
+
+
+def quantized(matrix: Array, name: str) -> tuple[Array, Array]:
+    """int8 codes [outputs, groups, GROUP] and float32 scales [outputs, groups, 1], whose products are near `matrix`.
+
+    The last group is filled up with zeros.
+    """
+    bits, reaches = FORMATS[name]
+    groups = _padded(matrix, 1, GROUP).astype(FLOAT32).reshape(len(matrix), -1, GROUP)
+    groups = np.ascontiguousarray(np.moveaxis(groups, -1, 0))  # numpy is slow along a short last axis.
+    lowest, highest = groups.min(axis=0), groups.max(axis=0)
+    largest = np.where(-lowest > highest, lowest, highest)
+    if not np.isfinite(lowest + 0 * highest).all():
+        raise Unstorable("NaN or an infinity")
+
+    def codes_for(scales: Array) -> Array:
+        codes = groups / np.where(scales == 0, 1, scales)
+        return np.asarray(np.clip(np.rint(codes, out=codes), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=codes))
+
+    scales = largest / np.float32(reaches[0])
+    if len(reaches) > 1:
+        unit = np.where(largest == 0, 1, largest)
+        shares, best = groups / unit, np.zeros_like(largest)  # As shares of the largest, their squares cannot overflow.
+        for reach in reaches:
+            codes = codes_for(largest / np.float32(reach))
+            # With these codes, least squares gives the scale, and how much of the group's squares it explains.
+            overlap, norm = np.einsum("gij,gij->ij", codes, shares), np.einsum("gij,gij->ij", codes, codes)
+            fitted = overlap / np.maximum(norm, 1)
+            scales = np.where(fitted * overlap > best, fitted * unit, scales)
+            best = np.maximum(best, fitted * overlap)
+    scales = scales.astype(dtype_called("bfloat16")).astype(FLOAT32)
+    return np.moveaxis(codes_for(scales).astype(np.int8), 0, -1), scales[..., None]
+
+
+def _padded(matrix: Array, outputs: int, inner: int) -> Array:
+    """To a multiple of each."""
+    padding = [(0, -len(matrix) % outputs), (0, -matrix.shape[1] % inner)]
+    return np.pad(matrix, padding) if any(after for _, after in padding) else matrix
+
+
+def _as_half(matrix: Array, name: str) -> Array:
+    if matrix.dtype.name == name:
+        return matrix
+    with np.errstate(all="ignore"):
+        halves = matrix.astype(FLOAT32).astype(dtype_called(name))
+        if (np.isinf(halves) & np.isfinite(matrix)).any():
+            raise Unstorable(f"a number too large for {name}")
+    return halves
+
+
+def _words(fields: Array, blocks: int) -> Array:
+    """[outputs, blocks, rows], from an output's fields in order."""
+    return np.ascontiguousarray(fields).reshape(len(fields), blocks, -1).view(INT32)
+
+
+def encode(matrix: Array, name: str) -> Array:
+    matrix = _padded(matrix, LANES, BLOCK)
+    blocks = matrix.shape[1] // BLOCK
+    if FORMATS[name].is_scaled:
+        codes, scales = quantized(matrix, name)
+        fields: Any = codes if FORMATS[name].bits == 8 else (codes[..., ::2] & 15) | (codes[..., 1::2] << 4)
+        words = np.concatenate([_words(fields, blocks), _words(scales.astype(dtype_called("bfloat16")), blocks)], -1)
+    else:
+        words = _words(_as_half(matrix, name), blocks)
+    return np.ascontiguousarray(np.moveaxis(words.reshape(-1, LANES, blocks, FORMATS[name].rows), 1, -1))
+
+
+def decode(words: Array, name: str, shape: Shape) -> Array:
+    words = np.ascontiguousarray(np.moveaxis(words, -1, 1)).reshape(-1, *words.shape[1:3])
+    if FORMATS[name].is_scaled:
+        codes, scales = words[..., :-1].view(np.int8), words[..., -1:].view(dtype_called("bfloat16"))
+        codes = codes if FORMATS[name].bits == 8 else np.stack([codes << 4 >> 4, codes >> 4], -1)
+        values = codes.reshape(*scales.shape, GROUP) * scales.astype(FLOAT32)[..., None]
+    else:
+        values = words.view(dtype_called(name)).astype(FLOAT32)
+    return np.asarray(values.reshape(len(words), -1)[: shape[0], : shape[1]])
