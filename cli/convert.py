@@ -12,6 +12,8 @@ from tfl.cli.options import GRAPH, RESTORING, check_graph_output, shared_options
 from tfl.cli.shared import Shared
 from tfl.cli.terminal import note, print_json, warn
 from tfl.engine.graph.build import build_graph
+from tfl.engine.graph.gaps import require_supported
+from tfl.engine.graph.warnings import roots
 from tfl.graphio.conversion import document_data, tensor_file_beside
 from tfl.graphio.data.results import write_safetensors
 from tfl.graphio.diagnostics import warning
@@ -32,7 +34,7 @@ _MARK = "tfl_imported"  # Not `optimize`'s, which would otherwise replace weight
 @click.option("--trainable", is_flag=True, help="Turn an imported model's float weights into variables.")
 @shared_options("fetch", *GRAPH, "dim", *RESTORING)
 def convert_command(file: str, output: str, trainable: bool, **options: Any) -> None:
-    """Convert a graph among YAML, JSON and ONNX, or import a GraphDef model.
+    """Convert a graph among YAML, JSON and ONNX, or import a TensorFlow model.
 
     An imported model's weights go to a .safetensors file beside OUT. --fetch, --set, --dim and --restore choose
     what goes into an ONNX file.
@@ -52,8 +54,9 @@ def convert_command(file: str, output: str, trainable: bool, **options: Any) -> 
     if shared.fetches or shared.replacements or shared.dims or shared.restore:
         raise click.UsageError("--fetch, --set, --dim and --restore need OUT to be a .onnx file")
     if trainable and not is_model_file(file):
-        raise click.UsageError("--trainable needs a .onnx, .pb or .pbtxt file")
-    document = build_graph(read_document(file, shared.roots, trainable)).document
+        raise click.UsageError("--trainable needs a .onnx, .pb or .pbtxt file, or a SavedModel")
+    graph = build_graph(document := read_document(file, shared.roots, trainable))
+    require_supported(graph, roots(graph))
     if output == "-":
         if document.unsaved.get(WEIGHTS):
             raise click.BadParameter(f"{file} has weights, which need a file to lie beside", param_hint="-o")

@@ -68,13 +68,14 @@ class ModelSettings:
         from tfl.devices.graph_cache import open_graph
         from tfl.devices.plugged import REGISTERED
         from tfl.engine.runtime.run_record import record_of
+        from tfl.graphio.importers.formats import model_file
 
         checkpoint = self.checkpoint()
         # A plugin's code may depend on anything, and placing needs a step's whole trace.
         if REGISTERED or self.device_list or current_world().size > 1:
             return self.session(self.graph(file), checkpoint)
         options = (self.replacements, list(self.roots), self.seed, record_of(checkpoint))
-        graph, self.seed, token = open_graph(file, options, lambda: (self.graph(file), self.seed))
+        graph, self.seed, token = open_graph(str(model_file(file)), options, lambda: (self.graph(file), self.seed))
         session = self.session(graph, checkpoint)
         if token:
             from tfl.devices.trace_cache import TraceCache

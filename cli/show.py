@@ -13,6 +13,7 @@ from tfl.cli.options import GRAPH, PATH, shared_options
 from tfl.cli.shared import Shared
 from tfl.cli.terminal import note, print_json, print_table, printable, warn
 from tfl.engine.graph.build import build_graph
+from tfl.engine.graph.gaps import warn_of_gaps
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import dtype_name
@@ -23,6 +24,8 @@ from tfl.graphio.data.sources import TABLE_SUFFIXES, read_contents
 from tfl.graphio.data.tensors import format_suffix, holds_tensors
 from tfl.graphio.diagnostics import byte_size, counted
 from tfl.graphio.files import require_writable, write_text, writing
+from tfl.graphio.importers.formats import is_model_file
+from tfl.graphio.importers.other_formats import refuse_other_formats
 from tfl.graphio.reports.drawing.graphviz import dot_text, run_dot
 from tfl.graphio.reports.drawing.page import page_text
 
@@ -53,7 +56,9 @@ def show_command(
         raise click.UsageError("--emit prints to standard output, so it cannot have -o or --logdir")
     if not stage and (train or shared.feeds):
         raise click.UsageError("--train and --feed need --emit")
-    if os.path.isdir(path) or holds_tensors(path) or format_suffix(path) in TABLE_SUFFIXES:
+    refuse_other_formats(path)
+    is_data = os.path.isdir(path) or holds_tensors(path) or format_suffix(path) in TABLE_SUFFIXES
+    if is_data and not is_model_file(path):
         if output or logdir or stage:
             raise click.UsageError(f"{file} holds tensors, and only a graph can be drawn or compiled")
         contents = {} if os.path.isdir(path) else read_contents(path)
@@ -69,6 +74,7 @@ def show_command(
     document = shared.document(file)
     document.keep_only(shared.fetches)
     graph = build_graph(document)
+    warn_of_gaps(graph)
     summary = summarize(graph, shared.dims)
     if output or logdir:
         _draw(graph, shared, output, logdir)

@@ -53,7 +53,9 @@ def render_diagnostic(diagnostic: Diagnostic, colour: bool = False) -> str:
 
     accent = _COLOURS[diagnostic.severity]
     lines = [styled(diagnostic.severity, accent) + styled(f": {printable(diagnostic.message)}")]
-    if at := diagnostic.location:
+    if (at := diagnostic.location) and at.source.imported:
+        lines.append(f"  {styled('-->', 'blue')} {printable(str(at))}")
+    elif at:
         text, indent, width = _excerpt(at)
         margin = " " * (len(str(at.line)) + 1)
         lines += [
@@ -105,17 +107,16 @@ def github_annotation(diagnostic: Diagnostic) -> str:
         return "".join(f"%{ord(c):02X}" if c in "%\r\n" + special else c for c in text)
 
     at = diagnostic.location
-    fields = (
-        {"file": at.source.path, "line": at.line, "col": at.column, "endColumn": at.column + max(at.width, 1)}
-        if at
-        else {}
-    )
+    fields: dict[str, object] = {"file": at.source.path} if at else {}
+    notes = diagnostic.notes
+    if at and at.source.imported:
+        notes = (f"in {at}", *notes)
+    elif at:
+        fields |= {"line": at.line, "col": at.column, "endColumn": at.column + max(at.width, 1)}
     properties = ",".join(
         f"{key}={escaped(str(value), ':,')}" for key, value in {**fields, "title": diagnostic.code}.items()
     )
-    text = "\n".join(
-        [diagnostic.message, *diagnostic.notes, *([f"help: {diagnostic.help}"] if diagnostic.help else [])]
-    )
+    text = "\n".join([diagnostic.message, *notes, *([f"help: {diagnostic.help}"] if diagnostic.help else [])])
     return f"::{diagnostic.severity} {properties}::{escaped(text)}"
 
 

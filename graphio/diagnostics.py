@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -14,10 +16,11 @@ from typing import NamedTuple
 class SourceFile:
     """A file's name as the user gave it, and its text."""
 
-    def __init__(self, path: str, text: str, shipped: bool = False) -> None:
+    def __init__(self, path: str, text: str, shipped: bool = False, imported: bool = False) -> None:
         self.path = path
         self.text = text
         self.shipped = shipped  # Part of tfl itself, so errors point at the user's call instead.
+        self.imported = imported  # An importer wrote the text, one node a line. The user's file has no such lines.
 
     @cached_property
     def lines(self) -> list[str]:
@@ -47,7 +50,14 @@ class Location(NamedTuple):
     width: int = 1
 
     def __str__(self) -> str:
-        return f"{self.source.path}:{self.line}"
+        if not self.source.imported:
+            return f"{self.source.path}:{self.line}"
+        key = re.match(r'\s*("(?:[^"\\]|\\.)*"):', self.source.line(self.line))
+        return f"{self.source.path}, node {json.loads(key[1])}" if key else self.source.path
+
+    @property
+    def with_column(self) -> str:
+        return str(self) if self.source.imported else f"{self}:{self.column}"
 
 
 @dataclass
@@ -62,13 +72,14 @@ class Diagnostic:
 
     def to_json(self) -> dict[str, object]:
         at = self.location
+        in_text = at if at and not at.source.imported else None
         return {
             "severity": self.severity,
             "code": self.code,
             "message": self.message,
             "file": at.source.path if at else None,
-            "line": at.line if at else None,
-            "column": at.column if at else None,
+            "line": in_text.line if in_text else None,
+            "column": in_text.column if in_text else None,
             "node": self.node,
             "help": self.help,
             "notes": list(self.notes),

@@ -141,11 +141,19 @@ def watching_lookups(watcher: Callable[[Lookup], None] | None) -> Iterator[None]
         _watcher.reset(token)
 
 
+def _is_hub_blob(real: Path, folder: Path) -> bool:
+    """Each file in a snapshot of the Hugging Face cache is a link into the `blobs` folder of the same model."""
+    model = real.parent.parent
+    is_blob = real.parent.name == "blobs" and model.name.startswith("models--")
+    return is_blob and Path(os.path.realpath(folder)).is_relative_to(model / "snapshots")
+
+
 def require_inside(name: str, path: Path, folder: Path, roots: Sequence[Path]) -> Path:
     """Gives the real path, unless it lies outside `folder`, the working directory and `roots`."""
     _check_file_name(name)
     real = Path(os.path.realpath(path))
-    if not any(real.is_relative_to(os.path.realpath(root)) for root in (folder, Path.cwd(), *roots)):
+    is_inside = any(real.is_relative_to(os.path.realpath(root)) for root in (folder, Path.cwd(), *roots))
+    if not is_inside and not _is_hub_blob(real, folder):
         raise TflError(
             f"{name} lies outside the graph's folder and the working directory",
             help=f"allow it with --root {shlex.quote(str(real if real.is_dir() else real.parent))}",

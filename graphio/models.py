@@ -7,15 +7,16 @@ from pathlib import Path
 
 from tfl.graphio.diagnostics import SourceFile
 from tfl.graphio.importers.formats import WEIGHTS, import_model, is_model_file
+from tfl.graphio.importers.other_formats import refuse_other_formats
 from tfl.graphio.syntax.document import Document, parse_document, read_graph_file
 from tfl.graphio.syntax.printer import json_text
 
 
 def read_document(path: str | Path, roots: Sequence[Path] = (), trainable: bool = False) -> Document:
+    refuse_other_formats(Path(path))
     if not is_model_file(path):
         return read_graph_file(path, roots)
-    # By way of text, so that an error can show the node that it is about.
     data, tensors = import_model(Path(path), tuple(roots), trainable)
-    document = parse_document(SourceFile(str(path), json_text(data)), Path(path).parent)
+    document = parse_document(SourceFile(str(path), json_text(data), imported=True), Path(path).parent)
     document.unsaved = {WEIGHTS: tensors}
     return document

@@ -1,4 +1,4 @@
-"""The primitives that only the host has: decompositions and strings."""
+"""The primitives that only the host has: decompositions, strings and `bitcast`."""
 
 from __future__ import annotations
 
@@ -79,6 +79,7 @@ HOST_KERNELS: dict[str, Kernel] = {
     "svd": _decomposition(_svd, needs_finite=True),
     "eigh": _decomposition(lambda instr, matrix: np.linalg.eigh(matrix), needs_finite=True),
     "decode": lambda instr, words: decode(words, instr.attrs["format"], instr.output.shape),
+    "bitcast": lambda instr, x: x.view(instr.output.dtype),
     "format": _format,
     "parse": _parse,
     "string_length": lambda instr, x: _each(

@@ -91,10 +91,10 @@ class GraphBuilder:
 
     @staticmethod
     def results(ref: Ref) -> Value:
+        if ref.item is None and ref.node.op.name == "list":  # Also while its checks wait for a feed.
+            return ref.node.args["items"]
         result = ref.node.result if ref.item is None else None
-        if not isinstance(result, list):
-            return ref
-        return ref.node.args["items"] if ref.node.op.name == "list" else [Ref(ref.node, i) for i in range(len(result))]
+        return [Ref(ref.node, i) for i in range(len(result))] if isinstance(result, list) else ref
 
     @staticmethod
     def _check_reach(node: Node) -> None:

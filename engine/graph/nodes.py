@@ -170,7 +170,7 @@ def diagnostic_at(diagnostic: Diagnostic, calls: CallSite | None) -> Diagnostic:
         diagnostic.notes = (f"inside the built-in block {calls.block}",)
         diagnostic.location, calls = calls.location, calls.parent
     while calls:
-        diagnostic.notes += (f"in the block {calls.block}, called at {calls.location}:{calls.location.column}",)
+        diagnostic.notes += (f"in the block {calls.block}, called at {calls.location.with_column}",)
         calls = calls.parent
     return diagnostic
 

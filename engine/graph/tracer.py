@@ -197,6 +197,7 @@ class Tracer:
             origin
             for tensor in error.tensors
             if (origin := tensor.origin) and origin.location and not origin.location.source.shipped
+            if not origin.location.source.imported
             if node.location and origin.location[:2] != node.location[:2]
         ]
         help = error.help or (f"{elsewhere[-1].label} is defined at {elsewhere[-1].location}" if elsewhere else None)

@@ -43,7 +43,7 @@ def roots(graph: Graph) -> list[Ref]:
 def _unused_nodes(graph: Graph) -> Iterator[Diagnostic]:
     wanted = {ref.node for ref in roots(graph)}
     scopes = {node.name.partition(".")[0] for node in wanted}
-    for name in graph.unused:
+    for name in () if graph.document.source.imported else graph.unused:  # Such as a SavedModel's other signatures.
         node = graph.names[name].node
         if node not in wanted and name not in scopes and node.op.name != "assert_that" and not name.startswith("_"):
             help = "add it to outputs or remove it; a name that begins with _ is left alone"

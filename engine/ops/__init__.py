@@ -25,4 +25,5 @@ from tfl.engine.ops import (  # noqa: F401  In the order of the reference.
     control,
     checks,
     transfers,
+    unsupported,
 )

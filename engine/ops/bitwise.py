@@ -1,11 +1,12 @@
-"""Ops on the bits of integers."""
+"""Ops on bits."""
 
 from __future__ import annotations
 
 from tfl.engine.ops.registry import op
 from tfl.engine.program import elementwise as e
-from tfl.engine.program.dtypes import INTEGERS, highest
-from tfl.engine.program.ir import Tensor
+from tfl.engine.program.dtypes import INTEGERS, DType, highest
+from tfl.engine.program.errors import require
+from tfl.engine.program.ir import Tensor, emit
 
 FAMILY = "Arithmetic"
 
@@ -49,3 +50,12 @@ def left_shift(x: Tensor, y: Tensor) -> Tensor:
 def right_shift(x: Tensor, y: Tensor) -> Tensor:
     """Moves the bits down likewise, keeping the sign."""
     return _shift("right_shift", x, y)
+
+
+@op
+def bitcast(input: Tensor, type: DType) -> Tensor:
+    """The same bits, read as another type of the same width. It runs on numpy."""
+    x = e.settle(input)
+    is_possible = x.dtype.kind != "T" and type.kind not in "Tb" and type.itemsize == x.dtype.itemsize
+    require(is_possible, "needs a type of numbers that is as wide as its input's", x)
+    return x if type == x.dtype else emit("bitcast", [x], type, x.shape)

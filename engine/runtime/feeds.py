@@ -111,11 +111,16 @@ def bind_dimensions(shapes: Mapping[Ref, Shape], given: Mapping[str, int]) -> di
             message = f"{ref.name} has shape {format_shape(declared)}, and was fed {format_shape(shape)}"
             raise error_at(ref.node, message, "feed a value of that shape", "feed")
         for name, size in zip(map(dimension_name, declared), shape, strict=True):
-            if name and sizes.setdefault(name, size) != size:
+            if name and sizes.setdefault(name, size) != size and not _is_imported(ref):
                 message = f"the dimension {name} is {sizes[name]} in {sized_by[name].name} and {size} in {ref.name}"
                 raise error_at(ref.node, message, "a named dimension is equal wherever it appears", "feed")
             sized_by.setdefault(name or "", ref)
     return {**given, **sizes}
+
+
+def _is_imported(ref: Ref) -> bool:
+    """Other runtimes take a dimension's name for a comment, so exporters give one name to different lengths."""
+    return bool(ref.node.location and ref.node.location.source.imported)
 
 
 def fitted_shape(shape: Shape, declared: Shape) -> Shape | None:

@@ -95,13 +95,23 @@ class Openings:
     ) -> tuple[dict[Ref, list[str]], dict[str, int], list[str]]:
         """The dimension of each axis, each dimension's value, and those to leave open."""
         bind_dimensions(shapes, {})  # For its errors.
-        names = {ref: axis_names(ref, len(shape)) for ref, shape in shapes.items()}
+        names = _names_by_length(shapes)
         values = {name: size for ref in shapes for name, size in zip(names[ref], shapes[ref], strict=True) if name}
         self.varied.update(name for name, size in values.items() if self.first.setdefault(name, size) != size)
         lengths = {name for ref in shapes if declared_shape(ref) is not None for name in names[ref][1:]}
         wanted = {Opening.ALL: set(values), Opening.LENGTHS: self.varied | lengths}.get(opening, set())
         wanted = (wanted | _decided(shapes)) - self.fixed
         return names, values, [name for name in values if name in wanted]
+
+
+def _names_by_length(shapes: Mapping[Ref, Shape]) -> dict[Ref, list[str]]:
+    """Where an imported model is fed two lengths for one name, the later axis is a dimension of its own."""
+    names, first = {ref: axis_names(ref, len(shape)) for ref, shape in shapes.items()}, dict[str, int]()
+    for ref, shape in shapes.items():
+        for axis, (name, size) in enumerate(zip(names[ref], shape, strict=True)):
+            if name and first.setdefault(name, size) != size:
+                names[ref][axis] = f"?{zlib.crc32(ref.name.encode(errors='replace'))}.{axis}"
+    return names
 
 
 def _decided(refs: Iterable[Ref]) -> set[str]:

@@ -90,7 +90,7 @@ class _Pickler(pickle.Pickler):
         if type(value) is Op:
             return _op_called, (value.name,)
         if type(value) is SourceFile:
-            return SourceFile, (value.path, value.text, value.shipped)
+            return SourceFile, (value.path, value.text, value.shipped, value.imported)
         if type(value) is Document and (value.definitions or value.blocks or value.includes):
             return replace(value, definitions=[], blocks={}, includes=[]).__reduce__()
         return NotImplemented

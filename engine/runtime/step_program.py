@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple
 
+from tfl.engine.graph.gaps import require_supported
 from tfl.engine.graph.nodes import UNKNOWN, Graph, Node, Ref, error_at, in_order, needed_by, unfed
 from tfl.engine.graph.tracer import Tracer, dependencies
 from tfl.engine.ops.arguments import to_tensor
@@ -229,6 +230,7 @@ def _set_up(
 ) -> tuple[Lowered, dict[Ref, Tensor]]:
     """Also gives a tensor for every feed, with those from earlier stages."""
     shapes = shapes or {ref: value.shape for ref, value in feeds.items()}
+    require_supported(graph, fetches, feeds)
     if missing := graph.placeholders(fetches, feeds):
         raise missing_feeds(missing)
     sizes = bind_dimensions(shapes, dict(mode.sizes))

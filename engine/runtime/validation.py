@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Iterator
 
 from tfl.engine.graph.build import expand
+from tfl.engine.graph.gaps import require_supported
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.graph.objective import build_objective
-from tfl.engine.graph.warnings import find_warnings
+from tfl.engine.graph.warnings import find_warnings, roots
 from tfl.engine.runtime.step_program import check_writes
 from tfl.graphio.diagnostics import Diagnostic, TflError
 from tfl.graphio.syntax.document import Document
@@ -27,6 +28,9 @@ def collecting(diagnostics: list[Diagnostic]) -> Iterator[None]:
 def validate(document: Document) -> tuple[Graph | None, list[Diagnostic]]:
     """The graph if it has no errors, and all its errors and warnings."""
     graph, errors = expand(document)
+    if not errors:
+        with collecting(errors):
+            require_supported(graph, roots(graph))
     if sum(node.op.name in _WRITERS for node in graph.nodes) > 1:
         with collecting(errors):
             check_writes(graph, [ref for name in graph.outputs if (ref := graph.find(name))])

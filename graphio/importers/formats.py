@@ -29,13 +29,14 @@ _IMPORTERS = {
 }
 
 
-def _model_in(path: Path) -> Path:
-    """A SavedModel is a folder. Its importer says how to freeze it."""
-    return path / "saved_model.pb" if os.path.isfile(path / "saved_model.pb") else path
+def model_file(path: str | Path) -> Path:
+    """The file that holds the graph. A SavedModel is a folder."""
+    inside = (Path(path, name) for name in ("saved_model.pb", "saved_model.pbtxt"))
+    return next(filter(os.path.isfile, inside), Path(path))
 
 
 def is_model_file(path: str | Path) -> bool:
-    return _model_in(Path(path)).suffix.lower() in _IMPORTERS
+    return model_file(path).suffix.lower() in _IMPORTERS
 
 
 def import_with_extra(module: str, extra: str, purpose: str) -> Any:
@@ -51,7 +52,7 @@ def import_with_extra(module: str, extra: str, purpose: str) -> Any:
 
 def import_model(path: Path, roots: tuple[Path, ...], trainable: bool) -> Imported:
     """With `trainable`, float weights become variables."""
-    path = _model_in(path)
+    path = model_file(path)
     module, extra = _IMPORTERS[path.suffix.lower()]
     imported: Imported = import_with_extra(module, extra, f"reading {path}").import_model(path, roots, trainable)
     return imported

@@ -138,18 +138,19 @@ def test_external_data_stays_inside_the_folder(tfl, folder, tmp_path_factory):
 
 def test_all_that_is_unsupported_is_listed_at_once(tfl):
     text = """(float[2] x, complex64[2] z, bool c) => (float[] y) {
-        a = RoiAlign(x)
+        a = MaxRoiPool(x)
         b = local.Mystery(a)
-        d = RoiAlign(b)
+        d = MaxRoiPool(b)
         w = Abs(z)
         e = Cast <to = 8> (x)
         f = Relu <speed = 2> (x)
-        y = If(c) <then_branch = p () => (float[] t) { t = RandomNormalLike(x) },
+        g = If(c) <then_branch = p () => (float[] t) { t = StringSplit(x) },
             else_branch = q () => (float[] u) { u = Neg(x) }>
+        y = Sum(d, w, e, f, g)
     }"""
     onnx.save(model_of(text), "model.onnx")
     assert (
-        "Cast to string; RandomNormalLike; Relu with the attribute speed; RoiAlign (2 times); "
+        "Cast to string; MaxRoiPool (2 times); Relu with the attribute speed; StringSplit; "
         "an input of the type complex64 to Abs; local.Mystery"
     ) in refusal(tfl("run", "model.onnx"))
 

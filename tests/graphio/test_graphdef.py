@@ -188,7 +188,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tfl):
         + node("pool", "MaxPool", "x", ksize=ints(1, 1, 1, 2), strides=ints(1, 1, 1, 2), padding='s: "SAME"')
     )
     outcome = tfl("validate", "m.pbtxt")
-    expected = "Cast of type complex64, DecodeJpeg, Digamma, MaxPool across the batch or the channels and Switch"
+    expected = "Cast of type complex64; DecodeJpeg; Digamma; MaxPool across the batch or the channels; Switch"
     assert outcome.code == 1 and expected in outcome.out + outcome.err
 
 
@@ -197,7 +197,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tfl):
     [
         (b"", "holds no nodes"),
         (binary(NETWORK)[:-9], "is damaged"),
-        (b"\x08\x01\x12\x02\x0a\x00", "is a SavedModel"),
+        (b"\x08\x01\x12\x02\x0a\x00", "is no SavedModel"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (binary(node("y", "Relu", "x")), "it uses x, and has no such node"),
         (binary(node("y", "Relu")), "Relu node y is malformed: it lacks an input"),
@@ -214,7 +214,7 @@ def test_files_that_cannot_be_read(tfl, data, message):
 
 def test_the_folder_of_a_saved_model_is_known_for_one(tfl):
     Path("saved_model.pb").write_bytes(b"\x08\x01\x12\x02\x0a\x00")
-    assert "freeze it" in tfl("run", ".").err
+    assert "with its variables folder" in tfl("run", ".").err
 
 
 def test_a_missing_extra_is_named(tfl, monkeypatch):

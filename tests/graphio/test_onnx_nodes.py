@@ -60,7 +60,7 @@ def test_a_few_on_compiled_devices(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_all_of_them(device):
     passed = _passing(node_cases().values(), device)
-    assert len(passed) >= 1400
+    assert len(passed) >= 1950
     assert _documented()["Through their definitions"] & _standard_ops().keys() <= set().union(*map(_ops, passed))
 
 

@@ -11,9 +11,17 @@ from onnx import numpy_helper
 
 from support import session_of
 from tfl.engine.graph.build import build_graph
+from tfl.engine.graph.gaps import require_supported
+from tfl.engine.graph.warnings import roots
 from tfl.graphio.models import read_document
 
-MAY_FALL_BACK = {"argsort", "det"}
+MAY_FALL_BACK = {"argsort", "bitcast", "det"}
+
+
+def _has_one_answer(case):
+    """Not those that expect numpy's random draws, or leave out an input."""
+    is_fed = all(value is not None for inputs, _ in case.data_sets for value in inputs)
+    return is_fed and "bernoulli" not in case.name
 
 
 @functools.cache
@@ -21,7 +29,7 @@ def node_cases():
     from onnx.backend.test.loader import load_model_tests
 
     with warnings.catch_warnings(action="ignore"):
-        return {case.name: case for case in load_model_tests(kind="node")}
+        return {case.name: case for case in load_model_tests(kind="node") if _has_one_answer(case)}
 
 
 def imported(model, trainable=False):
@@ -46,12 +54,15 @@ def _array(value):
 def check_case(case, device):
     """Raises TflError if the model is refused, and AssertionError if it gives a wrong value."""
     graph = imported(case.model)
+    require_supported(graph, roots(graph))
     for inputs, expected in case.data_sets:
         feeds = {value.name: _array(given) for value, given in zip(case.model.graph.input, inputs, strict=True)}
         results, plan = run_graph(graph, feeds, device)
         for actual, wanted in zip(results, map(_array, expected), strict=True):
             assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
-            if wanted.dtype.kind == "f":
+            if wanted.dtype.name == "bfloat16":  # ONNX's own runner allows it two steps.
+                np.testing.assert_allclose(actual.astype(np.float32), wanted.astype(np.float32), 2**-6, case.atol)
+            elif wanted.dtype.kind == "f":
                 np.testing.assert_allclose(actual, wanted, case.rtol, case.atol)
             else:
                 np.testing.assert_array_equal(actual, wanted)

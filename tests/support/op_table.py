@@ -523,4 +523,5 @@ TESTED_ELSEWHERE = {
     "engine/test_optimizers.py": "minimize",
     "engine/test_partitions.py": "send recv",
     "engine/test_blocks.py": "load",
+    "graphio/test_onnx_exporters.py": "bitcast unsupported",
 }

@@ -33,6 +33,8 @@ def infer_outputs(
     given = {name: x for name, x in zip(node.input, inputs, strict=False) if x}
     if node.op_type == "Range":  # Runtimes take lists of one number for its scalars.
         given = {name: x if x.shape == () else Value(x.text, x.dtype, ()) for name, x in given.items()}
+    if node.op_type == "STFT" and (signal := inputs[0]) and len(signal.shape or ()) == 2:  # As PyTorch writes it.
+        given[node.input[0]] = Value(signal.text, signal.dtype, (*(signal.shape or ()), 1))
     types = {name: type_proto(x.dtype, x.shape) for name, x in given.items()}
     data = {
         name: numpy_helper.from_array(x.known)

@@ -11,13 +11,14 @@ from typing import Any
 
 import onnx
 
-from tfl.graphio.diagnostics import TflError, counted, listed
+from tfl.graphio.diagnostics import TflError, announce, listed
 from tfl.graphio.importers.formats import Imported
 from tfl.graphio.importers.onnx.collector import Writer
 from tfl.graphio.importers.onnx.functions import all_nodes, defined_in
 from tfl.graphio.importers.onnx.ops import RULES
+from tfl.graphio.importers.onnx.ops.random import RANDOM_OPS
 from tfl.graphio.importers.onnx.protos import Damaged, TensorReader, read_model, read_type
-from tfl.graphio.importers.onnx.translator import REFUSED, Scope, Translator, declared_ranks, op_name, opsets_of
+from tfl.graphio.importers.onnx.translator import Scope, Translator, declared_ranks, op_name, opsets_of
 from tfl.graphio.importers.onnx.values import Unsupported, Value, call
 from tfl.graphio.syntax.classes import ONNX_KEY
 from tfl.graphio.syntax.expressions import KEYWORD_VALUES
@@ -52,14 +53,13 @@ def _translate(model: onnx.ModelProto, path: Path, roots: tuple[Path, ...], trai
             scope.values[value.name] = _placeholder(value, writer)
         except Unsupported as reason:
             users = sorted({op_name(node) for node in all_nodes(graph.node) if value.name in node.input})
-            translator.refused[f"an input {reason}" + (f" to {listed(users)}" if users else "")] += 1
-            scope.values[value.name] = REFUSED
+            what = f"an input {reason}" + (f" to {listed(users)}" if users else "")
+            scope.values[value.name] = translator.gaps.source(value.name, what)
     translator.add_nodes(graph.node, scope)
-    translator.refused.update(
-        "an output of the type sequence" for name in outputs if (x := scope.values[name]) and x.items is not None
-    )
-    if translator.refused:
-        raise _refusal(path, translator.refused)
+    for name in outputs:
+        if (x := scope.values[name]) and x.items is not None:
+            translator.gaps.source(name, "an output of the type sequence", x.items)
+    _announce_random_ops(path, model)
     data, tensors = writer.finish((value.name for value in inputs), outputs)
     return Imported(_classes(model) | data, tensors)
 
@@ -114,14 +114,17 @@ def _dimension(name: object) -> str | None:
 
 
 def _placeholder(value: onnx.ValueInfoProto, writer: Writer) -> Value:
-    dtype, shape = read_type(value.type)
-    named = zip(shape or (), value.type.tensor_type.shape.dim, strict=True)
+    """An optional input becomes one that must be fed."""
+    declared = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+    dtype, shape = read_type(declared)
+    named = zip(shape or (), declared.tensor_type.shape.dim, strict=True)
     sizes = [_dimension(axis.dim_param) if size is None else size for size, axis in named]
     text = call("placeholder", dtype) if shape is None else call("placeholder", dtype, sizes)
     return Value(writer.define(value.name, text, reserved=True), dtype, shape)
 
 
-def _refusal(path: Path, refused: Counter[str]) -> TflError:
-    entries = [what if count == 1 else f"{what} ({counted(count, 'time')})" for what, count in sorted(refused.items())]
-    message = f"{path} uses what tfl does not support: {'; '.join(entries)}"
-    return TflError(message, help="docs/importing.md lists what is covered", code="unsupported")
+def _announce_random_ops(path: Path, model: onnx.ModelProto) -> None:
+    nodes = all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
+    if drawn := [node.output[0] for node in nodes if op_name(node) in RANDOM_OPS and node.output]:
+        message = f"{path} draws random numbers with tfl's generator, so they are not another runtime's"
+        announce(message, f"choose the draws with --seed, or feed them: {listed(drawn, most=4)}")

@@ -51,11 +51,15 @@ class Rule(NamedTuple):
 RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str, sizing: Collection[int] = (), typed: bool = False) -> Callable[[_F], _F]:
+def rule(
+    *names: str, sizing: Collection[int] = (), typed: bool = False, attributes: Collection[str] = ()
+) -> Callable[[_F], _F]:
+    """`attributes` are those that the function takes as `**keywords`."""
+
     def register(function: _F) -> _F:
         parameters = inspect.signature(function).parameters.values()
-        attributes = [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
-        RULES.update(dict.fromkeys(names, Rule(function, attributes, sizing, typed)))
+        named = [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
+        RULES.update(dict.fromkeys(names, Rule(function, [*named, *attributes], sizing, typed)))
         return function
 
     return register

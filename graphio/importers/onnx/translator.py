@@ -1,7 +1,8 @@
-"""Walks a model's graphs and functions, applies each node's rule, and gathers what has to be refused."""
+"""Walks a model's graphs and functions, applies each node's rule, and leaves a gap for what is refused."""
 
 from __future__ import annotations
 
+import contextlib
 from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from tfl.graphio.data.floats import is_float
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.onnx import functions
 from tfl.graphio.importers.onnx.collector import Writer
+from tfl.graphio.importers.onnx.gaps import Gaps
 from tfl.graphio.importers.onnx.inference import infer_outputs
 from tfl.graphio.importers.onnx.ops import RULES
 from tfl.graphio.importers.onnx.protos import Damaged, TensorReader
@@ -21,7 +23,7 @@ from tfl.graphio.importers.onnx.rules import Node, Result, Rule
 from tfl.graphio.importers.onnx.values import Unsupported, Value
 from tfl.graphio.limits import MAX_NESTING, MAX_NODES
 
-REFUSED = Value("refused")  # Stands for what a refused node gives. Its users are checked only by name.
+REFUSED = Value("refused")  # What a refused node inside another gives. Its users are checked only by name.
 _SHAPE_ONLY = ("Shape", "Size")
 # How a rule fails on attributes or shapes that make no sense, where ONNX's own checks let them through.
 _NONSENSE = (ValueError, TypeError, IndexError, KeyError, AttributeError, ArithmeticError, RuntimeError)
@@ -58,7 +60,8 @@ class Translator:
     def __init__(self, model: onnx.ModelProto, reader: TensorReader, writer: Writer) -> None:
         self.reader, self.writer = reader, writer
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.refused: Counter[str] = Counter()
+        self.gaps = Gaps(model.graph, writer)
+        self.refused: Counter[str] = Counter()  # In the node of the model's own graph that is being translated.
         self._visited = 0
 
     def add_initializers(self, graph: GraphProto, scope: Scope, trainable: Collection[str] = ()) -> None:
@@ -68,7 +71,8 @@ class Translator:
                 array = read(tensor)
             except Unsupported as reason:
                 self.refused[f"a constant {reason}"] += 1
-                scope.values[name] = REFUSED
+                is_own = scope.prefix is None
+                scope.values[name] = self.gaps.source(name, f"a constant {reason}") if is_own else REFUSED
                 continue
             # Scalars are settings, and huge numbers are masks.
             trains = name in trainable and is_float(array.dtype) and array.ndim > 0 and (abs(array) < 6e4).all()
@@ -80,17 +84,48 @@ class Translator:
             message = f"the model's functions expand past the limit of {MAX_NESTING} levels or {MAX_NODES:,} nodes"
             raise TflError(message, code="limit")
         for node in functions.in_order(nodes, scope.values):
-            try:
-                outputs = self._outputs(node, scope)
-            except Unsupported as reason:
-                self._refuse(node, scope, str(reason))
-                outputs = []
-            except (Damaged, *_NONSENSE) as error:
-                label = node.name or "".join(map(str, node.output[:1]))
-                raise Damaged(f"its {node.op_type} node {label} is not valid: {error}") from error
-            for i, name in enumerate(node.output):
-                if name:
-                    scope.values[name] = outputs[i] if i < len(outputs) else REFUSED
+            is_own = scope.prefix is None
+            outputs = self._outputs_or_gaps(node, scope) if is_own else self._outputs_or_refusal(node, scope)
+            scope.values.update((name, x) for name, x in zip(node.output, outputs, strict=True) if name)
+
+    def _outputs_or_refusal(self, node: NodeProto, scope: Scope) -> list[Value]:
+        try:
+            outputs = self._outputs(node, scope)
+        except Unsupported as reason:
+            self._refuse(node, scope, str(reason))
+            outputs = []
+        except (Damaged, *_NONSENSE) as error:
+            label = node.name or "".join(map(str, node.output[:1]))
+            raise Damaged(f"its {node.op_type} node {label} is not valid: {error}") from error
+        return [outputs[i] if i < len(outputs) else REFUSED for i in range(len(node.output))]
+
+    def _outputs_or_gaps(self, node: NodeProto, scope: Scope) -> list[Value]:
+        """A node of the model's own graph. If anything in it is refused, all of it is a gap."""
+        self.refused = Counter()
+        used = [x for name in functions.used_by(node) if (x := scope.values[name])]
+        is_blind = any(x.is_guess for x in used)
+        try:
+            outputs = self._outputs_or_refusal(node, scope)
+        except Damaged:
+            if not is_blind:
+                raise
+            outputs = [REFUSED] * len(node.output)
+        if not any(name and x is REFUSED for name, x in zip(node.output, outputs, strict=True)):
+            return [replace(x, is_guess=True) for x in outputs] if is_blind else outputs
+        if is_blind:  # Only an op that is unknown is sure to be the node's own fault.
+            self.refused = Counter()
+            self._check_names([node], scope, set())
+        types = self._inferred_types(node, scope)
+        return self.gaps.in_place_of(node, list(self.refused.elements()), used, types)
+
+    def _inferred_types(self, node: NodeProto, scope: Scope) -> list[Value]:
+        """What ONNX itself can say of the outputs, if anything."""
+        inputs = [scope.values[name] if name else None for name in node.input]
+        schema = self._schema(node, scope)
+        with contextlib.suppress(Unsupported, Damaged, *_NONSENSE):
+            if schema and not any(x and x.is_guess for x in inputs):
+                return infer_outputs(schema, _as_given(node, inputs), inputs, {}, scope.opsets)
+        return []
 
     def _refuse(self, node: NodeProto, scope: Scope, reason: str) -> None:
         inside = f"inside {scope.inside}" if scope.inside else ""

@@ -39,6 +39,7 @@ class Value:
     varies: bool = False  # It differs between the iterations of a loop around it.
     items: tuple[Value, ...] | None = None
     earlier: Value | None = None  # What a loop put in a sequence before `items`, stacked along a new first axis.
+    is_guess: bool = False  # Its type follows from a guess about a node that tfl does not support.
     source: Source | None = field(default=None, repr=False)
 
     def __str__(self) -> str:

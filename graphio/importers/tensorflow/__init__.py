@@ -1,1 +1,1 @@
-"""Imports TensorFlow GraphDef files."""
+"""Imports TensorFlow GraphDef files and SavedModels."""

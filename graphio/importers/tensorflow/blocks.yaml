@@ -18,6 +18,9 @@ stitched(indices, parts):
   rows: concat([reshape(part, concat([[-1], row], 0)) for part in parts], 0)
   chosen: where(places == range(reduce_max(places) + 1)[:, None], range(size(places)), 0)
   return: gather(rows, reduce_max(chosen, 1))
+rolled(x, shift, axis):
+  length: shape(x, int64)[axis]
+  return: gather(x, (range(length) - cast(shift, int64)) % maximum(length, 1), axis=axis)
 reversed_sequences(x, lengths, time_axis, batch_axis):
   axes: range(rank(x))
   order: argsort(where(axes == batch_axis, -2, where(axes == time_axis, -1, axes)))

@@ -9,11 +9,22 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from tfl.graphio.importers.tensorflow.nodes import ARGUMENT, LOOPS, VARIABLES, Function, Port, Unsupported, origin
+from tfl.graphio.importers.tensorflow.nodes import (
+    ARGUMENT,
+    LOOPS,
+    VARIABLES,
+    Function,
+    Node,
+    Port,
+    Unsupported,
+    origin,
+    reached,
+)
 from tfl.graphio.importers.tensorflow.roles import variable_behind
 from tfl.graphio.importers.tensorflow.scope import Op, Rule, Scope, listing
 
 _BLANK_LISTS = ("TensorListReserve", "TensorArrayV3")
+_ON_SIZES = ("Const", "Shape", "StridedSlice", "Identity", "Cast", "Max", "Maximum", "Minimum", "Range", "Rank", "Pack")
 
 
 def _block(op: Op, key: str, carried: Sequence[int], outer: Sequence[int], results: Sequence[Port]) -> str:
@@ -71,7 +82,35 @@ def _loop(op: Op) -> str:
         trial = {"trial": f"{step}(state, outer)", "return": listing(states)}
         op.scope.model.blocks[f"{step}_start(state, outer)"] = trial
         start = f"{step}_start({start}, {passed})"
-    return f"while_loop({condition}, {step}, {start}, outer={passed})"
+    most = _most_iterations(op)  # Its gradient needs this.
+    return f"while_loop({condition}, {step}, {start}, {f'maximum({most}, 0), ' if most else ''}outer={passed})"
+
+
+def _most_iterations(op: Op) -> str | None:
+    """The `n` of a condition `i < n`, where `i` counts from 0 and constants and shapes decide `n`."""
+    test, body, nodes = op.attrs["cond"], op.attrs["body"], op.scope.nodes
+
+    def at(function: Function, port: Port) -> Node:
+        return function.nodes[origin(function.nodes, port).node]
+
+    def counts(i: int) -> bool:
+        step = at(body, body.results[i])
+        adds = step.op in ("Add", "AddV2") and at(body, step.inputs[0]).name == body.arguments[i]
+        return adds and op.value(i) == 0 and Scope(op.scope.model, body.nodes).value(step.inputs[1]) == 1
+
+    def is_fixed(port: Port) -> bool:
+        behind = reached([port.node], lambda name: () if nodes[name].op == "Shape" else nodes[name].sources)
+        return all(nodes[name].op in _ON_SIZES for name in behind)
+
+    terms = [at(test, test.results[0])]
+    for term in terms:
+        operands = [at(test, port) for port in term.inputs]
+        terms += [x for x in operands if x not in terms] if term.op == "LogicalAnd" else []
+        if term.op == "Less" and all(x.op == ARGUMENT for x in operands):
+            counter, bound = (test.arguments.index(x.name) for x in operands)
+            if bound in body.unchanged and counts(counter) and is_fixed(op.node.inputs[bound]):
+                return op.static(bound)
+    return None
 
 
 def _reserve(op: Op) -> str:

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from tensorboard.compat.proto import graph_pb2, types_pb2
 
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.files import read_bytes
 from tfl.graphio.importers.tensorflow.nodes import (
     ARGUMENT,
     Function,
@@ -49,9 +48,10 @@ _RESULT_NAMES = {
     "Switch": ("output_false", "output_true"),
     "TensorArrayV3": ("handle", "flow"),
     "TopKV2": ("values", "indices"),
+    **dict.fromkeys(("Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2"), ("y", "idx", "count")),
+    "NonMaxSuppressionV4": ("selected_indices", "valid_outputs"),
 }
 _LAST_WITH_AMBIGUOUS_SHAPES = 21  # Until this version, a placeholder's empty shape meant any shape.
-_FREEZE = "freeze it with TensorFlow's convert_variables_to_constants_v2, and write the result's as_graph_def()"
 
 
 class Constant(NamedTuple):
@@ -81,8 +81,7 @@ class Constant(NamedTuple):
         return values[:size] if len(values) in (1, size) else values[np.minimum(np.arange(size), len(values) - 1)]
 
 
-def read_graph(path: Path) -> Nodes:
-    graph = _parse(path)
+def nodes_of(graph: Any) -> Nodes:
     nodes = _Reader(graph.library.function).nodes(graph.node, {}, {}, ())
     for node in nodes.values():
         if node.op == "Placeholder" and graph.versions.producer <= _LAST_WITH_AMBIGUOUS_SHAPES:
@@ -90,11 +89,9 @@ def read_graph(path: Path) -> Nodes:
     return nodes
 
 
-def _parse(path: Path) -> Any:
-    data, graph = read_bytes(path), graph_pb2.GraphDef()
+def parse_graph(data: bytes, path: Path) -> Any:
+    graph = graph_pb2.GraphDef()
     is_text = path.suffix.lower() == ".pbtxt"
-    if data.startswith(b"\x08\x01\x12") or data.lstrip().startswith((b"saved_model_schema_version", b"meta_graphs")):
-        raise TflError(f"{path} is a SavedModel, and tfl reads a GraphDef", help=_FREEZE, code="format")
     if data.startswith(b"version https://git-lfs"):
         raise TflError(f"{path} is only a Git LFS pointer", help="fetch the model with git lfs pull", code="format")
     # write_graph writes text whatever the file is called, so the other form is tried too.
@@ -115,7 +112,7 @@ def _parse(path: Path) -> Any:
     raise damaged(reasons[0] or "it cannot be parsed")
 
 
-def _dtype_name(number: int) -> str:
+def dtype_name(number: int) -> str:
     name = types_pb2.DataType.Name(number) if number in types_pb2.DataType.values() else f"number {number}"
     name = name.removeprefix("DT_").removesuffix("_REF").lower()
     return _FLOAT_NAMES.get(name, name)
@@ -129,10 +126,10 @@ def _constant(proto: Any) -> Constant:
     shape = tuple(dim.size for dim in proto.tensor_shape.dim)
     if len(shape) > MAX_RANK or min(shape, default=0) < 0:
         raise damaged(f"a constant has the shape {list(shape)}")
-    return Constant(_dtype_name(proto.dtype), shape, proto)
+    return Constant(dtype_name(proto.dtype), shape, proto)
 
 
-_DECODERS = {"s": lambda text: text.decode(errors="replace"), "type": _dtype_name, "shape": _shape, "tensor": _constant}
+_DECODERS = {"s": lambda text: text.decode(errors="replace"), "type": dtype_name, "shape": _shape, "tensor": _constant}
 
 
 class _Reader:

@@ -33,12 +33,13 @@ def is_update(node: Node) -> bool:
     return node.op.startswith(("Apply", "ResourceApply"))
 
 
+def is_write(node: Node) -> bool:
+    return is_update(node) or node.op.startswith("Assign")
+
+
 def has_effect(node: Node) -> bool:
     """Whether it, or something in its bodies, writes a variable or can stop the step."""
-    return any(
-        is_update(inner) or inner.op.startswith("Assign") or inner.op in ("Assert", "CheckNumerics")
-        for inner in with_bodies(node)
-    )
+    return any(is_write(inner) or inner.op in ("Assert", "CheckNumerics") for inner in with_bodies(node))
 
 
 def is_scaffolding(node: Node, is_consumed: bool) -> bool:

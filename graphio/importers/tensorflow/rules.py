@@ -10,10 +10,10 @@ from tfl.graphio.importers.tensorflow.scope import Op, Rule, listing, spelled
 
 # Ops whose tfl name is their own in snake case, by how many inputs they take.
 _NAMESAKES = {
-    1: """Abs Acos Asin Atan Ceil Cholesky Cos Cosh Elu Erf Exp Expm1 Floor Identity IsFinite IsInf IsNan Log Log1p
-        LogSoftmax LogicalNot OnesLike Reciprocal Relu Relu6 Round Rsqrt Sigmoid Sign Sin Sinh Softmax Softplus Sqrt
-        Square StopGradient Tan Tanh ZerosLike L2Loss""",
-    2: "Atan2 LogicalAnd LogicalOr Maximum Minimum SquaredDifference GatherNd",
+    1: """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cholesky Cos Cosh Elu Erf Exp Expm1 Floor Identity Invert IsFinite
+        IsInf IsNan Log Log1p LogSoftmax LogicalNot OnesLike Reciprocal Relu Relu6 Round Rsqrt Sigmoid Sign Sin Sinh
+        Softmax Softplus Sqrt Square StopGradient Tan Tanh ZerosLike L2Loss""",
+    2: "Atan2 LogicalAnd LogicalOr Maximum Minimum SquaredDifference GatherNd LeftShift RightShift",
     3: "ClipByValue",
 }
 _OPERATORS = {
@@ -59,6 +59,8 @@ _ARITHMETIC: dict[str, Rule] = {
     "ArgMax": "argmax({0}, {1:static}, {output_type:int64})",
     "ArgMin": "argmin({0}, {1:static}, {output_type:int64})",
     "Cumsum": "cumsum({0}, {1:static}, {exclusive:false}, {reverse:false})",
+    "Cumprod": "cumprod({0}, {1:static}, {exclusive:false}, {reverse:false})",
+    **{f"Bitwise{name}": f"bitwise_{name.lower()}({{0}}, {{1}})" for name in ("And", "Or", "Xor")},
     "TopKV2": "top_k({0}, {1:static})",
     "InTopKV2": "reduce_sum(cast({0} > gather({0}, {1}, batch_dims=1)[:, None], int32), 1) < cast({2}, int32)",
     "MatMul": "matmul({0}, {1}, {transpose_a:false}, {transpose_b:false})",
@@ -119,6 +121,15 @@ def _stitch(op: Op) -> str:
     return f"stitched({listing(op.inputs(0, half))}, {listing(op.inputs(half))})"
 
 
+def _roll(op: Op) -> str:
+    if (axes := op.value(2)) is None:
+        raise Unsupported("whose axes are not constants")
+    text = op.input(0)
+    for i, axis in enumerate(axes if isinstance(axes, list) else [axes]):
+        text = f"rolled({text}, reshape({op.input(1)}, [-1])[{i}], {axis})"
+    return text if axes != [] else f"identity({text})"
+
+
 _SHAPES: dict[str, Rule] = {
     **dict.fromkeys(("Snapshot", "EnsureShape", "Print", "TensorListStack", "TensorListFromTensor"), "identity({0})"),
     "PreventGradient": "stop_gradient({0})",
@@ -157,6 +168,11 @@ _SHAPES: dict[str, Rule] = {
     "ScatterNd": "scatter_nd({0}, {1}, {2:static})",
     "TensorScatterAdd": "{0} + scatter_nd({1}, {2}, shape({0}))",
     "TensorScatterSub": "{0} - scatter_nd({1}, {2}, shape({0}))",
+    **{
+        f"TensorScatter{name}": f"tensor_scatter_nd_{name.lower()}({{0}}, {{1}}, {{2}})"
+        for name in ("Update", "Max", "Min")
+    },
+    "Roll": _roll,
     **dict.fromkeys(("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3"), _diagonal),
     "DynamicStitch": _stitch,
 }

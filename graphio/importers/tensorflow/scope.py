@@ -6,7 +6,6 @@ import ast
 import keyword
 import math
 import string
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,7 +52,6 @@ class Model:
     trained: set[Node]
     blocks: dict[str, dict[str, Any]] = field(default_factory=dict)
     tensors: dict[str, NDArray[Any]] = field(default_factory=dict)
-    refused: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
 
 def spelled(value: Any) -> str:
@@ -85,6 +83,7 @@ class Scope:
         self.known = known  # The values of those that are small constants.
         self.effective = downstream(nodes, has_effect)
         self.used: set[Port] = set()  # By the node being written.
+        self.gaps: set[str] = set()  # The nodes that tfl lacks.
 
     def key(self, name: str) -> str:
         """The name that a node gets. Inside a block, a few words are taken."""
@@ -140,7 +139,8 @@ class Scope:
         for name, item in sorted(used):
             node = self.nodes[name]
             if node.op not in LISTS and 0 < len(translated.get(name, ())) <= item:
-                self.model.refused[f"{node.op} with its result {item} in use"].append(name)
+                what = "" if name in self.gaps else f"{node.op} with its result {item} in use"
+                entries[f"{self.key(name)}:{item}"] = f"unsupported({what!r}, [{reference(self.key(name))}])"
         return entries
 
     def _translated(self, node: Node) -> list[Any]:
@@ -151,8 +151,10 @@ class Scope:
             after = self.effects(op.after)
             return [_ordered(text, after) if after and isinstance(text, str) else text for text in results]
         except Unsupported as reason:
-            self.model.refused[f"{node.op} {reason}".strip()].append(node.name)
-            return []
+            self.gaps.add(node.name)
+            # The edge that closes a loop of the old kind would be a cycle.
+            inputs = [] if node.op == "NextIteration" else [*op.inputs(), *self.effects(node.controls)]
+            return [f"unsupported({f'{node.op} {reason}'.strip()!r}, {listing(inputs)})"]
         except MISTAKES as error:
             missing = "an input" if isinstance(error, IndexError) else error
             cause = f"it lacks {missing}" if isinstance(error, LookupError) else error

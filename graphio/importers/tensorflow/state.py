@@ -6,10 +6,19 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tfl.graphio.importers.formats import WEIGHTS
 from tfl.graphio.importers.tensorflow.nodes import Unsupported
 from tfl.graphio.importers.tensorflow.scope import MOST_WRITTEN_OUT, Op, Rule, listing, spelled
+
+
+def _stored(op: Op, array: NDArray[Any]) -> str:
+    key, tensors = op.node.name, op.scope.model.tensors
+    while key in tensors or key == "__metadata__":
+        key += "_"
+    tensors[key] = array
+    return f"load({WEIGHTS!r}, {key!r})"
 
 
 def _constant(op: Op) -> str | dict[str, Any]:
@@ -22,11 +31,7 @@ def _constant(op: Op) -> str | dict[str, Any]:
     if dtype == "string":
         return {"op": "constant", "value": elements.tolist(), "dtype": dtype, "shape": shape}
     if elements.size > MOST_WRITTEN_OUT or not np.isfinite(elements).all():
-        key = op.node.name
-        while key in model.tensors or key == "__metadata__":
-            key += "_"
-        model.tensors[key] = elements
-        text = f"load({WEIGHTS!r}, {key!r})"
+        text = _stored(op, elements)
         text = text if is_whole else f"broadcast_to({text}, {spelled(shape)})"
     else:
         short = elements.astype(str).astype(float) if dtype == "float32" else elements  # 0.1, not 0.10000000149.
@@ -35,14 +40,15 @@ def _constant(op: Op) -> str | dict[str, Any]:
 
 
 def _declared_shape(op: Op) -> str:
-    """One placeholder's open first axis can be called `batch`. A name on several would claim that they are equal."""
+    """One placeholder's open first axis can be called `batch`. A name on several would claim that they are equal,
+    as only those of a signature are taken to be."""
 
     def leads_openly(shape: Any) -> bool:
         return bool(shape) and shape[0] is None
 
     shape = op.attrs.get("shape")
     shapes = [node.attrs.get("shape") for node in op.scope.nodes.values() if node.op.startswith("Placeholder")]
-    if shape and leads_openly(shape) and sum(map(leads_openly, shapes)) == 1:
+    if shape and leads_openly(shape) and ("_batch" in op.attrs or sum(map(leads_openly, shapes)) == 1):
         return listing(["batch", *map(spelled, shape[1:])])
     return spelled(shape)
 
@@ -55,6 +61,8 @@ def _placeholder_with_default(op: Op) -> str:
 
 def _variable(op: Op) -> str:
     op.after.clear()
+    if "_saved" in op.attrs:
+        return f"variable({_stored(op, op.attrs['_saved'])}{'' if op.attrs['_trainable'] else ', trainable=false'})"
     if initializer := op.scope.model.initializers.get(op.node.name):
         return f"variable({op.scope.spell(initializer.inputs[1])})"
     shape = op.attrs.get("shape")

@@ -140,7 +140,14 @@ def _cast(n: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = ""
 
 @rule("CastLike")
 def _cast_like(n: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "") -> str:
+    if like.is_guess:
+        raise Unsupported("to a type that is not known")
     return _converted(x, like.dtype)
+
+
+@rule("BitCast")
+def _bit_cast(n: Node, x: Value, *, to: int) -> str:
+    return call("bitcast", x, dtype_name(to))
 
 
 @rule("Dropout")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -46,10 +46,21 @@ def _span(x: Value, axis: int, start: int | str, end: int | str, step: int | str
     return f"{start}:{end}:{step}"
 
 
+def _equally_long(lists: Sequence[Value | None]) -> tuple[Value | None, ...]:
+    """One whose length is not known is as long as the others, or else has one number. If not, the step fails."""
+    lengths = [None if x is None or x.shape is None or None in x.shape else x.length for x in lists]
+    length = next((found for found in lengths if found is not None), 1)
+    return tuple(
+        Value(f"reshape({x}, [{length}])", x.dtype, (length,)) if x and found is None else x
+        for x, found in zip(lists, lengths, strict=True)
+    )
+
+
 @rule("Slice", sizing=[1, 2, 3, 4])
 def _slice(n: Node, x: Value, *given: Value | None, starts: Any = None, ends: Any = None, axes: Any = None) -> str:
     steps = None
     if given:
+        given = _equally_long(given)
         starts, ends, axes, steps = [*(part.numbers if part else None for part in given), None, None][:4]
     axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
     if len(axes) == 1 and isinstance(axes[0], int):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from tfl.graphio.importers.onnx.protos import dtype_name
 from tfl.graphio.importers.onnx.rules import Node, rule
 from tfl.graphio.importers.onnx.values import (
     Unsupported,
@@ -71,3 +72,20 @@ def _stft(
     frames = f"gather({signal}, {starts}[:, None] + range({length}, dtype=int64), axis=1)"
     frames += f" * {window}[:, None]" if window else ""
     return _transformed(n, frames, x.dtype, parts, length, length, f"{length} // 2 + 1" if onesided else length, 0)
+
+
+@rule("MelWeightMatrix", sizing=[0, 1, 2, 3, 4])
+def _mel_weight_matrix(
+    n: Node, count: Value, length: Value, rate: Value, lowest: Value, highest: Value, *, output_datatype: int
+) -> str:
+    """A triangle for each band, whose corners are whole bins of the transform."""
+    low, high = (f"(2595 / {math.log(10)} * log1p(cast({hertz}, float64) / 700))" for hertz in (lowest, highest))
+    mels = f"{low} + cast(range({count} + 2), float64) * ({high} - {low}) / cast({count} + 2, float64)"
+    hertz = f"700 * (10 ** (({mels}) / 2595) - 1)"
+    corners = n.let("corners", f"floor(cast({length} + 1, float64) * {hertz} / cast({rate}, float64))")
+    at = n.let("bins", f"cast(range({length} // 2 + 1), float64)[:, None]")
+    left, peak, right = f"{corners}[:-2]", f"{corners}[1:-1]", f"{corners}[2:]"
+    rising = f"({at} - {left}) / maximum({peak} - {left}, 1)"
+    falling = f"({right} - {at}) / maximum({right} - {peak}, 1)"
+    weights = f"where({at} == {peak}, 1, maximum(where({at} < {peak}, {rising}, {falling}), 0))"
+    return call("cast", weights, dtype_name(output_datatype))
