@@ -33,7 +33,7 @@ class Loops(NamedTuple):
 
 
 def build_loops(program: Program, lifetimes: Lifetimes, target: Target) -> Loops:
-    program = rewrite_for_schedules(program, target)
+    program = rewrite_for_schedules(program, lifetimes, target)
     constant_outputs = [tensor.value if tensor.prim == "constant" else None for tensor in program.outputs]
     computed = {i: tensor for i, tensor in enumerate(program.outputs) if tensor.prim != "constant"}
     program = Program(program.inputs, list(computed.values()))

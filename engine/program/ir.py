@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from enum import IntEnum
 from typing import Any, ClassVar, TypeVar, cast
@@ -269,3 +270,47 @@ def replay(program: Program, inputs: Sequence[Tensor], rewrite: Rewrite = copy_i
 def rewritten(program: Program, rewrite: Rewrite) -> Program:
     inputs = [tensor.like() for tensor in program.inputs]
     return Program(inputs, replay(program, inputs, rewrite))
+
+
+def rewritten_throughout(program: Program, rewrite: Rewrite) -> Program:
+    """In its loops and branches too. `rewrite` sees only the instructions that have no bodies."""
+
+    def visit(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
+        inner = [rewritten(body, visit) for body in bodies(instr)]
+        return with_bodies(instr, inputs, inner) if inner else rewrite(instr, inputs)
+
+    return rewritten(program, visit)
+
+
+def substituted(program: Program, replacements: Mapping[Tensor, Tensor]) -> Program | None:
+    """With other tensors, which may be made of any of its own, in place of some. None if that would make a circle."""
+    new = {tensor: tensor.like() for tensor in program.inputs}
+    begun: set[Tensor] = set()
+    pending = [instr.output for instr in reversed(program.instrs)]  # The old order stays as far as it can.
+    while pending:
+        tensor = pending.pop()
+        if tensor in new:
+            continue
+        assert tensor.producer
+        needs = [replacements[tensor]] if tensor in replacements else tensor.producer.inputs
+        if missing := [other for other in needs if other not in new]:
+            if tensor in begun:
+                return None
+            begun.add(tensor)
+            pending += [tensor, *reversed(missing)]
+        elif tensor in replacements:
+            new[tensor] = new[replacements[tensor]]
+        else:
+            with on_behalf_of(tensor.producer.origin):
+                results = copy_instr(tensor.producer, [new[other] for other in needs])
+            for output, result in zip(tensor.producer.outputs, results, strict=True):
+                new.setdefault(output, result)
+    return Program([new[tensor] for tensor in program.inputs], [new[tensor] for tensor in program.outputs])
+
+
+def users_in(program: Program) -> Mapping[Tensor, list[Instr]]:
+    users = defaultdict(list)
+    for instr in program.instrs:
+        for tensor in dict.fromkeys(instr.inputs):
+            users[tensor].append(instr)
+    return users

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tfl.engine.program.attributes import Convolution, Dot
 from tfl.engine.program.dtypes import FLOAT32, INT32, Array
 from tfl.engine.program.elementwise import cast
-from tfl.engine.program.ir import Instr, Program, Tensor, bodies, constant, copy_instr, emit, replay
+from tfl.engine.program.ir import Instr, Program, Tensor, bodies, constant, copy_instr, emit, replay, users_in
 from tfl.engine.program.open_sizes import is_open
 from tfl.engine.program.storage_formats import Encoding
 from tfl.graphio.data.floats import is_float, is_half
@@ -27,14 +26,6 @@ class _Use(NamedTuple):
 
 
 _Users = Mapping[Tensor, list[Instr]]
-
-
-def _users_in(program: Program) -> _Users:
-    users = defaultdict(list)
-    for instr in program.instrs:
-        for tensor in dict.fromkeys(instr.inputs):
-            users[tensor].append(instr)
-    return users
 
 
 def _uses(x: Tensor, axes: Sequence[Collection[int]], users: _Users) -> Iterator[_Use]:
@@ -57,7 +48,7 @@ def _uses(x: Tensor, axes: Sequence[Collection[int]], users: _Users) -> Iterator
             yield from _uses(instr.output, _reshaped_axes(x, instr.output, axes), users)
         elif x in instr.body_operands[instr.carried + instr.sliced :]:
             for body in bodies(instr):
-                yield from _uses(body.inputs[instr.body_operands.index(x)], axes, _users_in(body))
+                yield from _uses(body.inputs[instr.body_operands.index(x)], axes, users_in(body))
 
 
 def _reshaped_axes(x: Tensor, result: Tensor, axes: Sequence[Collection[int]]) -> list[set[int]]:
@@ -100,7 +91,7 @@ def choose_encodings(program: Program, steady: Collection[Tensor], format: str |
         for x in (*steady, *constants)
         if is_float(x.dtype) and x.dtype.itemsize <= (4 if format else 2) and x.size >= _LEAST_QUANTIZED
     ]
-    users = _users_in(program) if large else {}
+    users = users_in(program) if large else {}
     found = {x: _encoding_for(x, list(_uses(x, [[i] for i in range(x.rank)], users)), format) for x in large}
     return {x: encoding for x, encoding in found.items() if encoding and x not in program.outputs}
 

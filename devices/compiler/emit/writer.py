@@ -277,6 +277,14 @@ class Writer:
             return f"{pointer}[{position}]"
         return f"*({self.space(region)}loose_{f.storage_type(region.dtype, lanes)} *)({pointer} + {position})"
 
+    def transposed(self, rows: Sequence[str], dtype: DType) -> Sequence[str]:
+        """Turns a square of as many vectors as each has lanes."""
+        c_type = f.register_type(dtype, len(rows))
+        for _ in range(len(rows).bit_length() - 1):
+            pairs = list(zip(rows[::2], rows[1::2], strict=True))
+            rows = [self.declare(c_type, f"{half}_{c_type}({a}, {b})") for half in ("even", "odd") for a, b in pairs]
+        return rows
+
     def prefetch(self, load: Expr, ahead: int) -> None:
         """Asks for the memory so many elements after a load's, which need not exist."""
         assert load.index

@@ -61,6 +61,7 @@ class Expr:
     within       a size: whether 0 <= `index` < size
     branch       nothing: like `select`, but the side not chosen may be out of bounds, so it is not evaluated
     reduce       the combining primitive and the variables that it runs over
+    largest      nothing, like `total`: they are the statistics of a row of attention
     accumulator  nothing: it is a contraction's result at `index`, before it is stored
     """
 

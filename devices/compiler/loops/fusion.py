@@ -27,7 +27,7 @@ def fuse(statements: Sequence[Statement], outputs: Collection[Region]) -> list[S
     for statement in _small_first(statements):
         latest = max((writer.get(region, -1) for region in statement.reads), default=-1)
         position = len(fused)
-        if isinstance(statement, Nest) and not statement.product and not statement.sweep:
+        if isinstance(statement, Nest) and not statement.product and not statement.has_own_order:
             for candidate in dict.fromkeys(
                 [latest, *range(len(fused) - 1, max(latest, len(fused) - _SIBLING_REACH), -1)]
             ):
@@ -101,7 +101,7 @@ def _reductions(nest: Nest) -> set[tuple[Var, ...]]:
 
 
 def _join(host: Nest, guest: Nest, guest_uses_host: bool) -> Nest | None:
-    if host.sweep or not same(extent(host.axes), extent(guest.axes)):
+    if host.has_own_order or not same(extent(host.axes), extent(guest.axes)):
         return None
     reductions = _reductions(guest)
     if (reductions and reductions != _reductions(host)) or len(

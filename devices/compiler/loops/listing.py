@@ -45,7 +45,7 @@ class _Listing:
             if isinstance(statement, Control):
                 self._control(statement, indent)
             else:
-                self._nest(statement if statement.sweep else statement.merged(), indent)
+                self._nest(statement if statement.has_own_order else statement.merged(), indent)
 
     def _control(self, control: Control[Nest], indent: str) -> None:
         counter = self.counters[control.counter] = f"turn{len(self.counters)}"
@@ -66,6 +66,9 @@ class _Listing:
         if product := nest.product:
             terms = f"{self._value(product.a)} * {self._value(product.b)}"
             self.lines.append(f"{inside}total = sum({terms} for {self._ranges(product.inner)})")
+        if attention := nest.attention:
+            logits = self._value(attention.logits, is_whole=True)
+            self.lines.append(f"{inside}attention over {self._ranges([attention.key])}, with the logits {logits}")
         self._name_shared_parts(nest, inside)
         for store in nest.stores:
             index, value = store.index, self._value(store.value, is_whole=True)

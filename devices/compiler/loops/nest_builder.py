@@ -6,8 +6,10 @@ import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tfl.devices.compiler.loops import expr as x
+from tfl.devices.compiler.loops.attention_nests import attention_nest, score
 from tfl.devices.compiler.loops.decoding import decoded_element, decodes_in_vectors
 from tfl.devices.compiler.loops.expr import Expr, Frame, Loaded, Region
 from tfl.devices.compiler.loops.fusion import fuse
@@ -104,6 +106,12 @@ class _Builder:
                 self.ready.add(tensor)
         elif bodies(instr):
             self._add_control(instr)
+        elif instr.prim in ("attend", "attend_back"):
+            homes = [self.homes.setdefault(result, new_home(result)) for result in instr.outputs]
+            self._values, self._nodes = {}, {}
+            self._note(instr)
+            self.statements.append(replace(attention_nest(instr, homes, self.value), nodes=self._nodes))
+            self.ready.update(instr.outputs)
         elif tensor in self.framed:
             inside = _inside(self.homes[tensor], instr.attrs["before"])
             if instr.inputs[0] not in self.homes or self.homes[instr.inputs[0]].region is not inside.region:
@@ -194,6 +202,8 @@ class _Builder:
                 return self.value(source, (row, *at[count:]))
             case "decode":
                 return decoded_element(lambda place: self.value(source, place), attrs["format"], *at)
+            case "scores":
+                return score(instr, at, self.value)
             case "pad":
                 inner = tuple(i - before for i, before in zip(at, attrs["before"], strict=True))
                 inside = _all([x.within(i, size) for i, size in zip(inner, source.shape, strict=True)])

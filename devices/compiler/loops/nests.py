@@ -64,6 +64,20 @@ class Sweep(NamedTuple):
     is_sparse: bool = False  # Nothing reads the rows that no update names, so they need not be written.
 
 
+class Attention(NamedTuple):
+    """Sums over a grid of the nest's axes and `key`. Each store has one more axis, its depth, and reductions in its
+    value are the scores.
+
+    Forward, the stores' values are averaged over `key` with the softmax of `logits`, or are a row's `largest` logit or
+    `total` of powers. Backward, each is a weight times an operand, summed over `key` or else over the `rows`.
+    """
+
+    key: Var
+    rows: Sequence[Var]  # The axes that the keys and values lack.
+    logits: Expr
+    largest: Expr | None = None  # Backward, what the forward pass found.
+
+
 @dataclass(eq=False)
 class Nest:
     """For every point of `axes`, the stores. With a product, they may use its `accumulator`."""
@@ -72,12 +86,19 @@ class Nest:
     stores: list[Store]
     product: Product | None = None
     sweep: Sweep | None = None
+    attention: Attention | None = None
     nodes: dict[str, None] = field(default_factory=dict)
 
     @property
     def exprs(self) -> list[Expr]:
         row = [make("position", INT64, index=self.sweep.row)] if self.sweep else []
-        return [*(store.value for store in self.stores), *row, *(self.product[:2] if self.product else ())]
+        logits = filter(None, self.attention[2:] if self.attention else ())
+        return [*(store.value for store in self.stores), *row, *logits, *(self.product[:2] if self.product else ())]
+
+    @property
+    def has_own_order(self) -> bool:
+        """Whether its axes cannot be merged, or walked in any order."""
+        return bool(self.sweep or self.attention)
 
     @property
     def indices(self) -> list[Index]:

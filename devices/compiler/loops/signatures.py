@@ -17,12 +17,14 @@ class Signature:
         self.parts: dict[Region | Var, int] = {}
         self._exprs: dict[Expr, int] = {}
         self._listing: list[Hashable] = []
-        product, sweep = nest.product, nest.sweep
+        product, sweep, attention = nest.product, nest.sweep, nest.attention
         self.key = (
             tuple(map(self._part, nest.axes)),
             product and (tuple(map(self._part, product.inner)), self._expr(product.a), self._expr(product.b)),
             sweep and (self._part(sweep.along), sweep.target and self._part(sweep.target), self._index(sweep.row)),
             sweep and (sweep.kind, sweep.is_sparse),
+            attention and tuple(map(self._part, [attention.key, *attention.rows])),
+            attention and (self._expr(attention.logits), attention.largest and self._expr(attention.largest)),
             tuple(
                 (self._part(store.region), self._index(store.index), self._expr(store.value)) for store in nest.stores
             ),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from tfl.devices.compiler.loops.attention_nests import ATTENTION, has_few_queries
 from tfl.engine.program.elementwise import ELEMENTWISE
-from tfl.engine.program.ir import Instr, Program, Tensor
+from tfl.engine.program.ir import Instr, Program, Tensor, users_in
 from tfl.engine.program.open_sizes import (
     same,
     typical,
@@ -22,6 +24,9 @@ _COSTLY = 8
 _MOST_RECOMPUTED = 4  # Operations that are cheaper to redo than a trip to memory.
 _MOST_INLINED = 96  # Bounds a kernel's size, and the recursion that builds it.
 _MOST_SOURCES = 24
+
+
+_Users = Mapping[Tensor, list[Instr]]
 
 
 class _Inlined(NamedTuple):
@@ -68,12 +73,9 @@ def _can_inline(instr: Instr) -> bool:
 
 
 def choose_stored(program: Program) -> set[Tensor]:
-    users: dict[Tensor, dict[Instr, None]] = defaultdict(dict)
-    for instr in program.instrs:
-        for tensor in instr.inputs:
-            users[tensor][instr] = None
+    users, on_grid = users_in(program), _on_grid(program)
     outputs = set(program.outputs)
-    reads = _count_reads(program, users, outputs)
+    reads, masks = _count_reads(program, users, outputs), _only_for(on_grid, program, users) - outputs
     stored: set[Tensor] = set()
     inlined: dict[Tensor, _Inlined] = {}
     for instr in program.instrs:
@@ -84,14 +86,43 @@ def choose_stored(program: Program) -> set[Tensor]:
         whole = _Inlined(own + sum(part.cost for part in parts), frozenset().union(*(part.sources for part in parts)))
         for tensor in instr.outputs:
             too_large = whole.cost > _MOST_INLINED or len(whole.sources) > _MOST_SOURCES
-            if tensor in outputs or not _can_inline(instr) or too_large or _pays_to_store(tensor, whole, reads, users):
+            if tensor in on_grid or (tensor in masks and _is_cheap_outer_form(tensor, whole)):
+                inlined[tensor] = whole
+            elif (
+                tensor in outputs or not _can_inline(instr) or too_large or _pays_to_store(tensor, whole, reads, users)
+            ):
                 stored.add(tensor)
             else:
                 inlined[tensor] = whole
     return stored
 
 
-def _count_reads(program: Program, users: dict[Tensor, dict[Instr, None]], outputs: set[Tensor]) -> dict[Tensor, float]:
+def _on_grid(program: Program) -> set[Tensor]:
+    """Attention's scores, and all that is elementwise of them."""
+    found: set[Tensor] = set()
+    for instr in program.instrs:
+        if instr.prim == "scores" or (instr.prim not in ATTENTION and not found.isdisjoint(instr.inputs)):
+            found.add(instr.output)
+    return found
+
+
+def _only_for(on_grid: set[Tensor], program: Program, users: _Users) -> set[Tensor]:
+    """The tensors, such as a mask, that reach only those, and only through elementwise steps."""
+    found: set[Tensor] = set()
+    for instr in reversed(program.instrs if on_grid else []):
+        later = [user.output for user in users[instr.output] if user.prim != "scores"]
+        is_elementwise = instr.prim in ELEMENTWISE or instr.prim in VIEWS
+        if is_elementwise and len(later) == len(users[instr.output]) and all(x in on_grid or x in found for x in later):
+            found.add(instr.output)
+    return found
+
+
+def _is_cheap_outer_form(tensor: Tensor, inlined: _Inlined) -> bool:
+    """Storing one, such as a causal mask, would make memory grow with the square of the length."""
+    return inlined.cost <= 2 * _COSTLY and all(4 * _size(source) <= _size(tensor) for source in inlined.sources)
+
+
+def _count_reads(program: Program, users: _Users, outputs: set[Tensor]) -> dict[Tensor, float]:
     """How often each element of each tensor is read, seen through views."""
     reads: dict[Tensor, float] = defaultdict(float, dict.fromkeys(outputs, 1.0))
     part_of: dict[Instr, Instr] = {}  # The last instruction of the one elementwise expression that uses it.
@@ -111,6 +142,8 @@ def _count_reads(program: Program, users: dict[Tensor, dict[Instr, None]], outpu
                 count = sum(reads[output] * _size(output) for output in instr.outputs)
             elif instr.prim in ELEMENTWISE or instr.prim == "take":
                 count = _size(instr.output)
+            elif instr.prim in ATTENTION:  # Each block of queries reads the keys and the values again.
+                count = _size(tensor) * (1 if has_few_queries(instr) else 2)
             elif instr.prim in ("dot", "scan", "while", "cond"):
                 count = 1000 * _size(tensor)
             else:
@@ -119,9 +152,7 @@ def _count_reads(program: Program, users: dict[Tensor, dict[Instr, None]], outpu
     return reads
 
 
-def _pays_to_store(
-    tensor: Tensor, inlined: _Inlined, reads: dict[Tensor, float], users: dict[Tensor, dict[Instr, None]]
-) -> bool:
+def _pays_to_store(tensor: Tensor, inlined: _Inlined, reads: dict[Tensor, float], users: _Users) -> bool:
     if reads[tensor] <= 1 or inlined.cost == 0 or tensor.prim in VIEWS:
         return False
     if reads[tensor] >= 1000:

@@ -224,7 +224,6 @@ class _Item:
         """Loads square blocks along the inner axis, and turns them in registers."""
         w, t, (*outer, last) = self.w, self.t, self.s.along
         assert self.packed_b
-        c_type = f.register_type(self.c.dtype, t.lanes)
         with contextlib.ExitStack() as loops:
             panel = loops.enter_context(self._block_loop(t.panels, self.across, self.s.all_panels))
             vector = loops.enter_context(w.loop(Var(t.width)))
@@ -237,10 +236,7 @@ class _Item:
             start = w.let(last.size, f"{step} < {length} - {t.lanes} ? {step} : {length} - {t.lanes}")
             lane = loops.enter_context(w.vectors(t.lanes))
             rows = [w.value(x.substitute([value], {column: number(i), last: start + lane})[0]) for i in range(t.lanes)]
-            for _ in range(t.lanes.bit_length() - 1):
-                pairs = list(zip(rows[::2], rows[1::2], strict=True))
-                rows = [w.declare(c_type, f"{half}_{c_type}({a}, {b})") for half in ("even", "odd") for a, b in pairs]
-            for i, row in enumerate(rows):
+            for i, row in enumerate(w.transposed(rows, self.c.dtype)):
                 position = joint(self.s.along).substitute({last: start + i})
                 w.store(self.packed_b, self._packed_index(panel, vector, position) + lane, row)
 

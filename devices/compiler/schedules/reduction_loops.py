@@ -162,7 +162,7 @@ def _along_vectors(w: Writer, batch: Sequence[Expr], lanes: int) -> list[str]:
                 x.make("select", r.dtype, (fresh, term, _identity(r))) for r, term in zip(batch, terms, strict=True)
             ]
         _accumulate(w, batch, totals, terms, widths)
-    return [_across_lanes(w, reduction, total, lanes) for reduction, total in zip(batch, totals, strict=True)]
+    return [across_lanes(w, reduction, total, lanes) for reduction, total in zip(batch, totals, strict=True)]
 
 
 def _in_chains(w: Writer, whole: Expr, lanes: int) -> str:
@@ -184,7 +184,7 @@ def _in_chains(w: Writer, whole: Expr, lanes: int) -> str:
     return total
 
 
-def _across_lanes(w: Writer, reduction: Expr, total: str, lanes: int) -> str:
+def across_lanes(w: Writer, reduction: Expr, total: str, lanes: int) -> str:
     while lanes > 1:
         whole, lanes = f.register_type(reduction.dtype, lanes), lanes // 2
         low, high = f"low_{whole}({total})", f"high_{whole}({total})"

@@ -15,6 +15,7 @@ from tfl.devices.compiler.loops.nests import Control, Nest, Statement, all_state
 from tfl.devices.compiler.loops.signatures import Signature
 from tfl.devices.compiler.schedules import gpu
 from tfl.devices.compiler.schedules.contraction import Contraction
+from tfl.devices.compiler.schedules.cpu_attention import attention_schedule
 from tfl.devices.compiler.schedules.cpu_contraction import ContractionSchedule
 from tfl.devices.compiler.schedules.cpu_few_rows import FewRowsSchedule, has_few_rows
 from tfl.devices.compiler.schedules.cpu_maps import MapSchedule
@@ -101,6 +102,8 @@ class Scheduler:
         target = self.target
         if nest.sweep:
             return [lambda: [schedule_sweep(nest, target)]]
+        if nest.attention:
+            return [partial(self._attention, nest)]
         if nest.product is None:
             if target.is_gpu:
                 return [partial(_one, gpu.schedule_map, nest, target, way) for way in gpu.map_choices(nest, target)]
@@ -115,6 +118,10 @@ class Scheduler:
     def _cpu_map(self, nest: Nest) -> list[Kernel]:
         schedule = MapSchedule(nest, self.target)
         return [self._cpu_kernel(schedule.kind, schedule.write, schedule.items, nest, 0, str(schedule))]
+
+    def _attention(self, nest: Nest) -> list[Kernel]:
+        s = attention_schedule(nest, self.target)
+        return [self._cpu_kernel("attention", s.write, s.items, nest, s.flops, str(s))]
 
     def _few_rows(self, c: Contraction) -> list[Kernel]:
         s = FewRowsSchedule(c, self.target)

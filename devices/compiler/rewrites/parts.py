@@ -1,4 +1,4 @@
-"""Rewrites a Program into the forms that the schedules run well."""
+"""Cuts long concatenations, reductions and products into parts."""
 
 from __future__ import annotations
 
@@ -9,15 +9,13 @@ from tfl.devices.compiler.loops.index import is_long
 from tfl.devices.compiler.loops.storage import behind_views, is_padded_input
 from tfl.devices.compiler.target import Target
 from tfl.engine.program import primitives as p
-from tfl.engine.program.convolution import expand_convolution
 from tfl.engine.program.elementwise import elementwise
-from tfl.engine.program.ir import Instr, Program, Tensor, bodies, copy_instr, rewritten, with_bodies
+from tfl.engine.program.ir import Instr, Tensor, copy_instr
 from tfl.engine.program.open_sizes import (
     is_open,
     same,
     typical,
 )
-from tfl.engine.program.simplify import simplify
 
 _MOST_PARTS = 8  # Of one concatenation, which bounds a kernel's arguments.
 _LONGEST_SUM = 4096  # Terms that one float32 total takes before its rounding errors show.
@@ -27,24 +25,14 @@ _GPU_RESULTS = 64 * 64 * 128  # A tile for each of 128 compute units.
 _MOST_SHARERS = 64
 
 
-def rewrite_for_schedules(program: Program, target: Target) -> Program:
-    def expand(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
-        if bodies(instr):
-            return with_bodies(instr, inputs, [rewritten(body, expand) for body in bodies(instr)])
-        return expand_convolution(instr, inputs)
-
-    def divide(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
-        if bodies(instr):
-            return with_bodies(instr, inputs, [rewritten(body, divide) for body in bodies(instr)])
-        if instr.prim == "concat":
-            return [_concat_in_levels(inputs, instr.attrs["axis"])]
-        if instr.prim == "reduce" and instr.output.size:
-            return [_reduce_in_parts(inputs[0], instr.attrs["kind"], instr.attrs["axes"], target)]
-        if instr.prim == "dot" and instr.output.size:
-            return [_dot_in_parts(inputs[0], inputs[1], instr, target)]
-        return copy_instr(instr, inputs)
-
-    return simplify(rewritten(rewritten(program, expand), divide))
+def cut_into_parts(instr: Instr, inputs: list[Tensor], target: Target) -> Sequence[Tensor]:
+    if instr.prim == "concat":
+        return [_concat_in_levels(inputs, instr.attrs["axis"])]
+    if instr.prim == "reduce" and instr.output.size:
+        return [_reduce_in_parts(inputs[0], instr.attrs["kind"], instr.attrs["axes"], target)]
+    if instr.prim == "dot" and instr.output.size:
+        return [_dot_in_parts(inputs[0], inputs[1], instr, target)]
+    return copy_instr(instr, inputs)
 
 
 def _concat_in_levels(parts: list[Tensor], axis: int) -> Tensor:

@@ -1,0 +1,18 @@
+"""Rewrites a Program into the forms that the schedules run well."""
+
+from __future__ import annotations
+
+from tfl.devices.compiler.rewrites.attention import fuse_attention
+from tfl.devices.compiler.rewrites.parts import cut_into_parts
+from tfl.devices.compiler.target import Target
+from tfl.engine.program.convolution import expand_convolution
+from tfl.engine.program.ir import Program, rewritten_throughout
+from tfl.engine.program.simplify import simplify
+from tfl.engine.runtime.device import Lifetimes
+
+
+def rewrite_for_schedules(program: Program, lifetimes: Lifetimes, target: Target) -> Program:
+    if not lifetimes.as_written and not target.is_gpu:
+        program = fuse_attention(program)
+    program = rewritten_throughout(program, expand_convolution)
+    return simplify(rewritten_throughout(program, lambda instr, inputs: cut_into_parts(instr, inputs, target)))
