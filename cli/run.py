@@ -115,7 +115,7 @@ def run_command(
     session.step = checkpoint.state.get("step", 0) if checkpoint else 0
     session.expected_steps = None if until or serve else steps or 1
     if serve or carried:
-        session.opening = Opening.LENGTHS
+        session.opening = Opening.CARRIED if carried else Opening.LENGTHS
     elif session.expected_steps == 1:  # The next command will probably have other sizes.
         session.opening = Opening.ALL
     session.timings = [] if trace else None

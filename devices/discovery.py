@@ -56,6 +56,8 @@ class Machine(Devices):
 
     def _automatic(self, job: Job) -> Choice:
         """A GPU, else the C compiler, else an OpenCL driver for the CPU, if the job is long enough to repay it."""
+        if any(instr.prim == "decode" for instr in job.program.instrs):  # numpy would decode each weight in each step.
+            return Choice(self.named(_best_kind(opencl_pays=True)))
         estimate = Estimate(at_sizes(job.program, job.sizes) if job.sizes else job.program)
         if job.steps is not None and estimate.pays(job.steps, estimates.CPU):
             kind = _best_kind(estimate.pays(job.steps, estimates.OPENCL))

@@ -14,7 +14,8 @@ from tfl.graphio.syntax.document import FORMAT_VERSION, Document
 from tfl.graphio.syntax.printer import moved_path, plain_data, with_paths_moved
 from tfl.graphio.syntax.yaml_reader import read_tree
 
-_LOAD = re.compile(r"""\bload\(\s*(?:file\s*=\s*)?(['"])(.*?)\1""")
+_READERS = ("load", "setting")
+_LOAD = re.compile(r"""\b(load|setting)\(\s*(?:file\s*=\s*)?(['"])(.*?)\2""")
 
 
 def tensor_file_beside(target: Path, mark: str, spared: Path | None = None) -> str:
@@ -37,13 +38,13 @@ def document_data(document: Document, folder: Path, tensor_file: str = WEIGHTS) 
 
     def with_loads_moved(value: Any) -> Any:
         if isinstance(value, dict):
-            file = {"file": moved(str(value["file"]))} if value.get("op") == "load" and "file" in value else {}
-            if value.get("op") == "load" and not file and isinstance(inputs := value.get("inputs"), list) and inputs:
+            file = {"file": moved(str(value["file"]))} if value.get("op") in _READERS and "file" in value else {}
+            if value.get("op") in _READERS and not file and isinstance(inputs := value.get("inputs"), list) and inputs:
                 return value | {"inputs": [moved(str(inputs[0])), *inputs[1:]]}
             return {key: with_loads_moved(item) for key, item in value.items()} | file
         if isinstance(value, list):
             return [with_loads_moved(item) for item in value]
-        return _LOAD.sub(lambda match: f"load({moved(match[2])!r}", value) if isinstance(value, str) else value
+        return _LOAD.sub(lambda match: f"{match[1]}({moved(match[3])!r}", value) if isinstance(value, str) else value
 
     tree = read_tree(document.source)
     data: dict[str, Any] = {"version": FORMAT_VERSION, **(plain_data(tree) if tree else {})}

@@ -31,7 +31,8 @@ class Compiled:
     commands: list[Command]
     launches: int
     inputs: list[tuple[int, Region]]
-    steady_inputs: list[int]
+    unchanging: frozenset[int]  # The inputs that are steady.
+    steady_inputs: list[int]  # Those of them that the set-up reads.
     constants: list[Region]
     outputs: list[Output]
     constant_outputs: list[Array | None]  # These, such as the status of a step without checks, need no kernel.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -63,8 +64,8 @@ class CompiledStep(Executable):
         try:
             self.bind(inputs, results)
             if compiled.setup:
-                steady = [inputs[position] for position in compiled.steady_inputs]
-                if self._set_up_with is None or any(a is not b for a, b in zip(steady, self._set_up_with, strict=True)):
+                steady = list(map(inputs.__getitem__, compiled.steady_inputs))
+                if self._set_up_with is None or not all(map(operator.is_, steady, self._set_up_with)):
                     self._set_up_with = None
                     self.set_up(inputs)
                     self._set_up_with = steady

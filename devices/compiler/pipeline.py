@@ -79,6 +79,7 @@ def compile_step(program: Program, lifetimes: Lifetimes, target: Target, choose:
         commands=commands,
         launches=sum(isinstance(command, Kernel) for command in all_statements([commands])),
         inputs=inputs,
+        unchanging=frozenset(lifetimes.steady),
         steady_inputs=[i for i, region in inputs if region in set_up_from],
         constants=constants,
         outputs=loops.outputs,

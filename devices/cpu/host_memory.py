@@ -19,12 +19,19 @@ _KEPT_BY_MALLOC = range(2**15, 2**22)
 
 
 def address_of(array: Array) -> int:
-    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
+    if array.flags.writeable and array.size and array.dtype.isbuiltin == 1:  # This way is several times as quick.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    return array.ctypes.data
 
 
 def aligned_bytes(count: int) -> Array:
     spare = np.empty(count + CACHE_LINE, np.uint8)
     return spare[-address_of(spare) % CACHE_LINE :][:count]
+
+
+def _untouched(count: int) -> Array:
+    """Zeros, whose pages cost nothing until they are written."""
+    return np.frombuffer(mmap.mmap(-1, count, access=mmap.ACCESS_COPY), np.uint8)
 
 
 def _return_freed_memory() -> None:
@@ -57,7 +64,7 @@ class Blocks:
 
     def _allocate(self) -> Array:
         if self.nbytes in _KEPT_BY_MALLOC:
-            return np.frombuffer(mmap.mmap(-1, self.nbytes, access=mmap.ACCESS_COPY), np.uint8)
+            return _untouched(self.nbytes)
         if self.nbytes >= _KEPT_BY_MALLOC.stop:
             _return_freed_memory()
         return aligned_bytes(self.nbytes)
@@ -73,6 +80,8 @@ class HostArray(Resident):
     def of(cls, array: Array, must_copy: bool = False) -> HostArray:
         if array.flags.c_contiguous and array.flags.aligned and not array.flags.writeable and not must_copy:
             return cls(array.dtype, array.shape, Block(array.reshape(-1).view(np.uint8), []))
+        if array.nbytes >= _KEPT_BY_MALLOC.start and not any(array.strides) and not any(array.flat[:1].tobytes()):
+            return cls(array.dtype, array.shape, Block(_untouched(array.nbytes), []))  # Zeros, such as a new cache's.
         kept = cls(array.dtype, array.shape, Blocks(array.nbytes).take())
         kept._view()[...] = array
         return kept

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,14 @@ from tfl.engine.runtime.device import Stored, to_host
 _WORTH_ALIGNING = 4096  # Elements of a result.
 
 
+def _address(value: Stored, in_use: list[object]) -> int:
+    if type(value) is HostArray:
+        return value.address
+    array = to_host(value)
+    in_use.append(array := array if array.flags.c_contiguous and array.flags.aligned else array.copy())
+    return address_of(array)
+
+
 class HostStep(CompiledStep):
     def __init__(self, compiled: Compiled, device: str) -> None:
         super().__init__(compiled, device)
@@ -33,6 +42,15 @@ class HostStep(CompiledStep):
         self.block_offsets, self.blocks = np.array(layout.in_block, np.int64), Blocks(compiled.arena.block_bytes)
         self.scratch = aligned_bytes(compiled.target.units * layout.scratch_bytes)
         self.in_use: list[object] = []  # What the kernels of this run point into.
+        # The addresses of weights that are the same objects as in the last run need not be looked up again.
+        steady = {position: region for position, region in compiled.inputs if position in compiled.unchanging}
+        changing = {position: region for position, region in compiled.inputs if position not in steady}
+        self.steady_positions, self.changing_positions = list(steady), list(changing)
+        self.steady_values: list[Stored | None] = [None] * len(steady)
+        self.steady_words, self.changing_words = (
+            np.array([layout.word_of[region] for region in regions], np.intp)
+            for regions in (steady.values(), [*changing.values(), *(output.region for output in self.fetched)])
+        )
         self.prepared: dict[Region, Array] = {}
         self.setup_parts = [[command] for command in compiled.setup]
         self.memory = aligned_bytes(layout.fixed_bytes - layout.prepared_bytes)
@@ -60,16 +78,14 @@ class HostStep(CompiledStep):
                 self.open_memory[start : start + length].view(slot.first.dtype).fill(frame.fill)
 
     def bind(self, inputs: Sequence[Stored], results: list[Any]) -> None:
-        addresses, count = [], len(self.block_offsets)
-        self.in_use = in_use = []
-        for position, _ in self.compiled.inputs:
-            value = inputs[position]
-            if type(value) is HostArray:
-                addresses.append(value.address)
-            else:
-                array = to_host(value)
-                in_use.append(array := array if array.flags.c_contiguous and array.flags.aligned else array.copy())
-                addresses.append(address_of(array))
+        count = len(self.block_offsets)
+        in_use: list[object] = []
+        self.in_use = in_use
+        if not all(map(operator.is_, map(inputs.__getitem__, self.steady_positions), self.steady_values)):
+            steady = [inputs[position] for position in self.steady_positions]
+            self.words[self.steady_words] = [_address(value, in_use) for value in steady]
+            self.steady_values = [value if type(value) is HostArray else None for value in steady]
+        addresses = [_address(inputs[position], in_use) for position in self.changing_positions]
         for position, _, region, _ in self.fetched:
             size = math.prod(shape := self.shapes[position])
             results[position] = array = (
@@ -78,7 +94,7 @@ class HostStep(CompiledStep):
                 else np.empty(shape, region.dtype)
             )
             addresses.append(address_of(array))
-        self.words[count : count + len(addresses)] = addresses
+        self.words[self.changing_words] = addresses
         if count:
             block, offsets = self.blocks.take(), self.compiled.arena.offsets
             self.words[:count] = self.block_offsets + block.address

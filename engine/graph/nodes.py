@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tfl.engine.ops.registry import Op
 from tfl.engine.ops.step import Variable
@@ -181,10 +181,18 @@ def error_at(origin: Origin | None, message: str, help: str | None = None, code:
     return TflError.of([diagnostic_at(Diagnostic(message, origin.location, help, code, origin.owner), origin.calls)])
 
 
+class Loader(Protocol):
+    """Reads the files that a node names."""
+
+    def __call__(self, node: Node, file: str, key: str | None) -> Array: ...
+
+    def setting(self, node: Node, file: str, keys: Sequence[str]) -> Array | None: ...
+
+
 @dataclass(eq=False)
 class Graph:
     document: Document
-    load: Callable[[Node, str, str | None], Array]
+    load: Loader
     nodes: list[Node] = field(default_factory=list)  # Each after its inputs.
     names: dict[str, Ref] = field(default_factory=dict)
     variables: dict[str, Node] = field(default_factory=dict)

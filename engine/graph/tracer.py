@@ -35,7 +35,11 @@ _WORK_A_TRACE = 80  # What tracing a node of a loop's body again counts for.
 
 class Tracer:
     def __init__(self, graph: Graph, **step: Any) -> None:
-        self.step = Step(lambda file, key: graph.load(self._node(), file, key), **step)
+        self.step = Step(
+            lambda file, key: graph.load(self._node(), file, key),
+            lambda file, keys: graph.load.setting(self._node(), file, keys),
+            **step,
+        )
         self.nodes, self.structural = graph.nodes, graph.structural
         self.traces = 0
         self.values: MutableMapping[Node, Any] = {}

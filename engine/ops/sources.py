@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tfl.engine.ops.arguments import Dimensions, Size, Sizes, to_size
+from tfl.engine.ops.arguments import Dimensions, Size, Sizes, Static, to_size
 from tfl.engine.ops.questions import folded
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.step import current_step
@@ -39,7 +39,8 @@ from tfl.engine.program.elementwise import (
     settle,
     settled_type,
 )
-from tfl.engine.program.errors import normalize_axis, require, require_family
+from tfl.engine.program.elementwise import literal as weak_literal
+from tfl.engine.program.errors import OpError, normalize_axis, require, require_family
 from tfl.engine.program.ir import Known, Operand, Tensor, constant
 from tfl.engine.program.open_sizes import is_open
 from tfl.engine.program.static_values import constant_value
@@ -101,6 +102,20 @@ def constant_(value: Tensor, dtype: DType | None = None, shape: Sizes | None = N
 def load(file: str, key: str | None = None) -> Tensor:
     """A constant from a `.npy` file, or the entry `key` of a `.npz` or `.safetensors` file."""
     return constant(current_step().load(file, key))
+
+
+@op(adapts=True)
+def setting(file: str, key: Static, default: Tensor | None = None) -> Tensor:
+    """The value of `key` in a JSON file, or `default` if it is missing or null. A list of keys leads into nested
+    mappings. A number is a literal."""
+    keys = key if isinstance(key, list) else [key]
+    require(bool(keys) and all(isinstance(part, str) for part in keys), "needs a key in quotes, or a list of them")
+    value = current_step().setting(file, keys)
+    if value is not None:
+        return constant(value) if value.dtype.kind == "T" else weak_literal(value)
+    if default is None:
+        raise OpError(f"finds no {'.'.join(keys)} in {file}", help="add it there, or give a default", code="data")
+    return default
 
 
 @op

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -51,6 +51,7 @@ def merge_writes(a: Writes, b: Writes) -> Writes:
 @dataclass(eq=False)
 class Step:
     load: Callable[[str, str | None], Array]
+    setting: Callable[[str, Sequence[str]], Array | None]
     training: bool | None = None  # None while a graph is checked for either use.
     frozen: Callable[[str], bool] = lambda name: False
     sizes: dict[str, int] = field(default_factory=dict)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import numpy as np
 from tfl.engine.program.dtypes import INT32, Array
 from tfl.engine.program.storage_formats import LANES, Encoding, Unstorable, encode
 from tfl.engine.runtime.device import Stored, to_host
+from tfl.engine.runtime.reads import Words
 from tfl.engine.runtime.traces import Traces
 from tfl.graphio.data.file_bytes import page_out
 from tfl.graphio.diagnostics import TflError
@@ -52,20 +52,19 @@ class EncodedWeights:
     """The variables themselves stay as they are, so that saving them loses nothing."""
 
     def __init__(self) -> None:
-        self.words: dict[tuple[str, Encoding], Stored] = {}
+        self.words: Words = {}
         self._sources: dict[tuple[str, Encoding], Stored] = {}
 
-    def refresh(self, encodings: Mapping[str, Encoding], variables: Mapping[str, Stored], traces: Traces) -> None:
-        """Encodes the variables that are new, or that have been written since."""
+    def of(self, encodings: Mapping[str, Encoding], variables: Mapping[str, Stored], traces: Traces) -> Words:
+        """First encodes the variables that are new, or that have been written since."""
         stale = {key[0]: key for key in encodings.items() if self._sources.get(key) is not variables[key[0]]}
         if not stale:
-            return
+            return self.words
         weights = {name: to_host(variables[name]) for name in stale}
 
         def afresh() -> dict[str, Array]:
             return {name: encoded(name, weight, encodings[name]) for name, weight in weights.items()}
 
-        @functools.cache
         def key() -> object:
             with ThreadPoolExecutor(_THREADS) as threads:
                 return list(stale.values()), list(threads.map(_digest, weights.values()))
@@ -74,3 +73,4 @@ class EncodedWeights:
         is_first = traces.keeps_any and self._sources.keys().isdisjoint(stale.values())
         for name, words in (traces.values_or(key(), afresh) if is_first else afresh()).items():
             self.words[stale[name]], self._sources[stale[name]] = words, variables[name]
+        return self.words

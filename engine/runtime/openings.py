@@ -23,6 +23,7 @@ class Opening(Enum):
     NEVER = auto()  # Not even those that the data decides, which all the others open.
     NONE = auto()  # For long jobs of few shapes. The kernels then depend on nothing that ran before.
     LENGTHS = auto()  # All but the first axis, which is mostly a steady batch, until that is seen to change too.
+    CARRIED = auto()  # Also the only axis of a feed, such as a prompt that later steps continue a token at a time.
     ALL = auto()
 
 
@@ -99,7 +100,8 @@ class Openings:
         values = {name: size for ref in shapes for name, size in zip(names[ref], shapes[ref], strict=True) if name}
         self.varied.update(name for name, size in values.items() if self.first.setdefault(name, size) != size)
         lengths = {name for ref in shapes if declared_shape(ref) is not None for name in names[ref][1:]}
-        wanted = {Opening.ALL: set(values), Opening.LENGTHS: self.varied | lengths}.get(opening, set())
+        lengths |= {own[0] for own in names.values() if len(own) == 1 and opening is Opening.CARRIED}
+        wanted = set(values) if opening is Opening.ALL else set() if opening is Opening.NONE else self.varied | lengths
         wanted = (wanted | _decided(shapes)) - self.fixed
         return names, values, [name for name in values if name in wanted]
 
@@ -112,6 +114,11 @@ def _names_by_length(shapes: Mapping[Ref, Shape]) -> dict[Ref, list[str]]:
             if name and first.setdefault(name, size) != size:
                 names[ref][axis] = f"?{zlib.crc32(ref.name.encode(errors='replace'))}.{axis}"
     return names
+
+
+def has_single(sizes: Mapping[str, int], feeds: Iterable[Ref]) -> bool:
+    """Whether a feed makes an open size 1. Kernels for just that size would be several times as fast."""
+    return 1 in sizes.values() and any(sizes[name] == 1 for name in sizes.keys() - _decided(feeds))
 
 
 def _decided(refs: Iterable[Ref]) -> set[str]:

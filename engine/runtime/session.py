@@ -13,8 +13,8 @@ import numpy as np
 from tfl.engine.graph.device_names import parse_device
 from tfl.engine.graph.nodes import Graph, Ref, asked_device, error_at
 from tfl.engine.ops.kernels import has_kernels, use_kernels
-from tfl.engine.program.dims import Shape, format_shape, is_symbolic
-from tfl.engine.program.dtypes import Array, dtype_name
+from tfl.engine.program.dims import Shape, is_symbolic
+from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Known, Origin, Program
 from tfl.engine.program.open_sizes import assuming, current_assumptions
 from tfl.engine.program.simplify import simplify
@@ -22,10 +22,11 @@ from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Choice, Device, Devices, Job, Remote, Resident, Stored, Timing, to_host
 from tfl.engine.runtime.encoded_weights import EncodedWeights
 from tfl.engine.runtime.feeds import conform, feed_target
-from tfl.engine.runtime.openings import Opening, Openings
+from tfl.engine.runtime.openings import Opening, Openings, has_single
 from tfl.engine.runtime.partition import Placement, Plan, Variables
 from tfl.engine.runtime.patches import apply_patch
-from tfl.engine.runtime.signature import SETTINGS, WHOLE, Share, Signature, Slot
+from tfl.engine.runtime.reads import Reads
+from tfl.engine.runtime.signature import SETTINGS, WHOLE, Share, Signature
 from tfl.engine.runtime.simplified_step import Simplified, simplified
 from tfl.engine.runtime.step_program import Lowered, Mode, lower
 from tfl.engine.runtime.traces import Traced, Traces
@@ -33,6 +34,7 @@ from tfl.graphio.data.floats import is_float
 from tfl.graphio.diagnostics import Diagnostic, TflError, byte_size
 
 _MOST_PLANS = 32
+_MOST_SINGLES = 16  # Runs in a row with an open size of 1, as in generating text, before it gets its own kernels.
 _LONG_JOB = 1000  # Steps.
 _ENDLESS_JOB = 10**9  # So that only the speed of a step counts. The clock has shown that it is worth compiling.
 _USUAL = Mode()
@@ -45,6 +47,7 @@ class Prepared:
     signature: Signature
     plan: Plan
     trial_seconds: float = math.inf  # How much longer it may run before its device is chosen again.
+    reads: Reads | None = None  # Set when it first runs.
 
 
 @dataclass
@@ -52,8 +55,9 @@ class _Kind:
     """The steps that differ only in their feeds' sizes and values."""
 
     openings: Openings = field(default_factory=Openings)
-    steps: list[Prepared] = field(default_factory=list)  # Oldest first, since later ones have more open sizes.
+    steps: list[Prepared] = field(default_factory=list)  # Those with fewer open sizes first.
     last: tuple[list[Shape], Prepared] | None = None
+    singles: int = 0  # How many runs in a row have made an open size 1.
 
 
 class Placer(Protocol):
@@ -142,30 +146,18 @@ class Session:
             self._choose_again(prepared)
         signature, plan = prepared.signature, prepared.plan
         fresh, self._fresh = self._fresh, None
-        if missing := [slot.name for slot in signature.read if slot.name not in self.variables]:
+        reads = prepared.reads = prepared.reads or Reads(signature, plan)
+        if not self.variables.keys() >= reads.names:
+            missing = [slot.name for slot in signature.read if slot.name not in self.variables]
             lowered = fresh[1] if fresh and fresh[0] is prepared else None
             self._initialize_for(fetches, feeds, mode, missing, lowered)
-        read = self.read_by(signature, plan)
+        read = reads.from_variables(self.variables, lambda ways: self._encoded.of(ways, self.variables, self.traces))
         arguments = signature.arguments(self.step, self.seed, share, by_name(feeds), read)
         start = time.perf_counter()
         results = plan.run(arguments, self.timings)
         prepared.trial_seconds -= time.perf_counter() - start
         _raise_failure(signature.failure(results, plan.sizes), mode.replicas or ALONE)
         return signature, results
-
-    def read_by(self, signature: Signature, plan: Plan) -> dict[str, Stored]:
-        """The variables that a step reads, each on its device and in its storage format."""
-        read, encodings = {}, signature.encodings
-        for slot, origin in zip(signature.read, plan.variables.read.values(), strict=True):
-            _require_fit(slot, origin, self.variables[slot.name])
-        self._encoded.refresh(encodings, self.variables, self.traces)
-        for (name, _, _), origin in zip(signature.read, plan.variables.read.values(), strict=True):
-            holder: dict[Any, Stored] = self._encoded.words if name in encodings else self.variables
-            key = (name, encodings[name]) if name in encodings else name
-            if isinstance(value := holder[key], np.ndarray):
-                value = holder[key] = plan.keep(origin, value)
-            read[name] = value
-        return read
 
     def prepare(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode = _USUAL) -> Prepared:
         key = (mode, len(fetches), *fetches, *[(ref, value.ndim, value.dtype) for ref, value in feeds.items()])
@@ -174,11 +166,16 @@ class Session:
         if kind.last and kind.last[0] == shapes and not kind.last[1].signature.fixed:
             return kind.last[1]
         kind.last, named = None, by_name(feeds)
-        prepared = next((step for step in kind.steps if step.signature.sizes_for(named) is not None), None)
+        fitting = ((step, sizes) for step in kind.steps if (sizes := step.signature.sizes_for(named)) is not None)
+        prepared, sizes = next(fitting, (None, {}))
+        kind.singles = kind.singles + 1 if has_single(sizes, feeds) else 0
+        if kind.singles > (0 if self.opening is Opening.CARRIED else _MOST_SINGLES):
+            prepared, kind.singles = None, 0
         is_new = prepared is None
         if prepared is None:
             prepared = self._compile(fetches, feeds, mode, kind.openings)
-            kind.steps = [*kind.steps[-_MOST_PLANS:], prepared]
+            earlier = kind.steps[-_MOST_PLANS:]
+            kind.steps = [prepared, *earlier] if sizes else [*earlier, prepared]
             if len(self._kinds) > _MOST_PLANS + 2 * len(mode.facts):  # All the stages of a step must fit.
                 del self._kinds[next(iter(self._kinds))]
         start = time.perf_counter()
@@ -186,7 +183,7 @@ class Session:
         prepared.trial_seconds -= time.perf_counter() - start
         if is_new:
             self.on_compile(prepared.plan)
-        kind.last = shapes, prepared
+        kind.last = None if kind.singles else (shapes, prepared)
         return prepared
 
     def forget_plans(self) -> None:
@@ -255,6 +252,7 @@ class Session:
             plan = Plan(old.program, Placement(self.devices, self.device, self.device_of), old.variables)
         plan.resize(old.sizes)
         prepared.signature, prepared.plan = prepared.signature._replace(assumptions=assumptions), plan
+        prepared.reads = None
         self.on_compile(plan)
 
     def _check_variables(self, step: Simplified) -> None:
@@ -295,7 +293,7 @@ class Session:
         host, signature = self.devices.host, initializer.signature
         plan = Plan(initializer.program, Placement(HostOnly(host), host, anywhere), Variables())
         known = self._on_host([slot.name for slot in signature.read])
-        results = plan.run(signature.arguments(0, self.seed, WHOLE, by_name(feeds), known))
+        results = plan.run(signature.arguments(0, self.seed, WHOLE, by_name(feeds), list(known.values())))
         _raise_failure(signature.failure(results, {}), ALONE)
         return {name: to_host(value) for name, value in signature.writes(results).items()}
 
@@ -361,13 +359,6 @@ def _key_of(fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> o
 def _traced(step: Simplified, openings: Openings) -> Traced:
     trains = any(variable.trainable for variable in step.lowered.written)
     return Traced(step.program, step.signature, step.variables, trains, frozenset(openings.fixed))
-
-
-def _require_fit(slot: Slot, origin: Origin | None, value: Stored) -> None:
-    if value.shape != slot.shape or value.dtype != slot.dtype:
-        kinds = [f"{dtype_name(x.dtype)} {format_shape(x.shape)}" for x in (value, slot)]
-        message = f"the variable {slot.name} holds {kinds[0]}, and this step needs {kinds[1]}"
-        raise error_at(origin, message, "a variable keeps its type and shape", "shape")
 
 
 def _raise_failure(failure: Diagnostic | None, replicas: World) -> None:

@@ -44,7 +44,7 @@ class Failure(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """The Program maps [*SETTINGS, *feeds, *read] to [*fetched, *patches, *written, status]."""
+    """The Program maps [*SETTINGS, *feeds, *read] to [*fetched, *patches' parts, *written, status]."""
 
     feeds: tuple[Slot, ...]
     read: tuple[Slot, ...]
@@ -54,7 +54,7 @@ class Signature(NamedTuple):
     failures: tuple[Failure, ...]  # What a status other than 0 may mean.
     assumptions: Assumptions | None = None  # If the feeds have open sizes.
     interlude: Interlude | None = None  # If it is a stage that others follow.
-    patched: tuple[str, ...] = ()  # Variables that are written in place. Each patch is its indices and its rows.
+    patched: Mapping[str, tuple[int, int]] = {}  # Variables that are written in place, and which results say how.
     encodings: Mapping[str, Encoding] = {}  # Of the variables that are read in a storage format.
 
     @property
@@ -72,9 +72,9 @@ class Signature(NamedTuple):
         return sizes if self.assumptions is None or self.assumptions.hold_for(sizes) else None
 
     def arguments(
-        self, number: int, seed: int, share: Share, feeds: Mapping[str, Array], variables: Mapping[str, Stored]
+        self, number: int, seed: int, share: Share, feeds: Mapping[str, Array], read: Sequence[Stored]
     ) -> list[Stored]:
-        fed, read = [feeds[slot.name] for slot in self.feeds], [variables[slot.name] for slot in self.read]
+        fed = [feeds[slot.name] for slot in self.feeds]
         return [np.array(number, INT64), *_steady_settings(seed, share), *fed, *read]
 
     def fetches(self, results: Sequence[Stored]) -> list[Any]:
@@ -85,9 +85,9 @@ class Signature(NamedTuple):
         return {slot.name: value for slot, value in zip(self.written, values, strict=True)}
 
     def patches(self, results: Sequence[Stored]) -> Iterator[tuple[str, Array, Array]]:
-        first = len(results) - 1 - len(self.written) - 2 * len(self.patched)
-        for i, name in enumerate(self.patched):
-            yield name, to_host(results[first + 2 * i]), to_host(results[first + 2 * i + 1])
+        """The name, the indices and the rows."""
+        for name, (indices, rows) in self.patched.items():
+            yield name, to_host(results[indices]), to_host(results[rows])
 
     def failure(self, results: Sequence[Stored], sizes: Mapping[str, int]) -> Diagnostic | None:
         if not (status := int(to_host(results[-1]))):

@@ -35,10 +35,15 @@ def simplified(
     finals = dict(zip(lowered.written, verified(program).outputs[fetched:], strict=False))
     patches = {v: patch for v, final in finals.items() if in_place and (patch := patch_between(v.start, final))}
     written = [variable for variable in finals if variable not in patches]
+    parts = [tensor for patch in patches.values() for tensor in patch]
     if patches:
-        changes = [*(tensor for patch in patches.values() for tensor in patch), *map(finals.__getitem__, written)]
+        changes = [*parts, *map(finals.__getitem__, written)]
         program = Program(program.inputs, [*program.outputs[:fetched], *changes, program.outputs[-1]])
     program = order_products(simplify(program)) if optimize else simplify(program, optimize=False)
+    # Simplifying has merged the indices that several patches share.
+    places = {part: fetched + i for i, part in enumerate(dict.fromkeys(program.outputs[fetched:][: len(parts)]))}
+    found = [places[part] for part in program.outputs[fetched:][: len(parts)]]
+    program.outputs[fetched : fetched + len(parts)] = places
 
     # Simplifying drops the marks of differentiation, and with them some reads.
     first = len(program.inputs) - len(lowered.read)
@@ -49,12 +54,12 @@ def simplified(
     encodings = choose_encodings(program, steady, quantize) if optimize or quantize else {}
     variables = Variables(
         {first + i: variable.start.origin for i, variable in enumerate(read)},
-        {fetched + 2 * len(patches) + i: variable.start.origin for i, variable in enumerate(written)},
+        {fetched + len(places) + i: variable.start.origin for i, variable in enumerate(written)},
         [first + i for i, tensor in enumerate(read.values()) if tensor in steady],
         as_written=not optimize,
     )
     signature = lowered.signature(list(read), written, lowered.layout)._replace(
-        patched=tuple(variable.name for variable in patches),
+        patched={variable.name: (found[2 * i], found[2 * i + 1]) for i, variable in enumerate(patches)},
         encodings={steady[x]: encoding for x, encoding in encodings.items() if x in steady},
     )
     return Simplified(lowered, _with_words(program, encodings), list(read), variables, signature)

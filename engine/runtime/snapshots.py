@@ -89,7 +89,7 @@ def restored_variables(graph: Graph, checkpoint: Checkpoint, path: Path, skip: S
         help = f"to start it afresh, pass --restore-skip {name}"
         try:
             if name not in tensors:
-                if name in checkpoint.state.get("unset", ()):
+                if name in checkpoint.state.get("unset", ()) or "local_variables" in node.collections:
                     continue
                 similar = (
                     did_you_mean(name, tensors.keys() - graph.variables.keys()) if len(errors) < _MOST_ERRORS else None

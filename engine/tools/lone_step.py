@@ -86,10 +86,12 @@ def lone_step(
     session.initialize(
         lower(graph, refs, feeds, mode, asks_from=None)[0], [slot.name for slot in step.signature.read], feeds
     )
-    words = {
-        name: encoded(name, to_host(session.variables[name]), way) for name, way in step.signature.encodings.items()
-    }
-    everything = step.signature.arguments(session.step, session.seed, WHOLE, by_name(feeds), session.variables | words)
+    values, encodings = (
+        {slot.name: session.variables[slot.name] for slot in step.signature.read},
+        step.signature.encodings,
+    )
+    values |= {name: encoded(name, to_host(values[name]), encoding) for name, encoding in encodings.items()}
+    everything = step.signature.arguments(session.step, session.seed, WHOLE, by_name(feeds), list(values.values()))
     first_variable = len(everything) - len(step.read)
     inputs = {ref.name: first_variable - len(feeds) + i for i, ref in enumerate(given)}
     written = {variable: len(lowered.fetched) + i for i, variable in enumerate(lowered.written)}

@@ -230,16 +230,20 @@ def _read_idx(data: Contents, name: str) -> Array:
     return _view(data, 4 + 4 * rank, np.dtype(IDX_TYPES[code]), struct.unpack_from(f">{rank}I", data, 4), len(data))
 
 
-def _read_json(data: Contents, name: str) -> Array | Archive:
+def json_in(data: Contents, name: str) -> Any:
     source = SourceFile(name, decode_text(bytes(data), name))
     try:
-        value = parse_json(source.text, name)
+        return parse_json(source.text, name)
     except json.JSONDecodeError as error:
         if not source.text.strip():
             raise TflError(f"{name} is empty", help=_SAVE_AGAIN, code="data") from None
         help = "write one list or mapping, with double quotes, no comments and no comma after the last item"
         place = Location(source, error.lineno, error.colno)
         raise TflError(f"{name} is not valid JSON: {error.msg}", place, help, "data") from None
+
+
+def _read_json(data: Contents, name: str) -> Array | Archive:
+    value = json_in(data, name)
     if isinstance(value, dict) and isinstance(value.get("weight_map"), dict):
         return _read_shards(value["weight_map"], name)
     if isinstance(value, dict):

@@ -19,20 +19,20 @@ DATA = "--data --validation --data-dir"
 FLAGS = {
     "validate": f"{GRAPH} {DATA} --strict --format --train --restore --restore-skip",
     "run": f"{SESSION} {SPREAD} --feed --fetch --dim --training --steps -o --output --batch-size --carry --until "
-    "--session --save --check-numerics --trace --raw --sample-rate --text --decode --tokenizer",
+    "--session --save --check-numerics --trace --raw --sample-rate --text --decode --tokenizer --quantize",
     "train": f"{SESSION} {SPREAD} {DATA} --out --steps --epochs --batch-size --learning-rate --checkpoint-every "
     "--keep --resume",
-    "eval": f"{SESSION} {SPREAD} {DATA} --batch-size --training",
+    "eval": f"{SESSION} {SPREAD} {DATA} --batch-size --training --quantize",
     "optimize": f"{GRAPH} -o --output --passes --freeze --fast-math --verify --check --fetch --feed --dim "
     "--device --seed",
     "place": f"{GRAPH} {SPREAD} --cluster -o --output --train --measure --feed --fetch --dim --training",
     "compare": f"{SESSION} --rtol --atol --feed --fetch --dim --training",
     "convert": f"{GRAPH} -o --output --trainable --fetch --dim --restore --restore-skip",
     "bench": f"{SESSION} {SPREAD} --train --seconds --tune --profile --baseline --tolerance --feed --fetch "
-    "--dim --training",
+    "--dim --training --quantize",
     "show": f"{GRAPH} -o --output --logdir --fetch --dim --emit --train --device --target --threads --feed",
     "compile": f"{GRAPH} -o --output --main --input --target --threads --feed --fetch --dim --restore --restore-skip "
-    "--training --seed --no-optimize",
+    "--training --seed --no-optimize --quantize",
     "cache": "--clear",
     "ops": "--markdown",
     **dict.fromkeys(("devices", "schema", "new", "completion"), ""),

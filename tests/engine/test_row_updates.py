@@ -12,7 +12,7 @@ IDS = np.array([7, 4999, 7, 0, 12, 7], np.int32)
 
 def _patched(session, fetches, feeds):
     refs = [session.graph.names[name] for name in fetches]
-    return session.prepare(refs, session.conformed(feeds)).signature.patched
+    return tuple(session.prepare(refs, session.conformed(feeds)).signature.patched)
 
 
 @pytest.mark.parametrize("device", ["numpy", *SCHEDULES])

@@ -12,16 +12,13 @@ from tfl.engine.program.storage_formats import BLOCK, FORMATS, GROUP, LANES
 
 
 def _at_top(word: Expr, field: Index, bits: int) -> Expr:
-    return x.make("left_shift", INT32, (word, x.position(number(32 - bits) - field * bits, INT32)))
-
-
-def _at_bottom(word: Expr, field: Index, bits: int) -> Expr:
-    return x.make("right_shift", INT32, (_at_top(word, field, bits), x.scalar(32 - bits, INT32)))
+    """A field as the highest bits of an int32, whose others are 0. Processors mask faster than they shift back."""
+    raised = x.make("left_shift", INT32, (word, x.position(number(32 - bits) - field * bits, INT32)))
+    return x.make("bitwise_and", INT32, (raised, x.scalar(-(2 ** (32 - bits)), INT32)))
 
 
 def _bfloat16(word: Expr, field: Index) -> Expr:
-    upper_half = x.make("bitwise_and", INT32, (_at_top(word, field, 16), x.scalar(-(2**16), INT32)))
-    return x.make("from_bits", FLOAT32, [upper_half])
+    return x.make("from_bits", FLOAT32, [_at_top(word, field, 16)])
 
 
 def decoded_element(word_at: Callable[[tuple[Index, ...]], Expr], name: str, output: Index, inner: Index) -> Expr:
@@ -35,9 +32,12 @@ def decoded_element(word_at: Callable[[tuple[Index, ...]], Expr], name: str, out
     if name == "bfloat16":
         return _bfloat16(word, field)
     if name == "float16":
-        return x.make("cast", FLOAT32, [x.make("from_bits", FLOAT16, [_at_bottom(word, field, 16)])])
-    code = x.make("cast", FLOAT32, [_at_bottom(word, field, format.bits)])
-    return x.make("multiply", FLOAT32, (code, _bfloat16(word_in(number(format.rows - 1)), place // GROUP)))
+        half = x.make("right_shift", INT32, (word, x.position(field * 16, INT32)))
+        return x.make("cast", FLOAT32, [x.make("from_bits", FLOAT16, [half])])
+    code = x.make("cast", FLOAT32, [_at_top(word, field, format.bits)])
+    scale = _bfloat16(word_in(number(format.rows - 1)), place // GROUP)
+    lowered = x.make("multiply", FLOAT32, (scale, x.scalar(2.0 ** (format.bits - 32), FLOAT32)))
+    return x.make("multiply", FLOAT32, (code, lowered))
 
 
 def decodes_in_vectors(element: Expr, along: Var) -> bool:

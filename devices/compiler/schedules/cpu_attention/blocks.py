@@ -21,6 +21,7 @@ from tfl.devices.compiler.schedules.cpu_attention.grid import (
     clamped,
     constant,
     finite_top,
+    with_branches,
     with_scores,
 )
 from tfl.engine.program.dims import ceil_div
@@ -101,7 +102,9 @@ class _Blocks:
             with w.loop(Var(count)) as row:
                 place = place_of(row)
                 with w.loop(Var(size // self.lanes), unroll=4) as vector, w.vectors(self.lanes) as lane:
-                    (value,) = x.substitute([operand.value], {**place, operand.depth: vector * self.lanes + lane})
+                    (value,) = x.substitute(
+                        [with_branches(*operand)], {**place, operand.depth: vector * self.lanes + lane}
+                    )
                     w.store_all([Store(rows, row * size + vector * self.lanes + lane, value)])
         return self.copies[key]
 

@@ -90,6 +90,12 @@ def clamped(index: Index, size: int, block: int) -> Index:
     return index if divides(block, size) else Index({Loaded(x.position(index, INT64), size): 1})
 
 
+def with_branches(value: Expr, depth: Var) -> Expr:
+    """A choice of whole rows, as between a cache and its new row, then loads only the one that is chosen."""
+    is_of_rows = value.op == "select" and depth not in value.args[0].vars
+    return x.branch(*value.args) if is_of_rows else value
+
+
 def with_scores(exprs: Sequence[Expr], scores: Mapping[Expr, Expr], values: Mapping[Var, Index]) -> list[Expr]:
     return x.transform(exprs, scores.get, values)
 

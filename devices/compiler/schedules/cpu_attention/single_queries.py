@@ -8,11 +8,22 @@ from tfl.devices.compiler.emit.writer import Writer
 from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr
 from tfl.devices.compiler.loops.index import ZERO, Index, Var, extent, number, spread
-from tfl.devices.compiler.schedules.cpu_attention.grid import Grid, clamped, constant, finite_top, named, with_scores
+from tfl.devices.compiler.schedules.cpu_attention.grid import (
+    Grid,
+    Operand,
+    clamped,
+    constant,
+    finite_top,
+    named,
+    with_branches,
+    with_scores,
+)
 from tfl.devices.compiler.schedules.reduction_loops import across_lanes
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import FLOAT32
 from tfl.engine.program.open_sizes import divides
+
+_LINE = 16  # Elements in a cache line.
 
 
 class SingleQueries:
@@ -26,6 +37,7 @@ class SingleQueries:
 
     def _vectors(self, value: Expr, depth: Var, lane: Index, key: Index = ZERO) -> list[Expr]:
         place = self.place | {self.g.key: key}
+        value = with_branches(value, depth)
         return [x.substitute([value], place | {depth: lane + i})[0] for i in range(0, depth.size, self.lanes)]
 
     def write(self, w: Writer, item: Index) -> None:
@@ -42,6 +54,13 @@ class SingleQueries:
                 with w.block(f"if (any_{c_type.replace('f', 'i')}({seen}))" if seen else None):
                     self._add_block(self._logits(queries, block * lanes, lane, place), block * lanes, lane)
             self._finish(lane)
+
+    def _prefetch(self, operand: Operand, lane: Index, key: Index) -> None:
+        """A cache has left the processor's own by the time that a model comes back to it."""
+        for load in x.loads_in([operand.value]):
+            if load.index and load.index.is_contiguous(operand.depth) and self.g.key in load.index.terms:
+                for vector in self._vectors(load, operand.depth, lane, key)[:: max(1, _LINE // self.lanes)]:
+                    self.w.prefetch(vector, 0)
 
     def _across_lanes(self, kind: str, vector: str) -> str:
         return across_lanes(self.w, x.make("reduce", FLOAT32, [constant(0)], (kind, ())), vector, self.lanes)
@@ -77,7 +96,11 @@ class SingleQueries:
         w, g, lanes, c_type = self.w, self.g, self.lanes, self.g.c_type
         products = w.local_array(FLOAT32, lanes * lanes)
         with w.loop(Var(lanes)) as key:
-            vectors = self._vectors(*g.factors_of(g.scores[0])[1], lane, w.at_most(first + key, g.key.size - 1))
+            keys = g.factors_of(g.scores[0])[1]
+            vectors = self._vectors(*keys, lane, w.at_most(first + key, g.key.size - 1))
+            self._prefetch(keys, lane, first + key + lanes)
+            for store in g.sums:
+                self._prefetch(Operand(store.value, g.depth_of(store)), lane, first + key)
             total = w.declare(c_type, w.value(constant(0), lanes), "total")
             for query, vector in zip(queries, vectors, strict=True):
                 w.line(f"{total} = fma_{c_type}({query}, {w.value(vector, lanes)}, {total});")

@@ -1,0 +1,221 @@
+"""Times the llama sample beside llama.cpp on SmolLM2-135M-Instruct, and measures what each format loses.
+
+    pip install llama-cpp-python gguf huggingface_hub tokenizers
+    python tests/benchmarks/language_model.py [--formats float32,int8,int4] [--perplexity TEXT_FILE]
+
+Build llama-cpp-python for the machine: a ready-made build can be half as fast. Each side runs in a process of its own,
+with a cache of 512 tokens, and they take turns. A speed is the best of the rounds. Decoding is 64 greedy tokens after a
+prompt of 128. `float32` keeps tfl's weights in the file's bfloat16, which loses nothing.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import re
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOW, PROMPT, GENERATED = 512, 128, 64
+THEIR_FORMATS = {"float32": "ALL_F32", "int8": "MOSTLY_Q8_0", "int4": "MOSTLY_Q4_0"}
+
+
+def gather_files(folder):
+    from huggingface_hub import hf_hub_download
+
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        if not (folder / name).exists():
+            shutil.copy(hf_hub_download(MODEL, name), folder / name)
+    shutil.copy(Path(__file__).parents[2] / "samples/llama.yaml", folder)
+
+
+def write_gguf(folder):
+    """The same weights for llama.cpp, which pairs neighbours for its rotary positions, and needs no vocabulary."""
+    import gguf
+
+    from tfl.graphio.data.tensors import read_archive
+
+    config, weights = json.loads((folder / "config.json").read_text()), read_archive(folder / "model.safetensors")
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(folder / "float32.gguf", "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("no_vocab")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name in weights.entries:
+        array = weights.get(name)
+        if count := heads.get(name.split(".")[-2]):
+            array = array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), array)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+
+
+def quantize_gguf(folder, name):
+    import llama_cpp as lib
+
+    lib._logger.set_verbose(False)
+    settings = lib.llama_model_quantize_default_params()
+    settings.ftype = getattr(lib, f"LLAMA_FTYPE_{THEIR_FORMATS[name]}")
+    assert lib.llama_model_quantize(bytes(folder / "float32.gguf"), bytes(folder / f"{name}.gguf"), settings) == 0
+
+
+class Tfl:
+    def __init__(self, folder, name):
+        from tfl import api
+
+        with open(folder / "restartable.yaml", "w") as file:
+            file.write(
+                (folder / "llama.yaml").read_text().replace("\noutputs:", "\n  restart: assign(position, 0)\noutputs:")
+            )
+        self.session = api.load(
+            folder / "restartable.yaml",
+            restore=folder / "model.safetensors",
+            set={"window": WINDOW},
+            quantize=None if name == "float32" else name,
+        )
+
+    def restart(self):
+        self.session.run(fetch="restart")
+
+    def next_token(self, tokens):
+        return self.session.run({"tokens": tokens})["next"]
+
+    def logits(self, tokens):
+        return self.session.run({"tokens": tokens}, "logits")["logits"]
+
+
+class LlamaCpp:
+    def __init__(self, folder, name):
+        import llama_cpp as lib
+
+        self.lib = lib
+        lib._logger.set_verbose(False)
+        lib.llama_backend_init()
+        model = lib.llama_model_load_from_file(bytes(folder / f"{name}.gguf"), lib.llama_model_default_params())
+        settings = lib.llama_context_default_params()
+        settings.n_ctx = WINDOW
+        settings.n_threads = settings.n_threads_batch = len(os.sched_getaffinity(0))
+        self.context, self.batch = lib.llama_init_from_model(model, settings), lib.llama_batch_init(WINDOW, 0, 1)
+        self.vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
+
+    def restart(self):
+        self.lib.llama_memory_clear(self.lib.llama_get_memory(self.context), False)
+        self.position = 0
+
+    def next_token(self, tokens):
+        return self.logits(tokens, 1).argmax(-1)
+
+    def logits(self, tokens, count=None):
+        batch, count = self.batch, count or len(tokens)
+        batch.n_tokens = len(tokens)
+        for i, token in enumerate(tokens.tolist()):
+            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0] = token, self.position + i, 1, 0
+            batch.logits[i] = i >= len(tokens) - count
+        assert self.lib.llama_decode(self.context, batch) == 0
+        self.position += len(tokens)
+        return np.ctypeslib.as_array(self.lib.llama_get_logits(self.context), (count, self.vocabulary))
+
+
+def speeds(model, prompt):
+    """Tokens a second, for the prompt and for those after it."""
+    model.restart()
+    start = time.perf_counter()
+    token = model.next_token(prompt)
+    middle = time.perf_counter()
+    for _ in range(GENERATED):
+        token = model.next_token(token)
+    return PROMPT / (middle - start), GENERATED / (time.perf_counter() - middle)
+
+
+def perplexity(model, tokens):
+    losses = []
+    for piece in tokens[: len(tokens) // WINDOW * WINDOW].reshape(-1, WINDOW):
+        model.restart()
+        logits = model.logits(piece)[:-1]
+        logits = logits - logits.max(-1, keepdims=True)
+        losses.append(np.log(np.exp(logits).sum(-1)) - logits[np.arange(WINDOW - 1), piece[1:]])
+    return float(np.exp(np.mean(losses)))
+
+
+def peak_mib(model):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def serve(side, folder, name, pipe):
+    model = side(folder, name)
+    with contextlib.suppress(EOFError):
+        while True:
+            function, *arguments = pipe.recv()
+            pipe.send(function(model, *arguments))
+
+
+@contextlib.contextmanager
+def started(side, folder, name):
+    pipe, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=serve, args=(side, folder, name, theirs))
+    process.start()
+    theirs.close()
+
+    def ask(*request):
+        time.sleep(0.05)  # Thread pools spin for a while after their last job.
+        pipe.send(request)
+        return pipe.recv()
+
+    yield ask
+    pipe.close()
+    process.join()
+
+
+def compare(folder, name, rounds, text_tokens):
+    prompt = np.random.default_rng(0).integers(100, 20000, PROMPT, np.int32)
+    with started(Tfl, folder, name) as ask:  # Fills the cache.
+        ask(speeds, prompt)
+    with started(Tfl, folder, name) as ours, started(LlamaCpp, folder, name) as theirs:
+        best = np.max([[ask(speeds, prompt) for ask in (ours, theirs)] for _ in range(rounds)], axis=0)
+        rows = {"prompt, tokens/s": best[:, 0], "decoding, tokens/s": best[:, 1]}
+        rows["peak memory, MiB"] = [ask(peak_mib) for ask in (ours, theirs)]
+        if text_tokens is not None:
+            rows["perplexity"] = [ask(perplexity, text_tokens) for ask in (ours, theirs)]
+    for measure, (a, b) in rows.items():
+        print(f"| {name} | {measure} | {a:.4g} | {b:.4g} | {a / b:.3f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--formats", default=",".join(THEIR_FORMATS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--perplexity", type=Path, help="a text, of which the first 4,096 tokens are used")
+    parser.add_argument("--folder", type=Path, help="where to keep the converted models")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        gather_files(folder := arguments.folder or Path(temporary))
+        if not (folder / "float32.gguf").exists():
+            write_gguf(folder)
+        tokens = None
+        if arguments.perplexity:
+            from tokenizers import Tokenizer
+
+            ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(arguments.perplexity.read_text()).ids
+            tokens = np.array(ids[:4096], np.int32)
+        print("| Weights | Measure | tfl | llama.cpp | Ratio |\n|---|---|--:|--:|--:|")
+        for name in arguments.formats.split(","):
+            if not (folder / f"{name}.gguf").exists():
+                quantize_gguf(folder, name)
+            compare(folder, name, arguments.rounds, tokens)
+
+
+if __name__ == "__main__":
+    main()
