@@ -27,7 +27,7 @@ class TextCoder:
     def __init__(self, inputs: ModelInputs, file: str | None, restore: Path | None) -> None:
         self.inputs = inputs
         train = inputs.graph.document.train
-        names = [*inputs.trained, *(train.data if train else ())]
+        names = [*inputs.document.inputs, *(train.data if train else ())]
         self._own = [name for name in names if (source := inputs.settings(name)) and source.is_tokenized]
         beside = restore and (restore if restore.is_dir() else restore.parent) / "tokenizer.json"
         self._file = file or (str(beside) if not self._own and beside and beside.is_file() else None)
@@ -53,7 +53,7 @@ class TextCoder:
         source = self._source(name, "")
         if name and not self._file:
             source = self.inputs.followed(name, source, Reader(Path()))
-        return tokenizer_of(source, self.inputs.classes.get(name or "", {}))
+        return tokenizer_of(source, self.inputs.document.classes.get(name or "", {}))
 
 
 def decoded(steps: Iterable[Results], name: str, tokenizer: Tokenizer, prompt: Any) -> Iterator[Results]:

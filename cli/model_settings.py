@@ -43,9 +43,11 @@ class ModelSettings:
         return open_checkpoint(self.restore, notify)
 
     def document(self, file: str) -> Document:
+        from tfl.engine.runtime.model_record import adopt
         from tfl.graphio.models import read_document
 
-        return self.configured(read_document(file, self.roots), self.checkpoint())
+        adopt(document := read_document(file, self.roots), self.checkpoint())
+        return self.configured(document, self.checkpoint())
 
     def configured(self, document: Document, checkpoint: Checkpoint | None, is_resumed: bool = False) -> Document:
         """Settles the `--set` values and the seed: those given here, and else those of the checkpoint's run."""
@@ -74,7 +76,8 @@ class ModelSettings:
         # A plugin's code may depend on anything, and placing needs a step's whole trace.
         if REGISTERED or self.device_list or current_world().size > 1:
             return self.session(self.graph(file), checkpoint)
-        options = (self.replacements, list(self.roots), self.seed, record_of(checkpoint))
+        learnt = [checkpoint.state.get(key) for key in ("classes", "inputs")] if checkpoint else []
+        options = (self.replacements, list(self.roots), self.seed, record_of(checkpoint), learnt)
         graph, self.seed, token = open_graph(str(model_file(file)), options, lambda: (self.graph(file), self.seed))
         session = self.session(graph, checkpoint)
         if token:

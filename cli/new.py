@@ -37,18 +37,22 @@ def new_command(name: str | None, folder: Path | None, as_json: bool) -> None:
     if name not in graphs:
         raise TflError(f"there is no sample called {name}", help=suggest(name, graphs), code="unknown-name")
     folder = folder or Path(name)
-    copies = {folder / path.name: path for path in sample_files(name)}
+    copies = {folder / path: content for path, content in sample_files(name).items()}
     for copy in copies:
         if copy.exists():
             raise TflError(f"{copy} already exists", help=f"name another folder: tfl new {name} FOLDER", code="file")
-    for copy, original in copies.items():
+    for copy, content in copies.items():
         with writing(copy.parent):
             copy.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(copy) as file:
-            file.write(original.read_bytes())
+            file.write(content)
     graph = folder / graphs[name].name
     if as_json:
         print_json({"graph": str(graph), "files": [str(copy) for copy in copies]})
     else:
-        print("".join(f"wrote {copy}\n" for copy in copies), end="")
-        print(f"next: tfl {'train' if read_document(graph).train else 'run'} {shlex.quote(str(graph))}")
+        for entry in dict.fromkeys(copy.relative_to(folder).parts[0] for copy in copies):
+            print(f"wrote {folder / entry}")
+        if graph.read_text("utf-8").startswith("# hf download"):  # It needs published weights first.
+            print(f"next: the commands at the top of {graph}")
+        else:
+            print(f"next: tfl {'train' if read_document(graph).train else 'run'} {shlex.quote(str(graph))}")

@@ -110,7 +110,7 @@ def run_command(
         from tfl.cli.generated_text import TextCoder, decoded, print_text
         from tfl.engine.runtime.inputs import ModelInputs
 
-        coder = TextCoder(ModelInputs(graph, checkpoint), tokenizer, shared.restore)
+        coder = TextCoder(ModelInputs(graph), tokenizer, shared.restore)
         feeds |= coder.feeds(texts)
     session.step = checkpoint.state.get("step", 0) if checkpoint else 0
     session.expected_steps = None if until or serve else steps or 1
@@ -127,7 +127,7 @@ def run_command(
         from tfl.engine.runtime.inputs import ModelInputs
 
         fetches, roots = list(shared.fetches) or graph.outputs, [graph.document.folder, *shared.roots]
-        Server(graph, runner, fetches, feeds, ModelInputs(graph, checkpoint), roots).serve()
+        Server(graph, runner, fetches, feeds, ModelInputs(graph), roots).serve()
     else:
         for name in carried:
             feed_target(graph, name, "--carry")

@@ -87,25 +87,26 @@ class Shared(ModelSettings):
         values: dict[str, Any] = {name: a.get(name) for a in map(read_archive, files) for name in a.entries}
         for name, text in (text.split("=", 1) for text in self.feeds if text not in files):
             if text.startswith("@"):
-                values |= _read_feed(graph, checkpoint, name.strip(), text[1:], in_batches)
+                values |= _read_feed(graph, name.strip(), text[1:], in_batches)
             else:
                 values[name.strip()] = parse_feed(graph, name.strip(), text)
         return values
 
     def sources(self, key: str) -> dict[str, Source]:
+        return {name: self.source(text, f"--{key} {name}") for name, text in getattr(self, key).items()}
+
+    def source(self, text: str, origin: str = "SOURCE") -> Source:
         from tfl.graphio.data.sources import parse_source
 
-        return {
-            name: parse_source(text.removeprefix("@"), f"--{key} {name}") for name, text in getattr(self, key).items()
-        }
+        return parse_source(text.removeprefix("@"), origin)
 
 
-def _read_feed(graph: Graph, checkpoint: Checkpoint | None, name: str, text: str, in_batches: bool) -> dict[str, Any]:
+def _read_feed(graph: Graph, name: str, text: str, in_batches: bool) -> dict[str, Any]:
     from tfl.engine.runtime.inputs import ModelInputs
     from tfl.graphio.data.examples import in_memory
     from tfl.graphio.data.sources import parse_source
 
-    found = ModelInputs(graph, checkpoint).read(name, parse_source(text, f"--feed {name}"))
+    found = ModelInputs(graph).read(name, parse_source(text, f"--feed {name}"))
     return {name: values if in_batches else in_memory(values) for name, values in found.items()}
 
 

@@ -1,4 +1,4 @@
-"""`tfl train` and `tfl eval`."""
+"""`tfl train`."""
 
 from __future__ import annotations
 
@@ -18,20 +18,15 @@ from tfl.cli.terminal import format_measures, note, print_diagnostics, print_jso
 from tfl.engine.graph.build import build_graph
 from tfl.engine.graph.objective import OPTIMIZER_SCOPE, build_objective, require_train_section
 from tfl.engine.graph.warnings import training_warnings
+from tfl.engine.runtime.model_record import adopt
 from tfl.engine.runtime.run_record import Record, compare_training, record_of
-from tfl.engine.runtime.snapshots import class_lists, restored_variables
-from tfl.engine.runtime.step_program import Mode
+from tfl.engine.runtime.snapshots import restored_variables
 from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.job import (
     Overrides,
-    batch_size_for,
-    check_data,
-    evaluation_data,
-    measures,
     plan_fine_tuning,
     plan_job,
 )
-from tfl.engine.training.steps import evaluate, shared_out
 from tfl.graphio.diagnostics import TflError, announce, counted, notify
 from tfl.graphio.models import read_document
 
@@ -92,6 +87,8 @@ def train_command(
             folder.refuse_if_used()
         resumed = world.broadcast(folder.resume(warn) if resume and not world.rank else None)
         restored, state = (None, resumed.state) if resumed else (shared.checkpoint(), {})
+        if resumed:
+            adopt(document, resumed)
         graph = build_graph(shared.configured(document, resumed or restored, bool(resumed)))
         before = record_of(resumed or restored)
         if resumed and learning_rate is None and (learning_rate := before.get("learning_rate")) is not None:
@@ -110,14 +107,14 @@ def train_command(
         job = (
             plan_fine_tuning(graph, objective, overrides, restored, not shared.restore_skip, notify)
             if restored
-            else plan_job(graph, objective, overrides, class_lists(graph, resumed), warn)
+            else plan_job(graph, objective, overrides, warn)
         )
         record = job.record(session.seed, learning_rate)
         compare_training(before, record)
         print_diagnostics(job.unreached("warning"))
         try:
             with showing_progress() as report:
-                summary = Trainer(job, session, replicas, checkpoint_every, state).run(
+                summary = Trainer(job, session, replicas, checkpoint_every, resumed).run(
                     None if world.rank else folder, record, report
                 )
         except Stopped as stop:
@@ -163,38 +160,6 @@ def _print_summary(summary: dict[str, Any]) -> None:
         print(f"training:   {format_measures({'loss': summary['loss'], **summary['metrics']})}")
     if summary["validation"]:
         print(f"validation: {format_measures(summary['validation'])}")
+    if "best_step" in summary:
+        print(f"best:       step {summary['best_step']:,}{', so training stopped early' * summary['stopped_early']}")
     print(f"model:      {summary['model']}")
-
-
-@click.command("eval")
-@click.argument("file")
-@click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
-@shared_options(*RESTORING, *DATA, "device", "devices", *GRAPH, "training", "quantize", *SESSION)
-@on_workers
-def eval_command(file: str, batch_size: int | None, **options: Any) -> None:
-    """Average the loss and metrics over the validation data, or over --data.
-
-    \b
-    Example:
-      tfl eval model.yaml --restore runs/model
-    """
-    shared = Shared(**options)
-    if shared.restore is None:
-        raise click.UsageError("eval needs --restore PATH, the trained model to evaluate")
-    graph, checkpoint = shared.graph(file), shared.checkpoint()
-    session, mode = (
-        shared.session(graph, checkpoint, replicas=(replicas := shared.replicas(graph))),
-        Mode(shared.training),
-    )
-    state = checkpoint.state if checkpoint else {}
-    data = evaluation_data(graph, overrides_of(shared), class_lists(graph, checkpoint))
-    if require_train_section(graph).held_out_share and not shared.data and not shared.validation:
-        compare_training(record_of(checkpoint), {"data": data.fingerprints()})  # Other examples would be held out.
-    batch_size = batch_size_for(graph, data, batch_size, warn)
-    check_data(graph, data, list(measures(graph).values()), batch_size, mode)
-    session.step, session.expected_steps = state.get("step", 0), math.ceil(len(data) / batch_size)
-    averages = evaluate(session, data, batch_size, shared_out(mode, data.columns, replicas))
-    if shared.as_json:
-        print_json({"examples": averages.examples, **averages.means})
-    else:
-        print(f"{counted(averages.examples, 'example')}: {format_measures(averages.means)}")

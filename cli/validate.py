@@ -68,8 +68,7 @@ def _diagnose(file: str, shared: Shared, train: bool) -> list[Diagnostic]:
 def _check_training(graph: Graph, shared: Shared, diagnostics: list[Diagnostic]) -> None:
     from tfl.cli.train import overrides_of
     from tfl.engine.graph.objective import build_objective
-    from tfl.engine.runtime.snapshots import class_lists
     from tfl.engine.training.job import plan_job
 
-    job = plan_job(graph, build_objective(graph), overrides_of(shared), class_lists(graph, None), diagnostics.append)
+    job = plan_job(graph, build_objective(graph), overrides_of(shared), diagnostics.append)
     diagnostics += job.unreached("error")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import io
 import re
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from tfl.graphio.diagnostics import TflError, announce
 
@@ -34,8 +36,28 @@ def is_encoding(name: str) -> bool:
 
 def text_pieces(data: bytes, name: str, encoding: str | None = None) -> Iterator[str]:
     """The text, some whole lines at a time, with a line feed for every line end. It holds no NUL."""
-    encoding = codecs.lookup(encoding or _encoding_of(data, name)).name
-    stream = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig" if encoding == "utf-8" else encoding)
+    return _pieces(io.BytesIO(data), name, encoding or _encoding_of(data, name))
+
+
+def streamed_pieces(file: BinaryIO, name: str, encoding: str | None = None) -> Iterator[str]:
+    """Likewise, of a file that is never held whole. Its first lines that are not ASCII tell its encoding."""
+    sample = file.read(_PIECE)
+    if b"\0" not in sample[:2] and not sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        sample += file.readline()
+        while sample.isascii() and (following := file.read(_PIECE) + file.readline()):
+            sample = following
+        with contextlib.suppress(UnicodeError):
+            if encoding and not codecs.lookup(encoding).name.startswith("utf") and not sample.decode().isascii():
+                announce(f"{name} is read as {encoding}, though it is valid UTF-8", "say encoding: utf-8 in the source")
+    elif 0xD8 <= sample[-1 if sample.startswith(codecs.BOM_UTF16_LE) or sample[0] else -2] <= 0xDB:
+        sample += file.read(2)  # The other half of a surrogate pair.
+    file.seek(0)
+    return _pieces(file, name, encoding or _encoding_of(sample, name))
+
+
+def _pieces(file: BinaryIO, name: str, encoding: str) -> Iterator[str]:
+    encoding = codecs.lookup(encoding).name
+    stream = io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding)
 
     def read() -> str:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zipfile
 from pathlib import Path
 
 _FOLDER = Path(__file__).parent
@@ -12,14 +13,17 @@ def sample_graphs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_FOLDER.glob("[!_]*.yaml"))}
 
 
-def sample_files(name: str) -> list[Path]:
-    """A sample's graph, and the files beside it that it names."""
-    files = [sample_graphs()[name]]
-    for path in files:
-        words = re.findall(r"[\w-]+\.\w+", path.read_text("utf-8")) if path.suffix == ".yaml" else []
-        files += [
-            _FOLDER / word
-            for word in dict.fromkeys(words)
-            if (_FOLDER / word).is_file() and _FOLDER / word not in files
-        ]
+def sample_files(name: str) -> dict[str, bytes]:
+    """A sample's graph, and the files beside it that it names. A folder that it names is shipped as a zip file."""
+    graph = sample_graphs()[name]
+    files, waiting = {graph.name: graph.read_bytes()}, [graph]
+    for path in waiting:
+        text = path.read_text("utf-8")
+        for word in dict.fromkeys(re.findall(r"[\w-]+\.\w+", text)):
+            if (_FOLDER / word).is_file() and word not in files:
+                files[word] = (_FOLDER / word).read_bytes()
+                waiting += [_FOLDER / word] if word.endswith(".yaml") else []
+        for folder in dict.fromkeys(re.findall(r"folder: (\w+)", text)):
+            with zipfile.ZipFile(_FOLDER / f"{folder}.zip") as archive:
+                files |= {member: archive.read(member) for member in archive.namelist()}
     return files

@@ -20,7 +20,7 @@ from tfl.engine.program.ir import Program
 from tfl.engine.runtime.session import Session
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import atomic_file
-from tfl.graphio.syntax.classes import ONNX_KEY
+from tfl.graphio.syntax.classes import ONNX_KEYS
 
 OPSET, _IR_VERSION = 18, 8
 _MOST_BYTES = 2**31 - 2**26  # A protobuf message holds 2 GiB, and the nodes need some of it.
@@ -39,8 +39,8 @@ def export_model(session: Session, fetches: Sequence[str], sizes: Mapping[str, i
         raise TflError(message, help="fix them with --dim NAME=N", code="unsupported") from None
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=_IR_VERSION)
     model.producer_name, model.doc_string = "tfl", document.description
-    if document.classes:
-        helper.set_model_props(model, {ONNX_KEY: json.dumps(document.classes)})
+    sections = {"classes": document.classes, "inputs": {name: s.settings() for name, s in document.inputs.items()}}
+    helper.set_model_props(model, {ONNX_KEYS[key]: json.dumps(data) for key, data in sections.items() if data})
     for tensor in writer.tensors():
         model.graph.initializer.add().CopyFrom(tensor)
     return model

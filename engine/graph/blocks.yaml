@@ -136,6 +136,109 @@ blocks:
     first, second: split(widen(x), 2, -1)
     return: cast_like(concat([first * cos(angles) - second * sin(angles), second * cos(angles) + first * sin(angles)], -1), x)
 
+  # Gives each column of the last axis the mean 0 and the deviation 1 over the training examples. `train` learns `SCOPE.mean` and `SCOPE.deviation` before its first step.
+  standardize(x):
+    mean: variable(cast_like(zeros([shape(x)[-1]]), x), trainable=false)
+    deviation: variable(cast_like(ones([shape(x)[-1]]), x), trainable=false)
+    rows: cast(reshape(x, [-1, shape(x)[-1]]), float64)
+    known: where(is_nan(rows), 0, rows)
+    count: maximum(sum_batches(reduce_sum(cast(~is_nan(rows), float64), 0)), 1)
+    average: sum_batches(reduce_sum(known, 0)) / count
+    variance: sum_batches(reduce_sum(square(known), 0)) / count - square(average)
+    # Less than this is the rounding of a column that never changes.
+    spread: where(variance > 1e-12 * square(average), sqrt(abs(variance)), 1)
+    return: (x - learnt(mean, cast_like(average, x))) / learnt(deviation, cast_like(spread, x))
+
+  # Each label's weight, such that all `classes` weigh the same in the training examples. Multiply the examples' losses by it.
+  class_weights(labels, classes):
+    weights: variable(ones([classes]), trainable=false)
+    numbers: cast(labels, int32)
+    counts: sum_batches(reduce_sum(one_hot(reshape(numbers, [-1]), classes, dtype=float64), 0))
+    balanced: reduce_sum(counts) / (reduce_sum(sign(counts)) * maximum(counts, 1))
+    return: gather(learnt(weights, cast(where(counts > 0, balanced, 1), float32)), numbers)
+
+  # In training, mirrors half of the pictures of [batch, height, width, channels]: left to right, or along `axis`.
+  random_flip(x, axis=2):
+    return: where(training() & (random_uniform([shape(x)[0], 1, 1, 1]) < 0.5), reverse(x, [axis]), x)
+
+  # Cuts `height` by `width` pixels out of each picture: anywhere in training, and otherwise from the middle.
+  random_crop(x, height, width):
+    spare_rows, spare_columns: "[shape(x)[1] - height, shape(x)[2] - width]"
+    rows: random_uniform([shape(x)[0], 1], 0, spare_rows + 1, int32) + range(height)
+    columns: random_uniform([shape(x)[0], 1], 0, spare_columns + 1, int32) + range(width)
+    anywhere: gather(gather(x, rows, axis=1, batch_dims=1), columns, axis=2, batch_dims=1)
+    middle: x[:, spare_rows // 2:spare_rows // 2 + height, spare_columns // 2:spare_columns // 2 + width]
+    return: where(training(), anywhere, middle)
+
+  # In training, moves each picture by up to `pixels` along both axes. `mode` says what comes into view, as in `pad`.
+  random_shift(x, pixels, mode=CONSTANT):
+    padded: pad(x, [[0, 0], [pixels, pixels], [pixels, pixels], [0, 0]], mode)
+    moved: random_crop(padded, shape(x)[1], shape(x)[2])
+    return: where(training(), moved, x)
+
+  # In training, brightens or darkens each picture by up to `factor` of the range from 0 to `white`.
+  random_brightness(x, factor, white=255):
+    change: cast_like(random_uniform([shape(x)[0], 1, 1, 1], -factor * white, factor * white), x)
+    return: where(training(), clip_by_value(x + change, 0, white), x)
+
+  # Counts over the whole set, with a row for each true class and a column for each chosen one. `probabilities` is [batch, classes], or one number an example: that of class 1.
+  confusion_matrix(labels, probabilities):
+    count: shape(probabilities)[-1] if rank(probabilities) > 1 else 1
+    rows: reshape(probabilities, [-1, count])
+    fits: assert_that((count > 1) | ~((rows < 0) | (rows > 1)), 'it needs probabilities; apply sigmoid to the logits')
+    classes: maximum(count, 2)
+    chosen: where(count > 1, argmax(rows), cast(rows[:, 0] > 0.5, int32), after=[fits])
+    cells: _class_numbers(labels, classes) * classes + chosen
+    counts: scatter_nd(cells[:, None], ones_like(cells, int64), [classes * classes])
+    return: sum_batches(reshape(counts, [classes, classes]))
+  # Looking them up fails on a label that is out of range.
+  _class_numbers(labels, classes):
+    return: gather(range(classes), cast(reshape(labels, [-1]), int32))
+
+  # Over the whole set, the share of the examples chosen for a class that belong to it. That of class `positive` if there are two, and else the mean over classes; `average` may say `'macro'`, `'weighted'` or `'micro'`.
+  precision(labels, probabilities, average=null, positive=1):
+    counts: cast(confusion_matrix(labels, probabilities), float64)
+    return: _class_score(counts, reduce_sum(counts, 0), average, positive)
+
+  # Over the whole set, the share of a class's examples that are chosen for it. Classes are averaged as in `precision`.
+  recall(labels, probabilities, average=null, positive=1):
+    counts: cast(confusion_matrix(labels, probabilities), float64)
+    return: _class_score(counts, reduce_sum(counts, 1), average, positive)
+
+  # Over the whole set, the harmonic mean of each class's precision and recall. Classes are averaged as in `precision`.
+  f1_score(labels, probabilities, average=null, positive=1):
+    counts: cast(confusion_matrix(labels, probabilities), float64)
+    return: _class_score(counts, (reduce_sum(counts, 0) + reduce_sum(counts, 1)) / 2, average, positive)
+  _class_score(counts, out_of, average, positive):
+    classes: shape(counts)[0]
+    hits: reduce_sum(counts * eye(classes, dtype=float64), 0)
+    occurs: sign(reduce_sum(counts, 0) + reduce_sum(counts, 1))
+    weights: >-
+      where(classes == 2, one_hot(positive, classes, dtype=float64), occurs) if average == null else
+      reduce_sum(counts, 1) if average == 'weighted' else out_of if average == 'micro' else occurs
+    is_known: >-
+      assert_that(true if average == null else (average == 'macro') | (average == 'weighted') | (average == 'micro'),
+      'average must be macro, weighted or micro')
+    return: identity(reduce_sum(weights * hits / where(out_of > 0, out_of, 1)) / reduce_sum(weights), after=[is_known])
+
+  # The area under the ROC curve, exactly, over the whole set. Of more than two classes, the mean of each one against the rest.
+  auc(labels, probabilities):
+    count: shape(probabilities)[-1] if rank(probabilities) > 1 else 1
+    rows: reshape(probabilities, [-1, count])
+    # A single column may hold any scores, since only their order counts.
+    fits: assert_that((count == 1) | ~((rows < 0) | (rows > 1)), 'it needs probabilities; apply softmax to the logits')
+    scores: concat_batches(rows, after=[fits])
+    ranked_class: range(count) + cast(count == 1, int32)
+    members: cast(concat_batches(_class_numbers(labels, maximum(count, 2)))[:, None] == ranked_class, float64)
+    pairs: reduce_sum(members, 0) * reduce_sum(1 - members, 0)
+    counts: where((count == 2) & (ranked_class == 0), 0, sign(pairs))
+    # A tie counts as half a win, so it is decided once for each side.
+    wins: (_wins(scores, members, argsort(members, 0)) + _wins(scores, members, argsort(-members, 0))) / 2
+    return: reduce_sum(counts * wins / maximum(pairs, 1)) / reduce_sum(counts)
+  _wins(scores, members, order):
+    ranked: gather_elements(gather_elements(members, order), argsort(gather_elements(scores, order), 0))
+    return: reduce_sum(ranked * cumsum(1 - ranked), 0)
+
   # The share of examples whose largest logit is at the label.
   accuracy(labels, logits):
     chosen: reshape(argmax(logits), shape(labels))

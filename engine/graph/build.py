@@ -12,6 +12,7 @@ from tfl.engine.graph.builder import GiveUp
 from tfl.engine.graph.definition_order import Evaluation, Fiber
 from tfl.engine.graph.expansion import Expander
 from tfl.engine.graph.nodes import Body, Graph, Node, Value, in_order
+from tfl.engine.graph.objective import is_pooled
 from tfl.engine.graph.scopes import Naming, Owner, Place, has_failed
 from tfl.engine.program.ir import Tensor
 from tfl.graphio.diagnostics import Diagnostic, TflError, did_you_mean
@@ -120,7 +121,8 @@ def _check_references(ex: Expander) -> None:
         for phase in train.phases:
             check(phase.loss, "the loss", scalar=True)
         for metric in train.metrics:
-            check(metric, "a metric", scalar=True)
+            found = ex.graph.find(metric.name)
+            check(metric, "a metric", scalar=not (found and is_pooled(found)))
         for summary in train.summaries:
             check(summary, "summaries")
         for purpose, sources in (("data", train.data), ("validation", train.validation)):

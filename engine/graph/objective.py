@@ -16,6 +16,7 @@ from tfl.graphio.syntax.train_section import Phase, TrainSection
 
 OPTIMIZER_SCOPE = "train/optimizer"  # Its state is kept under this name in checkpoints.
 LOSS_CHECK = "train/loss"
+POOLING_OPS = ("sum_batches", "concat_batches")
 
 
 class TrainingPhase(NamedTuple):
@@ -37,7 +38,7 @@ class Freeze:
 class Objective:
     section: TrainSection
     phases: list[TrainingPhase]
-    metrics: dict[str, Ref]
+    metrics: dict[str, Ref]  # Those that one batch gives.
     frozen: Freeze
     idle: list[Node]  # The updates that no phase runs, though they are not frozen.
 
@@ -83,7 +84,12 @@ def build_objective(graph: Graph, learning_rate: float | None = None, check_loss
         if mark := _optimizer_mark(graph, index):
             mark.follows += (phases[-1].update.node,)
     metrics = {name: graph.require(name, "a metric", location) for name, location in section.metrics}
-    return Objective(section, phases, metrics, frozen, waiting)
+    return Objective(section, phases, {n: ref for n, ref in metrics.items() if not is_pooled(ref)}, frozen, waiting)
+
+
+def is_pooled(metric: Ref) -> bool:
+    """Whether it is computed once, from the whole set."""
+    return any(node.op.name in POOLING_OPS for node in needed_by([metric]))
 
 
 def _optimizer_mark(graph: Graph, index: int) -> Node | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tfl.engine.graph.reference import entries
+from tfl.engine.ops.optimizer_wrappers import Wrapping
 from tfl.engine.ops.optimizers import OPTIMIZERS
 from tfl.graphio.syntax.data_source import DATE_PARTS, RESIZINGS
 from tfl.graphio.syntax.document import FORMAT_VERSION
@@ -48,6 +49,7 @@ def _long_form() -> Schema:
 def _training() -> dict[str, Schema]:
     name = {"anyOf": [{"enum": list(OPTIMIZERS)}, {"type": "string", "pattern": "[A-Z]"}]}
     settings = {key: _ref("expression") for optimizer in OPTIMIZERS.values() for key in optimizer.defaults}
+    settings |= {key: _ref("expression") for key in Wrapping._fields}
     phase = {
         "loss": {"type": "string", "description": "A scalar node."},
         "variables": _names("Names or * patterns to train."),
@@ -103,6 +105,13 @@ def _training() -> dict[str, Schema]:
         epochs=_count("Passes over the data."),
         steps=_count("Steps to train for."),
         shuffle={"type": "boolean"},
+        early_stopping=_closed(
+            [],
+            monitor={"type": "string", "description": "The loss or a metric, on the validation data."},
+            patience=_count("How many epochs may pass without a better figure.", 0),
+            min_delta={"type": "number", "minimum": 0},
+            mode={"enum": ["min", "max"]},
+        ),
     )
     return {"train": train, "sources": _mapping_of({"anyOf": [{"type": "string"}, source]}, "Placeholder to source.")}
 

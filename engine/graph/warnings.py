@@ -12,10 +12,18 @@ from tfl.engine.program.dims import dimension_name, format_shape
 from tfl.engine.program.ir import Tensor
 from tfl.graphio.diagnostics import Diagnostic, warning
 
+# What comes out of these is still probabilities.
+_PASSING_ON = (
+    *("identity", "cast", "cast_like", "widen", "dropout", "clip_by_value", "check_numerics"),
+    *("reshape", "flatten", "squeeze", "expand_dims", "transpose", "index", "slice"),
+)
+
 
 def find_warnings(graph: Graph) -> list[Diagnostic]:
     found = [*_unused_nodes(graph), *_idle_assertions(graph), *_shadowed_dimensions(graph)]
-    found += training_warnings(graph, build_objective(graph)) if graph.document.train else []
+    found += (
+        training_warnings(graph, build_objective(graph)) if graph.document.train else _probabilities_as_logits(graph)
+    )
     checks = (_repeated_dimensions, _unstable, _decimal_comma)
     found += [diagnostic for node in graph.nodes for check in checks for diagnostic in check(node)]
     unique = {(diagnostic.location, diagnostic.code): diagnostic for diagnostic in reversed(found)}
@@ -60,7 +68,18 @@ def _idle_assertions(graph: Graph) -> Iterator[Diagnostic]:
 
 
 def training_warnings(graph: Graph, objective: Objective) -> list[Diagnostic]:
-    return [*_idle_updates(objective), *_hidden_by_loss(graph, objective)]
+    return [*_idle_updates(objective), *_hidden_by_loss(graph, objective), *_probabilities_as_logits(graph)]
+
+
+def _probabilities_as_logits(graph: Graph) -> Iterator[Diagnostic]:
+    for node in (node for node in graph.nodes if node.op.name.endswith("_with_logits")):
+        value = node.args.get("logits")
+        while isinstance(value, Ref) and value.node.op.name in _PASSING_ON and value.node.inputs:
+            value = value.node.inputs[0]
+        if isinstance(value, Ref) and (squash := value.node.op.name) in ("softmax", "sigmoid"):
+            message = f"{node.op.name} takes logits, and is given the result of a {squash}"
+            help = f"give it the input of the {squash}, since the loss applies its own and would hardly learn"
+            yield warning_at(node, message, help, "not-logits")
 
 
 def _idle_updates(objective: Objective) -> Iterator[Diagnostic]:
@@ -116,6 +135,8 @@ def _repeated_dimensions(node: Node) -> Iterator[Diagnostic]:
     if node.op.family not in ("Arithmetic", "Logic") or not isinstance(node.result, Tensor) or node.result.rank < 2:
         return
     shapes = [ref.checked.shape for ref in node.inputs if isinstance(ref.checked, Tensor)]
+    if node.location and node.location.source.shipped and len(set(map(len, shapes))) == 1:
+        return  # A built-in block compares each position with each other on purpose.
     for size in set(node.result.shape):
         if dimension_name(size) and node.result.shape.count(size) > max([1, *(shape.count(size) for shape in shapes)]):
             given = " with ".join(format_shape(shape) for shape in shapes if shape)

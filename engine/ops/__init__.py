@@ -21,6 +21,7 @@ from tfl.engine.ops import (  # noqa: F401  In the order of the reference.
     losses,
     strings,
     state,
+    data_sets,
     calculus,
     control,
     checks,

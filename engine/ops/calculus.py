@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from tfl.engine.ops.arguments import OptimizerName, Raw, Tensors, to_tensor
-from tfl.engine.ops.optimizers import apply_gradients, read_settings
+from tfl.engine.ops.optimizer_wrappers import Wrapping, apply_wrapped, read_wrapping
+from tfl.engine.ops.optimizers import read_settings
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.step import Variable, current_step
 from tfl.engine.program import elementwise as e
@@ -89,12 +90,13 @@ def minimize(loss: Tensor, optimizer: OptimizerName = "sgd", variables: Raw = No
     step = current_step()
     require_family(loss, FLOATS)
     require(loss.rank == 0, "needs a scalar loss", loss, help="average it with reduce_mean")
-    values, trained = read_settings(optimizer, settings), _trained(loss, variables)
+    values = read_settings(optimizer, {key: value for key, value in settings.items() if key not in Wrapping._fields})
+    wrapping, trained = read_wrapping(settings), _trained(loss, variables)
     require(bool(trained), "finds no variable to train", help="the loss must depend on a trainable variable")
     if step.types_only:
         step.write({variable: variable.start.like() for variable in trained})
         return loss
     found = dict(zip(trained, _gradients([loss], trained), strict=True))
     step.without_gradient += [variable for variable, gradient in found.items() if gradient is None]
-    apply_gradients(optimizer, values, {v: gradient or p.zeros_like(v.start) for v, gradient in found.items()})
+    apply_wrapped(optimizer, values, wrapping, {v: gradient or p.zeros_like(v.start) for v, gradient in found.items()})
     return loss

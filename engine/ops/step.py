@@ -52,6 +52,7 @@ def merge_writes(a: Writes, b: Writes) -> Writes:
 class Step:
     load: Callable[[str, str | None], Array]
     setting: Callable[[str, Sequence[str]], Array | None]
+    class_lists: Callable[[str], Mapping[str, list[str]]] = lambda placeholder: {}
     training: bool | None = None  # None while a graph is checked for either use.
     frozen: Callable[[str], bool] = lambda name: False
     sizes: dict[str, int] = field(default_factory=dict)

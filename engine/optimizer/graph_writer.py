@@ -23,7 +23,7 @@ from tfl.graphio.diagnostics import Location, SourceFile
 from tfl.graphio.syntax import expressions as e
 from tfl.graphio.syntax.definitions import definition_key
 from tfl.graphio.syntax.document import FORMAT_VERSION
-from tfl.graphio.syntax.printer import expression_data, long_form_data, train_data
+from tfl.graphio.syntax.printer import expression_data, inputs_data, long_form_data, train_data
 
 _NOWHERE = Location(SourceFile("", ""), 1, 1)
 _LARGE = 64  # A constant of more elements goes to the file of tensors.
@@ -62,6 +62,7 @@ class Listing:
             "seed": document.seed,
         }
         data = header | {"blocks": self.blocks, "nodes": nodes, "outputs": self.outputs, "classes": document.classes}
+        data["inputs"] = inputs_data(document.inputs, document.folder, self.folder)
         if document.train:
             settings = [
                 {key: self._value(v, "Tensor", None) for key, v in values.items()} for values in self.r.graph.settings

@@ -96,6 +96,8 @@ def _hoist_initial_values(r: Rewriter) -> None:
 
 def _freeze(r: Rewriter, values: Mapping[str, Array], running: set[Node]) -> None:
     r.written.clear()
+    for node in (node for node in r.nodes if node.op.name == "learnt"):
+        r.become(node, "identity", input=node.args["ref"])
     r.nodes = [node for node in r.nodes if node.op.name not in WRITES or node in running]
     for node in r.sweep():
         if node.op.name in WRITES:

@@ -29,7 +29,7 @@ def depends_on_name(node: Node) -> bool:
 
 def is_pure(node: Node) -> bool:
     """Its value is a function of its arguments, and it does nothing else."""
-    return node.op.family not in ("Random", "State", "Control", "Checks") and node.op.name not in (
+    return node.op.family not in ("Random", "State", "Control", "Checks", "Data sets") and node.op.name not in (
         "placeholder",
         "minimize",
         "list",

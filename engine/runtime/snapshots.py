@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from tfl.engine.graph.nodes import Graph, Ref, error_at
+from tfl.engine.graph.objective import OPTIMIZER_SCOPE
 from tfl.engine.ops.calculus import matches
+from tfl.engine.ops.optimizer_wrappers import AVERAGE_SLOT
 from tfl.engine.program.dims import format_shape, shapes_differ
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import convert, declared_dtype, declared_shape
+from tfl.engine.runtime.model_record import recorded_inputs
 from tfl.engine.runtime.run_record import run_record
 from tfl.engine.runtime.session import Session
 from tfl.graphio.data.checkpoints import Checkpoint, read_checkpoint
@@ -20,6 +23,7 @@ from tfl.graphio.syntax.classes import Classes
 
 CHECKPOINTS = "checkpoints"
 MODEL = "model.safetensors"
+BEST_SCOPE = "train/best/"  # Where a checkpoint keeps the best variables so far.
 Warn = Callable[[Diagnostic], None]
 _MOST_ERRORS = 10
 
@@ -61,7 +65,22 @@ def open_checkpoint(path: Path, warn: Warn) -> Checkpoint:
         raise TflError(
             f"{path} holds no sound checkpoint", help="name a training folder or a .safetensors file", code="file"
         )
-    return checkpoint or read_checkpoint(model)
+    return as_model(checkpoint) if checkpoint else read_checkpoint(model)
+
+
+def as_model(checkpoint: Checkpoint) -> Checkpoint:
+    """With the variables that its run would leave: the best ones under early stopping, or else their averages."""
+    tensors = dict(checkpoint.tensors)
+    best = {name.removeprefix(BEST_SCOPE): tensors[name] for name in tensors if name.startswith(BEST_SCOPE)}
+    averages = {name: tensors[slot].astype(tensors[name].dtype) for name, slot in average_slots(tensors).items()}
+    has_best = not checkpoint.state.get("stopping", {}).get("last_is_best")
+    return Checkpoint(tensors | averages | (best if has_best else {}), checkpoint.state)
+
+
+def average_slots(names: Collection[str]) -> dict[str, str]:
+    """The variables of which training keeps a moving average, each with the name of that."""
+    found = (re.fullmatch(rf"{OPTIMIZER_SCOPE}(?:_\d+)?/{AVERAGE_SLOT}/(.+)", name) for name in names)
+    return {match[1]: match[0] for match in found if match and match[1] in names}
 
 
 def _file_or_index(path: Path) -> Path:
@@ -119,7 +138,8 @@ def class_lists(graph: Graph, checkpoint: Checkpoint | None) -> dict[str, Classe
 
 def saved_session(session: Session, classes: dict[str, Classes]) -> Checkpoint:
     record = run_record(session.graph.document, session.seed)
-    return snapshot(session.graph, session.values(), step=session.step, classes=classes, run=record)
+    inputs = recorded_inputs(session.graph.document.inputs)
+    return snapshot(session.graph, session.values(), step=session.step, classes=classes, inputs=inputs, run=record)
 
 
 def snapshot(graph: Graph, values: dict[str, Array], **state: object) -> Checkpoint:

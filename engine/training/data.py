@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,34 +20,43 @@ from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import conform, convert, declared_dtype, declared_shape, feed_target, fitted_shape
 from tfl.engine.runtime.inputs import need_of
 from tfl.engine.runtime.signature import Share
-from tfl.graphio.data.examples import in_memory
+from tfl.engine.training.splits import Split
+from tfl.graphio.data.examples import Examples, Values
 from tfl.graphio.data.floats import is_float
-from tfl.graphio.data.sources import Opened, Reader
+from tfl.graphio.data.sources import Reader, companions
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.syntax.classes import Classes, class_names
 from tfl.graphio.syntax.data_source import Source
 
 _SCAN_BYTES = 32 * 2**20
 _FINGERPRINT_CHUNKS = 16
+_USUAL_ITEM_BYTES = 4
+_MOST_AHEAD, _AHEAD_BYTES = 15, 2**21  # Batches made together, since each hand-over between threads takes time.
 
 
 class Column(NamedTuple):
     source: Source
-    values: Array  # As the file holds them, and mapped if they are large. Batches are converted.
-    example: Shape
+    values: Values  # As the file holds them, and mapped if they are large. Batches are converted.
+    example: Shape | None  # None if it depends on the batch.
     classes: Sequence[str] = ()  # The texts that its numbers stand for.
 
     def chunks(self) -> Iterator[tuple[int, Array]]:
-        step = max(1, _SCAN_BYTES // max(self.values[:1].nbytes, 1))
-        return ((start, self.values[start : start + step]) for start in range(0, len(self.values), step))
+        """None of pictures or tokens, which are checked as they are used."""
+        if isinstance(values := self.values, Examples):
+            return iter(())
+        step = max(1, _SCAN_BYTES // max(values[:1].nbytes, 1))
+        return ((start, values[start : start + step]) for start in range(0, len(values), step))
 
     def fingerprint(self) -> str:
         """A checksum of the values. That of a large source covers chunks spread over it, so that it is quick."""
-        chunks, checksum = list(self.chunks()), 0
-        for _, chunk in chunks[: -1 : ceil_div(len(chunks), _FINGERPRINT_CHUNKS)] + chunks[-1:]:
+        chunks, checksum = list(self.chunks()), self.values.checksum() if isinstance(self.values, Examples) else 0
+        for _, chunk in chunks[: -1 : ceil_div(len(chunks), _FINGERPRINT_CHUNKS) or 1] + chunks[-1:]:
             is_text = chunk.dtype.kind == "T"
             checksum = zlib.crc32(ascii(chunk.tolist()).encode() if is_text else np.ascontiguousarray(chunk), checksum)  # type: ignore[arg-type]
         return f"{format_shape(self.values.shape)} {checksum:08x}"
+
+    def take(self, rows: Array) -> Array:
+        return self.values[rows] if self.example is None else self.values[rows].reshape(len(rows), *self.example)
 
 
 class Position(NamedTuple):
@@ -58,6 +69,28 @@ class Batch(NamedTuple):
     share: Share
     rows: Array
     after: Position
+
+
+def made_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """The same batches, of which the next few are made ready while these are being used."""
+
+    def some() -> tuple[list[Batch], TflError | None]:
+        made: list[Batch] = []
+        try:
+            made += itertools.islice(batches, 1)
+            nbytes = sum(value.nbytes for batch in made for value in batch.feeds.values())
+            made += itertools.islice(batches, min(_MOST_AHEAD, _AHEAD_BYTES // max(nbytes, 1)))
+        except TflError as error:  # It waits for its turn, so that the same step meets it in every run.
+            return made, error
+        return made, None
+
+    with ThreadPoolExecutor(1) as worker:
+        coming = worker.submit(some)
+        while any(outcome := coming.result()):
+            coming = worker.submit(some)
+            yield from outcome[0]
+            if outcome[1]:
+                raise outcome[1]
 
 
 def share_of(rows: Array, replicas: World) -> tuple[Array, Share]:
@@ -91,11 +124,20 @@ class Dataset:
         """How many examples an epoch has. A fixed leading dimension drops the last, shorter batch."""
         return len(self) - (len(self) % batch_size if self.fixed_batch_size else 0)
 
+    @property
+    def is_ragged(self) -> bool:
+        return any(column.example is None for column in self.columns.values())
+
+    @property
+    def example_bytes(self) -> int:
+        """About how much one takes as a feed."""
+        return sum(_USUAL_ITEM_BYTES * math.prod(column.values.shape[1:]) for column in self.columns.values())
+
+    def only(self, refs: Container[Ref]) -> Dataset:
+        return replace(self, columns={ref: column for ref, column in self.columns.items() if ref in refs})
+
     def take(self, rows: Array) -> dict[Ref, Array]:
-        return {
-            ref: conform(ref, column.values[rows].reshape(len(rows), *column.example))
-            for ref, column in self.columns.items()
-        }
+        return {ref: conform(ref, column.take(rows)) for ref, column in self.columns.items()}
 
     def epoch(self, batch_size: int, start: Position, seed: int | None, replicas: World = ALONE) -> Iterator[Batch]:
         """The rest of one epoch. With a seed it is shuffled, in an order that only the seed and the epoch decide."""
@@ -107,13 +149,12 @@ class Dataset:
             (own, share), after = share_of(chosen, replicas), Position(start.epoch, done)
             yield Batch(self.take(own), share, chosen, after if done < end else Position(start.epoch + 1))
 
-    def split(self, share: float, shuffled: bool) -> tuple[Dataset, Dataset]:
-        """Holds out a share: the same examples whatever the seed, and the last ones if the data is not shuffled."""
-        held = max(1, round(len(self) * share))
-        if held >= len(self):
-            raise TflError(f"holding out {share} of {len(self)} examples leaves none to train on", code="data")
-        rows = np.random.default_rng(0).permutation(self.rows) if shuffled else self.rows
-        return replace(self, rows=np.sort(rows[:-held])), replace(self, rows=np.sort(rows[-held:]))
+    def split(self, split: Split) -> tuple[Dataset, Dataset]:
+        """The part to train on, and the part to hold out."""
+        is_series = any(column.source.window and column.values.ndim > 2 for column in self.columns.values())
+        sources = [column.source for column in self.columns.values()]
+        training, held_out = replace(split, in_time=is_series).over(sources).parts(len(self))
+        return replace(self, rows=self.rows[training]), replace(self, rows=self.rows[held_out])
 
     def check_bounds(self, bounds: Mapping[Ref, tuple[int, Origin | None]]) -> None:
         for ref, (count, user) in bounds.items():
@@ -131,21 +172,31 @@ class Dataset:
                     raise TflError(message, source.location, help, "data", ref.name)
 
 
-def open_dataset(graph: Graph, sources: Mapping[str, tuple[Source, Path]], classes: dict[str, Classes]) -> Dataset:
-    """Each source comes with the folder that it is relative to. New class lists are added to `classes`."""
-    columns = {}
-    grids: Opened = {}
-    for name, (source, folder) in sources.items():
+def open_dataset(
+    graph: Graph, sources: Mapping[str, tuple[Source, Reader]], classes: dict[str, Classes], split: Split
+) -> Dataset:
+    """New class lists are added to `classes`. Nothing is learnt from the examples that `split` holds out."""
+    columns: dict[Ref, Column] = {}
+    split = split.over([source for source, _ in sources.values()])
+    for name, (source, reader) in sources.items():
         ref = feed_target(graph, name, "data")
-        found = classes.get(name, {})
-        train = graph.document.train
-        in_file = train is not None and source in (*train.data.values(), *train.validation.values())
-        roots = graph.document.roots if in_file else None  # What the user types may lie anywhere.
-        values = in_memory(Reader(folder, roots, grids).open(source, need_of(graph, ref, found)))
-        columns[ref] = _column(ref, source, values)._replace(classes=class_names(found))
-        classes |= {name: found} if found else {}
+        need = need_of(ref, classes.get(name, {}))
+        need.training_rows = split.training_rows_of_series if source.window else split.training_examples
+        columns |= columns_of(graph, ref, source, reader.open(source, need))
+        columns[ref] = columns[ref]._replace(classes=class_names(need.classes))
+        classes |= {name: need.classes} if need.classes else {}
+    return dataset_of(columns)
+
+
+def columns_of(graph: Graph, ref: Ref, source: Source, values: Values) -> dict[Ref, Column]:
+    """That of `ref`, and those of the further placeholders that its source feeds."""
+    others = {feed_target(graph, name, source.companions[name]): x for name, x in companions(source, values).items()}
+    return {one: _column(one, source, x) for one, x in {ref: values, **others}.items()}
+
+
+def dataset_of(columns: dict[Ref, Column]) -> Dataset:
     for ref, column in columns.items():
-        if column.source.window:  # Windows from one file are equally many.
+        if column.source.window and isinstance(column.values, np.ndarray):  # Windows from one file are equally many.
             count = min(
                 len(other.values)
                 for other in columns.values()
@@ -167,7 +218,7 @@ def open_dataset(graph: Graph, sources: Mapping[str, tuple[Source, Path]], class
     return Dataset(columns, np.arange(lengths.pop() if lengths else 1))
 
 
-def _column(ref: Ref, source: Source, values: Array) -> Column:
+def _column(ref: Ref, source: Source, values: Values) -> Column:
     declared, dtype = declared_shape(ref), declared_dtype(ref)
     example = values.shape[1:] if declared is None else fitted_shape(values.shape[1:], declared[1:])
     if example is None or declared == () or values.ndim == 0:
@@ -184,7 +235,8 @@ def _column(ref: Ref, source: Source, values: Array) -> Column:
             "data",
             ref.name,
         )
-    column = Column(source, values, example)
+    is_ragged = isinstance(values, Examples) and values.is_ragged and example == values.shape[1:]
+    column = Column(source, values, None if is_ragged else example)
     if dtype is not None and not is_float(dtype) and not np.can_cast(values.dtype, dtype):
         for _, chunk in column.chunks():
             try:

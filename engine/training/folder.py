@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from tfl.engine.runtime.snapshots import CHECKPOINTS, MODEL, Warn, checkpoint_path, list_checkpoints, newest_sound
-from tfl.graphio.data.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from tfl.graphio.data.checkpoints import FROZEN_FILE, Checkpoint, read_checkpoint, read_state, write_checkpoint
 from tfl.graphio.data.literals import to_json
+from tfl.graphio.data.tensors import read_archive
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import PARTIAL_SUFFIX, writing
 
@@ -20,12 +21,16 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 METRICS = "metrics.jsonl"
+_LEAST_FROZEN_BYTES = 2**16  # Below this, a checkpoint that stands alone is worth more than the space.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)  # As network file systems say it.
 
 
 class RunFolder:
     def __init__(self, path: Path, keep: int) -> None:
         self.path, self.keep = path, keep
+        self.unwritten: set[str] = set()  # The variables that training never changes.
+        self._frozen: tuple[set[str], dict[str, str]] | None = None  # Those in a file of their own, and that file.
+        self._resumed_stopping: object = None
         self._metrics: IO[bytes] | None = None
         self._resumed_step: int | None = None
         self._model_step = -1  # That of the finished model which a resumed run finds.
@@ -59,6 +64,10 @@ class RunFolder:
             with contextlib.suppress(TflError):  # A damaged model is no loss.
                 self._model_step = read_checkpoint(self.path / MODEL).state.get("step", -1)
         self._resumed_step = checkpoint.state["step"] if checkpoint else None
+        if checkpoint:
+            self._resumed_stopping = checkpoint.state.get("stopping")
+            if frozen := checkpoint.state.get("frozen"):
+                self._frozen = set(read_archive(self.path / CHECKPOINTS / frozen["file"]).entries), frozen
         with writing(self.path):
             for path in damaged:  # Or they would count as the newest when old ones are removed.
                 path.replace(path.with_suffix(".damaged"))
@@ -115,15 +124,41 @@ class RunFolder:
     def save(self, checkpoint: Checkpoint) -> Path:
         """Old checkpoints go only once the new one, and the log up to it, are on disk."""
         path = checkpoint_path(self.path, checkpoint.state["step"])
-        if checkpoint.state["step"] == self._resumed_step and path.exists():  # Nothing was trained since.
+        is_judged_alike = checkpoint.state.get("stopping") == self._resumed_stopping
+        if checkpoint.state["step"] == self._resumed_step and is_judged_alike and path.exists():  # Nothing is new.
             return path
         with writing(path):
             if self._metrics:
                 os.fsync(self._metrics.fileno())
-            write_checkpoint(path, checkpoint)
+            write_checkpoint(path, self._without_frozen(checkpoint))
             for old in list_checkpoints(self.path)[self.keep :]:
                 old.unlink()
+            self._remove_unused_frozen()
         return path
+
+    def _without_frozen(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Writes the variables that never change to a file of their own, unless that has been done."""
+        frozen = {name: x for name, x in checkpoint.tensors.items() if name in self.unwritten and x.dtype.kind != "T"}
+        if sum(value.nbytes for value in frozen.values()) < _LEAST_FROZEN_BYTES:
+            return checkpoint
+        if self._frozen is None or self._frozen[0] != frozen.keys():
+            numbers = [int(path.stem.removeprefix("frozen-")) for path in self._frozen_files()]
+            file = f"frozen-{max(numbers, default=0) + 1}.safetensors"
+            checksum = write_checkpoint(self.path / CHECKPOINTS / file, Checkpoint(frozen))
+            self._frozen = set(frozen), {"file": file, "checksum": checksum}
+        rest = {name: value for name, value in checkpoint.tensors.items() if name not in frozen}
+        return Checkpoint(rest, checkpoint.state | {"frozen": self._frozen[1]})
+
+    def _frozen_files(self) -> list[Path]:
+        return [path for path in (self.path / CHECKPOINTS).iterdir() if FROZEN_FILE.fullmatch(path.name)]
+
+    def _remove_unused_frozen(self) -> None:
+        """There are several only if a run was killed before its first checkpoint, or resumed with another `freeze`."""
+        if len(files := self._frozen_files()) > 1:
+            with contextlib.suppress(TflError):
+                used = {read_state(path).get("frozen", {}).get("file") for path in list_checkpoints(self.path)}
+                for path in (path for path in files if path.name not in used):
+                    path.unlink()
 
 
 def _take_lock(folder: Path) -> BaseFileLock:

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from tfl.engine.graph.nodes import Graph, Ref, error_at
 from tfl.engine.graph.objective import Objective, require_train_section
 from tfl.engine.program.dims import ceil_div
+from tfl.engine.runtime.feeds import declared_shape
+from tfl.engine.runtime.inputs import ModelInputs
+from tfl.engine.runtime.model_record import adopt, recorded_inputs
 from tfl.engine.runtime.run_record import Record, run_record
-from tfl.engine.runtime.snapshots import Warn, class_lists
+from tfl.engine.runtime.snapshots import Warn
 from tfl.engine.runtime.step_program import Lowered, Mode, lower
 from tfl.engine.tools.made_up_inputs import index_bounds
 from tfl.engine.training.data import Dataset, open_dataset
+from tfl.engine.training.job_sources import Located, located_sources
+from tfl.engine.training.splits import Split
+from tfl.engine.training.stopping import direction_in
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.diagnostics import Diagnostic, TflError, counted, listed, warning
-from tfl.graphio.syntax.classes import Classes
 from tfl.graphio.syntax.data_source import Source
 from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE, Phase
 
@@ -40,11 +47,12 @@ class Job:
     objective: Objective
     data: Dataset
     validation: Dataset | None
-    classes: dict[str, Classes]
     batch_size: int
     steps: int | None  # One of these two is set.
     epochs: int | None
     without_gradient: list[str]
+    unwritten: set[str]  # The variables that no training step changes.
+    stopping_mode: str | None  # Whether the figure that early stopping watches is best at its `min` or its `max`.
 
     @property
     def steps_per_epoch(self) -> int:
@@ -59,7 +67,25 @@ class Job:
             "learning_rate": learning_rate,
             "batch_size": self.batch_size,
             "data": self.data.fingerprints(),
+            **self._for_comparing(),
         }
+
+    def _for_comparing(self) -> Record:
+        """For `tfl runs`: the graph's name, its top-level numbers, and which way each figure is better."""
+        graph, section = self.graph, self.objective.section
+        nodes = {name: ref.node for name in graph.top_level if (ref := graph.find(name))}
+        values = {name: node.args["value"] for name, node in nodes.items() if node.op.name == "literal"}
+        numbers = {name: str(value) for name, value in values.items() if isinstance(value, int | float)}
+        frozen = {"freeze": ",".join(self.objective.frozen.patterns)} if section.freeze else {}
+        directions = {name: mode for name in measures(graph) if (mode := direction_in(graph, name))}
+        if section.early_stopping and self.stopping_mode:
+            directions[section.early_stopping.monitor] = self.stopping_mode
+        return {"graph": graph.document.name, "values": numbers | frozen, "directions": directions}
+
+    def lessons(self) -> dict[str, Any]:
+        """What was learnt from the data, as a checkpoint holds it."""
+        document = self.graph.document
+        return {"classes": document.classes, "inputs": recorded_inputs(document.inputs)}
 
     def unreached(self, severity: str) -> list[Diagnostic]:
         """A diagnostic for each trained variable that no gradient reaches."""
@@ -89,24 +115,13 @@ def measures(graph: Graph) -> dict[str, Ref]:
     }
 
 
-def _located(
-    graph: Graph, in_file: Mapping[str, Source], given: Mapping[str, Source], folder: Path | None
-) -> dict[str, tuple[Source, Path]]:
-    """A file's sources are relative to it, and the command line's to the working directory."""
-    return {name: (source, folder or graph.document.folder) for name, source in in_file.items()} | {
-        name: (source, folder if folder and (folder / source.file).exists() else Path())
-        for name, source in given.items()
+def _open(graph: Graph, sources: Located, fetches: Sequence[Ref], key: str, split: Split) -> Dataset:
+    """New class lists go into the graph's document."""
+    fed = {
+        graph.require(other, key, source.location)
+        for name, (source, _) in sources.items()
+        for other in (name, *source.companions)
     }
-
-
-def _open(
-    graph: Graph,
-    sources: Mapping[str, tuple[Source, Path]],
-    fetches: Sequence[Ref],
-    classes: dict[str, Classes],
-    key: str,
-) -> Dataset:
-    fed = {graph.require(name, key, source.location) for name, (source, _) in sources.items()}
     errors = [
         error_at(
             node,
@@ -118,7 +133,7 @@ def _open(
     ]
     if errors:
         raise TflError.of(errors)
-    return open_dataset(graph, sources, classes)
+    return open_dataset(graph, sources, graph.document.classes, split)
 
 
 def batch_size_for(graph: Graph, data: Dataset, given: int | None, warn: Warn, what: str = "data") -> int:
@@ -156,14 +171,20 @@ def check_data(graph: Graph, data: Dataset, fetches: Sequence[Ref], batch_size: 
     return lowered
 
 
-def plan_job(graph: Graph, objective: Objective, overrides: Overrides, classes: dict[str, Classes], warn: Warn) -> Job:
+def plan_job(graph: Graph, objective: Objective, overrides: Overrides, warn: Warn) -> Job:
+    """The document's class lists and inputs are used, and completed."""
     section, folder, measured = objective.section, overrides.data_folder, list(measures(graph).values())
-    data = _open(graph, _located(graph, section.data, overrides.data, folder), objective.all_fetches, classes, "data")
-    validation = None
-    if held_out := _located(graph, section.validation, overrides.validation, folder):
-        validation = _open(graph, held_out, measured, classes, "validation")
-    elif section.held_out_share:
-        data, validation = data.split(section.held_out_share, section.shuffle)
+    document, mode = graph.document, _stopping_mode(graph, overrides)
+    document.classes = copy.deepcopy(document.classes)
+    is_split = not section.validation and not overrides.validation
+    split = Split(section.held_out_share * is_split, section.shuffle)
+    sources = located_sources(graph, section.data, overrides.data, folder, document.inputs)
+    data, validation = _open(graph, sources, [*objective.all_fetches, *measured], "data", split), None
+    document.inputs = document.inputs | {name: source for name, (source, _) in sources.items()}
+    if held_out := located_sources(graph, section.validation, overrides.validation, folder, document.inputs):
+        validation = _open(graph, held_out, measured, "validation", Split())
+    elif split.share:
+        data, validation = data.split(split)
     batch_size = batch_size_for(graph, data, overrides.batch_size, warn)
     lowered = [
         check_data(graph, data, objective.fetches(i), batch_size, training_mode(objective))
@@ -179,37 +200,62 @@ def plan_job(graph: Graph, objective: Objective, overrides: Overrides, classes: 
         else (section.steps, section.epochs)
     )
     idle = [variable.name for step in lowered for variable in step.tracer.step.without_gradient]
-    return Job(
-        graph, objective, data, validation, classes, batch_size, steps, None if steps is not None else epochs or 1, idle
-    )
+    written = {variable.name for step in lowered for variable in step.tracer.step.latest}
+    # Only the last stage of a step would tell what it writes.
+    unwritten = set() if any(step.interlude for step in lowered) else graph.variables.keys() - written
+    epochs = None if steps is not None else epochs or 1
+    return Job(graph, objective, data, validation, batch_size, steps, epochs, idle, unwritten, mode)
+
+
+def _stopping_mode(graph: Graph, overrides: Overrides) -> str | None:
+    section = require_train_section(graph)
+    if (rule := section.early_stopping) is None:
+        return None
+    if not (section.validation or section.held_out_share or overrides.validation):
+        help = "add validation under train, such as validation: 0.2"
+        raise TflError("early_stopping watches the validation data, and there is none", rule.location, help, "format")
+    if rule.monitor != "loss" and declared_shape(graph.require(rule.monitor, "monitor")):
+        raise TflError(f"monitor needs one number, and {rule.monitor} is several", rule.location, code="shape")
+    if (mode := rule.mode or direction_in(graph, rule.monitor)) is None:
+        message = f"early_stopping cannot tell whether {rule.monitor} should fall or rise"
+        raise TflError(message, rule.location, "add mode: min or mode: max", "format")
+    return mode
 
 
 def plan_fine_tuning(
     graph: Graph, objective: Objective, overrides: Overrides, restored: Checkpoint, is_whole: bool, warn: Warn
 ) -> Job:
-    """A model that is restored whole keeps its class lists if the data fits them. A new head may have new classes."""
-    inherited = class_lists(graph, restored)
-    if is_whole and inherited:
+    """A model that is restored whole keeps what it learnt if the data fits that. A new head may have new classes."""
+    document = graph.document
+    own = document.classes, document.inputs
+    adopt(document, restored)
+    inherited = document.classes
+    # Ids mean nothing under another vocabulary, so that stays with the weights which were trained on it.
+    words = {
+        name: inherited[name] for name, source in document.inputs.items() if source.vocabulary and name in inherited
+    }
+    if is_whole and (inherited or restored.state.get("inputs")):
         with contextlib.suppress(TflError):
-            return plan_job(graph, objective, overrides, class_lists(graph, restored), warn)
-    job = plan_job(graph, objective, overrides, class_lists(graph, None), warn)
-    if changed := [name for name, classes in job.classes.items() if inherited.get(name, classes) != classes]:
+            return plan_job(graph, objective, overrides, warn)
+    document.classes, document.inputs = words | own[0], own[1]
+    job = plan_job(graph, objective, overrides, warn)
+    if changed := [name for name, classes in document.classes.items() if inherited.get(name, classes) != classes]:
         message = f"the classes or columns of {listed(changed)} are numbered afresh, and not as in the restored run"
         warn(warning(message, help="to choose their numbers, list them under classes: in the graph", code="classes"))
     return job
 
 
-def evaluation_data(graph: Graph, overrides: Overrides, classes: dict[str, Classes]) -> Dataset:
-    """`--data` if it is given, and else what training validates on."""
+def evaluation_data(graph: Graph, overrides: Overrides, whole: Source | None = None) -> Dataset:
+    """`--data`, or one source for all the placeholders, if that is given. Otherwise what training validates on."""
     section, folder, measured = require_train_section(graph), overrides.data_folder, list(measures(graph).values())
-    if given := {**overrides.validation, **overrides.data}:
-        return _open(
-            graph, _located(graph, section.validation or section.data, given, folder), measured, classes, "data"
-        )
-    if section.validation:
-        return _open(graph, _located(graph, section.validation, {}, folder), measured, classes, "validation")
-    if section.data and not section.held_out_share:
+    given, key = {**overrides.validation, **overrides.data}, "validation" if section.validation else "data"
+    if whole:
+        given = {name: ModelInputs(graph).moved(name, whole) for name in section.data} | given
+    if section.data and not (given or section.validation or section.held_out_share):
         help = "add validation under train, or pass --data NAME=SOURCE"
         raise TflError("there is no validation data to evaluate on", section.location, help, "missing-feed")
-    data = _open(graph, _located(graph, section.data, {}, folder), measured, classes, "data")
-    return data.split(section.held_out_share, section.shuffle)[1] if section.held_out_share else data
+    split = Split(0 if given or section.validation else section.held_out_share, section.shuffle)
+    graph.document.classes = copy.deepcopy(graph.document.classes)
+    sources = located_sources(graph, getattr(section, key), given, folder, graph.document.inputs)
+    data = _open(graph, sources, measured, "data" if given else key, split)
+    return data.split(split)[1] if split.share else data

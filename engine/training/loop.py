@@ -8,29 +8,32 @@ import itertools
 import signal
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfl.engine.graph.objective import LOSS_CHECK
 from tfl.engine.program.dims import ceil_div
+from tfl.engine.program.dtypes import Array
 from tfl.engine.program.world import World
+from tfl.engine.runtime.openings import Opening
 from tfl.engine.runtime.run_record import Record
 from tfl.engine.runtime.session import Session
-from tfl.engine.runtime.snapshots import snapshot
+from tfl.engine.runtime.snapshots import as_model, average_slots, snapshot
 from tfl.engine.runtime.step_program import Mode
-from tfl.engine.training.data import Batch, Position
+from tfl.engine.training.data import Batch, Position, made_ahead
 from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.job import Job, training_mode
 from tfl.engine.training.records import FolderRecorder, Recorder
 from tfl.engine.training.steps import Averages, TrainingStep, evaluate, shared_out
+from tfl.engine.training.stopping import Watch
+from tfl.engine.training.whole_sets import learn_variables
+from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.diagnostics import TflError
 
 _CHECKPOINT_SECONDS = 60
 _SUMMARY_POINTS = 20  # About how often in a run TensorBoard gets summaries.
 _FLUSH_SECONDS = 5
-_MOST_AHEAD, _AHEAD_BYTES = 15, 2**21  # Batches made together, since each hand-over between threads takes time.
 
 
 class Progress(NamedTuple):
@@ -63,9 +66,13 @@ class Diverged(Exception):
 
 class Trainer:
     def __init__(
-        self, job: Job, session: Session, replicas: World, checkpoint_every: int | None, state: dict[str, Any]
+        self, job: Job, session: Session, replicas: World, checkpoint_every: int | None, resumed: Checkpoint | None
     ) -> None:
-        """`state` is that of the checkpoint to go on from, or empty. Each of `replicas` takes a share of each batch."""
+        """Each of `replicas` takes a share of each batch."""
+        state, rule = resumed.state if resumed else {}, job.objective.section.early_stopping
+        self.watch = Watch(rule, job.stopping_mode, resumed) if rule and job.stopping_mode else None
+        if job.data.is_ragged:  # One compiled step for all sizes, whose bits do not depend on which came first.
+            session.opening = Opening.ALL
         self.job, self.session, self.replicas, self.checkpoint_every = job, session, replicas, checkpoint_every
         self.ranks = max(replicas, session.devices.world, key=lambda world: world.size)
         self.recorder = Recorder()
@@ -98,30 +105,55 @@ class Trainer:
         with self._catching_signals(), contextlib.ExitStack() as stack:
             if folder:
                 folder.spare_model(max(self.total, session.step))
+                folder.unwritten = self.job.unwritten
                 self.recorder = stack.enter_context(
                     contextlib.closing(FolderRecorder(folder, graph, session.step, self.total))
                 )
+            learn_variables(session, self.job.data)
             self._train(report)
-            checkpoint = self._save()
+            if not self._is_stopped() and not self.validation:
+                self._validate_and_judge()
+            last = self._snapshot()
+            checkpoint = self.recorder.save(last)
             if self._is_stopped():
                 raise Stopped(self.signal, session.step, checkpoint)
-            self.validation = self.validation or self._validate() or {}
-            values = {name: value for name, value in session.values().items() if name in graph.variables}
+            values = {name: value for name, value in as_model(last).tensors.items() if name in graph.variables}
+            best = self._best()
             model = self.recorder.finish(
-                snapshot(graph, values, step=session.step, classes=self.job.classes, run=record)
+                snapshot(graph, values, step=session.step, run=record, **self.job.lessons(), **best)
             )
-        metrics = self.averages.means
+        metrics = self.averages.means | self._whole_set_metrics()
         return {
             "steps": session.step,
             "loss": metrics.pop("loss", None),
             "metrics": metrics,
-            "validation": self.validation,
+            "validation": (self.watch and (self.watch.last or self.watch.figures)) or self.validation,
             "examples_per_s": self._rate(),
             "device": session.device_name,
             "checkpoint": str(checkpoint),
             "model": str(model),
             "workers": self.ranks.size,
+            **best,
         }
+
+    def _best(self) -> dict[str, Any]:
+        if self.watch is None:
+            return {}
+        step = self.watch.step if self.watch.figures and not self.watch.last else self.session.step
+        return {"best_step": step, "stopped_early": self.session.step < self.total}
+
+    def _whole_set_metrics(self) -> dict[str, float]:
+        """Steps cannot measure these. Without validation data, the training data gives them at the end."""
+        job = self.job
+        if job.validation or len(job.objective.metrics) == len(dict(job.objective.section.metrics)):
+            return {}
+        with self._using_averages():
+            figures = evaluate(self.session, job.data, job.batch_size, Mode()).figures
+        return {name: value for name, value in figures.items() if name not in self.averages.means}
+
+    @property
+    def _is_over(self) -> bool:
+        return self.watch is not None and self.watch.is_over
 
     def _rate(self) -> float:
         return self.examples / self.seconds if self.seconds else 0.0
@@ -134,7 +166,9 @@ class Trainer:
         session, every = self.session, self.checkpoint_every
         first = session.step + 1
         saved = flushed = clock = time.perf_counter()
-        for batch in () if self._is_stopped() else self._batches():
+        if self.watch and self.position.offset == 0 and self.watch.judged < session.step:
+            self._validate_and_judge()  # A signal cut this one short.
+        for batch in () if self._is_stopped() or self._is_over else self._batches():
             if session.step % ceil_div(self.total, _SUMMARY_POINTS) == 0 or session.step + 1 == self.total:
                 self._summarize(batch)
             values, epoch = self._learn(batch), self.position.epoch + 1
@@ -148,15 +182,17 @@ class Trainer:
             if session.step <= first + 1:
                 self.examples, self.seconds = 0, 0.0
             self.examples, self.seconds = self.examples + len(batch.rows), self.seconds + now - clock
-            validation = self._validate() if self.position.offset == 0 or session.step == self.total else None
-            self.validation = validation or {}
+            self.validation = {}
+            if self.position.offset == 0 or session.step == self.total:
+                self._validate_and_judge()
+            validation = self.validation or None
             self.recorder.log(session.step, epoch, values | {"learning_rate": self.step.learning_rate}, validation)
             report(Progress(session.step, self.total, epoch, self.averages.means, validation, self._rate()))
             clock = now if validation is None else time.perf_counter()
             # Ranks have their own clocks and signals, and must stop or save in the same step.
             is_due = session.step % every == 0 if every else now - saved > _CHECKPOINT_SECONDS
             self.signal, due = self.ranks.largest(self._caught, is_due)
-            if self.signal:
+            if self.signal or self._is_over:
                 break
             if due or now - flushed > _FLUSH_SECONDS:
                 self.recorder.flush()
@@ -166,25 +202,24 @@ class Trainer:
                 saved = now
 
     def _batches(self) -> Iterator[Batch]:
-        """The batches up to the last step. The next few are made ready while these are being used."""
+        """The batches up to the last step."""
 
         def in_order(position: Position) -> Iterator[Batch]:
             while True:
                 yield from job.data.epoch(job.batch_size, position, seed, self.replicas)
                 position = Position(position.epoch + 1)
 
-        def some() -> list[Batch]:
-            first = list(itertools.islice(batches, 1))
-            nbytes = sum(value.nbytes for batch in first for value in batch.feeds.values())
-            return [*first, *itertools.islice(batches, min(_MOST_AHEAD, _AHEAD_BYTES // max(nbytes, 1)))]
-
         job, seed = self.job, self.session.seed if self.job.objective.section.shuffle else None
-        batches = itertools.islice(in_order(self.position), max(0, self.total - self.session.step))
-        with ThreadPoolExecutor(1) as worker:
-            coming = worker.submit(some)
-            while ready := coming.result():
-                coming = worker.submit(some)
-                yield from ready
+        try:
+            yield from made_ahead(itertools.islice(in_order(self.position), max(0, self.total - self.session.step)))
+        except TflError:  # A damaged picture, say.
+            self._save_after_failure()
+            raise
+
+    def _save_after_failure(self) -> None:
+        """Saving a split step's variables takes all ranks, and the others may not have met this error."""
+        if self.session.step and self.session.devices.world.size == 1:
+            self._save()
 
     def _learn(self, batch: Batch) -> dict[str, float]:
         try:
@@ -193,9 +228,7 @@ class Trainer:
             step, node = self.session.step + 1, error.first.node or ""
             if not node.startswith(LOSS_CHECK):
                 error.first.notes += (f"in training step {step}",)
-                # Saving a split step's variables takes all ranks, and the others may not have met this error.
-                if step > 1 and self.session.devices.world.size == 1:
-                    self._save()
+                self._save_after_failure()
                 raise
             losses = {phase.update.node.args["loss"].name: phase.loss.name for phase in self.job.objective.phases}
             error.first.message = f"the loss is not finite in step {step}: {error.first.message.partition(': ')[2]}"
@@ -204,12 +237,42 @@ class Trainer:
                 error, losses[node], checkpoint, self.recorder.save_batch(feeds) if feeds else None
             ) from None
 
-    def _validate(self) -> dict[str, float] | None:
-        if (data := self.job.validation) is None:
-            return None
-        mode = shared_out(Mode(), data.columns, self.replicas)
-        averages = evaluate(self.session, data, self.job.batch_size, mode, self._is_stopped)
-        return None if self.signal else averages.means
+    def _validate_and_judge(self) -> None:
+        """Sets `validation`, unless there is no such data or a signal comes."""
+        job, session, watch = self.job, self.session, self.watch
+        if job.validation is None:
+            return
+        mode = shared_out(Mode(), job.validation.columns, self.replicas)
+
+        def changing() -> dict[str, Array]:
+            names = job.graph.variables.keys() - job.unwritten
+            return {name: value for name, value in session.values().items() if name in names}
+
+        try:
+            with self._using_averages():
+                figures = evaluate(session, job.validation, job.batch_size, mode, self._is_stopped).figures
+                self.validation = {} if self.signal else figures
+                if watch and self.validation and self.position.offset:
+                    watch.judge_last(figures)
+                elif watch and self.validation and watch.judged < session.step:
+                    watch.judge(session.step, figures, changing)
+        except TflError:
+            self._save_after_failure()
+            raise
+
+    @contextlib.contextmanager
+    def _using_averages(self) -> Iterator[None]:
+        """Under `use_ema` the model is the moving averages, so those are what is measured."""
+        session, trained = self.session, self.session.variables
+        if slots := average_slots(trained):
+            values = session.values()
+            session.variables = trained | {
+                name: values[slot].astype(values[name].dtype) for name, slot in slots.items()
+            }
+        try:
+            yield
+        finally:
+            session.variables = trained
 
     def _summarize(self, batch: Batch) -> None:
         refs = {name: self.job.graph.require(name, "summaries") for name, _ in self.job.objective.section.summaries}
@@ -218,16 +281,15 @@ class Trainer:
         results = self.session.evaluate(list(refs.values()), batch.feeds, commit=False) if refs else []
         self.recorder.summaries(self.session.step + 1, dict(zip(refs, results, strict=True)))
 
+    def _snapshot(self) -> Checkpoint:
+        session, values = self.session, self.session.values()
+        state = {"step": session.step, "seed": session.seed, "position": list(self.position), "run": self.record}
+        if self.watch:
+            state["stopping"], values = self.watch.state(), values | self.watch.tensors()
+        return snapshot(self.job.graph, values, averages=vars(self.averages), **state, **self.job.lessons())
+
     def _save(self) -> Path:
-        session = self.session
-        state = {
-            "step": session.step,
-            "seed": session.seed,
-            "position": list(self.position),
-            "classes": self.job.classes,
-            "run": self.record,
-        }
-        return self.recorder.save(snapshot(self.job.graph, session.values(), averages=vars(self.averages), **state))
+        return self.recorder.save(self._snapshot())
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ from tfl.engine.training.folder import RunFolder
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.data.results import flattened, write_npz
 from tfl.graphio.files import write_text
-from tfl.graphio.reports.curves import draw_curves
+from tfl.graphio.reports.curves import Points, draw_curves
 from tfl.graphio.reports.events import EventFile
 
 _RECORD_KEYS = ("step", "epoch", "validation")  # A metric with one of these names is logged as metrics/NAME.
@@ -96,12 +96,7 @@ class FolderRecorder(Recorder):
 
     def finish(self, model: Checkpoint) -> Path:
         self.folder.save_model(model)
-        charts: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
-        for record, _ in self.folder.records():
-            for line, values in (("training", record), ("validation", record.get("validation", {}))):
-                for name in (name for name in values if name not in _RECORD_KEYS):
-                    charts[name][line].append((record["step"], float(values[name])))
-        write_text(self.folder.path / "curves.svg", draw_curves(charts))
+        write_text(self.folder.path / "curves.svg", draw_curves(logged_curves(self.folder)))
         return self.folder.path / MODEL
 
     def flush(self) -> None:
@@ -110,3 +105,18 @@ class FolderRecorder(Recorder):
     def close(self) -> None:
         with contextlib.closing(self.events):
             self._write_waiting()
+
+
+def logged_curves(folder: RunFolder, by_epoch: bool = False) -> dict[str, dict[str, Points]]:
+    """For each figure, its `training` and perhaps its `validation` line. `by_epoch` averages each epoch's steps."""
+    groups: dict[tuple[str, str], dict[int, list[float]]] = defaultdict(dict)  # The last step, a sum and a count.
+    for record, _ in folder.records():
+        for line, values in (("training", record), ("validation", record.get("validation", {}))):
+            group = record.get("epoch", 0) if by_epoch and line == "training" else record["step"]
+            for name in (name for name in values if line != "training" or name not in _RECORD_KEYS):
+                _, total, count = groups[name, line].get(group, (0, 0, 0))
+                groups[name, line][group] = [record["step"], total + float(values[name]), count + 1]
+    charts: dict[str, dict[str, Points]] = defaultdict(dict)
+    for (name, line), points in groups.items():
+        charts[name][line] = [(step, total / count) for step, total, count in points.values()]
+    return dict(charts)

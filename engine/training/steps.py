@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tfl.engine.graph.nodes import Ref, error_at
-from tfl.engine.graph.objective import Objective, require_train_section
+from tfl.engine.graph.objective import Objective, is_pooled, require_train_section
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.world import ALONE, World
@@ -14,8 +15,9 @@ from tfl.engine.runtime.feeds import declared_shape
 from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.signature import WHOLE, Share
 from tfl.engine.runtime.step_program import Mode
-from tfl.engine.training.data import Dataset, Position
+from tfl.engine.training.data import Dataset, Position, made_ahead
 from tfl.engine.training.job import measures, training_mode
+from tfl.engine.training.whole_sets import Pools
 
 
 @dataclass
@@ -81,16 +83,30 @@ class TrainingStep:
         return _with_total(losses, {name: float(results[0][ref]) for name, ref in objective.metrics.items()})
 
 
+class Evaluation(NamedTuple):
+    examples: int
+    figures: dict[str, float]
+    tables: dict[str, Array]  # The metrics that are more than one number.
+
+
 def evaluate(
     session: Session, data: Dataset, batch_size: int, mode: Mode, stop: Callable[[], object] = bool
-) -> Averages:
+) -> Evaluation:
     """The loss and metrics over a data set. No variable changes. It ends early once `stop()` is true."""
-    section, refs, averages = require_train_section(session.graph), measures(session.graph), Averages()
-    for batch in data.epoch(batch_size, Position(), None, mode.replicas or ALONE):
-        results = session.evaluate(list(refs.values()), batch.feeds, mode, batch.share, commit=False)
-        values = dict(zip(refs, map(float, results), strict=True))
-        losses = {phase.loss.name: values[phase.loss.name] for phase in section.phases}
-        averages.add(_with_total(losses, {name: values[name] for name, _ in section.metrics}), len(batch.rows))
+    section, named, averages = require_train_section(session.graph), measures(session.graph), Averages()
+    losses = [phase.loss.name for phase in section.phases]
+    whole = {name: ref for name, ref in named.items() if name not in losses and is_pooled(ref)}
+    averaged, pools = {name: ref for name, ref in named.items() if name not in whole}, Pools(list(whole.values()))
+    if whole:  # Ranks can only average their results, so each goes through all the examples.
+        mode = mode._replace(replicas=None, split_dimensions=())
+    for batch in made_ahead(data.epoch(batch_size, Position(), None, mode.replicas or ALONE)):
+        results = session.evaluate([*averaged.values(), *pools.refs], batch.feeds, mode, batch.share, commit=False)
+        values = dict(zip(averaged, map(float, results), strict=False))
+        metrics = {name: values[name] for name, _ in section.metrics if name in values}
+        averages.add(_with_total({name: values[name] for name in losses}, metrics), len(batch.rows))
+        pools.add(results[len(averaged) :])
         if stop():
-            break
-    return averages
+            return Evaluation(averages.examples, averages.means, {})
+    found = dict(zip(whole, pools.finish(session), strict=True)) if whole else {}
+    figures = averages.means | {name: float(value) for name, value in found.items() if not value.ndim}
+    return Evaluation(averages.examples, figures, {name: value for name, value in found.items() if value.ndim})

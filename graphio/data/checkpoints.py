@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,12 +15,14 @@ from typing import Any
 
 import numpy as np
 
+from tfl.graphio.data.file_bytes import parsing
 from tfl.graphio.data.results import write_safetensors
 from tfl.graphio.data.tensors import Archive, Array, native, read_archive
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import read_bytes
 
 CHECKPOINT_VERSION = 1
+FROZEN_FILE = re.compile(r"frozen-\d+\.safetensors")
 _OPENING = b'{"__metadata__":{"tfl"'  # After the 8 bytes of the header's length.
 
 
@@ -65,10 +69,10 @@ _RECORD: dict[str, Callable[[Any], bool]] = {
     "set": _is_text_by_name,
     "seed": _is_count,
     "learning_rate": lambda rate: rate is None or (type(rate) is float and 0 <= rate < math.inf),
-    "data": _is_text_by_name,
+    **dict.fromkeys(("data", "values", "directions"), _is_text_by_name),
 }
 # Anyone can compute a checksum, so what the state says is checked too.
-_STATE: dict[str, Callable[[Any], bool]] = {
+_STATE: dict[str, Callable[[Any], object]] = {
     "step": lambda step: _is_count(step) and step < 2**62,
     "seed": _is_count,
     "position": lambda position: isinstance(position, list) and len(position) == 2 and all(map(_is_count, position)),
@@ -79,6 +83,12 @@ _STATE: dict[str, Callable[[Any], bool]] = {
     ),
     "classes": lambda classes: all(_is_texts(names) for columns in classes.values() for names in columns.values()),
     "unset": _is_texts,
+    "inputs": lambda inputs: all(isinstance(settings, dict) for settings in inputs.values()),
+    "frozen": lambda frozen: FROZEN_FILE.fullmatch(frozen["file"]) and isinstance(frozen["checksum"], str),
+    "stopping": lambda stopping: (
+        all(_is_count(stopping[key]) for key in ("judged", "waited", "step"))
+        and all(type(figure) is float for figure in stopping["figures"].values())
+    ),
     "run": lambda record: (
         "seed" in record and all(_RECORD[key](value) for key, value in record.items() if key in _RECORD)
     ),
@@ -93,16 +103,27 @@ def checksum(tensors: Mapping[str, Array], record: Mapping[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def write_checkpoint(path: str | Path, checkpoint: Checkpoint) -> None:
+def write_checkpoint(path: str | Path, checkpoint: Checkpoint) -> str:
+    """Gives its checksum."""
     numeric = {name: array for name, array in checkpoint.tensors.items() if array.dtype.kind != "T"}
     strings = {
         name: [array.shape, array.ravel().tolist()] for name, array in checkpoint.tensors.items() if name not in numeric
     }
     record = {"format_version": CHECKPOINT_VERSION, "state": checkpoint.state, "strings": strings}
     # One key, because safetensors writes several in an order that changes from run to run.
-    write_safetensors(
-        path, numeric, {"tfl": json.dumps({**record, "checksum": checksum(numeric, record)}, sort_keys=True)}
-    )
+    digest = checksum(numeric, record)
+    write_safetensors(path, numeric, {"tfl": json.dumps({**record, "checksum": digest}, sort_keys=True)})
+    return digest
+
+
+def read_state(path: str | Path) -> dict[str, Any]:
+    """What a checkpoint says of its run, without reading or checking its tensors."""
+    with parsing(str(path)):
+        state = dict(json.loads(read_archive(path).metadata.get("tfl", '{"state": {}}'))["state"])
+    with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
+        if all(_STATE[key](value) for key, value in state.items() if key in _STATE):
+            return state
+    raise TflError(f"{path} is damaged: its state is not valid", code="damaged")
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
@@ -129,6 +150,19 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
         for key, value in record["state"].items():
             if key in _STATE and not _STATE[key](value):
                 raise TflError(f"{path} is damaged: its {key} is not valid", help=damaged.first.help, code="damaged")
-        return Checkpoint(tensors | strings, record["state"])
+        frozen = _frozen_tensors(Path(path), **record["state"]["frozen"]) if "frozen" in record["state"] else {}
+        return Checkpoint({**frozen, **tensors, **strings}, record["state"])
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
         raise damaged from None
+
+
+def _frozen_tensors(path: Path, file: str, checksum: str) -> Mapping[str, Array]:
+    """The variables that training never writes are in one file, which the run's checkpoints share."""
+    beside = path.with_name(file)
+    try:
+        if "frozen" in read_state(beside) or checksum not in read_archive(beside).metadata.get("tfl", ""):
+            raise TflError(f"{beside} belongs to another run")
+        return read_checkpoint(beside).tensors
+    except TflError as error:  # Not as `damaged`, since the checkpoint is whole and must not be set aside.
+        help = "keep the two files together, or use the run's model.safetensors"
+        raise TflError(f"{path} needs its frozen weights, and {error}", help=help, code="file") from None

@@ -24,6 +24,7 @@ from tfl.graphio.diagnostics import TflError, announce, listed, suggest
 from tfl.graphio.syntax.classes import COLUMN_NAMES, Classes
 from tfl.graphio.syntax.data_source import LEARNT_FILLS
 
+_SETTLED = "settled"  # Learnt once a table has been read: in any later one, a column with no class list is numbers.
 _CELLS_JUDGED = 100  # Enough that a few stray cells do not hide a column of dates.
 _DATE_HELP = "say how they are written, as in date_format: '%d/%m/%Y' in the source"
 _CLASS_NUMBER = re.compile(r"-?[0-9]{1,18}")
@@ -33,13 +34,18 @@ _FRACTION = re.compile(r"[0-9][.,eE]|[.,][0-9]")
 
 def read_columns(table: Table, need: Need) -> NDArray[Any]:
     """[rows, columns], where a date is several columns. A class list that `need` lacks is added to it."""
-    source, classes = table.source, need.classes
-    chosen = table.select(source.columns) or _columns_as_in_training(table, classes)
+    chosen = table.select(table.source.columns) or _columns_as_in_training(table, need.classes)
     _note_names(table, chosen)
     if need.as_text:
         distinct, codes = table.texts(chosen)
         return np.asarray(np.array([text.strip() for text in distinct], "T")[codes])
-    keys = [str(i) for i in range(len(chosen))]
+    numbers = _numbers(table, chosen, need)
+    table.source.learnt[_SETTLED] = "yes"
+    return numbers
+
+
+def _numbers(table: Table, chosen: list[int], need: Need) -> NDArray[Any]:
+    source, classes, keys = table.source, need.classes, [str(i) for i in range(len(chosen))]
     likely = [c for c, key in zip(chosen, keys, strict=True) if key not in classes and _holds_numbers(table, c)]
     block, found = _numbers_in_bulk(table, likely)
     if all(column in found for column in chosen) and likely == chosen and source.fill not in LEARNT_FILLS:
@@ -208,13 +214,15 @@ class _Column:
         return not has_digits and not self._is_text(length - len(self.rows))
 
     def numbers(self, need: Need, key: str) -> NDArray[Any]:
-        if self.source.dates and key not in need.classes and self._holds_dates(need, key):
+        if self.source.dates and key not in need.classes and self._holds_dates(key):
             return self._date_parts(key)
-        is_class = key in need.classes or self.source.classes or (self._is_text() and not need.is_settled)
+        is_class = (
+            key in need.classes or self.source.classes or (self._is_text() and _SETTLED not in self.source.learnt)
+        )
         return self._spread(self._class_numbers(need, key)) if is_class else self.values()
 
-    def _holds_dates(self, need: Need, key: str) -> bool:
-        if need.is_settled:
+    def _holds_dates(self, key: str) -> bool:
+        if _SETTLED in self.source.learnt:
             return f"date {key}" in self.source.learnt
         first = [cell for cell in self.counts if not _is_missing(self.table, cell)][:_CELLS_JUDGED]
         return 2 * sum(is_date(cell, self.source.date_format) for cell in first) > len(first)

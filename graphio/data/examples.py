@@ -56,4 +56,3 @@ class Need:
     shape: tuple[int | None, ...] | None = None  # The placeholder's, with None for an open size.
     # Of so many rows, those that are trained on. Nothing may be learnt from the others.
     training_rows: Callable[[int], Array | slice] = all_rows
-    is_settled: bool = False  # The model is trained, so a column with no class list holds numbers.

@@ -84,10 +84,15 @@ def write_safetensors(path: str | Path, arrays: Mapping[str, Array], metadata: d
         file.write(data)
 
 
-def _text_cell(text: str) -> str:
-    """Keeps a spreadsheet from taking text for a formula, whichever delimiter it expects."""
-    if unicodedata.normalize("NFKC", text.lstrip()[:1]) in ("=", "+", "-", "@") or text[:1] in ("\t", "\r"):
-        text = "'" + text
+def without_formula(text: str) -> str:
+    """Keeps a spreadsheet from taking text for a formula. A class such as -1 is none."""
+    is_risky = unicodedata.normalize("NFKC", text.lstrip()[:1]) in ("=", "+", "-", "@") or text[:1] in ("\t", "\r")
+    return "'" + text if is_risky and not re.fullmatch(r"-[0-9]+(\.[0-9]+)?", text) else text
+
+
+def text_cell(text: str) -> str:
+    """Safe in a spreadsheet, whichever delimiter it expects."""
+    text = without_formula(text)
     return '"' + text.replace('"', '""') + '"' if re.search(r'[,;\t\r\n"]|^$', text) else text
 
 
@@ -102,8 +107,8 @@ def _csv_text(arrays: Mapping[str, Array]) -> str:
     for name, array in arrays.items():
         array = array if array.ndim else np.broadcast_to(array, (count,))
         for index in np.ndindex(array.shape[1:]):
-            header.append(_text_cell("_".join([name, *map(str, index)])))
+            header.append(text_cell("_".join([name, *map(str, index)])))
             cells = json_value(array[(slice(None), *index)])
-            spell = {"T": _text_cell, "b": lambda cell: str(cell).lower()}.get(array.dtype.kind, str)
+            spell = {"T": text_cell, "b": lambda cell: str(cell).lower()}.get(array.dtype.kind, str)
             columns.append(list(map(spell, cells)))
     return "".join(",".join(row) + "\n" for row in (header, *zip(*columns, strict=True)))

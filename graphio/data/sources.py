@@ -53,6 +53,17 @@ def open_source(source: Source, folder: Path, as_text: bool, classes: Classes) -
     return in_memory(Reader(folder).open(source, Need(as_text, classes)))
 
 
+def is_table(source: Source) -> bool:
+    """As far as its name and settings tell."""
+    suffix = format_suffix(source.file)
+    if suffix in TABLE_SUFFIXES:
+        return True
+    is_other = not source.file or suffix in (*BINARY_SUFFIXES, ".json") or kind_of(source.file) in ("picture", "sound")
+    return not is_other and bool(
+        source.columns or (source.file == "-" and not source.is_tokenized and not source.window)
+    )
+
+
 def companions(source: Source, values: Values) -> dict[str, Values]:
     """What the source gives to further placeholders, by their names."""
     if isinstance(values, Tokens):
@@ -111,7 +122,7 @@ class Reader:
         if source.file == "-" or source.key or format_suffix(source.file) in (*BINARY_SUFFIXES, ".json"):
             return source
         if source.columns:
-            return source.following(trained if source.window else replace(trained, window=None, offset=0, stride=None))
+            return source.following(trained.meanings())
         if trained.names and format_suffix(source.file) in TABLE_SUFFIXES:
             try:
                 grid = self._contents(followed := source.following(trained), Need())
@@ -120,7 +131,7 @@ class Reader:
             rows = grid.first_rows() if isinstance(grid, Grid) else []
             if any(holds_names(row.cells, trained.names) for row in rows):
                 return followed
-        return source.following(Source(**{key: getattr(trained, key) for key in _MEANINGS}))
+        return source.following(trained.meanings())
 
     def path(self, name: str) -> str:
         if name == "-":
@@ -181,18 +192,23 @@ class Reader:
                     f"{source} has {cells.shape[1]} columns, which are no text or pair", help=help, code="data"
                 )
             return _from_texts([row[0] if len(row) == 1 else tuple(row) for row in cells.tolist()], source, need)
+        # A placeholder for more than one number, and a single column of files' names, mean those files.
         chosen = table.select(source.columns) or range(table.width)
-        kind = next((kind_of(row[chosen[0]]) for row in table.sample if row[chosen[0]]), None)
-        takes_files = kind and any(size != 1 for size in (need.shape or ())[1:]) and not source.window
-        if len(chosen) == 1 and not need.as_text and (takes_files or source.folder is not None):
-            return _from_files(self._named_files(table, kind or "picture"), source, need)
+        kinds = {c: kind for c in chosen if (kind := next((kind_of(row[c]) for row in table.sample if row[c]), None))}
+        shape = (need.shape or ())[1:]
+        is_single = len(chosen) == 1 or (len(kinds) == 1 and not source.columns and len(shape) > 1)
+        takes_files = source.folder is not None or (kinds and any(size != 1 for size in shape) and not source.window)
+        if is_single and takes_files and not need.as_text:
+            return _from_files(
+                self._named_files(table, *next(iter(kinds.items()), (chosen[0], "picture"))), source, need
+            )
         return read_columns(table, need)
 
-    def _named_files(self, table: Table, kind: str) -> FileList:
+    def _named_files(self, table: Table, column: int, kind: str) -> FileList:
         """Paths in a table are relative to the source's folder if it has one, and else to the table."""
-        source = table.source
+        source, (distinct, codes) = table.source, table.texts([column])
         folder = os.path.dirname(self.path(source.file)) if source.folder is None else self._folder(source.folder)
-        names = [name.replace("\\", "/") for name in read_columns(table, Need(as_text=True))[:, 0].tolist()]
+        names = [distinct[code].strip().replace("\\", "/") for code in codes[:, 0].tolist()]
         files = FileList(folder, names, kind)
         for row, name in enumerate(names):
             if not os.path.isfile(path := files.path(row)):
@@ -201,13 +217,6 @@ class Reader:
                 raise TflError(f"row {place.line} of {table.grid.name} {problem}", place, help, "file")
             self._guard(path)
         return files
-
-
-# The settings that say what cells mean, whichever columns hold them.
-_MEANINGS = (
-    *("fill", "missing", "classes", "unseen", "dates", "date_format", "resize", "size", "rate"),
-    *("tokenizer", "vocabulary", "max_length", "mask", "types", "learnt"),
-)
 
 
 def _from_files(files: FileList, source: Source, need: Need) -> Values:

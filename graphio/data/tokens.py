@@ -51,6 +51,7 @@ class Tokens(Examples):
             help = "say where to cut with max_length in the source"
             announce(f"cut {counted(cut, 'text')} of {source} to {longest} tokens", help)
         self.flat, self.padding = np.concatenate(ids), tokenizer.padding
+        self.texts = None if source.columns or source.folder else texts  # Nothing else tells lines apart.
         self._types = np.concatenate(types) if source.types else None
         self.lengths = np.array(lengths, np.int64)
         self.starts = np.cumsum(self.lengths) - self.lengths

@@ -4,28 +4,35 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from html import escape
+
+from tfl.graphio.reports.svg import svg_page, svg_text
 
 Points = Sequence[tuple[float, float]]
 _WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT, _BOTTOM = 480, 280, 64, 36, 20, 40
 _COLOURS = {"training": "#2563eb", "validation": "#ea580c"}
+_PALETTE = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777", "#4b5563")
+_LINE = 16
 _MOST_POINTS = 300
 
 
 def draw_curves(charts: Mapping[str, Mapping[str, Points]]) -> str:
-    """One chart a quantity, each with a `training` and perhaps a `validation` line of (step, value)."""
-    drawn = [chart for title, lines in charts.items() if (chart := _chart(title, lines))]
+    """One chart a quantity, each with lines of (step, value): `training` and `validation`, or one for each run."""
+    names = list(dict.fromkeys(name for lines in charts.values() for name in lines))
+    colours = {name: _COLOURS.get(name, _PALETTE[i % len(_PALETTE)]) for i, name in enumerate(names)}
+    drawn = [chart for title, lines in charts.items() if (chart := _chart(title, lines, colours))]
     columns = max(1, min(2, len(drawn)))
     width, height = columns * _WIDTH, max(1, math.ceil(len(drawn) / columns)) * _HEIGHT
     body = [
         f'<g transform="translate({i % columns * _WIDTH} {i // columns * _HEIGHT})">{chart}</g>'
         for i, chart in enumerate(drawn)
     ]
-    opening = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" '
-        f'height="{height}" font-family="sans-serif" font-size="11">'
-    )
-    return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *body, "</svg>\n"])
+    if any(name not in _COLOURS for name in names):  # Runs have long names, which go below the charts.
+        for i, name in enumerate(names):
+            body.append(
+                f'<text x="{_LEFT}" y="{height + _LINE * (i + 1)}" fill="{colours[name]}">— {svg_text(name)}</text>'
+            )
+        height += _LINE * (len(names) + 1)
+    return svg_page(width, height, body)
 
 
 def _smoothed(points: Points) -> Points:
@@ -44,7 +51,7 @@ def _ticks(least: float, most: float) -> list[float]:
     return [i * step for i in range(first, max(math.ceil(most / step), first + 1) + 1)]
 
 
-def _chart(title: str, lines: Mapping[str, Points]) -> str:
+def _chart(title: str, lines: Mapping[str, Points], colours: Mapping[str, str]) -> str:
     lines = {name: smoothed for name, points in lines.items() if (smoothed := _smoothed(points))}
     if not lines:
         return ""
@@ -57,7 +64,7 @@ def _chart(title: str, lines: Mapping[str, Points]) -> str:
     def y(value: float) -> str:
         return f"{_HEIGHT - _BOTTOM - (value - up[0]) / (up[-1] - up[0]) * (_HEIGHT - _TOP - _BOTTOM):.1f}"
 
-    parts = [f'<text x="{_LEFT}" y="22" font-size="14" font-weight="bold">{escape(title)}</text>']
+    parts = [f'<text x="{_LEFT}" y="22" font-size="14" font-weight="bold">{svg_text(title)}</text>']
     for tick in up:
         parts.append(f'<path d="M{_LEFT} {y(tick)}H{_WIDTH - _RIGHT}" stroke="#e5e7eb"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y(tick)}" dy="4" text-anchor="end">{tick:.6g}</text>')
@@ -66,8 +73,9 @@ def _chart(title: str, lines: Mapping[str, Points]) -> str:
     ]
     parts.append(f'<text x="{_WIDTH - _RIGHT}" y="{_HEIGHT - 8}" text-anchor="end">step</text>')
     for i, (name, points) in enumerate(lines.items()):
-        path, colour = " ".join(f"{x(step)},{y(value)}" for step, value in points), _COLOURS[name]
+        path, colour = " ".join(f"{x(step)},{y(value)}" for step, value in points), colours[name]
         parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
         parts += [f'<circle cx="{x(s)}" cy="{y(v)}" r="2.5" fill="{colour}"/>' for s, v in points if len(points) <= 30]
-        parts.append(f'<text x="{_WIDTH - _RIGHT - 64 * i}" y="22" text-anchor="end" fill="{colour}">{name}</text>')
+        if name in _COLOURS:
+            parts.append(f'<text x="{_WIDTH - _RIGHT - 64 * i}" y="22" text-anchor="end" fill="{colour}">{name}</text>')
     return "".join(parts)

@@ -9,7 +9,7 @@ from tfl.graphio.syntax.tree import Mapping, Scalar, Tree
 # For each text column, by its position among those chosen. Under `COLUMN_NAMES`, those of a table that was read whole.
 Classes = dict[str, list[str]]
 COLUMN_NAMES = "columns"
-ONNX_KEY = "tfl.classes"  # Among an ONNX model's metadata.
+ONNX_KEYS = {"classes": "tfl.classes", "inputs": "tfl.inputs"}  # The sections among an ONNX model's metadata.
 
 
 def class_names(classes: Classes) -> list[str]:

@@ -15,7 +15,11 @@ from tfl.graphio.text import is_encoding
 DATE_PARTS = ("year", "month", "day", "weekday", "day_of_year", "hour", "minute", "days")
 LEARNT_FILLS = ("mean", "median", "previous")
 RESIZINGS = ("stretch", "crop", "pad")
-PLACE_KEYS = ("file", "folder", "text", "key")  # They say where the data is. The others say how it is read.
+PLACE_KEYS = ("file", "folder", "text")  # They say where the data is. The others say how it is read.
+_MEANINGS = (
+    *("fill", "missing", "classes", "unseen", "dates", "date_format", "resize", "size", "rate"),
+    *("tokenizer", "vocabulary", "max_length", "mask", "types", "learnt"),
+)
 _COLUMN_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
@@ -88,9 +92,13 @@ class Source:
         """How it is read, without where it is."""
         return {key: value for key, value in self.given().items() if key not in PLACE_KEYS}
 
+    def meanings(self) -> Source:
+        """Only the settings that say what cells mean, whichever columns hold them and however the file is written."""
+        return Source(**{key: getattr(self, key) for key in _MEANINGS})
+
     def following(self, other: Source) -> Source:
         """With the settings of `other` wherever it has none of its own. The two share what is learnt."""
-        own = set(self.given()) | ({"tokenizer", "vocabulary"} if self.is_tokenized else set())
+        own = {"key", *self.given()} | ({"tokenizer", "vocabulary"} if self.is_tokenized else set())
         taken = {key: getattr(other, key) for key in other.settings() if key not in own}
         learns_alike = all(getattr(self, key) in (None, getattr(other, key)) for key in ("tokenizer", "fill"))
         taken["learnt"] = other.learnt if learns_alike else {}

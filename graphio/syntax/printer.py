@@ -189,6 +189,8 @@ def train_data(
         "validation": {name: _source_data(source, old, new) for name, source in train.validation.items()}
         or train.held_out_share,
         **{key: getattr(train, key) for key in ("batch_size", "epochs", "steps")},
+        "early_stopping": train.early_stopping
+        and {key: value for key, value in vars(train.early_stopping).items() if value and key != "location"},
     }
     return {key: value for key, value in data.items() if value} | ({} if train.shuffle else {"shuffle": False})
 

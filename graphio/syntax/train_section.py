@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
-from tfl.graphio.diagnostics import Location, TflError
+from tfl.graphio.diagnostics import Location, TflError, suggest
 from tfl.graphio.syntax import fields
 from tfl.graphio.syntax.data_source import Source, read_source
 from tfl.graphio.syntax.definitions import read_expression
@@ -16,6 +17,7 @@ PHASE_KEYS = ("loss", "variables", "optimizer")
 TRAIN_KEYS = (
     *PHASE_KEYS,
     *("metrics", "freeze", "phases", "data", "validation", "batch_size", "epochs", "steps", "shuffle", "summaries"),
+    "early_stopping",
 )
 DEFAULT_OPTIMIZER = "sgd"
 DEFAULT_BATCH_SIZE = 32
@@ -33,6 +35,15 @@ class Phase:
 
 
 @dataclass
+class EarlyStopping:
+    location: Location
+    monitor: str = "loss"
+    patience: int = 0  # As in Keras.
+    min_delta: float = 0.0
+    mode: str | None = None
+
+
+@dataclass
 class TrainSection:
     location: Location
     phases: list[Phase]
@@ -46,6 +57,7 @@ class TrainSection:
     epochs: int | None = None
     steps: int | None = None
     shuffle: bool = True
+    early_stopping: EarlyStopping | None = None
 
 
 def read_train_section(tree: Tree) -> TrainSection:
@@ -67,6 +79,9 @@ def read_train_section(tree: Tree) -> TrainSection:
             setattr(section, key, fields.integer(entries[key], key, 1))
     if "shuffle" in entries:
         section.shuffle = fields.boolean(entries["shuffle"], "shuffle")
+    if "early_stopping" in entries:
+        figures = ["loss", *(name for name, _ in section.metrics), *(p.loss.name for p in section.phases if phases[1:])]
+        section.early_stopping = _read_early_stopping(entries["early_stopping"], figures)
     if "data" in entries:
         section.data = _read_sources(entries["data"], "data")
     match entries.get("validation"):
@@ -77,6 +92,29 @@ def read_train_section(tree: Tree) -> TrainSection:
         case wrong if wrong is not None:
             raise fields.wrong_value(wrong, "validation", "a mapping like data, or a share between 0 and 1")
     return section
+
+
+def _read_early_stopping(tree: Tree, figures: list[str]) -> EarlyStopping:
+    entries = fields.mapping(tree, "early_stopping", ("monitor", "patience", "min_delta", "mode")).entries
+    rule = EarlyStopping(tree.location)
+    if monitor := entries.get("monitor"):
+        name = fields.text(monitor, "monitor")
+        rule.monitor = name if name in figures else name.removeprefix("val_")  # Keras's spelling.
+        if rule.monitor not in figures:
+            message = f"monitor names {name}, which is neither the loss nor listed under metrics"
+            raise TflError(message, monitor.location, suggest(name, figures), "unknown-name")
+    if "patience" in entries:
+        rule.patience = fields.integer(entries["patience"], "patience", 0)
+    match entries.get("min_delta"):
+        case Scalar(int() | float() as delta) if 0 <= delta < math.inf:
+            rule.min_delta = delta
+        case wrong if wrong is not None:
+            raise fields.wrong_value(wrong, "min_delta", "a number of at least 0")
+    if mode := entries.get("mode"):
+        rule.mode = fields.text(mode, "mode")
+        if rule.mode not in ("min", "max"):
+            raise fields.wrong_value(mode, "mode", "min or max")
+    return rule
 
 
 def _read_phase(phase: Mapping, default_optimizer: Tree | None) -> Phase:

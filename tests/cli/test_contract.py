@@ -22,7 +22,9 @@ FLAGS = {
     "--session --save --check-numerics --trace --raw --sample-rate --text --decode --tokenizer --quantize",
     "train": f"{SESSION} {SPREAD} {DATA} --out --steps --epochs --batch-size --learning-rate --checkpoint-every "
     "--keep --resume",
-    "eval": f"{SESSION} {SPREAD} {DATA} --batch-size --training --quantize",
+    "eval": f"{SESSION} {SPREAD} {DATA} -o --output --batch-size --training --quantize",
+    "predict": f"{SESSION} --keep -o --output --batch-size --fetch --feed --quantize",
+    "runs": "-o --output",
     "optimize": f"{GRAPH} -o --output --passes --freeze --fast-math --verify --check --fetch --feed --dim "
     "--device --seed",
     "place": f"{GRAPH} {SPREAD} --cluster -o --output --train --measure --feed --fetch --dim --training",

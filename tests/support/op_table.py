@@ -524,4 +524,5 @@ TESTED_ELSEWHERE = {
     "engine/test_partitions.py": "send recv",
     "engine/test_blocks.py": "load",
     "graphio/test_onnx_exporters.py": "bitcast unsupported",
+    "cli/test_whole_sets.py": "concat_batches sum_batches learnt class_name class_count",
 }

@@ -20,7 +20,7 @@ from tfl.graphio.importers.onnx.ops.random import RANDOM_OPS
 from tfl.graphio.importers.onnx.protos import Damaged, TensorReader, read_model, read_type
 from tfl.graphio.importers.onnx.translator import Scope, Translator, declared_ranks, op_name, opsets_of
 from tfl.graphio.importers.onnx.values import Unsupported, Value, call
-from tfl.graphio.syntax.classes import ONNX_KEY
+from tfl.graphio.syntax.classes import ONNX_KEYS
 from tfl.graphio.syntax.expressions import KEYWORD_VALUES
 
 OLDEST_OPSET = 7
@@ -61,15 +61,18 @@ def _translate(model: onnx.ModelProto, path: Path, roots: tuple[Path, ...], trai
             translator.gaps.source(name, "an output of the type sequence", x.items)
     _announce_random_ops(path, model)
     data, tensors = writer.finish((value.name for value in inputs), outputs)
-    return Imported(_classes(model) | data, tensors)
+    return Imported(_sections(model) | data, tensors)
 
 
-def _classes(model: onnx.ModelProto) -> dict[str, Any]:
-    text = next((entry.value for entry in model.metadata_props if entry.key == ONNX_KEY), None)
-    try:
-        return {"classes": json.loads(text)} if text else {}
-    except (ValueError, RecursionError):
-        raise Damaged(f"its {ONNX_KEY} is not JSON") from None
+def _sections(model: onnx.ModelProto) -> dict[str, Any]:
+    """Those that tfl's own export keeps among the metadata."""
+    texts, sections = {entry.key: entry.value for entry in model.metadata_props}, dict[str, Any]()
+    for section, key in ONNX_KEYS.items():
+        try:
+            sections |= {section: json.loads(texts[key])} if texts.get(key) else {}
+        except (ValueError, RecursionError):
+            raise Damaged(f"its {key} is not JSON") from None
+    return sections
 
 
 def _check_names(graph: onnx.GraphProto) -> None:

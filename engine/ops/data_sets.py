@@ -1,0 +1,73 @@
+"""Ops that reach past one batch: to the whole data set, and to what was learnt from it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tfl.engine.ops.indexing import gather
+from tfl.engine.ops.registry import op
+from tfl.engine.ops.step import Variable, current_step
+from tfl.engine.program import dims
+from tfl.engine.program.dtypes import BOOL, INT32, INT64, NUMBERS, STRING
+from tfl.engine.program.elementwise import cast, same_type, typed
+from tfl.engine.program.errors import OpError, require
+from tfl.engine.program.ir import Tensor, constant, emit
+from tfl.graphio.syntax.classes import COLUMN_NAMES
+
+FAMILY = "Data sets"
+
+
+@op
+def concat_batches(input: Tensor) -> Tensor:
+    """The same value. In a metric, or for `learnt`, its values in all the batches, joined along the first axis."""
+    require(input.rank > 0, "needs a tensor whose first axis is the batch", input)
+    return input
+
+
+@op
+def sum_batches(input: Tensor) -> Tensor:
+    """The same value. In a metric, or for `learnt`, the sum of its values in all the batches."""
+    return typed(input, NUMBERS)
+
+
+@op(type_of="value")
+def learnt(ref: Variable, value: Tensor) -> Tensor:
+    """The variable's value. Unless it is restored, `train` first sets it to `value`, computed over the training
+    examples through `sum_batches` or `concat_batches`."""
+    value = same_type(ref.start, value)[1]
+    require(not dims.shapes_differ(ref.start.shape, value.shape), "needs a value of the variable's shape", value)
+    return current_step().read(ref)
+
+
+def _class_lists(label: Tensor, column: int | None) -> list[list[str]]:
+    """Empty until training has read the data."""
+    lists = current_step().class_lists(_name(label))
+    found = [names for key, names in lists.items() if key != COLUMN_NAMES and column in (None, int(key))]
+    if not found and current_step().training is not None:
+        help = f"--restore the run that was trained on it, or list them under classes: {_name(label)}:"
+        raise OpError(f"finds no class list for {_name(label)}", help=help, code="classes")
+    return found
+
+
+def _name(label: Tensor) -> str:
+    is_placeholder = getattr(getattr(label.origin, "op", None), "name", None) == "placeholder"
+    require(is_placeholder, "needs the placeholder whose data has the classes", label)
+    return label.origin.name if label.origin else ""
+
+
+@op(type_of="label")
+def class_name(index: Tensor, label: Tensor, column: int = 0) -> Tensor:
+    """The name of class `index` of the placeholder `label`, which need not be fed."""
+    index = cast(index, INT32) if index.dtype == BOOL else index
+    require(index.dtype.kind in "iu", "needs class numbers", index, help="take the argmax of the scores")
+    if found := _class_lists(label, column):
+        return gather(constant(np.array(found[0], STRING)), index)
+    return emit("unknown", [index], STRING, index.shape)
+
+
+@op(adapts=True, type_of="label")
+def class_count(label: Tensor, column: int | None = None) -> Tensor:
+    """How many classes or words the placeholder `label` has. Of several columns, the largest count."""
+    counts = map(len, _class_lists(label, column))
+    unknown = dims.symbol(f"class_count({_name(label)}{'' if column is None else f', {column}'})")
+    return constant(np.array(max(counts, default=unknown)), INT64, weak=True)

@@ -1,0 +1,92 @@
+"""What training folders say about their runs, for comparing them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tfl.engine.runtime.snapshots import MODEL, list_checkpoints
+from tfl.engine.training.folder import METRICS, RunFolder
+from tfl.engine.training.records import logged_curves
+from tfl.engine.training.stopping import direction
+from tfl.graphio.data.checkpoints import read_state
+from tfl.graphio.diagnostics import TflError
+from tfl.graphio.reports.curves import Points
+
+
+@dataclass
+class RunSummary:
+    folder: Path
+    steps: int
+    is_finished: bool
+    settings: dict[str, str]
+    curves: dict[str, Points]  # By figure: on the validation data if the run has any.
+    is_validated: bool
+    best: dict[str, float]
+
+
+def find_runs(paths: Sequence[Path]) -> list[Path]:
+    """Each path is a run's folder, or holds such folders."""
+    found = []
+    for path in paths:
+        runs = [path] if (path / METRICS).is_file() else sorted(log.parent for log in path.glob(f"*/{METRICS}"))
+        if not runs and not (path.is_file() and len(paths) > 1):  # As in `tfl runs runs/*`.
+            raise TflError(f"{path} holds no run", help="name a folder that tfl train wrote", code="file")
+        found += runs
+    return list(dict.fromkeys(found))
+
+
+def summarize_run(folder: Path) -> RunSummary:
+    state, charts = _newest_state(folder), logged_curves(RunFolder(folder, 0), by_epoch=True)
+    charts.pop("learning_rate", None)
+    is_validated = any("validation" in lines for lines in charts.values())
+    line = "validation" if is_validated else "training"
+    curves = {name: lines[line] for name, lines in charts.items() if line in lines}
+    steps = max((int(points[-1][0]) for lines in charts.values() for points in lines.values()), default=0)
+    is_finished = False
+    with contextlib.suppress(TflError):
+        is_finished = read_state(folder / MODEL).get("step") == steps
+    directions = state.get("run", {}).get("directions", {})
+    best = {name: _best(points, directions.get(name) or direction(name)) for name, points in curves.items()}
+    return RunSummary(folder, steps, is_finished, _settings(state.get("run", {})), curves, is_validated, best)
+
+
+def _newest_state(folder: Path) -> dict[str, Any]:
+    for path in (*list_checkpoints(folder), folder / MODEL):
+        with contextlib.suppress(TflError):  # It may be damaged, or its run may just have removed it.
+            return read_state(path)
+    return {}
+
+
+def _best(points: Points, mode: str | None) -> float:
+    """The last, if nothing says which way is better."""
+    values = [value for _, value in points if not math.isnan(value)] or [math.nan]
+    return min(values) if mode == "min" else max(values) if mode == "max" else values[-1]
+
+
+def _settings(record: dict[str, Any]) -> dict[str, str]:
+    settings: dict[str, str] = {key: str(record[key]) for key in ("graph", "batch_size", "seed") if key in record}
+    if match := re.fullmatch(r"(\w+)\((.*)\)", optimizer := str(record.get("optimizer", ""))):
+        pairs = re.findall(r"(\w+)=((?:\([^()]*\)|[^(),])*)", match[2])
+        settings |= {"optimizer": optimizer} if ", then " in optimizer else {"optimizer": match[1], **dict(pairs)}
+    settings |= record.get("values", {}) | record.get("set", {})
+    return settings | {f"data.{name}": fingerprint[-8:] for name, fingerprint in record.get("data", {}).items()}
+
+
+def differing_settings(runs: Sequence[RunSummary]) -> list[str]:
+    """A run that has no checkpoint yet has no say."""
+    known = [run.settings for run in runs if run.settings]
+    keys = dict.fromkeys(key for settings in known for key in settings)
+    return [key for key in keys if len({_as_value(settings.get(key)) for settings in known}) > 1]
+
+
+def _as_value(text: str | None) -> object:
+    """1e-3 is 0.001."""
+    with contextlib.suppress(ValueError):
+        return repr(float(text or ""))
+    return text

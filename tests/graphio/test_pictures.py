@@ -1,0 +1,150 @@
+"""Pictures as cameras and editors save them, in folders as people keep them."""
+
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from support import placeholders, run
+
+RGB = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
+CLASSIFIER = """
+nodes:
+  x: placeholder(float32, [batch, 2, 2, 1])
+  y: placeholder(int32, [batch])
+  logits: dense(flatten(x) / 100 - 1, class_count(y))
+  answer: class_name(argmax(logits), y)
+  loss: reduce_mean(sparse_softmax_cross_entropy_with_logits(y, logits))
+  accuracy: accuracy(y, logits)
+outputs: [answer]
+train: {loss: loss, metrics: [accuracy], data: %s, epochs: 30, optimizer: {name: sgd, learning_rate: 0.5}}
+"""
+
+
+def fed(tfl, source, shape):
+    graph = f"nodes:\n  x: placeholder(uint8, {shape})"
+    outcome = tfl("run", "g.yaml", "--feed", f"x=@{source}", "--json", graph=graph)
+    return outcome.err if outcome.code else np.array(outcome.json["x"])
+
+
+def save(name, grey):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Image.new("L", (5, 3), grey).save(name)
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ("[b, 4, 6, 3]", RGB[None]),
+        ("[b, h, w, 3]", RGB[None]),
+        ("[4, 6, 3]", RGB),
+        ("[1, 3, 4, 6]", RGB.transpose(2, 0, 1)[None]),
+        ("[b, 72]", RGB.reshape(1, -1)),
+        ("[b, 4, 6]", np.asarray(Image.fromarray(RGB).convert("L"))[None]),
+        ("[b, 2, w, 3]", np.asarray(Image.fromarray(RGB).resize((3, 2), Image.Resampling.BILINEAR))[None]),
+    ],
+)
+def test_a_picture_takes_the_placeholders_shape(tfl, shape, expected):
+    Image.fromarray(RGB).save("a.png")
+    np.testing.assert_array_equal(fed(tfl, "a.png", shape), expected, strict=False)
+
+
+def test_cropping_and_padding_keep_the_proportions(tfl):
+    Image.fromarray(RGB).save("a.png")
+    np.testing.assert_array_equal(fed(tfl, "{file: a.png, resize: crop}", "[4, 4, 3]"), RGB[:, 1:5])
+    np.testing.assert_array_equal(fed(tfl, "{file: a.png, resize: pad}", "[6, 6, 3]"), np.pad(RGB, [(1, 1), (0, 0), (0, 0)]))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp", "a.tif"])
+def test_a_picture_is_read_as_it_is_shown(tfl, name):
+    upright = np.zeros((48, 32, 3), np.uint8)
+    upright[:16, :16] = 255
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(np.rot90(upright)).save(name, exif=exif, lossless=True)
+    np.testing.assert_allclose(fed(tfl, name, "[h, w, 3]"), upright, atol=8)
+
+
+def test_modes(tfl):
+    palette = Image.new("P", (2, 2), 1)
+    palette.putpalette([0, 0, 0, 10, 20, 30])
+    for image, name, options, colour in [
+        (palette, "a.png", {}, [10, 20, 30]),
+        (palette, "a.gif", {"transparency": 1}, [255, 255, 255]),
+        (Image.new("RGBA", (2, 2), (0, 0, 100, 51)), "a.png", {}, [204, 204, 224]),
+        (Image.new("LA", (2, 2), (7, 255)), "a.png", {}, [7, 7, 7]),
+        (Image.new("I;16", (2, 2), 257 * 9), "a.png", {}, [9, 9, 9]),
+        (Image.new("CMYK", (2, 2), (255, 0, 0, 0)), "a.jpg", {}, [0, 255, 255]),
+    ]:
+        image.save(name, **options)
+        assert fed(tfl, name, "[2, 2, 3]")[0, 0].tolist() == colour
+
+
+def test_a_damaged_or_huge_picture_is_named(tfl):
+    Image.fromarray(RGB).save("a.png")
+    whole = Path("a.png").read_bytes()
+    Path("cut.png").write_bytes(whole[:60])
+    Path("page.jpg").write_text("<html>")
+    header = b"IHDR" + struct.pack(">II", 50000, 50000) + whole[24:29]
+    Path("huge.png").write_bytes(whole[:12] + header + struct.pack(">I", zlib.crc32(header)) + whole[33:])
+    for name, message in [("cut.png", "is damaged"), ("page.jpg", "is damaged"), ("huge.png", "has 50,000 x 50,000")]:
+        assert f"{name} {message}" in fed(tfl, name, "[2, 2, 3]")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "{x: {folder: d}, y: {folder: d, labels: true}}",
+        "{x: {file: t.csv, columns: [path], folder: d}, y: {file: t.csv, columns: [kind]}}",
+    ],
+)
+def test_from_a_folder_or_a_table_of_paths_to_named_answers(tfl, data):
+    for name, grey in {"d/dark/a.png": 0, "d/dark/more/b.JPG": 20, "d/light/c.png": 250, "new/=z.png": 240}.items():
+        save(name, grey)
+    for name in ("d/notes.txt", "d/dark/._a.png", "d/.DS_Store"):
+        Path(name).write_text("no picture")
+    Path("t.csv").write_text("path,kind\ndark/a.png,dark\ndark\\more\\b.JPG,dark\nlight/c.png,light\n")
+    trained = tfl("train", "g.yaml", "--json", graph=CLASSIFIER % data)
+    assert trained.json["metrics"]["accuracy"] == 1 and ("passed over 1 file" in trained.err) == ("labels" in data)
+    flags = ["--restore", "runs/g"]
+    assert tfl("predict", "g.yaml", "new", *flags).out == "path,answer\nnew/=z.png,light\n"
+    assert tfl("predict", "g.yaml", "{file: t.csv, folder: d}", *flags).out.endswith("light/c.png,light\n")
+    assert tfl("run", "g.yaml", "--feed", "x=@new", "--batch-size", 1, "--json", *flags).json == {"answer": ["light"]}
+    assert tfl("eval", "g.yaml", "d" if "labels" in data else "t.csv", "--json", *flags).json["accuracy"] == 1
+
+
+def test_a_graph_reads_no_picture_outside_its_folder(tfl, tmp_path_factory):
+    save(outside := tmp_path_factory.mktemp("outside") / "a.png", 0)
+    Path("d/cat").mkdir(parents=True)
+    Path("d/cat/a.png").symlink_to(outside)
+    graph = CLASSIFIER % "{x: {folder: d}, y: {folder: d, labels: true}}"
+    assert "lies outside" in tfl("train", "g.yaml", graph=graph).err
+    assert tfl("train", "g.yaml", "--root", outside.parent, "--epochs", 1).code == 0
+
+
+def test_writing(tfl):
+    np.save("x.npy", RGB.transpose(2, 0, 1)[None] / 255)
+    outcome = tfl("run", "g.yaml", "--feed", "x=@x.npy", "-o", "x.png", graph="nodes: {x: placeholder()}")
+    np.testing.assert_array_equal(Image.open("x.png"), RGB)
+    assert "from 0 to 1" in outcome.err
+    assert "not one picture" in tfl("run", "g.yaml", "-o", "x.png", graph="nodes: {x: 'ones([2, 5, 5, 3])'}").err
+
+
+def test_augmentation_acts_on_each_picture_and_only_in_training():
+    x = np.tile(np.arange(1, 21, dtype=np.float32).reshape(1, 4, 5, 1), (200, 1, 1, 1))
+    calls = ["random_flip(x)", "random_shift(x, 1)", "random_crop(x, 2, 3)", "random_brightness(x, 0.1, 21)"]
+    nodes = placeholders({"x": x}) | dict(zip("fscb", calls, strict=True))
+    plain, varied = run(nodes, {"x": x}), run(nodes, {"x": x}, training=True)
+    assert all((plain[name] == x).all() for name in "fsb") and (plain["c"] == x[:, 1:3, 1:4]).all()
+    padded = np.pad(x[0], [(1, 1), (1, 1), (0, 0)])
+    for name, pictures in {
+        "f": [x[0], x[0, :, ::-1]],
+        "s": [padded[i : i + 4, j : j + 5] for i in range(3) for j in range(3)],
+        "c": [x[0, i : i + 2, j : j + 3] for i in range(3) for j in range(3)],
+    }.items():
+        assert {picture.tobytes() for picture in varied[name]} == {picture.tobytes() for picture in pictures}
+    change = varied["b"][:, 2, 0, 0] - 11
+    np.testing.assert_allclose(varied["b"], (x + change[:, None, None, None]).clip(0, 21), atol=1e-5)
+    assert 1.9 < np.abs(change).max() <= 2.1
