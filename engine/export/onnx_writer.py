@@ -34,7 +34,8 @@ def _declared(name: str, x: Tensor) -> ValueInfoProto:
             else re.sub(r"^\?<(.*):(\d+)>$", r"\1_\2", size.name)
         )
 
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), list(map(size, x.shape)))
+    kind = TensorProto.STRING if x.dtype.kind == "T" else helper.np_dtype_to_tensor_dtype(x.dtype)
+    return helper.make_tensor_value_info(name, kind, list(map(size, x.shape)))
 
 
 def _graph(nodes: Nodes, name: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> GraphProto:
@@ -87,6 +88,7 @@ class GraphWriter:
 
     def _constant(self, value: Any, stem: str = "constant") -> str:
         value = np.asarray(value)
+        value = value.astype(object) if value.dtype.kind == "T" else value  # As onnx takes text.
         key = (value.dtype, value.shape, value.tobytes()) if value.size <= _SMALL else id(value)
         if key not in self.shared:
             self.shared[key] = self._fresh(stem)

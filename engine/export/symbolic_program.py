@@ -149,16 +149,23 @@ def _named_results(tracer: Tracer, name: str, ref: Ref, refused: Refused) -> dic
         refused["give no tensor"].append(ref.node)
         return {}
     tensors = {key: settle(to_tensor(item)) for key, item in named.items()}
-    if any(tensor.dtype == STRING for tensor in tensors.values()):
+    if any(tensor.dtype == STRING and not _is_looked_up(tensor) for tensor in tensors.values()):
         refused["work on strings"].append(ref.node)
     return tensors
+
+
+def _is_looked_up(texts: Tensor) -> bool:
+    """Whether they are only chosen from a constant, as the names of classes are."""
+    while texts.producer and texts.prim in ("take", "reshape", "identity"):
+        texts = texts.producer.inputs[0]
+    return texts.producer is not None and texts.prim == "constant"
 
 
 def _find_refusals(program: Program, refused: Refused) -> None:
     for instr in all_instrs(program):
         if instr.origin is None:
             continue
-        if any(tensor.dtype == STRING for tensor in (*instr.inputs, *instr.outputs)):
+        if any(tensor.dtype == STRING and not _is_looked_up(tensor) for tensor in (*instr.inputs, *instr.outputs)):
             refused["work on strings"].append(instr.origin)
         elif instr.prim.is_convolution and _has_open_form(instr):
             refused[_UNSIZED].append(instr.origin)

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from tfl.engine.graph.nodes import Graph, Ref
-from tfl.engine.program.dims import differ, is_symbolic
+from tfl.engine.program.dims import differ, is_symbolic, shapes_differ
 from tfl.engine.program.dtypes import STRING
 from tfl.engine.runtime.feeds import declared_dtype, declared_shape, feed_target, fitted_shape
 from tfl.graphio.data.examples import Examples, Need, Values, in_memory
@@ -94,12 +96,12 @@ def _fitted(ref: Ref, values: Values) -> Values:
     declared = declared_shape(ref)
     if declared is None or (isinstance(values, Examples) and values.ndim == len(declared)):
         return values
+    if isinstance(values, Examples) and len(values) == 1 and not shapes_differ(values.shape[1:], declared):
+        return np.asarray(in_memory(values)[0])  # For a model that has no batch.
     values = in_memory(values)
     example = fitted_shape(values.shape[1:], declared[1:]) if declared and values.ndim else None
     if example is not None and not differ(len(values), declared[0]):
         return values.reshape(len(values), *example)
-    if values.shape[:1] == (1,) and values.ndim == len(declared) + 1 > 2:  # One picture, for a model without a batch.
-        return values.reshape(values.shape[1:])
     is_one_line = sum(size != 1 for size in values.shape) <= 1
     shape = fitted_shape(values.shape, declared) if is_one_line or not is_symbolic(sum(declared)) else None
     return values if shape is None else values.reshape(shape)

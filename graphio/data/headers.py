@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tfl.graphio.data.cells import clean, decimal_marks, is_missing, is_number, number_of
+from tfl.graphio.data.folders import kind_of
 from tfl.graphio.syntax.data_source import Source
 
 Cells = Sequence[str]
@@ -57,6 +58,8 @@ def find_start(sample: Sequence[Cells], source: Source) -> Start:
     row, below = sample[first], sample[first + 1 :]
     if source.header is not None or names:
         return Start(first, source.header is not False)
+    if below and any(kind_of(cell) and not kind_of(above) for above, cell in zip(row, below[0], strict=False)):
+        return Start(first, True)  # It stands above the names of files.
     numbered = [column for column in numeric if column < len(row) and is_number(row[column])]
     if not heads(row):
         return Start(first, False, _are_labels(row, below, numbered) if numeric else not _has_classes(row, below))

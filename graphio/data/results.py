@@ -85,9 +85,9 @@ def write_safetensors(path: str | Path, arrays: Mapping[str, Array], metadata: d
 
 
 def without_formula(text: str) -> str:
-    """Keeps a spreadsheet from taking text for a formula. A class such as -1 is none."""
+    """Keeps a spreadsheet from taking text for a formula."""
     is_risky = unicodedata.normalize("NFKC", text.lstrip()[:1]) in ("=", "+", "-", "@") or text[:1] in ("\t", "\r")
-    return "'" + text if is_risky and not re.fullmatch(r"-[0-9]+(\.[0-9]+)?", text) else text
+    return "'" + text if is_risky else text
 
 
 def text_cell(text: str) -> str:

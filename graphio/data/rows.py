@@ -15,6 +15,7 @@ from tfl.graphio.data.tensors import Array
 from tfl.graphio.diagnostics import TflError
 
 ROW_SUFFIXES = (".csv", ".tsv", ".jsonl")
+_NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?")  # A class such as -1 is no formula.
 _NEEDS_QUOTES = re.compile(r'[,;\t\r\n"]')
 
 
@@ -68,7 +69,7 @@ def _each_quoted(cells: list[str]) -> list[str]:
 def _spelled(values: Array) -> list[str]:
     if values.dtype.kind in "TO":
         texts = values.tolist()
-        spelled = {text: _quoted(without_formula(text)) for text in set(texts)}
+        spelled = {text: text if _NEGATIVE.fullmatch(text) else _quoted(without_formula(text)) for text in set(texts)}
         return [spelled[text] for text in texts]
     if values.dtype.kind == "b":
         return ["true" if value else "false" for value in values.tolist()]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import duckdb
 import numpy as np
+import onnxruntime
 import pytest
 
 from tfl.graphio import text
@@ -50,7 +51,10 @@ def test_a_frozen_or_exported_model_predicts_what_its_run_does(tfl):
         writer.writerows([dict(zip(writer.fieldnames, writer.fieldnames, strict=True)), *rows])
     expected = rows_of(tfl("predict", "table.yaml", "new.csv", "--restore", "runs/table", "--keep", "tag"))
     assert expected[0] == ["tag", "answer", "confidence"]
-    assert np.mean([found[:2] == [row["tag"], row["species"]] for found, row in zip(expected[1:], rows, strict=True)]) > 0.9
+    assert (
+        np.mean([found[:2] == [row["tag"], row["species"]] for found, row in zip(expected[1:], rows, strict=True)])
+        > 0.9
+    )
     Path("far").mkdir()
     for line in (
         "optimize table.yaml --freeze runs/table -o far/frozen.yaml",
@@ -62,6 +66,9 @@ def test_a_frozen_or_exported_model_predicts_what_its_run_does(tfl):
         found = rows_of(tfl("predict", line.split()[-1], "new.csv", "--keep", "tag"))
         assert [row[:2] for row in found] == [row[:2] for row in expected]
         np.testing.assert_allclose(*([float(row[2]) for row in table[1:]] for table in (found, expected)), 1e-5)
+    exported = onnxruntime.InferenceSession("far/model.onnx")  # The scaling and the names are in the graph itself.
+    feeds = {"numbers": np.float32([[47, 14, 215, 5200]]), "categories": np.int32([[1, 1]])}
+    assert exported.run(["answer"], feeds)[0].tolist() == ["Gentoo"]
 
 
 @pytest.mark.parametrize(("fill", "filled"), [("mean", [3, 3]), ("median", [2, 2]), ("previous", [3, 7])])
@@ -91,19 +98,23 @@ def test_dates(tfl):
 
 
 def test_parquet_and_json_lines_read_as_the_same_table(tfl):
-    read = echo(tfl, "columns: [n, kind, flag], fill: mean", "n,kind,flag\n1,aa,true\n2,\"b,\"\"b\",false\n")
+    read = echo(tfl, "columns: [n, kind, flag], fill: mean", 'n,kind,flag\n1,aa,true\n2,"b,""b",false\n')
     records = [{"kind": 'b,"b', "n": None, "flag": True, "more": {"a": [1]}}, {"n": 0.25, "flag": False, "kind": "aa"}]
     assert read("".join(json.dumps(record) + "\r\n" for record in records), "a.jsonl") == [[1.5, 1, 1], [0.25, 0, 0]]
     duckdb.sql("COPY (FROM read_json('a.jsonl')) TO 'a.parquet'")
     Path("a.parquet").rename("a[1].parquet")
     assert read(None, "a[1].parquet") == [[1.5, 1, 1], [0.25, 0, 0]]
-    assert "row 2, column n" in read('{"n": 1, "kind": "aa", "flag": 1}\n{"n": "x", "kind": "aa", "flag": 1}', "b.jsonl")
+    assert "row 2, column n" in read(
+        '{"n": 1, "kind": "aa", "flag": 1}\n{"n": "x", "kind": "aa", "flag": 1}', "b.jsonl"
+    )
     assert "b.jsonl is damaged" in read('{"n": 1}\n{"n": ', "b.jsonl")
     assert "not a Parquet file" in read("n\n1\n", "b.parquet")
 
 
 def test_a_column_of_lists_is_a_vector(tfl):
-    Path("v.jsonl").write_text('{"id": "2020-01-02T03:04:05Z", "v": [1, 2.5]}\n{"id": "2021-01-02T00:00:00Z", "v": [3, 4]}\n')
+    Path("v.jsonl").write_text(
+        '{"id": "2020-01-02T03:04:05Z", "v": [1, 2.5]}\n{"id": "2021-01-02T00:00:00Z", "v": [3, 4]}\n'
+    )
     graph = "nodes: {x: 'placeholder(float32, [b, 2])'}"
     found = rows_of(tfl("predict", "g.yaml", "{file: v.jsonl, columns: [v]}", "--keep", "id", graph=graph))
     assert found[:2] == [["id", "x_0", "x_1"], ["2020-01-02T03:04:05Z", "1.0", "2.5"]]

@@ -62,7 +62,9 @@ def test_what_early_stopping_needs(climb):
     assert "should fall or rise" in climb(graph=CLIMB.replace("monitor: error", "monitor: score")).err
     assert "there is none" in climb(graph=CLIMB.replace("  validation: {x: x.json}\n", "")).err
     assert "did you mean error" in climb(graph=CLIMB.replace("monitor: error", "monitor: eror")).err
-    assert climb(graph=CLIMB.replace("monitor: error", "monitor: score, mode: max, min_delta: 2.5")).json["best_step"] == 6
+    assert (
+        climb(graph=CLIMB.replace("monitor: error", "monitor: score, mode: max, min_delta: 2.5")).json["best_step"] == 6
+    )
 
 
 def test_frozen_weights_are_written_once(tfl, climb):
@@ -83,7 +85,11 @@ def test_the_moving_average_is_what_is_validated_and_saved(tfl, climb):
     assert summary["validation"]["error"] == pytest.approx(6.4 - 3.125)
 
 
-SQUARES = {"x": "placeholder(float32, [n, 2])", "w": "variable([1.0, -2.0])", "loss": "reduce_mean(square(x @ w[:, None]))"}
+SQUARES = {
+    "x": "placeholder(float32, [n, 2])",
+    "w": "variable([1.0, -2.0])",
+    "loss": "reduce_mean(square(x @ w[:, None]))",
+}
 BATCHES = np.random.default_rng(0).normal(size=(7, 4, 2)).astype(np.float32)
 
 
@@ -177,7 +183,9 @@ def test_twenty_kills_end_in_the_same_weights(tfl):
     for share in sorted(draw.uniform(0.01, 0.85) for _ in range(20)):
         before = log.stat().st_mtime_ns if log.exists() else 0
         process = subprocess.Popen([*TFL, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        while process.poll() is None and not (log.exists() and (s := log.stat()).st_mtime_ns > before and s.st_size > share * size):
+        while process.poll() is None and not (
+            log.exists() and (s := log.stat()).st_mtime_ns > before and s.st_size > share * size
+        ):
             time.sleep(0.002)
         time.sleep(draw.uniform(0, 0.02))
         process.kill()

@@ -57,7 +57,9 @@ def test_metrics_match_scikit_learn_at_any_batch_size(tfl, shape):
         "micro": metrics.precision_score(y, chosen, average="micro"),
         "spread": y.std(),
     }
-    assert tfl("train", "g.yaml", "--json", graph=graph.replace("'batch'", "batch")).json["metrics"] == pytest.approx(expected)
+    assert tfl("train", "g.yaml", "--json", graph=graph.replace("'batch'", "batch")).json["metrics"] == pytest.approx(
+        expected
+    )
     for size in (1, 32):
         found = tfl("eval", "g.yaml", "--restore", "runs/g", "--data", "y=y.npy", "--batch-size", size, "--json").json
         assert found.pop("confusion") == metrics.confusion_matrix(y, chosen).tolist()

@@ -55,7 +55,9 @@ def test_a_picture_takes_the_placeholders_shape(tfl, shape, expected):
 def test_cropping_and_padding_keep_the_proportions(tfl):
     Image.fromarray(RGB).save("a.png")
     np.testing.assert_array_equal(fed(tfl, "{file: a.png, resize: crop}", "[4, 4, 3]"), RGB[:, 1:5])
-    np.testing.assert_array_equal(fed(tfl, "{file: a.png, resize: pad}", "[6, 6, 3]"), np.pad(RGB, [(1, 1), (0, 0), (0, 0)]))
+    np.testing.assert_array_equal(
+        fed(tfl, "{file: a.png, resize: pad}", "[6, 6, 3]"), np.pad(RGB, [(1, 1), (0, 0), (0, 0)])
+    )
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp", "a.tif"])

@@ -1,0 +1,86 @@
+"""The four guides' commands go from raw files to named answers."""
+
+import csv
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import SAMPLES, examples
+
+
+def follow(tfl, guide):
+    """Gives what each command printed."""
+    blocks = examples(f"docs/guide-{guide}.md", "sh")
+    printed = []
+    for command in (part for block in blocks for line in block.splitlines() for part in line.split(" && ")):
+        program, *words = shlex.split(command)
+        if program == "cd":
+            os.chdir(*words)
+        elif program == "hf":
+            subprocess.run([Path(sys.executable).with_name(program), *words], check=True)
+        else:
+            outcome = tfl(*words)
+            assert outcome.code == 0 and "warning" not in outcome.err, outcome.err
+            printed.append(outcome.out)
+    return printed
+
+
+def column(name, file="answers.csv"):
+    return [row[name] for row in csv.DictReader(Path(file).read_text().splitlines())]
+
+
+@pytest.mark.parametrize("guide", ["table", "sentences", "forecast"])
+def test_the_sources_in_a_guide_are_its_samples(guide):
+    sample = [line.strip() for line in (SAMPLES / f"{guide}.yaml").read_text("utf-8").splitlines()]
+    assert all(line.strip() in sample for line in examples(f"docs/guide-{guide}.md", "yaml")[0].splitlines())
+
+
+def test_a_table(tfl):
+    follow(tfl, "table")
+    assert column("tag") == column("tag", "new_penguins.csv")
+    assert column("answer") == ["Adelie"] * 5 + ["Gentoo"] * 3 + ["Chinstrap"] * 2
+
+
+def test_a_forecast(tfl):
+    follow(tfl, "forecast")
+    assert column("date", "forecast.csv") == column("date", "weather.csv")[13:]
+    highs, forecast = np.float64(column("temp_max", "weather.csv")), np.float64(column("forecast_2", "forecast.csv"))
+    assert np.abs(forecast[-253:-3] - highs[-250:]).mean() < 0.9 * np.abs(highs[-253:-3] - highs[-250:]).mean()
+
+
+@pytest.mark.slow
+def test_pictures(tfl):
+    follow(tfl, "pictures")
+    assert column("path") == sorted(map(str, Path("new_clothes").iterdir()))
+    assert sorted(column("answer")) == sorted(["bag", "dress", "sneaker", "trousers"] * 2)
+
+
+@pytest.mark.slow
+def test_sentences(tfl):
+    assert "delivery" in follow(tfl, "sentences")[-1]
+    assert column("answer") == ["billing", "delivery", "account"]
+
+
+def test_the_picture_sample_runs_without_its_published_weights(tfl):
+    tfl("new", "pictures", ".")
+    flags = ["--set", "side=16", "--device", "numpy"]
+    assert tfl("train", "pictures.yaml", "--steps", 1, "--batch-size", 4, *flags).code == 0
+    assert (
+        tfl("predict", "pictures.yaml", "new_clothes", "--restore", "runs/pictures", "-o", "answers.csv", *flags).code
+        == 0
+    )
+    assert len(column("answer")) == 8 and set(column("answer")) <= set(os.listdir("clothes"))
+
+
+def test_the_sentence_sample_runs_without_its_published_weights(tfl):
+    tfl("new", "sentences", ".")
+    graph = Path("sentences.yaml").read_text().replace("tokenizer: minilm/tokenizer.json", "vocabulary: 200")
+    flags = ["--set", "words=200", "--set", "width=24", "--set", "depth=1", "--device", "numpy"]
+    assert tfl("train", "g.yaml", "--epochs", 1, *flags, graph=graph).code == 0
+    assert tfl("predict", "g.yaml", "new_messages.txt", "--restore", "runs/g", "-o", "answers.csv", *flags).code == 0
+    assert len(column("answer")) == 3 and set(column("answer")) <= {"billing", "delivery", "account"}
