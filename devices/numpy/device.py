@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -18,11 +19,12 @@ from tfl.engine.graph.nodes import error_at
 from tfl.engine.program import cost
 from tfl.engine.program.calls import HOST, callee_of
 from tfl.engine.program.convolution import CONVOLUTIONS, expand_convolution
-from tfl.engine.program.dtypes import Array
+from tfl.engine.program.dtypes import FLOAT32, FLOAT64, INT32, Array
 from tfl.engine.program.ir import Instr, Program, Tensor, all_instrs, bodies, rewritten
 from tfl.engine.program.reference import Kernel, dot_kernel, kernel_for
 from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Stored, Timing, to_host
 
+_SLOW_INTEGER_FLOPS = 100_000
 _UNTHREADED_ELEMENTS = 1024  # No BLAS library starts threads for smaller matrices, and finding it takes milliseconds.
 
 
@@ -74,6 +76,8 @@ class Interpreter(Executable):
             )
         if callee := callee_of(instr):
             return callee.kernels[HOST]
+        if instr.prim == "dot" and instr.output.dtype == INT32 and cost.contraction_flops(instr) > _SLOW_INTEGER_FLOPS:
+            return dot_kernel(instr, _integer_matmul)
         if instr.prim == "dot" and is_worth_sharing(
             cost.contraction_flops(instr) // 2, sum(x.size for x in instr.inputs)
         ):
@@ -103,6 +107,15 @@ class Interpreter(Executable):
                     Timing(instr.prim, self.device, nodes, start, time.perf_counter(), cost.instr_flops(instr))
                 )
         return [values[slot] for slot in self.outputs]
+
+
+def _integer_matmul(a: Array, b: Array) -> Array:
+    """numpy has BLAS only for floats, which are exact for the small integers of a quantized model."""
+    largest = math.prod(max(-int(x.min()), int(x.max())) for x in (a, b)) * a.shape[-1]
+    if largest >= 2**31:
+        return np.asarray(np.matmul(a, b))
+    dtype = FLOAT32 if largest <= 2**24 else FLOAT64
+    return np.asarray(np.matmul(a.astype(dtype), b.astype(dtype)), INT32)
 
 
 def _is_large_linear_algebra(instr: Instr) -> bool:

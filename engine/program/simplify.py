@@ -33,6 +33,7 @@ from tfl.engine.program.traits import primitive
 from tfl.graphio.data.floats import kind_of
 
 _SMALL = 64  # Folding may make a constant this large out of smaller ones.
+_LEAST_NARROW = 256  # Elements.
 
 
 def simplify(program: Program, optimize: bool = True) -> Program:
@@ -131,7 +132,14 @@ class Simplifier:
             return self.grown(simpler, like.shape)
         if inputs and prim in REFERENCE and all(tensor.prim == "constant" for tensor in inputs):
             instr = Instr(prim, inputs, [like.like()], attrs)
-            if not instr.open_dimensions and like.size <= max(_SMALL, sum(tensor.size for tensor in set(inputs))):
+            # Large weights of 8 or 16 bits stay that narrow.
+            widens = (
+                prim == "cast"
+                and inputs[0].size >= _LEAST_NARROW
+                and inputs[0].dtype.itemsize < min(4, like.dtype.itemsize)
+            )
+            fits = not instr.open_dimensions and like.size <= max(_SMALL, sum(tensor.size for tensor in set(inputs)))
+            if fits and not widens:
                 with np.errstate(all="ignore"):
                     return self.constant(np.asarray(kernel_for(instr)(*map(_value, inputs))))
         return self._shared(prim, inputs, [like], attrs)[0]

@@ -18,6 +18,8 @@ from tfl.graphio.data.floats import is_float, is_half
 # Elements. Smaller weights lie in a cache anyway, and are often the ones that a model is most sensitive to.
 _LEAST_QUANTIZED = 4096
 _LEAST_KEPT_HALF = 2**16
+# Of a model's usual weight. In 4 bits a smaller one would save little, and lose as much as a large one.
+_MINOR = 0.2
 _MOST_PADDING = 1.1  # Of a 16-bit weight that keeps its type.
 
 
@@ -92,8 +94,14 @@ def choose_encodings(program: Program, steady: Collection[Tensor], format: str |
         if is_float(x.dtype) and x.dtype.itemsize <= (4 if format else 2) and x.size >= _LEAST_QUANTIZED
     ]
     users = users_in(program) if large else {}
-    found = {x: _encoding_for(x, list(_uses(x, [[i] for i in range(x.rank)], users)), format) for x in large}
-    return {x: encoding for x, encoding in found.items() if encoding and x not in program.outputs}
+    uses = {x: list(_uses(x, [[i] for i in range(x.rank)], users)) for x in large if x not in program.outputs}
+    multiplied = [x.size for x, own in uses.items() if own and all(use.inner for use in own)]
+    usual = sum(size * size for size in multiplied) / max(sum(multiplied), 1)  # The size that most bytes lie in.
+    found = {
+        x: _encoding_for(x, own, "int8" if format == "int4" and x.size < _MINOR * usual else format)
+        for x, own in uses.items()
+    }
+    return {x: encoding for x, encoding in found.items() if encoding}
 
 
 def with_encodings(

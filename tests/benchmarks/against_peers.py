@@ -1,14 +1,13 @@
-"""Times tfl beside PyTorch, JAX, TensorFlow and onnxruntime, in one run on the same cores.
+"""Times tfl beside PyTorch, JAX, TensorFlow, onnxruntime and OpenVINO, in one run on the same cores.
 
     python tests/benchmarks/against_peers.py [--peers torch,jax] [--rounds N] [NAME ...]
 
 Each framework has a process of its own, and they take turns, so that a slow spell of the machine falls on all alike.
 A time is the best of the rounds' medians. tfl's results must match PyTorch's before anything is timed.
-For the imported models, onnxruntime is both that reference and the only rival.
+For the imported models, onnxruntime is that reference, and it and OpenVINO are the rivals.
 """
 
 import argparse
-import contextlib
 import multiprocessing
 import os
 import statistics
@@ -20,6 +19,8 @@ from cases import Tfl, all_cases
 from peers import PEERS
 
 RIVALS = ("torch", "jax", "tensorflow", "tf-xla")  # The ratio is against the fastest of these.
+RUNTIMES = ("onnxruntime", "openvino")  # The rivals for an imported model.
+TAKING_PART = {"workloads": (*RIVALS, "onnxruntime"), "imported": RUNTIMES}  # Beside the reference.
 ROUND_SECONDS = 0.25
 SETTLE_SECONDS = 0.03  # Thread pools spin for a while after their last job.
 
@@ -61,47 +62,45 @@ class Worker:
 def measure(case, workers, rounds):
     case, ours = workers["tfl"].ask("prepare", case)
     reference = "onnxruntime" if case.onnx else "torch"
+    # Rounding to 8 bits turns a difference in the last place into a whole step.
+    tolerance = 0.1 if case.group == "quantized" else 1e-2 if case.training else 1e-4
     for mine, theirs in zip(ours, workers[reference].ask("check", case)[1], strict=True):
-        np.testing.assert_allclose(
-            mine, theirs, atol=(1e-2 if case.training else 1e-4) * np.abs(theirs).max(), err_msg=case.name
-        )
-    names = [
-        name
-        for name in workers
-        if name in ("tfl", reference) or (case.group == "workloads" and (name in RIVALS or not case.training))
-    ]
+        np.testing.assert_allclose(mine, theirs, atol=tolerance * np.abs(theirs).max(), err_msg=case.name)
+    others = [name for name in TAKING_PART.get(case.group, ()) if name in RIVALS or not case.training]
+    names = [name for name in workers if name in ("tfl", reference, *others)]
     for name in names[1:]:
         workers[name].ask("prepare", case)
     medians = [[workers[name].ask("time") for name in names] for _ in range(rounds)]
-    return dict(zip(names, np.min(medians, axis=0) * 1e3, strict=True))
+    return case.size, dict(zip(names, np.min(medians, axis=0) * 1e3, strict=True))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
-        "names", nargs="*", help="cases whose name or group (workloads, large, imported, ops) holds one"
+        "names", nargs="*", help="cases whose name or group (workloads, large, beyond, imported, ops) holds one"
     )
     parser.add_argument("--peers", default=",".join(PEERS))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     workers = {name: Worker(name) for name in dict.fromkeys(["tfl", "torch", *arguments.peers.split(",")])}
-    print(f"| ms | {' | '.join(workers)} | speed |\n|---|{'--:|' * (len(workers) + 1)}")
-    speeds = []
+    print(f"| ms | parameters | {' | '.join(workers)} | speed |\n|---|{'--:|' * (len(workers) + 2)}")
+    speeds = {"workloads": [], "imported": []}
     for case in all_cases():
         if not arguments.names or any(name in f"{case.name} {case.group}" for name in arguments.names):
-            if case.group == "imported" and "onnxruntime" not in workers:
+            if case.group in ("imported", "quantized") and "onnxruntime" not in workers:
                 continue
-            times = measure(case, workers, arguments.rounds)
-            speed = min([times[name] for name in RIVALS if name in times] or [times["onnxruntime"]]) / times["tfl"]
-            speeds += [speed] if case.group == "workloads" else []
+            size, times = measure(case, workers, arguments.rounds)
+            speed = min(times[name] for name in (RUNTIMES if "onnx" in case.name else RIVALS) if name in times)
+            speeds.get(case.group, []).append(speed := speed / times["tfl"])
             cells = [
                 f"{times[name]:.3g}" if times.get(name, 1e3) < 1e3 else f"{times[name]:.0f}" if name in times else ""
                 for name in workers
             ]
-            print(f"| {case.name} | {' | '.join(cells)} | {speed:.2f} |", flush=True)
-    with contextlib.suppress(statistics.StatisticsError):
-        print(f"\nGeometric mean over the workloads: {statistics.geometric_mean(speeds):.2f}; least: {min(speeds):.2f}")
+            print(f"| {case.name} | {size / 1e6:.1f} M | {' | '.join(cells)} | {speed:.2f} |", flush=True)
+    for group, found in speeds.items():
+        if found:
+            print(f"\nGeometric mean over the {group}: {statistics.geometric_mean(found):.2f}; least: {min(found):.2f}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ from pathlib import Path
 HERE = Path(__file__).parent
 WORKLOADS = ["mlp", "lenet", "resnet", "lstm", "gpt"]
 LARGE = ["alexnet", "overfeat", "googlenet"]
-IMPORTED = ["minilm", "resnet50"]
+BEYOND = [("attention", False), ("attention", True), ("recommender", True)]  # What the small workloads leave out.
+ARCHITECTURES = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512"
+IMPORTED = [*ARCHITECTURES.split(), "minilm", "minilm int8"]
 _IMAGES = [16, 28, 28, 128]
 _FILTERS = "variable(random_normal([3, 3, 128, 128]))"
 # A name, the op for the peer, tfl's expression, the inputs' shapes, and any weights.
@@ -50,6 +52,7 @@ class Case:
     inputs: dict = field(default_factory=dict)
     weights: dict = field(default_factory=dict)
     onnx: bytes = b""
+    size: int = 0  # Parameters.
 
 
 def all_cases():
@@ -63,8 +66,11 @@ def all_cases():
                 "workloads" if model in WORKLOADS else "large",
             )
             yield Case(name, group, text, model, training=training, adam=model in WORKLOADS)
+    for model, training in BEYOND:
+        text = (HERE / f"graphs/{model}.yaml").read_text()
+        yield Case(f"{model} {'train' if training else 'forward'}", "beyond", text, model, training=training)
     for model in IMPORTED:
-        yield Case(f"{model} onnx", "imported", "", model)
+        yield Case(f"{model} onnx", "quantized" if "int8" in model else "imported", "", model)
     for name, op, expression, shapes, weights in SINGLE_OPS:
         nodes = {letter: f"placeholder(float32, {shape})" for letter, shape in zip("ab", shapes, strict=False)}
         yield Case(
@@ -73,13 +79,13 @@ def all_cases():
 
 
 def _import(case):
-    """The published MiniLM on 128 tokens, or the onnx package's ResNet-50 with random weights, on one image."""
+    """The published MiniLM on 128 tokens, or one of the onnx package's networks with random weights, on one image."""
     sys.path.append(str(HERE.parent))
     from support.onnx_models import minilm, with_random_weights
     from tfl.graphio.models import read_document
 
-    if case.model == "minilm":
-        path, case.inputs = minilm(128)
+    if case.model.startswith("minilm"):
+        path, case.inputs = minilm(128, f"onnx/model{'_quantized' * ('int8' in case.model)}.onnx")
         case.onnx = path.read_bytes()
     else:
         case.onnx = with_random_weights(case.model).SerializeToString()
@@ -99,6 +105,7 @@ class Tfl:
         from tfl.engine.tools.made_up_inputs import generate_inputs
         from tfl.engine.training.steps import TrainingStep
         from tfl.graphio.diagnostics import SourceFile
+        from tfl.graphio.importers.formats import WEIGHTS
         from tfl.graphio.syntax.document import parse_document
 
         graph = build_graph(parse_document(SourceFile(case.name, case.graph)) if case.graph else _import(case))
@@ -107,6 +114,7 @@ class Tfl:
         fetches = objective.all_fetches if objective else [graph.names[graph.outputs[0]]]
         feeds = generate_inputs(graph, fetches, session.conformed(case.inputs), {}, Mode(case.training), 0)
         case.inputs, case.weights = {ref.name: value for ref, value in feeds.items()}, session.values()
+        case.size = sum(w.size for w in (*case.weights.values(), *graph.document.unsaved.get(WEIGHTS, {}).values()))
         if objective is None:
             return lambda: session.evaluate(fetches, feeds)[0]
         update = TrainingStep(session, objective)

@@ -41,6 +41,10 @@ def gpt(n, x):
     return n.dense(n.layer_norm(x, "final"), "logits")
 
 
+def attention(n, x):
+    return n.dense(n.attention(*(n.dense(x, f"y.{part}") for part in ("query", "key", "value")), 4), "y.out")
+
+
 def _last_layers(n, x, window):
     for name in ("c3", "c4", "c5"):
         x = n.relu(n.conv(x, name))

@@ -1,4 +1,4 @@
-"""PyTorch, JAX, TensorFlow and onnxruntime, each set up for speed on a CPU.
+"""PyTorch, JAX, TensorFlow, onnxruntime and OpenVINO, each set up for speed on a CPU.
 
 `step(case)` gives a function from host inputs to a host result: the logits, or the loss of one update.
 """
@@ -90,6 +90,8 @@ class Torch:
     def step(self, case, exact=False):
         if case.model is None:
             return self._single_op(case)
+        if case.model == "recommender":
+            return self._sparse_update(case)
         model, (x, *label) = self.load(case, exact), case.inputs.values()
         if not case.training:
             return self.t.inference_mode()(lambda: model(self, self.tensor(x)).numpy())
@@ -102,7 +104,27 @@ class Torch:
 
         def update():
             optimizer.zero_grad()
-            loss = self.f.cross_entropy(model(self, self.tensor(x)).flatten(0, -2), self.tensor(label[0]).flatten())
+            y = model(self, self.tensor(x))
+            loss = (
+                self.f.cross_entropy(y.flatten(0, -2), self.tensor(label[0]).flatten()) if label else y.square().mean()
+            )
+            loss.backward()
+            optimizer.step()
+            return loss.item()
+
+        return update
+
+    def _sparse_update(self, case):
+        tables = {name: self.t.tensor(case.weights[f"{name}.table"]) for name in ("u", "v")}
+        optimizer = self.t.optim.Adagrad(
+            [table.requires_grad_() for table in tables.values()], 1e-3, initial_accumulator_value=0.1, eps=1e-7
+        )
+
+        def update():
+            optimizer.zero_grad()
+            user, item, rating = (self.tensor(case.inputs[name]) for name in ("user", "item", "rating"))
+            u, v = self.f.embedding(user, tables["u"], sparse=True), self.f.embedding(item, tables["v"], sparse=True)
+            loss = self.f.mse_loss((u * v).sum(-1), rating)
             loss.backward()
             optimizer.step()
             return loss.item()
@@ -156,6 +178,20 @@ class OnnxRuntime(Torch):
         options.intra_op_num_threads, options.log_severity_level = self.t.get_num_threads(), 3
         session = onnxruntime.InferenceSession(model, options)
         return lambda: session.run(None, feeds)[0]
+
+
+class OpenVino:
+    """Imported models, tuned for latency. Left to itself it would compute in bfloat16 where the processor has that."""
+
+    def step(self, case, exact=False):
+        import openvino
+
+        core = openvino.Core()
+        model = core.read_model(case.onnx, b"")
+        model.reshape({name: value.shape for name, value in case.inputs.items()})
+        settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+        request = core.compile_model(model, "CPU", settings).create_infer_request()
+        return lambda: request.infer(case.inputs, share_inputs=True, share_outputs=True)[0]
 
 
 class Functional:
@@ -337,4 +373,11 @@ class TensorFlowWithXla(TensorFlow):
     xla = True
 
 
-PEERS = {"torch": Torch, "jax": Jax, "tensorflow": TensorFlow, "tf-xla": TensorFlowWithXla, "onnxruntime": OnnxRuntime}
+PEERS = {
+    "torch": Torch,
+    "jax": Jax,
+    "tensorflow": TensorFlow,
+    "tf-xla": TensorFlowWithXla,
+    "onnxruntime": OnnxRuntime,
+    "openvino": OpenVino,
+}

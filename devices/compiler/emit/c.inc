@@ -73,6 +73,35 @@ INLINE $T fma_$T($T a, $T b, $T c) {
 #endif
 }
 
+// dot4 for i32
+INLINE $T dot4_$T($T a, $T b, $T c) {
+  // Adds the products of four unsigned bytes of `a` and four signed ones of `b`.
+#if (defined(__AVX512VNNI__) && defined(__AVX512VL__) && $BYTES >= 16)
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+#elif defined(__AVXVNNI__) && ($BYTES == 32 || $BYTES == 16)
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+#elif (defined(__AVX512BW__) && $BYTES == 64) || (defined(__AVX2__) && ($BYTES == 32 || $BYTES == 16))
+  // Even bytes and then odd ones, as 16 bits each. vpmaddubsw would take them at once, but it saturates.
+  typedef short halves __attribute__((vector_size($BYTES)));
+  typedef unsigned short bits __attribute__((vector_size($BYTES)));
+  $T even, odd;
+  __asm__("vpmaddwd %2, %1, %0" : "=v"(even) : "v"((bits)a & 255), "v"((halves)((bits)b << 8) >> 8));
+  __asm__("vpmaddwd %2, %1, %0" : "=v"(odd) : "v"((bits)a >> 8), "v"((halves)b >> 8));
+  c = to_$T(to_$BITS(c) + to_$BITS(even + odd));
+#elif defined(__ARM_FEATURE_DOTPROD) && $BYTES == 16
+  // sdot takes both as signed. So 128 is taken from each byte of `a`, and subtracted again as -128.
+  const $T tops = splat_$T(-0x7f7f7f80);
+  $T back = splat_$T(0);
+  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(c) : "w"(a ^ tops), "w"(b));
+  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(back) : "w"(tops), "w"(b));
+  c = to_$T(to_$BITS(c) - to_$BITS(back));
+#else
+  for (int shift = 0; shift < 32; shift += 8)
+    c = to_$T(to_$BITS(c) + to_$BITS((a >> shift & 255) * (to_$T(to_$BITS(b) << (24 - shift)) >> 24)));
+#endif
+  return c;
+}
+
 // any for signed vectors
 INLINE int any_$T($T mask) { return any_$HALVED(low_$T(mask) | high_$T(mask)); }
 
@@ -82,7 +111,7 @@ INLINE $HALVED low_$T($T x) { return ((union { $T whole; $HALVED halves[2]; }){x
 // high for floats, signed, unsigned vectors
 INLINE $HALVED high_$T($T x) { return ((union { $T whole; $HALVED halves[2]; }){x}).halves[1]; }
 
-// even for floats vectors
+// even for floats, signed vectors
 INLINE $T even_$T($T a, $T b) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, $EACH(2 * @));
@@ -91,7 +120,7 @@ INLINE $T even_$T($T a, $T b) {
 #endif
 }
 
-// odd for floats vectors
+// odd for floats, signed vectors
 INLINE $T odd_$T($T a, $T b) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, $EACH(2 * @ + 1));

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr
@@ -45,3 +46,10 @@ def decodes_in_vectors(element: Expr, along: Var) -> bool:
     lane = Var(LANES)
     (moved,) = x.substitute([element], {along: Var(along.size).index * LANES + lane.index})
     return all(load.index and load.index.is_contiguous(lane) for load in x.loads_in([moved]))
+
+
+def packed_bytes(values: Sequence[Expr]) -> Expr:
+    """One word of the lowest bytes of four int32, the first in its lowest bits."""
+    fields = [x.make("bitwise_and", INT32, (value, x.scalar(255, INT32))) for value in values]
+    raised = [x.make("left_shift", INT32, (field, x.scalar(8 * i, INT32))) for i, field in enumerate(fields)]
+    return functools.reduce(lambda word, field: x.make("bitwise_or", INT32, (word, field)), raised)

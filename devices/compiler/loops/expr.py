@@ -57,6 +57,7 @@ class Expr:
     constant     its bytes
     load         the Region, at `index`
     position     nothing: it is `index` as a number
+    fma          nothing: it is a * b + c
     from_bits    nothing: it is the float whose bits are the lowest ones of an int32
     within       a size: whether 0 <= `index` < size
     branch       nothing: like `select`, but the side not chosen may be out of bounds, so it is not evaluated

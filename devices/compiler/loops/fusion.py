@@ -14,6 +14,7 @@ from tfl.engine.program.open_sizes import (
     same,
     typical,
 )
+from tfl.graphio.data.floats import is_float
 
 MOST_BUFFERS = 48  # Drivers need allow only 1,024 bytes of arguments.
 _MOST_OPERATIONS = 256
@@ -79,7 +80,7 @@ def split_steady(
 
     def is_steady(nest: Nest) -> bool:
         if all(region in known or region.data is not None for region in nest.reads) and changed.isdisjoint(nest.writes):
-            known.update(nest.writes if not (nest.sweep or _reductions(nest) or nest.has_open_sizes) else ())
+            known.update(nest.writes if not (nest.sweep or _sums_floats(nest) or nest.has_open_sizes) else ())
         return known.issuperset(nest.writes)
 
     return _moved_up(statements, is_steady)
@@ -96,12 +97,21 @@ def _without_dead_stores(statements: list[Statement], outputs: Collection[Region
     return kept[::-1]
 
 
+def _sums_floats(nest: Nest) -> bool:
+    return any(expr.op == "reduce" and is_float(expr.dtype) for expr in x.walk(nest.exprs))
+
+
 def _reductions(nest: Nest) -> set[tuple[Var, ...]]:
     return {expr.data[1] for expr in x.walk(nest.exprs) if expr.op == "reduce"}
 
 
 def _join(host: Nest, guest: Nest, guest_uses_host: bool) -> Nest | None:
-    if host.has_own_order or not same(extent(host.axes), extent(guest.axes)):
+    if (
+        host.has_own_order
+        or _stores_squares(host)
+        or _stores_squares(guest)
+        or not same(extent(host.axes), extent(guest.axes))
+    ):
         return None
     reductions = _reductions(guest)
     if (reductions and reductions != _reductions(host)) or len(
@@ -134,6 +144,11 @@ def _join(host: Nest, guest: Nest, guest_uses_host: bool) -> Nest | None:
     ):
         return None
     return joined
+
+
+def _stores_squares(nest: Nest) -> bool:
+    """Whether it stores several elements of one tensor at each point."""
+    return len(set(nest.writes)) < len(nest.writes)
 
 
 def _guards_reduction(expr: Expr) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.attention_nests import attention_nest, score
-from tfl.devices.compiler.loops.decoding import decoded_element, decodes_in_vectors
+from tfl.devices.compiler.loops.decoding import decoded_element, decodes_in_vectors, packed_bytes
 from tfl.devices.compiler.loops.expr import Expr, Frame, Loaded, Region
 from tfl.devices.compiler.loops.fusion import fuse
 from tfl.devices.compiler.loops.index import (
@@ -24,7 +24,8 @@ from tfl.devices.compiler.loops.index import (
     unflatten,
 )
 from tfl.devices.compiler.loops.nests import Control, Home, Nest, Product, Statement, Store, Sweep, dense_home
-from tfl.devices.compiler.loops.storage import VIEWS, behind_views, choose_stored, taps
+from tfl.devices.compiler.loops.storage import PRODUCTS, VIEWS, behind_views, choose_stored, taps
+from tfl.devices.compiler.loops.transforms import transform_nest
 from tfl.engine.program.dtypes import BOOL, reduction_identity
 from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies
@@ -37,6 +38,7 @@ from tfl.engine.program.open_sizes import (
 from tfl.graphio.data.floats import is_float
 
 Coordinates = tuple[Index, ...]
+_OWN_NESTS = {"attend": attention_nest, "attend_back": attention_nest, "transform": transform_nest}
 
 
 def new_home(tensor: Tensor) -> Home:
@@ -94,7 +96,7 @@ class _Builder:
                 frame = Frame((padded.dtype.char, repr(fill), *map(text_of, sizes)), fill, any(map(is_open, sizes)))
                 home = self.homes[padded] = dense_home(Region(padded.dtype, padded.size, frame=frame), padded.shape)
                 self.framed.add(padded)
-                if inner not in self.homes and (inner.prim in ELEMENTWISE or inner.prim in ("dot", "reduce")):
+                if inner not in self.homes and (inner.prim in ELEMENTWISE or inner.prim in (*PRODUCTS, "reduce")):
                     self.stored.add(inner)
                     self.homes[inner] = _inside(home, before)
 
@@ -106,11 +108,11 @@ class _Builder:
                 self.ready.add(tensor)
         elif bodies(instr):
             self._add_control(instr)
-        elif instr.prim in ("attend", "attend_back"):
+        elif instr.prim in _OWN_NESTS:
             homes = [self.homes.setdefault(result, new_home(result)) for result in instr.outputs]
             self._values, self._nodes = {}, {}
             self._note(instr)
-            self.statements.append(replace(attention_nest(instr, homes, self.value), nodes=self._nodes))
+            self.statements.append(replace(_OWN_NESTS[instr.prim](instr, homes, self.value), nodes=self._nodes))
             self.ready.update(instr.outputs)
         elif tensor in self.framed:
             inside = _inside(self.homes[tensor], instr.attrs["before"])
@@ -134,13 +136,13 @@ class _Builder:
         if tensor.size == 0:
             return
         instr = None if tensor in self.ready else tensor.producer
-        if instr and instr.prim == "dot":
+        if instr and instr.prim in PRODUCTS:
             self._store_operands(instr)
         self._values, self._nodes = {}, {}
         self._note(instr)
         axes, at = _axes(tensor.shape)
         nest = Nest([axis for axis in axes if is_long(axis.size)], [], nodes=self._nodes)
-        if instr and instr.prim == "dot":
+        if instr and instr.prim in PRODUCTS:
             value = self._product(instr, nest, at)
         elif instr and instr.prim == "cumsum":
             nest.sweep, value = Sweep(axes[instr.attrs["axis"]]), self.value(instr.inputs[0], at)
@@ -202,6 +204,8 @@ class _Builder:
                 return self.value(source, (row, *at[count:]))
             case "decode":
                 return decoded_element(lambda place: self.value(source, place), attrs["format"], *at)
+            case "words":
+                return packed_bytes([self.value(source, (*at[:-1], at[-1] * 4 + i)) for i in range(4)])
             case "scores":
                 return score(instr, at, self.value)
             case "pad":
@@ -295,7 +299,7 @@ class _Builder:
         last = nest.axes[-1] if nest.axes else None
         a, b = (b, a) if last in a.vars else (a, b)
         is_matrix_product = last not in a.vars and last in b.vars and not same(extent(inner.values()), 1)
-        if not is_matrix_product or not is_float(dtype):
+        if instr.prim == "dot" and not (is_matrix_product and is_float(dtype)):
             return x.reduction("add", x.make("multiply", dtype, (a, b)), list(inner.values()))
         # Walking `a` in the order of its memory makes the innermost loop long and contiguous.
         order = sorted(inner.values(), key=lambda var: -abs(typical((a.index and a.index.stride(var)) or 0)))

@@ -46,7 +46,7 @@ class Store:
 class Product(NamedTuple):
     """The sum over `inner` of `a * b`. `a` is a plain load; `b` depends on the nest's last axis, and `a` does not.
 
-    `b` is a load too, or decodes a weight.
+    `b` is a load too, or decodes a weight. If they are int32, each is a word of four bytes, and so four terms.
     """
 
     a: Expr

@@ -16,6 +16,7 @@ from tfl.engine.program.open_sizes import (
 from tfl.engine.program.traits import Kind, names_of
 
 VIEWS = names_of(Kind.VIEW)
+PRODUCTS = ("dot", "dot4")
 _CHEAP = frozenset({
     "add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "select", "cast",
     "equal", "not_equal", "less", "less_equal", "and", "or", "not",
@@ -144,7 +145,7 @@ def _count_reads(program: Program, users: _Users, outputs: set[Tensor]) -> dict[
                 count = _size(instr.output)
             elif instr.prim in ATTENTION:  # Each block of queries reads the keys and the values again.
                 count = _size(tensor) * (1 if has_few_queries(instr) else 2)
-            elif instr.prim in ("dot", "scan", "while", "cond"):
+            elif instr.prim in (*PRODUCTS, "scan", "while", "cond"):
                 count = 1000 * _size(tensor)
             else:
                 count = _size(tensor)
@@ -163,5 +164,7 @@ def _pays_to_store(tensor: Tensor, inlined: _Inlined, reads: dict[Tensor, float]
     if reads[tensor] > 8:  # It is broadcast, so it is small beside its users.
         return inlined.cost > 1
     # A product's result is in registers anyway, so what is made of it alone is as cheap to store as it is.
-    finishes_product = any(source.prim == "dot" and len(users[source]) == 1 and reads[source] <= 1 for source in large)
+    finishes_product = any(
+        source.prim in PRODUCTS and len(users[source]) == 1 and reads[source] <= 1 for source in large
+    )
     return inlined.cost > _MOST_RECOMPUTED or len(large) > 1 or finishes_product

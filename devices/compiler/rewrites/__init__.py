@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from tfl.devices.compiler.rewrites.attention import fuse_attention
+from tfl.devices.compiler.rewrites.integer_products import with_byte_products
 from tfl.devices.compiler.rewrites.parts import cut_into_parts
+from tfl.devices.compiler.rewrites.winograd import with_winograd
 from tfl.devices.compiler.target import Target
 from tfl.engine.program.convolution import expand_convolution
 from tfl.engine.program.ir import Program, rewritten_throughout
@@ -14,5 +16,9 @@ from tfl.engine.runtime.device import Lifetimes
 def rewrite_for_schedules(program: Program, lifetimes: Lifetimes, target: Target) -> Program:
     if not lifetimes.as_written and not target.is_gpu:
         program = fuse_attention(program)
+        steady = {program.inputs[i] for i in lifetimes.steady}
+        program = rewritten_throughout(program, lambda instr, inputs: with_winograd(instr, inputs, steady, target))
     program = rewritten_throughout(program, expand_convolution)
+    if target.language == "c":
+        program = rewritten_throughout(program, with_byte_products)
     return simplify(rewritten_throughout(program, lambda instr, inputs: cut_into_parts(instr, inputs, target)))

@@ -22,6 +22,7 @@ from tfl.engine.program.open_sizes import (
     is_open,
     surely_at_most,
 )
+from tfl.graphio.data.floats import is_float
 
 
 class ContractionSchedule:
@@ -275,6 +276,7 @@ class _Item:
     def _multiply(self, rows: list[Expr], panel: Index, width: int, sums: Index, current: Index) -> None:
         w, t = self.w, self.t
         c_type = f.register_type(self.c.dtype, t.lanes)
+        multiply_add = f"{'fma' if is_float(self.c.dtype) else 'dot4'}_{c_type}"
         with w.vectors(t.lanes) as lane:
             if self.packed_b:
                 step = joint(self.s.along)
@@ -296,7 +298,7 @@ class _Item:
                 # The shorter side stays in registers while the other passes through one.
                 for i, j in sorted(places, key=lambda cell: cell if width <= t.height else cell[::-1]):
                     a, b = w.value(rows[i], t.lanes), w.value(columns[j])
-                    w.line(f"{totals[i, j]} = fma_{c_type}({a}, {b}, {totals[i, j]});")
+                    w.line(f"{totals[i, j]} = {multiply_add}({a}, {b}, {totals[i, j]});")
             for cell, place in places.items():
                 w.store(self.sums, place, totals[cell])
 
