@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from tfl.engine.ops.arguments import Ints, Raw, Size
 from tfl.engine.ops.reductions import variance
 from tfl.engine.ops.registry import op
@@ -22,11 +24,13 @@ from tfl.engine.program.elementwise import (
     rsqrt,
     same_type,
     select,
+    sqrt,
     typed,
 )
 from tfl.engine.program.errors import normalize_axes, normalize_axis, require, require_equal, require_rank
 from tfl.engine.program.ir import Operand, Tensor
 from tfl.engine.program.open_sizes import same
+from tfl.engine.program.static_values import constant_value
 from tfl.graphio.data.floats import is_half
 
 FAMILY = "Networks"
@@ -179,7 +183,11 @@ def local_response_normalization(
 @p.in_float32
 def _locally_normalized(x: Tensor, depth_radius: int, bias: Operand, alpha: Operand, beta: Operand) -> Tensor:
     nearby = p.windows(p.pad_axis(x * x, 3, depth_radius, depth_radius), 3, x.shape[3], 2 * depth_radius + 1, 1)
-    return x * (bias + alpha * p.total(nearby, [4])) ** -beta
+    base = bias + alpha * p.total(nearby, [4])
+    known = constant_value(beta) if isinstance(beta, Tensor) else np.asarray(beta)
+    if known is None or known.size != 1 or known.item() not in (0.5, 0.75):
+        return x * base**-beta
+    return x * rsqrt(base if known.item() == 0.5 else base * sqrt(base))  # The usual powers, ten times as quickly.
 
 
 @op

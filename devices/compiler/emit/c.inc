@@ -17,7 +17,7 @@
 #pragma GCC diagnostic ignored "-Wunused-variable"
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #define INLINE static inline __attribute__((always_inline, unused))
-#define PREFETCH(pointer, count) __builtin_prefetch((const void *)((__UINTPTR_TYPE__)(pointer) + count * sizeof *(pointer)))
+#define PREFETCH(pointer, index, locality) __builtin_prefetch((const void *)((__UINTPTR_TYPE__)pointer + (index) * sizeof *pointer), 0, locality)
 #define LIBM(name, suffix) __builtin_##name##suffix
 #ifndef INFINITY
 #define INFINITY __builtin_inff()

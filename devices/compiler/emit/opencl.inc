@@ -5,7 +5,7 @@
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 #define INLINE static inline
-#define PREFETCH(pointer, count)
+#define PREFETCH(pointer, index, locality)
 #define LIBM(name, suffix) name
 
 // splat for floats, signed, unsigned

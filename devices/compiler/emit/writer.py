@@ -285,10 +285,11 @@ class Writer:
             rows = [self.declare(c_type, f"{half}_{c_type}({a}, {b})") for half in ("even", "odd") for a, b in pairs]
         return rows
 
-    def prefetch(self, load: Expr, ahead: int) -> None:
-        """Asks for the memory so many elements after a load's, which need not exist."""
+    def prefetch(self, load: Expr, ahead: int, is_far: bool = False) -> None:
+        """Asks for the memory so many elements after a load's, which need not exist. What `is_far` from being
+        used goes only as far as the second cache."""
         assert load.index
-        self.line(f"PREFETCH({self.pointer(load.data)} + {self._first_lane(load.index)}, {ahead});")
+        self.line(f"PREFETCH({self.pointer(load.data)}, {self._first_lane(load.index + ahead)}, {2 if is_far else 3});")
 
     def store(self, region: Region, index: Index, value: str) -> None:
         """Stores a value that has as many lanes as `index`."""

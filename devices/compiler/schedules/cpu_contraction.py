@@ -14,6 +14,7 @@ from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr, Region
 from tfl.devices.compiler.loops.index import ZERO, Index, Var, extent, is_long, joint, number, spread, unflatten
 from tfl.devices.compiler.loops.nests import Store
+from tfl.devices.compiler.memory import CACHE_LINE
 from tfl.devices.compiler.schedules.contraction import Contraction, stride_of
 from tfl.devices.compiler.schedules.cpu_tiles import Tiling, count_vectors
 from tfl.engine.program.dims import ceil_div
@@ -84,7 +85,7 @@ class _Item:
         self.first_block = (batch * schedule.grid[2] + across) * schedule.passes
         self.packed_b, self.packed_start = schedule.shared_b, ZERO
         self.a, self.b, self.stop = self.c.a, self.c.b, str(schedule.along[0].size)
-        self.is_narrow = False
+        self.is_narrow, self.tile, self.first_row = False, ZERO, ZERO
 
     def write(self) -> None:
         w, s, t, dtype = self.w, self.s, self.t, self.c.dtype
@@ -100,6 +101,7 @@ class _Item:
                 unmoved = (self.down * t.tiles + tile) * t.height
                 first = unmoved if is_open(s.m) else w.at_most(unmoved, s.m - t.height)
                 sums = tile * (t.height * self.row_size) if is_long(s.passes) else ZERO
+                self.tile, self.first_row = tile, first
                 self._multiply_panels(self._rows(tile, first), sums, current)
                 with w.when_equal(current, s.passes - 1):
                     self._finish(first, unmoved - first, sums)
@@ -294,13 +296,45 @@ class _Item:
                 with w.block(f"if ({w.index(current)} > 0)"):
                     for cell, place in places.items():
                         w.line(f"{totals[cell]} = {w.value(x.load(self.sums, place))};")
+            if t.results_are_far:
+                with w.when_equal(current, self.s.passes - 1):
+                    self._prefetch_results(panel, width, lane)
+            ahead = self._next_block(panel) if t.b_is_far else []
             with self._inner_loops(unroll=4 if self.depth >= 64 else 2):
+                for load in ahead:
+                    w.prefetch(load, 0, is_far=True)
                 # The shorter side stays in registers while the other passes through one.
                 for i, j in sorted(places, key=lambda cell: cell if width <= t.height else cell[::-1]):
                     a, b = w.value(rows[i], t.lanes), w.value(columns[j])
                     w.line(f"{totals[i, j]} = {multiply_add}({a}, {b}, {totals[i, j]});")
             for cell, place in places.items():
                 w.store(self.sums, place, totals[cell])
+
+    def _next_block(self, panel: Index) -> list[Expr]:
+        """What to ask for in each step, so that the next block of weights comes from memory as this one is used."""
+        t, step = self.t, joint(self.s.along)
+        if self.packed_b:
+            region, start = self.packed_b, self.packed_start
+        else:
+            first = x.substitute([self.b], {**self._columns(ZERO, ZERO), **dict.fromkeys(self.s.along, ZERO)})[0]
+            assert first.index
+            region, start = first.data, first.index
+        each = ceil_div(self.panel_size, t.tiles)
+        place = start + self.s.block_size + ((self.tile * t.panels + panel) * self.depth + step) * each
+        line = CACHE_LINE // self.c.dtype.itemsize
+        return [self._anchored(x.load(region, place + offset)) for offset in range(0, each, line)]
+
+    def _prefetch_results(self, panel: Index, width: int, lane: Index) -> None:
+        """What the stores will write and read, while the sums are still being made."""
+        w, t, c = self.w, self.t, self.c
+        touched = [*(x.load(s.region, s.index) for s in c.nest.stores), *x.loads_in(s.value for s in c.nest.stores)]
+        large = [e for e in touched if e.index and e.index.is_contiguous(c.columns[-1]) and e.vars >= set(c.rows)]
+        large = [load for load in large if x.loads_in([load]) == [load]]  # Past the last row, an index has no value.
+        with w.loop(Var(t.height)) as row:
+            place = self.batch | spread(self.first_row + row, c.rows)
+            for j in range(0, width, max(1, CACHE_LINE // c.dtype.itemsize // t.lanes)):
+                for load in x.substitute(large, place | dict(self._columns(panel * t.width + j, lane))):
+                    w.prefetch(load, 0)
 
     def _finish(self, first: Index, repeated_rows: Index, sums: Index) -> None:
         """Leaves out what a tile or a vector repeats by moving back, where another thread may be storing it."""

@@ -34,6 +34,8 @@ class Tiling(NamedTuple):
     pack_a: bool  # As many tiles at a time as a vector has lanes.
     pack_b: bool
     share_b: bool  # It is packed by a kernel of its own, and not by each work-item.
+    b_is_far: bool  # It is a weight that lies block after block, and that no cache holds by the time it is used again.
+    results_are_far: bool  # They are too many for the second cache.
 
 
 def count_vectors(c: Contraction, lanes: int) -> int:
@@ -106,9 +108,8 @@ def _blocked(
     all_units = ceil_div(all_tiles, unit)
     is_one_pass = depth >= c.k and not is_open(extent(c.inner))
     units = all_units if is_one_pass else max(1, budget // (unit * height * panels * panel_bytes))
-    may_share = pack_b and (
-        b_is_fixed or (target.runs_in_process and c.matrices * c.k * c.n * size <= _MOST_SHARED_BYTES)
-    )
+    b_bytes = c.matrices * c.k * c.n * size
+    may_share = pack_b and (b_is_fixed or (target.runs_in_process and b_bytes <= _MOST_SHARED_BYTES))
 
     # Cut further until the cores get equal shares, along whichever side repeats less work.
     least_flops = 100_000 if target.runs_in_process else 1_000_000  # Worth handing to another core.
@@ -148,6 +149,8 @@ def _blocked(
         pack_a,
         pack_b,
         shared,
+        b_is_far=b_is_fixed and (shared or not pack_b) and all_tiles > 1 and b_bytes >= 4 * _L1_SHARE,
+        results_are_far=c.matrices * c.m * c.n * size >= _L2_SHARE,
     )
 
 
