@@ -15,7 +15,7 @@ from tfl.cli.endings import CHECK_FAILED
 from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, on_workers, shared_options
 from tfl.cli.ranks import current_world
 from tfl.cli.shared import Shared
-from tfl.cli.terminal import note, print_json, print_table
+from tfl.cli.terminal import fitted, note, print_json, print_table, terminal_width
 from tfl.devices.discovery import compiling_devices
 from tfl.engine.graph.objective import build_objective
 from tfl.engine.program.world import ALONE, World
@@ -161,26 +161,32 @@ def _print_results(results: list[dict[str, Any]]) -> None:
         rows,
         range(1, 9),
     )
+    print("peak is all that the device holds: inputs, results in use at once, and weights with their packed copies")
     for result in results:
-        if kernels := result.get("profile"):
-            total = sum(kernel["ms"] for kernel in kernels) or 1
-            rows = [
-                [
-                    k["kernel"],
-                    f"{k['ms']:.3f}",
-                    f"{k['ms'] / total:.0%}",
-                    str(k["launches"]),
-                    f"{k['gflops']:.0f}" * (k["gflops"] > 0.5),
-                    listed(k["nodes"], most=5),
-                    listed(k["lines"], most=2),
-                ]
-                for k in kernels[:_PROFILE_ROWS]
-            ]
-            print()
-            print_table(
-                [f"kernel on {result['device']}", "ms", "share", "launches", "GFLOP/s", "nodes", "source"],
-                rows,
-                range(1, 5),
-            )
-            if rest := kernels[_PROFILE_ROWS:]:
-                print(f"and {len(rest)} more, which take {sum(kernel['ms'] for kernel in rest):.3f} ms")
+        if result.get("profile"):
+            _print_profile(result["device"], result["profile"])
+
+
+def _print_profile(device: str, kernels: list[dict[str, Any]]) -> None:
+    total, shown = sum(kernel["ms"] for kernel in kernels) or 1, kernels[:_PROFILE_ROWS]
+    header = [f"kernel on {device}", "ms", "share", "runs", "GFLOP/s", "line"]
+    rows = [
+        [
+            k["kernel"],
+            f"{k['ms']:.3f}",
+            f"{k['ms'] / total:.0%}",
+            str(k["launches"]),
+            f"{k['gflops']:.0f}" * (k["gflops"] > 0.5),
+            "".join(Path(line).name for line in k["lines"][:1]),
+        ]
+        for k in shown
+    ]
+    count = len(header) if any(row[-1] for row in rows) else -1
+    header, *rows = (row[:count] for row in (header, *rows))
+    room = terminal_width() - sum(max(map(len, column)) + 2 for column in zip(header, *rows, strict=True))
+    print()
+    print_table(
+        [*header, "nodes"], [[*row, fitted(k["nodes"], room)] for row, k in zip(rows, shown, strict=True)], range(1, 5)
+    )
+    if rest := kernels[_PROFILE_ROWS:]:
+        print(f"and {len(rest)} more, which take {sum(kernel['ms'] for kernel in rest):.3f} ms")

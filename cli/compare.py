@@ -15,7 +15,7 @@ from tfl.devices.discovery import usable_cpu, usable_opencl
 from tfl.engine.graph.nodes import error_at
 from tfl.engine.runtime.session import Session, on_this_worker
 from tfl.engine.runtime.step_program import Mode
-from tfl.engine.tools.comparison import Difference, Tolerance, first_difference
+from tfl.engine.tools.comparison import Difference, Tolerance, first_difference, output_difference
 from tfl.engine.tools.made_up_inputs import dimension_sizes, generate_inputs
 from tfl.graphio.diagnostics import Diagnostic
 
@@ -47,9 +47,16 @@ def explained(difference: Difference, between: str) -> Diagnostic:
 @click.option(
     "--atol", type=click.FloatRange(min=0), default=1e-5, show_default=True, help="The absolute difference allowed."
 )
+@click.option("--outputs-only", is_flag=True, help="Judge only the outputs, by their values, whatever their types.")
 @shared_options("feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
 def compare_command(
-    first: str, second: str | None, devices: tuple[str, ...], rtol: float, atol: float, **options: Any
+    first: str,
+    second: str | None,
+    devices: tuple[str, ...],
+    rtol: float,
+    atol: float,
+    outputs_only: bool,
+    **options: Any,
 ) -> int:
     """Run two graphs, or one on two devices, and name the first node that differs.
 
@@ -81,7 +88,8 @@ def compare_command(
         ref.name: value
         for ref, value in generate_inputs(graph, fetches, given, shared.dims, mode, sessions[0].seed).items()
     }
-    difference = first_difference(sessions, outputs, feeds, mode, Tolerance(rtol, atol))
+    find = output_difference if outputs_only else first_difference
+    difference = find(sessions, outputs, feeds, mode, Tolerance(rtol, atol))
     between = f"between {first} and {second}" if second else f"between {pair[0]} and {pair[1]}"
     print_diagnostics([explained(difference, between)] if difference else [])
     if shared.as_json:

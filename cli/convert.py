@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -22,6 +23,9 @@ from tfl.graphio.importers.formats import WEIGHTS, import_with_extra, is_model_f
 from tfl.graphio.models import read_document
 from tfl.graphio.syntax.document import Document
 from tfl.graphio.syntax.printer import graph_text
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _MARK = "tfl_imported"  # Not `optimize`'s, which would otherwise replace weights that the converted graph needs.
 
@@ -74,20 +78,28 @@ def _report(shared: Shared, output: str, weights: Path | None) -> None:
 
 def _export(shared: Shared, file: str, target: Path) -> Path | None:
     """Gives the file of weights, if they need one."""
+    exporter = import_with_extra("tfl.engine.export.exporter", "onnx", f"writing {target}")
+    weights: Path | None = exporter.write_model(exported(shared, file, shared.dims, "--restore"), target)
+    return weights
+
+
+def exported(shared: Shared, file: str, fixed: Mapping[str, int], restoring_flag: str) -> ModelProto:
+    from tfl.engine.export.exporter import export_model
     from tfl.engine.runtime.snapshots import class_lists
     from tfl.engine.tools.made_up_inputs import check_dimensions
+    from tfl.graphio.importers.onnx.protos import read_model
 
-    exporter = import_with_extra("tfl.engine.export.exporter", "onnx", f"writing {target}")
     graph = shared.graph(file)
     graph.document.classes = class_lists(graph, shared.checkpoint())
     check_dimensions(graph, shared.dims)
-    model = exporter.export_model(
-        shared.session(graph, shared.checkpoint(), "numpy"), shared.fetched(graph), shared.dims
-    )
+    require_supported(graph, [graph.require(name, "--fetch") for name in shared.fetched(graph)])
+    model = export_model(shared.session(graph, shared.checkpoint(), "numpy"), shared.fetched(graph), fixed)
     if graph.document.train and shared.restore is None:
-        warn(warning("the variables have their initial values", help="export trained ones with --restore PATH"))
-    weights: Path | None = exporter.write_model(model, target)
-    return weights
+        warn(warning("the variables have their initial values", help=f"export trained ones with {restoring_flag} PATH"))
+    if Path(file).suffix.lower() == ".onnx":
+        own = {entry.key for entry in model.metadata_props}
+        model.metadata_props.extend(entry for entry in read_model(Path(file)).metadata_props if entry.key not in own)
+    return model
 
 
 def _write_graph(document: Document, target: Path) -> Path | None:

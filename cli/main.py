@@ -25,6 +25,7 @@ COMMANDS = {
     "optimize": "optimize",
     "place": "place",
     "compare": "compare",
+    "diff": "diff",
     "convert": "convert",
     "compile": "compile",
     "bench": "bench",
@@ -46,6 +47,12 @@ def _drop_output() -> None:
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """click cuts a summary short where this wraps it."""
+        commands = {name: command for name in COMMANDS if (command := self.get_command(ctx, name))}
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, command.get_short_help_str(sys.maxsize)) for name, command in commands.items()])
 
     def invoke(self, ctx: click.Context) -> object:
         from tfl.cli.terminal import showing_notices

@@ -5,26 +5,31 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tfl.cli.compare import explained, in_one_process
 from tfl.cli.endings import CHECK_FAILED
 from tfl.cli.graph_output import GraphOutput
+from tfl.cli.optimize_report import Outcome, checked, output_errors
 from tfl.cli.options import GRAPH, PATH, check_graph_output, shared_options
 from tfl.cli.shared import Shared
-from tfl.cli.terminal import print_diagnostics, print_json, print_table
+from tfl.cli.terminal import print_diagnostics, print_json, warn
 from tfl.devices.discovery import Machine
 from tfl.engine.graph.build import build_graph
+from tfl.engine.graph.gaps import require_supported
+from tfl.engine.graph.warnings import roots
+from tfl.engine.optimizer.narrow_weights import quantize
 from tfl.engine.optimizer.passes import PASSES, Setting, optimize
-from tfl.engine.optimizer.verification import verify
 from tfl.engine.runtime.session import HostOnly
 from tfl.engine.runtime.snapshots import class_lists, restored_variables
+from tfl.engine.tools.loose_dimensions import untied
 from tfl.engine.tools.made_up_inputs import dimension_sizes
 from tfl.engine.tools.node_costs import totals
-from tfl.graphio.diagnostics import Diagnostic, byte_size, suggest
+from tfl.graphio.diagnostics import Diagnostic, suggest, warning
+from tfl.graphio.importers.formats import import_with_extra
 
 
 def _chosen_passes(text: str | None, fast_math: bool) -> list[str]:
@@ -45,7 +50,7 @@ def _chosen_passes(text: str | None, fast_math: bool) -> list[str]:
     "-o",
     "--output",
     metavar="OUT",
-    help="A .yaml file for people, or a .json file in the long form. Default: print it.",
+    help="A .yaml file for people, a .json file in the long form, or a .onnx model. Default: print it.",
 )
 @click.option("--passes", metavar="A,B", help=f"Choose among {', '.join(PASSES)}. Default: all but fast-math.")
 @click.option(
@@ -54,7 +59,7 @@ def _chosen_passes(text: str | None, fast_math: bool) -> list[str]:
 @click.option("--fast-math", is_flag=True, help="Allow rewrites that can change NaN, infinity or more than rounding.")
 @click.option("--verify", "verifies", is_flag=True, help="Run both graphs, and exit 3 if they differ.")
 @click.option("--check", is_flag=True, help="Write nothing, and exit 3 if a node that the file names would go.")
-@shared_options("fetch", "feed", *GRAPH, "dim", "device", "seed")
+@shared_options("fetch", "feed", *GRAPH, "dim", "device", "seed", "quantize")
 def optimize_command(
     file: str,
     output: str | None,
@@ -70,71 +75,66 @@ def optimize_command(
     \b
     Example:
       tfl optimize model.yaml -o small.yaml --verify
+      tfl optimize model.onnx -o small.onnx --verify
     """
+    format = options.pop("quantize")  # The sessions that verify must not apply it again.
     shared, chosen = Shared(**options), _chosen_passes(passes, fast_math)
-    check_graph_output(output)
+    check_graph_output(output, (".yaml", ".json", ".onnx"))
     shared.restore = freeze  # So that the run's --set values and seed apply.
-    document, checkpoint = shared.document(file), shared.checkpoint()
+    if output and output.lower().endswith(".onnx") and not check:
+        module = import_with_extra("tfl.cli.optimize_onnx", "onnx", f"writing {output}")
+        outcome: Outcome = module.optimize_to_onnx(shared, file, Path(output), chosen, format, verifies)
+    else:
+        outcome = _optimize_to_graph(shared, file, output, chosen, format, verifies, check)
+    if format and not outcome.changes.get("quantize"):
+        help = "it takes large float32 constants of products and tables; --freeze makes constants of variables"
+        warn(warning("--quantize found no weight to store in fewer bits", help=help))
+    print_diagnostics(outcome.findings)
+    if shared.as_json:
+        print_json(outcome.to_json())
+    else:
+        sys.stdout.write(outcome.text or "")
+        with contextlib.redirect_stdout(sys.stderr if outcome.text else sys.stdout):
+            outcome.print_report()
+    return CHECK_FAILED if outcome.findings else 0
+
+
+def _optimize_to_graph(
+    shared: Shared,
+    file: str,
+    output: str | None,
+    passes: Sequence[str],
+    format: str | None,
+    verifies: bool,
+    check: bool,
+) -> Outcome:
+    document, checkpoint, freeze = untied(shared.document(file), True), shared.checkpoint(), shared.restore
     document.keep_only(shared.fetches)
     graph = build_graph(document)
-    original = build_graph(copy.copy(document)) if verifies else graph
+    require_supported(graph, roots(graph))
+    original = build_graph(copy.copy(document)) if verifies or format else graph
     frozen = restored_variables(graph, checkpoint, freeze) if checkpoint and freeze else None
     document.classes = class_lists(graph, checkpoint)
     if freeze and shared.seed is not None:
         document.seed = shared.seed
     before = totals(graph, shared.dims)
-    optimized = optimize(
-        graph, chosen, Setting(HostOnly(Machine("numpy").host), dimension_sizes(graph, shared.dims)), frozen
-    )
+    setting = Setting(HostOnly(Machine("numpy").host), dimension_sizes(graph, shared.dims))
+    optimized = optimize(graph, passes, setting, frozen)
+    outcome = Outcome(optimized.changes, before, {}, removed=list(optimized.removed))
+    for name, at in optimized.removed.items() if check else ():
+        outcome.findings.append(Diagnostic(f"{name} would be removed or merged", at, code="removable", node=name))
 
     written = GraphOutput(optimized, output, freeze)
-    to_file, text = written.is_file, written.text
     result = build_graph(written.document())  # Reading it back checks it, and counts it as the next reader will.
-    after = totals(result, {name: size for name, size in shared.dims.items() if name in result.dimensions})
-
-    findings = [
-        Diagnostic(f"{name} would be removed or merged", at, code="removable", node=name)
-        for name, at in optimized.removed.items()
-    ]
-    findings = findings if check else []
-    if verifies:
-        sessions = [in_one_process(shared.session(one, None)) for one in (original, result)]
-        sessions[0].variables, sessions[0].optimize = dict(frozen or {}), False
-        difference = verify(
-            sessions[0], sessions[1], shared.feed_values(original, None), shared.dims, frozen is not None
-        )
-        findings += [explained(difference, "after optimizing")] if difference else []
-    prints_graph = not to_file and not check and not findings
-    if to_file and not check and not findings:
-        written.write()
-    report: dict[str, Any] = {
-        f"{key}_{when}": values[key] for key in before for when, values in (("before", before), ("after", after))
-    }
-    report["passes"] = [{"name": name, "changes": count} for name, count in optimized.changes.items()]
-    print_diagnostics(findings)
-    if shared.as_json:
-        print_json(
-            report
-            | {"ok": not findings, "removed": list(optimized.removed)}
-            | ({"graph": text} if prints_graph else {})
-        )
-    else:
-        sys.stdout.write(text if prints_graph else "")
-        with contextlib.redirect_stdout(sys.stderr if prints_graph else sys.stdout):
-            _print_report(optimized.changes, before, after)
-    return CHECK_FAILED if findings else 0
-
-
-def _print_report(changes: dict[str, int], before: dict[str, int | None], after: dict[str, int | None]) -> None:
-    print_table(
-        ["pass", "changes", "what it does"],
-        [[name, f"{count:,}", PASSES[name].does] for name, count in changes.items()],
-        [1],
-    )
-    for key, label, spell in (
-        ("nodes", "nodes", "{:,}".format),
-        ("flops", "FLOPs", "{:,}".format),
-        ("bytes", "bytes", byte_size),
-    ):
-        if (old := before[key]) is not None and (new := after[key]) is not None:
-            print(f"{label}: {spell(old)} -> {spell(new)}")
+    outcome.findings += checked(shared, original, result, frozen or {}, frozen is not None) if verifies else []
+    if format:
+        outcome.changes["quantize"] = quantize(optimized, format, shared.dims)
+        result = build_graph((written := GraphOutput(optimized, output, freeze)).document())
+        outcome.errors = output_errors(shared, original, result, frozen or {})
+    outcome.after = totals(result, {name: size for name, size in shared.dims.items() if name in result.dimensions})
+    if not check and not outcome.findings:
+        if written.is_file:
+            written.write()
+        else:
+            outcome.text = written.text
+    return outcome

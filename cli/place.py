@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,10 @@ from tfl.cli.bench import generated_step
 from tfl.cli.graph_output import GraphOutput
 from tfl.cli.options import GRAPH, PATH, POSITIVE, check_graph_output, shared_options
 from tfl.cli.shared import Shared
-from tfl.cli.terminal import note, print_json, print_table
+from tfl.cli.terminal import note, print_json, print_table, printable
 from tfl.devices.discovery import Machine
 from tfl.devices.topology import cluster_topology, every_device, open_topology
-from tfl.engine.graph.nodes import Graph, is_automatic
+from tfl.engine.graph.nodes import Graph, Node, is_automatic
 from tfl.engine.graph.objective import build_objective
 from tfl.engine.optimizer.passes import Setting, optimize
 from tfl.engine.placement.crossings import Wiring, choices_by_node, gradient_crossings, set_devices
@@ -27,8 +28,10 @@ from tfl.engine.runtime.simplified_step import simplified
 from tfl.engine.runtime.step_program import Mode, lower
 from tfl.engine.tools.made_up_inputs import blank_inputs, dimension_sizes
 from tfl.engine.training.job import training_mode
-from tfl.graphio.diagnostics import TflError, byte_size
+from tfl.graphio.diagnostics import TflError, byte_size, counted, listed
 from tfl.graphio.syntax.cluster_file import read_cluster
+
+_HEAVY_ROWS = 12
 
 
 @click.command("place")
@@ -38,9 +41,17 @@ from tfl.graphio.syntax.cluster_file import read_cluster
 @click.option("-o", "--output", metavar="OUT", help="Write the graph with devices, send and recv, as .yaml or .json.")
 @click.option("--train", is_flag=True, help="Place the training step.")
 @click.option("--measure", is_flag=True, help="Time the step on each device, in place of estimating.")
+@click.option("--all", "lists_all", is_flag=True, help="List every node, and not only the heaviest.")
 @shared_options("devices", "feed", "fetch", *GRAPH, "dim", "training")
 def place_command(
-    file: str, cluster: Path | None, count: int, output: str | None, train: bool, measure: bool, **options: Any
+    file: str,
+    cluster: Path | None,
+    count: int,
+    output: str | None,
+    train: bool,
+    measure: bool,
+    lists_all: bool,
+    **options: Any,
 ) -> None:
     """Choose a device for each node, and say why.
 
@@ -79,6 +90,7 @@ def place_command(
         "predicted_ms": sum(outcome.seconds for outcome in outcomes) * 1e3,
         "peak_bytes": {names[site]: peak for site, peak in enumerate(peaks) if peak or site in placer.listed},
         "reasons": {name: choice.reason for name, choice in named.items()},
+        "node_ms": _node_times(placer),
     }
     written = GraphOutput(annotated, output) if output else None
     if written and written.is_file:
@@ -89,7 +101,7 @@ def place_command(
     else:
         sys.stdout.write(text if output == "-" else "")
         with contextlib.redirect_stdout(sys.stderr if output == "-" else sys.stdout):
-            _print_report(report)
+            _print_report(report, lists_all)
 
 
 def _measure(graph: Graph, placer: Placer, site: int, shared: Shared, feeds: dict[str, Any], train: bool) -> None:
@@ -117,17 +129,42 @@ def _place_steps(session: Session, placer: Placer, shared: Shared, feeds: dict[s
         placer.place(simplified(*lower(graph, fetches, inputs, mode), optimize=True))
 
 
-def _print_report(report: dict[str, Any]) -> None:
-    placement = report["placement"]
-    shown = [
+def _node_times(placer: Placer) -> dict[str, float]:
+    """Milliseconds by named node, the longest first."""
+    times: dict[str, float] = defaultdict(float)
+    for workload, answer in placer.placed:
+        by_site = {site: placer.task_seconds(workload, site) for site in set(answer.chosen)}
+        for i, task in enumerate(workload.tasks):
+            if isinstance(node := task.origin, Node):
+                times[node.owner.removesuffix(".return")] += by_site[answer.chosen[task.group]][i] * 1e3
+    return dict(sorted(times.items(), key=lambda item: -item[1]))
+
+
+def _print_report(report: dict[str, Any], lists_all: bool) -> None:
+    placement, times = report["placement"], report["node_ms"]
+    names = [
         name
         for name in placement
         if not is_automatic(name) or placement[name] != placement.get(name.split("/")[0], placement[name])
     ]
-    print_table(["node", "device", "why"], [[name, placement[name], report["reasons"][name]] for name in shown])
+    counts = Counter(placement[name] for name in names)
+    where = listed(f"{counted(count, 'node')} on {device}" for device, count in counts.most_common())
+    moved = sum(way["bytes"] for way in report["transfers"])
+    print(
+        printable(
+            f"all on {next(iter(counts))}" if len(counts) == 1 else f"{where}; {byte_size(moved)} cross between them"
+        )
+    )
+    peaks = ", ".join(f"{byte_size(peak)} on {name}" for name, peak in report["peak_bytes"].items())
+    print(f"predicted: {report['predicted_ms']:,.3f} ms a step, and at most {peaks}")
+    print("memory counts the weights, the inputs, and the most results that are in use at once\n")
+    names.sort(key=lambda name: -times.get(name, 0))
+    shown, total = names if lists_all else names[:_HEAVY_ROWS], sum(times.values()) or 1
+    rows = [[name, placement[name], f"{times.get(name, 0) / total:.0%}", report["reasons"][name]] for name in shown]
+    print_table(["node", "device", "share", "why"], rows, [2])
+    if len(shown) < len(names):
+        print(f"and {len(names) - len(shown):,} lighter ones, which --all lists")
     if report["transfers"]:
         print()
         rows = [[way["tensor"], way["from"], way["to"], byte_size(way["bytes"])] for way in report["transfers"]]
         print_table(["tensor", "from", "to", "size"], rows, [3])
-    peaks = ", ".join(f"{byte_size(peak)} on {name}" for name, peak in report["peak_bytes"].items())
-    print(f"\npredicted: {report['predicted_ms']:,.3f} ms a step, and at most {peaks}")

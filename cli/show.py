@@ -28,6 +28,8 @@ from tfl.graphio.importers.formats import is_model_file
 from tfl.graphio.importers.other_formats import refuse_other_formats
 from tfl.graphio.reports.drawing.graphviz import dot_text, run_dot
 from tfl.graphio.reports.drawing.page import page_text
+from tfl.graphio.reports.drawing.picture import picture_of
+from tfl.graphio.reports.drawing.profiles import read_profile, timed
 
 _DRAWINGS = (".html", ".svg", ".dot")
 _STAGES = ("program", "loops", "source")
@@ -39,9 +41,17 @@ _STAGES = ("program", "loops", "source")
 @click.option("--logdir", metavar="DIR", type=PATH, help="Write the graph for TensorBoard.")
 @click.option("--emit", "stage", type=click.Choice(_STAGES), help="Print a stage of compiling the step.")
 @click.option("--train", is_flag=True, help="With --emit: the training step.")
+@click.option("--profile", metavar="FILE", type=PATH, help="Shade the page by the times from bench --profile --json.")
 @shared_options("device", "target", "threads", "feed", "fetch", *GRAPH, "dim")
 def show_command(
-    file: str, output: Path | None, logdir: Path | None, stage: str | None, train: bool, target: str, **options: Any
+    file: str,
+    output: Path | None,
+    logdir: Path | None,
+    stage: str | None,
+    train: bool,
+    profile: Path | None,
+    target: str,
+    **options: Any,
 ) -> None:
     """Summarize or draw a graph, or list the tensors in a checkpoint or result file.
 
@@ -54,6 +64,8 @@ def show_command(
         raise click.BadParameter("it must end in .html, .svg or .dot", param_hint="-o")
     if stage and (output or logdir):
         raise click.UsageError("--emit prints to standard output, so it cannot have -o or --logdir")
+    if profile and not (output and output.suffix.lower() == ".html"):
+        raise click.UsageError("--profile needs -o to be a .html file")
     if not stage and (train or shared.feeds):
         raise click.UsageError("--train and --feed need --emit")
     refuse_other_formats(path)
@@ -77,19 +89,20 @@ def show_command(
     warn_of_gaps(graph)
     summary = summarize(graph, shared.dims)
     if output or logdir:
-        _draw(graph, shared, output, logdir)
+        _draw(graph, shared, output, logdir, profile)
     if shared.as_json:
         print_json(summary)
     elif not output and not logdir:
         _print_summary(summary)
 
 
-def _draw(graph: Graph, shared: Shared, output: Path | None, logdir: Path | None) -> None:
+def _draw(graph: Graph, shared: Shared, output: Path | None, logdir: Path | None, profile: Path | None) -> None:
     wanted = [graph.require(name, "--fetch") for name in shared.fetches] or drawn_roots(graph)
     nodes = drawn_nodes(graph, wanted, shared.dims)
     if output:
         suffix = output.suffix.lower()
-        text = page_text(graph.document.name, nodes) if suffix == ".html" else dot_text(nodes)
+        picture = picture_of(timed(nodes, read_profile(profile)) if profile else nodes, graph.document.source.imported)
+        text = page_text(graph.document.name, picture) if suffix == ".html" else dot_text(picture)
         write_text(output, run_dot(text, "svg") if suffix == ".svg" else text)
         if str(output) != "-":
             note(f"wrote {output}")
@@ -124,8 +137,9 @@ def _print_summary(summary: dict[str, Any]) -> None:
         sizes = "".join(f", {name}={size}" for name, size in summary["dimensions"].items())
         print(
             printable(
-                f"the outputs take {summary['flops']:,} FLOPs and "
-                f"{byte_size(summary['bytes'])}{sizes.replace(',', ' at', 1)}"
+                f"the outputs take {summary['flops']:,} FLOPs{sizes.replace(',', ' at', 1)}\n"
+                f"memory: {byte_size(summary['peak_bytes'])} for the weights ({byte_size(summary['weight_bytes'])}), "
+                "the inputs, and the most results that are in use at once"
             )
         )
 

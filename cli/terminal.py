@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shutil
 import sys
 import unicodedata
 import warnings
@@ -130,6 +131,19 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Ite
             space + cell if i in numeric else cell + space for i, (space, cell) in enumerate(padded)
         ).rstrip()
         print(click.style(line, bold=True) if number == 0 and use_colour(sys.stdout) else line)
+
+
+def terminal_width() -> int:
+    return shutil.get_terminal_size((100, 24)).columns  # A log has no width, and most show this much.
+
+
+def fitted(names: Sequence[str], width: int) -> str:
+    """As many of the names as there is room for. One that is too long keeps its end, which says the most."""
+    for count in range(len(names), 0, -1) if len(names) < width else range(width, 0, -1):
+        rest = f" +{len(names) - count}" if count < len(names) else ""
+        if len(text := ", ".join(names[:count]) + rest) <= width:
+            return text
+    return "..." + text[-max(width - 3, 1) :] if names else ""
 
 
 def print_json(value: Any) -> None:

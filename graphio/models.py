@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tfl.graphio.diagnostics import SourceFile
-from tfl.graphio.importers.formats import WEIGHTS, import_model, is_model_file
+from tfl.graphio.importers.formats import WEIGHTS, Imported, import_model, is_model_file
 from tfl.graphio.importers.other_formats import refuse_other_formats
 from tfl.graphio.syntax.document import Document, parse_document, read_graph_file
 from tfl.graphio.syntax.printer import json_text
@@ -16,7 +16,10 @@ def read_document(path: str | Path, roots: Sequence[Path] = (), trainable: bool 
     refuse_other_formats(Path(path))
     if not is_model_file(path):
         return read_graph_file(path, roots)
-    data, tensors = import_model(Path(path), tuple(roots), trainable)
-    document = parse_document(SourceFile(str(path), json_text(data), imported=True), Path(path).parent)
-    document.unsaved = {WEIGHTS: tensors}
+    return imported_document(import_model(Path(path), tuple(roots), trainable), path)
+
+
+def imported_document(imported: Imported, path: str | Path) -> Document:
+    document = parse_document(SourceFile(str(path), json_text(imported.data), imported=True), Path(path).parent)
+    document.unsaved = {WEIGHTS: imported.tensors}
     return document

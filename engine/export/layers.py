@@ -12,8 +12,9 @@ from tfl.engine.program.attributes import Composite, Sliding
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import FLOAT32
 from tfl.engine.program.elementwise import cast, maximum, minimum
-from tfl.engine.program.ir import Instr, Tensor, copy_instr, emit
+from tfl.engine.program.ir import Instr, Tensor, constant, copy_instr, emit
 from tfl.engine.program.static_values import constant_value
+from tfl.engine.program.storage_formats import decode
 from tfl.graphio.data.floats import is_float
 
 # An index out of range is an error in these, and stays one. Other ops may count on its being clamped.
@@ -25,6 +26,8 @@ def recognized(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
     out = instr.output
     if instr.prim == "constant" and out.value is not None and out.value.dtype == object:
         return p.reshape(cast(sizes(list(out.value.flat)), out.dtype), out.shape)
+    if instr.prim == "decode" and (words := constant_value(inputs[0])) is not None:
+        return constant(decode(words, instr.attrs["format"], out.shape))
     if any(x.size == 0 for x in inputs):
         return None
     if instr.prim == "composite" and is_float(out.dtype):

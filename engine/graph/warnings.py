@@ -24,7 +24,8 @@ def find_warnings(graph: Graph) -> list[Diagnostic]:
     found += (
         training_warnings(graph, build_objective(graph)) if graph.document.train else _probabilities_as_logits(graph)
     )
-    checks = (_repeated_dimensions, _unstable, _decimal_comma)
+    # An exporter spells out each mask as a broadcast, and nobody typed its numbers.
+    checks = (_unstable,) if graph.document.source.imported else (_repeated_dimensions, _unstable, _decimal_comma)
     found += [diagnostic for node in graph.nodes for check in checks for diagnostic in check(node)]
     unique = {(diagnostic.location, diagnostic.code): diagnostic for diagnostic in reversed(found)}
     return sorted(unique.values(), key=lambda diagnostic: diagnostic.location.line if diagnostic.location else 0)

@@ -12,7 +12,7 @@ from tfl.engine.program import decompositions as d
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import fail_if
 from tfl.engine.program.dims import at_least, differ
-from tfl.engine.program.dtypes import FLOATS, NUMBERS
+from tfl.engine.program.dtypes import FLOATS, INT32, NUMBERS
 from tfl.engine.program.elementwise import (
     absolute,
     broadcast_pair,
@@ -25,6 +25,7 @@ from tfl.engine.program.elementwise import (
 )
 from tfl.engine.program.errors import OpError, normalize_axes, normalize_axis, require, require_equal
 from tfl.engine.program.ir import Tensor
+from tfl.engine.program.storage_formats import FORMATS, Encoding
 from tfl.graphio.data.floats import is_float, is_half
 
 FAMILY = "Linear algebra"
@@ -233,3 +234,15 @@ def norm(tensor: Tensor, ord: Word = "euclidean", axis: Ints | None = None, keep
 @p.in_float32
 def _vector_norm(x: Tensor, axes: Ints, order: float) -> Tensor:
     return root(p.total(x * x if order == 2 else absolute(x) ** order, axes), order)
+
+
+@op
+def dequantize(words: Tensor, format: str, shape: Ints, split: int = 1, inner_first: bool = False) -> Tensor:
+    """A `float32` weight of `shape` from the words that `tfl optimize --quantize` stored it in. The axes before `split`
+    are those that its product sums over if `inner_first`, and otherwise the others."""
+    require(format in FORMATS, f"knows the formats {', '.join(FORMATS)}")
+    require(0 < split < len(shape) and min(shape) > 0, "needs a split inside a shape that is not empty")
+    encoding = Encoding(format, tuple(shape), split, inner_first)
+    fits = (words.dtype, words.shape) == (INT32, encoding.stored_shape)
+    require(fits, f"needs int32 words of the shape {list(encoding.stored_shape)}", words)
+    return encoding.decoded(words)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Ref, in_order, unfed
 from tfl.engine.graph.objective import build_objective
@@ -13,8 +16,9 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_shape
 from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.step_program import Mode
-from tfl.engine.tools.comparison import Difference, Tolerance, describe_difference, first_difference
+from tfl.engine.tools.comparison import Difference, Tolerance, describe_difference, first_difference, named_results
 from tfl.engine.tools.made_up_inputs import dimension_sizes, generate_inputs, open_sizes
+from tfl.graphio.data.floats import is_float
 from tfl.graphio.diagnostics import TflError, listed
 
 _STEPS = 2  # The second shows what the first wrote.
@@ -32,6 +36,41 @@ def verify(
         if found := _compare_outputs(before, after, feeds, sizes):
             return found
     return None
+
+
+class OutputError(NamedTuple):
+    """How far an output lies from the original's. Only one of floats has distances."""
+
+    largest: float | None
+    relative: float | None  # The root mean square of the differences, as a share of that of the values.
+    differing: float  # The share of its elements.
+
+    def __str__(self) -> str:
+        if self.largest is None:
+            return f"{self.differing:.1%} of its elements differ"
+        return f"at most {self.largest:.3g}, and {self.relative:.3%} of its root mean square"
+
+
+def measure_errors(
+    before: Session, after: Session, feeds: Mapping[str, Array], dims: Mapping[str, int]
+) -> dict[str, OutputError]:
+    names, mode = before.graph.outputs, Mode(sizes=tuple(dimension_sizes(before.graph, dims).items()))
+    inputs = {ref.name: value for ref, value in _inputs_for_outputs(before, feeds, dims, mode).items()}
+    expected, found = (named_results(session, names, inputs, mode) for session in (before, after))
+    return {name: _error(x, found[name]) for name, x in expected.items() if isinstance(x, np.ndarray)}
+
+
+def _error(expected: Array, found: Array) -> OutputError:
+    if expected.shape != found.shape or not expected.size:
+        return OutputError(None, None, float(expected.shape != found.shape))
+    is_same = (expected == found) | ((expected != expected) & (found != found))
+    if not is_float(expected.dtype):
+        return OutputError(None, None, float(np.mean(~is_same)))
+    with np.errstate(all="ignore"):
+        values = expected.astype(np.float64)
+        gaps = np.where(is_same, 0, np.abs(values - found.astype(np.float64)))
+        relative = np.linalg.norm(gaps) / np.linalg.norm(values[np.isfinite(values)]) if gaps.any() else 0
+    return OutputError(float(gaps.max()), float(relative), float(np.mean(~is_same)))
 
 
 def _afresh(session: Session) -> Session:

@@ -78,7 +78,9 @@ class Placer:
 
     def place(self, step: Simplified) -> None:
         workload = Workload(step, self.leader)
-        own = {site: (self._lacking(workload, site), self._seconds(workload, site)) for site in self.topology.supports}
+        own = {
+            site: (self._lacking(workload, site), self.task_seconds(workload, site)) for site in self.topology.supports
+        }
         known = {site: entry for part in self.world.gather(own) for site, entry in part.items()}
         lacking, seconds = zip(*(known[site] for site in range(len(known))), strict=True)
         limits = [
@@ -108,7 +110,7 @@ class Placer:
         rates = self.topology.sites[site].rates
         return [sum(estimated_seconds(instr, rates) for instr in task.instrs) for task in workload.tasks]
 
-    def _seconds(self, workload: Workload, site: int) -> list[float]:
+    def task_seconds(self, workload: Workload, site: int) -> list[float]:
         estimates, scales = self.estimates(workload, site), self.scales.get(site)
         if scales is None:
             return estimates

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tfl.engine.program.attributes import Dot
-from tfl.engine.program.ir import Instr, Program, bodies
+from tfl.engine.program.ir import Instr, Program, Tensor, bodies
 from tfl.engine.program.open_sizes import typical
 from tfl.engine.program.traits import Kind
 
@@ -44,20 +44,24 @@ def flops(program: Program) -> int:
 
 def peak_bytes(program: Program) -> tuple[int, Instr | None]:
     """The most memory in use at once if every instruction makes its own result, and the largest maker."""
-    last_use = {tensor: instr for instr in program.instrs for tensor in instr.inputs}
+    owners: dict[Tensor, Tensor] = {}  # A view keeps its operand's memory in use.
+    for instr in (instr for instr in program.instrs if instr.prim.is_view):
+        owners |= dict.fromkeys(instr.outputs, owners.get(instr.inputs[0], instr.inputs[0]))
+    last_use = {owners.get(tensor, tensor): instr for instr in program.instrs for tensor in instr.inputs}
     outputs = set(program.outputs)
     held: dict[object, int] = {}
-    now = peak = sum(tensor.nbytes for tensor in program.inputs)
+    constants = {instr.output for instr in program.instrs if instr.prim == "constant"}  # They are always there.
+    now = peak = sum(tensor.nbytes for tensor in (*program.inputs, *constants))
     largest, maker = 0, None
     for instr in program.instrs:
         for output in instr.outputs:
             held[output] = output.nbytes if not instr.prim.is_view or output in outputs else 0
-            now += held[output]
+            now += 0 if output in constants else held[output]
             # A view takes no memory, but one larger than any memory would take for ever to read.
             if output.nbytes > largest and (held[output] or instr.prim == "broadcast"):
                 largest, maker = output.nbytes, instr
         peak = max(peak, now + max((peak_bytes(body)[0] for body in bodies(instr)), default=0))
-        now -= sum(
-            held.pop(tensor, 0) for tensor in instr.inputs if last_use[tensor] is instr and tensor not in outputs
-        )
+        used = [owners.get(tensor, tensor) for tensor in instr.inputs]
+        ended = [x for x in used if last_use[x] is instr and x not in outputs and x not in constants]
+        now -= sum(held.pop(tensor, 0) for tensor in ended)
     return peak, maker

@@ -127,7 +127,7 @@ def _padded(matrix: Array, outputs: int, inner: int) -> Array:
     return np.pad(matrix, padding) if any(after for _, after in padding) else matrix
 
 
-def _as_half(matrix: Array, name: str) -> Array:
+def as_half(matrix: Array, name: str) -> Array:
     if matrix.dtype.name == name:
         return matrix
     with np.errstate(all="ignore"):
@@ -150,7 +150,7 @@ def encode(matrix: Array, name: str) -> Array:
         fields: Any = codes if FORMATS[name].bits == 8 else (codes[..., ::2] & 15) | (codes[..., 1::2] << 4)
         words = np.concatenate([_words(fields, blocks), _words(scales.astype(dtype_called("bfloat16")), blocks)], -1)
     else:
-        words = _words(_as_half(matrix, name), blocks)
+        words = _words(as_half(matrix, name), blocks)
     return np.ascontiguousarray(np.moveaxis(words.reshape(-1, LANES, blocks, FORMATS[name].rows), 1, -1))
 
 

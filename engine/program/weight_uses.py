@@ -16,7 +16,7 @@ from tfl.engine.program.storage_formats import Encoding
 from tfl.graphio.data.floats import is_float, is_half
 
 # Elements. Smaller weights lie in a cache anyway, and are often the ones that a model is most sensitive to.
-_LEAST_QUANTIZED = 4096
+LEAST_QUANTIZED = 4096
 _LEAST_KEPT_HALF = 2**16
 # Of a model's usual weight. In 4 bits a smaller one would save little, and lose as much as a large one.
 _MINOR = 0.2
@@ -91,7 +91,7 @@ def choose_encodings(program: Program, steady: Collection[Tensor], format: str |
     large = [
         x
         for x in (*steady, *constants)
-        if is_float(x.dtype) and x.dtype.itemsize <= (4 if format else 2) and x.size >= _LEAST_QUANTIZED
+        if is_float(x.dtype) and x.dtype.itemsize <= (4 if format else 2) and x.size >= LEAST_QUANTIZED
     ]
     users = users_in(program) if large else {}
     uses = {x: list(_uses(x, [[i] for i in range(x.rank)], users)) for x in large if x not in program.outputs}

@@ -17,6 +17,7 @@ from tfl.engine.runtime.session import Session
 
 _LEAST_STEPS = 3
 _WARM_UP_SHARE = 0.1
+_FIRST = {"Linear algebra": 0, "Networks": 1, "Sources": 3}  # By the family of ops.
 
 
 class Benchmark:
@@ -117,7 +118,10 @@ class Benchmark:
     ) -> dict[str, Any]:
         seconds = statistics.median(sum(t.end - t.start for t in timings) for timings in by_step)
         known = self.session.graph.names
+        # The node that a kernel is about comes first, and a weight last.
+        names = sorted(names, key=lambda name: _FIRST.get(known[name].node.op.family, 2) if name in known else 2)
         nodes = [known[name].node for name in names if name in known]
+        places = [at for node in nodes if (at := node.user_location) and not at.source.imported]
         owners = [known[name].node.owner.removesuffix(".return") if name in known else name for name in names]
         return {
             "kernel": kernel,
@@ -127,7 +131,7 @@ class Benchmark:
             "gflops": sum(t.flops for t in by_step[-1]) / seconds / 1e9 if seconds else 0.0,
             "schedule": next((timing.schedule for timing in by_step[-1]), ""),
             "nodes": list(dict.fromkeys(owners)),
-            "lines": list(dict.fromkeys(str(node.user_location) for node in nodes if node.user_location)),
+            "lines": list(dict.fromkeys(map(str, places))),
         }
 
 

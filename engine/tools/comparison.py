@@ -20,6 +20,7 @@ class Tolerance(NamedTuple):
     relative: float = 1e-4
     absolute: float = 1e-5
     of_largest: bool = False  # `relative` is of the tensor's largest value, as suits sums that were reordered.
+    across_types: bool = False  # Numbers of different types are compared by their values.
 
 
 class Difference(NamedTuple):
@@ -33,6 +34,9 @@ def describe_difference(a: Any, b: Any, tolerance: Tolerance) -> str | None:
         return next(filter(None, (describe_difference(x, y, tolerance) for x, y in zip(a, b, strict=True))), None)
     if not isinstance(a, np.ndarray) or not isinstance(b, np.ndarray):
         return None if a is b else "they give different numbers of results"
+    if tolerance.across_types and a.dtype != b.dtype and "T" not in (a.dtype.kind, b.dtype.kind):
+        common = np.float64 if is_float(a.dtype) or is_float(b.dtype) else np.int64
+        a, b = a.astype(common), b.astype(common)
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return " against ".join(f"{dtype_name(x.dtype)} {format_shape(x.shape)}" for x in (a, b))
     wrong, gaps = np.asarray(a != b), np.zeros(a.shape)
@@ -51,7 +55,7 @@ def describe_difference(a: Any, b: Any, tolerance: Tolerance) -> str | None:
     return f"{wrong.sum():,} of {a.size:,} elements, the worst at {format_shape(worst)}: {values}" if a.ndim else values
 
 
-def _results(session: Session, names: Sequence[str], feeds: Mapping[str, Array], mode: Mode) -> dict[str, Any]:
+def named_results(session: Session, names: Sequence[str], feeds: Mapping[str, Array], mode: Mode) -> dict[str, Any]:
     graph = session.graph
     known = {name: value for name, value in feeds.items() if graph.find(name)}
     return session.run(names, known, mode)
@@ -82,6 +86,32 @@ def _parts(name: str, a: Graph, b: Graph) -> list[str]:
     return [name]
 
 
+def _counterparts(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
+    """Names that only one graph has stand for one another in their order, if there are equally many."""
+    gone, come = ([name for name in a if name not in b] for a, b in ((ours, theirs), (theirs, ours)))
+    return {name: name for name in ours} | (dict(zip(gone, come, strict=True)) if len(gone) == len(come) else {})
+
+
+def output_difference(
+    sessions: Sequence[Session], outputs: Sequence[str], feeds: Mapping[str, Array], mode: Mode, tolerance: Tolerance
+) -> Difference | None:
+    """Judges the outputs alone, whatever their types, as suits two exports of one model."""
+    a, b = (session.graph for session in sessions)
+    outputs = [part for name in outputs for part in _parts(name, a, b)]
+    names = _counterparts(outputs, outputs if all(map(b.find, outputs)) else b.outputs)
+    for name in (name for name in outputs if b.find(names[name]) is None):
+        return Difference(name, a.require(name, "--fetch").node, f"{b.document.source.path} has no such node")
+    wanted = b.placeholders([b.require(name, "--fetch") for name in names.values()])
+    inputs = _counterparts(
+        list(feeds), list(feeds) if all(n.name in feeds for n in wanted) else [n.name for n in wanted]
+    )
+    ours = named_results(sessions[0], outputs, feeds, mode)
+    theirs = named_results(sessions[1], list(names.values()), {inputs[name]: x for name, x in feeds.items()}, mode)
+    tolerance = tolerance._replace(across_types=True)
+    found = ((name, describe_difference(ours[name], theirs[names[name]], tolerance)) for name in outputs)
+    return next((Difference(name, a.require(name, "--fetch").node, text) for name, text in found if text), None)
+
+
 def first_difference(
     sessions: Sequence[Session],
     outputs: Sequence[str],
@@ -98,7 +128,7 @@ def first_difference(
             return Difference(name, a.require(name, "--fetch").node, f"{b.document.source.path} has no such node")
 
     def compare(pair: Sequence[Session], names: Sequence[str]) -> Difference | None:
-        results = [_results(session, names, feeds, mode) for session in pair]
+        results = [named_results(session, names, feeds, mode) for session in pair]
         found = ((name, describe_difference(results[0][name], results[1][name], tolerance)) for name in names)
         return next((Difference(name, a.require(name, "--fetch").node, text) for name, text in found if text), None)
 

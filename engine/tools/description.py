@@ -9,7 +9,7 @@ from typing import Any
 from tfl.engine.graph.nodes import UNKNOWN, Graph, Node, Ref, is_automatic, needed_by, refs_in
 from tfl.engine.graph.warnings import roots
 from tfl.engine.ops.step import Variable
-from tfl.engine.program.dims import format_shape, is_symbolic
+from tfl.engine.program.dims import Formula, format_shape, is_symbolic
 from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.program.elementwise import settle
 from tfl.engine.program.ir import Known, Tensor
@@ -25,6 +25,7 @@ _KINDS = {
     "literal": "constant",
     "constant": "constant",
     "load": "constant",
+    "dequantize": "constant",
 }
 
 
@@ -57,17 +58,22 @@ def summarize(graph: Graph, dims: Mapping[str, int]) -> dict[str, Any]:
         "inputs": [_tensor(node.name, Ref(node)) for node in placeholders],
         "outputs": [_tensor(name, ref) for name, ref in outputs + items if ref and not isinstance(ref.checked, list)],
         "variables": variables,
-        "parameters": sum(variable["count"] or 0 for variable in variables),
         "trainable_parameters": sum(variable["count"] or 0 for variable in variables if variable["trainable"]),
         "dimensions": dimension_sizes(graph, dims),
         **totals(graph, dims),
     }
 
 
+def _plain(size: Any) -> Any:
+    """Of sizes that were broadcast together, the first stands for all."""
+    name = getattr(size, "name", None)
+    return _plain(name.operands[0]) if isinstance(name, Formula) and name.function == "broadcast" else size
+
+
 def _type_text(result: Any) -> str:
     result = result.start if isinstance(result, Variable) else result
     if isinstance(result, Tensor):
-        return f"{dtype_name(settle(result).dtype)} {format_shape(result.shape)}"
+        return f"{dtype_name(settle(result).dtype)} {format_shape(map(_plain, result.shape))}"
     return f"{len(result)} results" if isinstance(result, list) else "?" if result is UNKNOWN else "null"
 
 
@@ -77,6 +83,13 @@ def _is_detail(node: Node) -> bool:
         node.calls and node.location and node.location.source.shipped and "." in node.name
     )
     return unnamed and isinstance(node.result, Tensor) and node.result.known == Known.ALWAYS and node.result.weak
+
+
+def _only_computes(node: Node) -> bool:
+    return node.op.family not in ("Random", "State", "Control", "Checks") and node.op.name not in (
+        "placeholder",
+        "body_input",
+    )
 
 
 def _home(name: str) -> str:
@@ -95,6 +108,12 @@ def drawn_nodes(graph: Graph, wanted: Sequence[Ref], dims: Mapping[str, int] | N
     costs: Costs | None = None if dims is None else measure(graph, wanted, dims)
     shown, outputs = set(nodes), {ref.node for name in graph.outputs if (ref := graph.find(name))}
     scopes = {node.owner[: dot.start()] for node in nodes for dot in re.finditer(r"\.(?!return$)", node.owner)}
+
+    steady: set[Node] = set()
+    for node in needed_by(wanted):
+        is_fixed = isinstance(node.result, Tensor) and node.result.known == Known.ALWAYS
+        is_derived = _only_computes(node) and node.inputs and all(ref.node in steady for ref in node.needs())
+        steady |= {node} if is_fixed or is_derived or node.is_variable else set()
 
     # A variable that `scope=` put where nothing is computed is drawn beside its first user.
     busy = {_home(node.owner) for node in nodes if not node.is_variable}
@@ -120,7 +139,9 @@ def drawn_nodes(graph: Graph, wanted: Sequence[Ref], dims: Mapping[str, int] | N
             flops=costs and costs.flops[node],
             bytes=costs and costs.bytes.get(node, 0),
             place=str(at or ""),
-            line=at.source.line(at.line).strip()[:400] if at else "",
+            line=at.source.line(at.line).strip()[:400] if at and not at.source.imported else "",
+            owner=node.owner,
+            is_steady=node in steady,
         )
 
     return [drawn(node) for node in nodes]

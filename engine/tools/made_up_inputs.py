@@ -104,7 +104,9 @@ def generate_inputs(
     for ref, blank in blanks.items():
         generator = np.random.default_rng([seed, *ref.name.encode()])
         try:
-            generated[ref] = _draw(generator, blank.shape, blank.dtype, bounds.get(ref))
+            # A model multiplies `1 - mask` by a huge number, so that any other value gives NaN.
+            is_mask = "mask" in ref.name.lower() and blank.dtype.kind in "iu" and ref not in bounds
+            generated[ref] = blank.copy() if is_mask else _draw(generator, blank.shape, blank.dtype, bounds.get(ref))
         except MemoryError:
             raise error_at(
                 ref.node, f"there is not enough memory for {ref.name}", "use a smaller --dim", "memory"

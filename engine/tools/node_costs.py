@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfl.engine.graph.nodes import Graph, Node, Ref, needed_by
 from tfl.engine.ops.step import Variable
@@ -14,12 +14,15 @@ from tfl.engine.program.ir import Origin, Program, Tensor, bodies
 from tfl.engine.program.simplify import simplify
 from tfl.engine.runtime.step_program import Mode, lower
 from tfl.engine.tools.made_up_inputs import blank_inputs, dimension_sizes
+from tfl.engine.tools.weights import parameter_count, stored_bytes
 from tfl.graphio.diagnostics import TflError
 
 
 class Costs(NamedTuple):
     flops: Counter[Origin | None]
     bytes: dict[Node, int]  # Of each node's result.
+    peak_bytes: int  # The weights, the inputs, and the most results that are in use at once.
+    assumed: list[str]  # The inputs whose values decide sizes. They are taken to hold ones.
 
 
 def measure(graph: Graph, fetches: Sequence[Ref], dims: Mapping[str, int]) -> Costs | None:
@@ -43,16 +46,29 @@ def measure(graph: Graph, fetches: Sequence[Ref], dims: Mapping[str, int]) -> Co
             return sum(map(size, value))
         return value.nbytes if isinstance(value, Tensor) and not is_symbolic(value.nbytes) else 0
 
-    add(simplify(program, optimize=False), 1)
+    add(program := simplify(program, optimize=False), 1)
     values = {**lowered.tracer.values, **{ref.node: tensor for ref, tensor in lowered.feeds.items()}}
-    return Costs(flops, {node: size(values.get(node)) for node in needed_by(fetches) if node.op.name != "list"})
+    sizes = {node: size(values.get(node)) for node in needed_by(fetches) if node.op.name != "list"}
+    return Costs(flops, sizes, cost.peak_bytes(program)[0], list(lowered.fixed))
+
+
+def heaviest(amounts: Mapping[Any, int | None], count: int) -> list[tuple[str, int]]:
+    """The named nodes with the largest amounts. Those of the nodes inside an expression count for its name."""
+    by_name: Counter[str] = Counter()
+    for node, amount in amounts.items():
+        if isinstance(node, Node) and amount:
+            by_name[node.owner.removesuffix(".return")] += amount
+    return by_name.most_common(count)
 
 
 def totals(graph: Graph, dims: Mapping[str, int]) -> dict[str, int | None]:
-    """The nodes in the file, once its blocks are expanded, and the FLOPs and bytes that its outputs take."""
+    """The nodes in the file, once its blocks are expanded, what its outputs take, and its weights."""
     costs = measure(graph, [graph.require(name, "outputs") for name in graph.outputs], dims)
     return {
         "nodes": sum(node.op.name not in ("list", "body_input") for node in graph.nodes),
         "flops": costs and sum(costs.flops.values()),
         "bytes": costs and sum(costs.bytes.values()),
+        "peak_bytes": costs and costs.peak_bytes,
+        "parameters": parameter_count(graph),
+        "weight_bytes": stored_bytes(graph),
     }

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from support import assert_close, run, session_of
+from support import assert_close, error_of, run, session_of
 from support.onnx_cases import imported, run_graph
 from support.onnx_models import in_onnxruntime, model_of
 from tfl.engine.runtime.openings import Opening
@@ -139,6 +139,12 @@ def test_bitcast():
     x = np.float32([1, -0.0, np.inf])
     found = run({"x": "placeholder(float32, [3])", "y": "bitcast(x, uint32)"}, {"x": x})["y"]
     assert found.tolist() == [0x3F800000, 0x80000000, 0x7F800000]
+
+
+def test_a_gap_of_a_known_type_is_checked_and_can_be_fed():
+    nodes = {"gap": "unsupported('Mystery', [], float32, [null, 2])", "y": "gap @ ones([2, 1])"}
+    assert run(nodes, {"gap": [[1, 2]]})["y"].tolist() == [[3]]
+    assert "does not support: Mystery" in error_of(nodes).message
 
 
 def test_an_unsupported_op_stops_only_the_steps_that_need_it(tfl):

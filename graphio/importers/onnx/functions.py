@@ -22,6 +22,17 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from all_nodes(graph.node)
 
 
+def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from model.graph.initializer
+    for node in all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]):
+        for attribute in node.attribute:
+            yield from (
+                *([attribute.t] if attribute.HasField("t") else ()),
+                *attribute.tensors,
+                *attribute.g.initializer,
+            )
+
+
 def defined_in(graph: GraphProto) -> set[str]:
     return {
         *(value.name for value in graph.input),

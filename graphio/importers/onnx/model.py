@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import keyword
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import onnx
 from tfl.graphio.diagnostics import TflError, announce, listed
 from tfl.graphio.importers.formats import Imported
 from tfl.graphio.importers.onnx.collector import Writer
-from tfl.graphio.importers.onnx.functions import all_nodes, defined_in
+from tfl.graphio.importers.onnx.functions import all_nodes, all_tensors, defined_in
 from tfl.graphio.importers.onnx.ops import RULES
 from tfl.graphio.importers.onnx.ops.random import RANDOM_OPS
 from tfl.graphio.importers.onnx.protos import Damaged, TensorReader, read_model, read_type
@@ -32,15 +34,40 @@ _UNTRAINED = {
 }
 
 
-def import_model(path: Path, roots: tuple[Path, ...], trainable: bool) -> Imported:
+@contextlib.contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
     try:
-        return _translate(read_model(path), path, roots, trainable)
+        yield
     except Damaged as error:
         message = f"{path} is not an ONNX model, or is damaged: {error}"
         raise TflError(message, help="get or export it again", code="damaged") from error
 
 
-def _translate(model: onnx.ModelProto, path: Path, roots: tuple[Path, ...], trainable: bool) -> Imported:
+def import_model(path: Path, roots: tuple[Path, ...], trainable: bool) -> Imported:
+    with _naming_damage(path):
+        imported = _translate(model := read_model(path), path, roots, trainable, keeps_all=False)
+    _announce_random_ops(path, model)
+    return imported
+
+
+def read_whole_model(path: Path, roots: tuple[Path, ...]) -> onnx.ModelProto:
+    """With the weights that lie in other files."""
+    with _naming_damage(path):
+        model, reader = read_model(path), TensorReader(path.parent, roots)
+        for tensor in all_tensors(model):
+            reader.take_in(tensor)
+    return model
+
+
+def translated(model: onnx.ModelProto, path: Path, keeps_all: bool) -> Imported:
+    """A model that is in memory, with all its weights. With `keeps_all`, even the nodes that no output needs."""
+    with _naming_damage(path):
+        return _translate(model, path, (), False, keeps_all)
+
+
+def _translate(
+    model: onnx.ModelProto, path: Path, roots: tuple[Path, ...], trainable: bool, keeps_all: bool
+) -> Imported:
     graph, outputs = model.graph, [value.name for value in model.graph.output]
     _check_names(graph)
     writer, scope = Writer(defined_in(graph)), Scope({}, opsets_of(model), ranks=declared_ranks(graph))
@@ -59,8 +86,7 @@ def _translate(model: onnx.ModelProto, path: Path, roots: tuple[Path, ...], trai
     for name in outputs:
         if (x := scope.values[name]) and x.items is not None:
             translator.gaps.source(name, "an output of the type sequence", x.items)
-    _announce_random_ops(path, model)
-    data, tensors = writer.finish((value.name for value in inputs), outputs)
+    data, tensors = writer.finish(defined_in(graph) if keeps_all else (value.name for value in inputs), outputs)
     return Imported(_sections(model) | data, tensors)
 
 

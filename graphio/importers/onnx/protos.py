@@ -80,22 +80,33 @@ class TensorReader:
             if dtype == "string":
                 return np.array([text.decode() for text in tensor.string_data], "T").reshape(shape)
             if tensor.data_location == TensorProto.EXTERNAL:
-                array = self._external(tensor, np.dtype(dtype), shape)
+                kind = np.dtype(dtype)
+                array = self._external(tensor, math.prod(shape) * kind.itemsize).view(kind).reshape(shape)
             else:
                 array = numpy_helper.to_array(tensor)
         except (ValueError, TypeError, OverflowError) as error:
             raise Damaged(f"the data of the tensor {tensor.name} is not {dtype} {list(shape)} ({error})") from None
         return np.asarray(array.view(np.uint8) != 0) if dtype == "bool" else array
 
-    def _external(self, tensor: TensorProto, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    def _external(self, tensor: TensorProto, needed: int) -> Array:
+        """Its bytes."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         path = confined_path(str(entries.get("location", "")), self.folder, self.roots)
-        start, needed = int(entries.get("offset", 0)), math.prod(shape) * dtype.itemsize
+        start = int(entries.get("offset", 0))
         with reading(path):
             held = path.stat().st_size - start
             if start < 0 or not path.is_file() or min(held, int(entries.get("length", needed))) < needed:
                 raise Damaged(f"the tensor {tensor.name} needs {needed:,} bytes of {path}, which does not hold them")
-            return np.fromfile(path, dtype.newbyteorder("<"), math.prod(shape), offset=start).view(dtype).reshape(shape)
+            return np.fromfile(path, np.uint8, needed, offset=start)
+
+    def take_in(self, tensor: TensorProto) -> None:
+        """Moves data that lies in another file into the tensor."""
+        if tensor.data_location == TensorProto.EXTERNAL:
+            lengths = [int(x.value) for x in tensor.external_data if x.key == "length" and x.value.isdecimal()]
+            is_known = tensor.data_type in _TYPE_NAMES  # Others may pack several elements into a byte.
+            tensor.raw_data = (self.dense(tensor) if is_known else self._external(tensor, sum(lengths))).tobytes()
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
 
     def sparse(self, tensor: onnx.SparseTensorProto) -> Array:
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)

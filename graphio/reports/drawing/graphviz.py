@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
 
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.reports.drawing.scopes import DrawnNode, Scope, scope_tree
+from tfl.graphio.reports.drawing.picture import Picture, weight_text
+from tfl.graphio.reports.drawing.scopes import Scope, scope_tree
 
 COLOURS = {"input": "#dbeafe", "variable": "#fef3c7", "constant": "#f3f4f6", "output": "#dcfce7", "op": "#ffffff"}
 _SECONDS = 120
@@ -49,19 +49,22 @@ def _quoted(*lines: str) -> str:
     return '"' + "\\n".join(escaped) + '"'
 
 
-def dot_text(nodes: Sequence[DrawnNode]) -> str:
-    ids = {node.name: f"n{i}" for i, node in enumerate(nodes)}
+def dot_text(picture: Picture) -> str:
+    ids = {node.name: f"n{i}" for i, node in enumerate(picture.nodes)}
+    by_name = {node.name: node for node in (*picture.weights, *picture.nodes)}
     lines = [
         "digraph tfl {",
         '  graph [fontname="Helvetica", fontsize=11, style=rounded, '
-        'color="#9ca3af", labeljust=l, ranksep=0.3, newrank=true];',
+        'color="#9ca3af", labeljust=l, ranksep=0.25, newrank=true];',
         '  node [fontname="Helvetica", fontsize=10, shape=box, style="rounded,filled", color="#6b7280"];',
-        '  edge [color="#6b7280", arrowsize=0.6];',
+        '  edge [color="#6b7280", arrowsize=0.6, fontname="Helvetica", fontsize=9, fontcolor="#4b5563"];',
     ]
 
     def write(scope: Scope, indent: str) -> None:
         for node in scope.nodes:
-            label = _quoted(node.label, node.subtitle)
+            label = _quoted(
+                node.label, *filter(None, [node.subtitle]), *(weight_text(by_name[x]) for x in node.weights)
+            )
             lines.append(
                 f"{indent}{ids[node.name]} [label={label}, tooltip={_quoted(node.name)}, "
                 f'fillcolor="{COLOURS[node.kind]}"];'
@@ -71,8 +74,10 @@ def dot_text(nodes: Sequence[DrawnNode]) -> str:
             write(child, indent + "  ")
             lines.append(f"{indent}}}")
 
-    write(scope_tree(nodes), "  ")
-    for node in nodes:
-        lines += [f"  {ids[name]} -> {ids[node.name]};" for name in node.inputs]
+    write(scope_tree(picture.nodes), "  ")
+    for node in picture.nodes:
+        for source in map(by_name.__getitem__, node.inputs):
+            shape = f" [label={_quoted(f' {source.shape_text}')}]" if source.kind == "op" else ""
+            lines.append(f"  {ids[source.name]} -> {ids[node.name]}{shape};")
         lines += [f"  {ids[name]} -> {ids[node.name]} [style=dashed];" for name in node.after]
     return "\n".join([*lines, "}\n"])

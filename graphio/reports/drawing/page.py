@@ -6,57 +6,94 @@ Graphviz lays out each scope once, with its inner scopes folded. The page unfold
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
+from tfl.graphio.diagnostics import counted
 from tfl.graphio.reports.drawing.graphviz import COLOURS, run_dot
+from tfl.graphio.reports.drawing.picture import Picture, weight_text
+from tfl.graphio.reports.drawing.repeats import REPEATED, with_repeats_folded
 from tfl.graphio.reports.drawing.scopes import DrawnNode, Scope, scope_tree
 
 _POINTS = 72  # In an inch, Graphviz's unit.
 _CHARACTER = 6.8
-_LONGEST_LABEL = 36
+_LONGEST_LABEL = 48
+_ROW = 14  # The height of a line below the title. page.html has the same.
+_MOST_WEIGHTS = 6  # In one box. The panel lists them all.
 Box = dict[str, Any]
 
 
-def _box(title: str, subtitle: str, **what: Any) -> Box:
-    title, subtitle = (
-        text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…" for text in (title, subtitle)
-    )
-    width = 20 + max(len(title) * _CHARACTER * 1.1, len(subtitle) * _CHARACTER * 0.92)
-    return {"title": title, "subtitle": subtitle, "w": round(width), "h": 38 if subtitle else 20, **what}
+def _cut(text: str) -> str:
+    """A name's end says the most."""
+    return text if len(text) <= _LONGEST_LABEL else "…" + text[1 - _LONGEST_LABEL :]
+
+
+def _box(title: str, subtitle: str, weights: Sequence[tuple[int, str]] = (), **what: Any) -> Box:
+    title, subtitle, weights = _cut(title), _cut(subtitle), [(number, _cut(text)) for number, text in weights]
+    lines = [subtitle] * bool(subtitle) + [text for _, text in weights]
+    width = 20 + max(len(title) * _CHARACTER * 1.1, max(map(len, lines), default=0) * _CHARACTER)
+    return {
+        "title": title,
+        "subtitle": subtitle,
+        "weights": weights,
+        "w": round(width),
+        "h": 24 + _ROW * len(lines),
+        **what,
+    }
+
+
+def _summary(inside: Sequence[DrawnNode]) -> str:
+    """What a folded scope does: its costliest ops, or else those that it has most of."""
+    flops, counts = Counter[str](), Counter(node.op for node in inside)
+    for node in inside:
+        flops[node.op] += node.flops or 0
+    main = sorted(counts, key=lambda op: (-flops[op], -counts[op]))[0]
+    return f"{counted(len(inside), 'node')}, {counts[main]} {main}"
 
 
 def _contents(
     scope: Scope, numbers: dict[Scope, int], nodes: Sequence[DrawnNode], index: dict[str, int]
 ) -> tuple[list[Box], list[Box]]:
     """A scope's boxes (its nodes, its inner scopes, and a stub for each outside input), and the edges between them."""
-    boxes = [_box(node.label, node.subtitle, node=index[node.name]) for node in scope.nodes]
+    boxes = []
+    for node in scope.nodes:
+        weights = [(index[name], weight_text(nodes[index[name]])) for name in node.weights[:_MOST_WEIGHTS]]
+        boxes.append(_box(node.label, node.subtitle, weights, node=index[node.name]))
     box_of = {node.name: i for i, node in enumerate(scope.nodes)}
     for name, child in scope.children.items():
         inside = [node for part in child.walk() for node in part.nodes]
-        result = next((node for node in inside if node.name == ".".join(child.path)), inside[-1])
         box_of |= dict.fromkeys((node.name for node in inside), len(boxes))
-        boxes.append(_box(f"+ {name}", f"{len(inside)} nodes  {result.type}", scope=numbers[child]))
-    edges: dict[tuple[int, int], bool] = {}
+        boxes.append(_box(f"+ {name}", _summary(inside), scope=numbers[child], repeats=REPEATED in name))
+    edges: dict[tuple[int, int], Box] = {}
     for name, target in list(box_of.items()):
         node = nodes[index[name]]
         for source in (*node.inputs, *node.after):
-            if source not in box_of and nodes[index[source]].kind == "variable":
-                continue  # A model's weights, shared from elsewhere, would fill rows with stubs.
             if source not in box_of:
                 box_of[source] = len(boxes)
-                boxes.append(_box(source.removesuffix(".return"), "", stub=index[source]))
+                boxes.append(
+                    _box(
+                        nodes[index[source]].label if "/" in source else source.removesuffix(".return"),
+                        "",
+                        stub=index[source],
+                    )
+                )
             if box_of[source] != target:
-                edges[box_of[source], target] = edges.get((box_of[source], target), True) and source not in node.inputs
-    return boxes, [{"from": source, "to": target, "dashed": dashed} for (source, target), dashed in edges.items()]
+                edge = edges.setdefault(
+                    (box_of[source], target), {"from": box_of[source], "to": target, "dashed": True}
+                )
+                edge["dashed"] &= source not in node.inputs
+                if source in node.inputs and nodes[index[source]].kind == "op" and "stub" not in boxes[edge["from"]]:
+                    edge.setdefault("shape", _cut(nodes[index[source]].shape_text))
+    return boxes, list(edges.values())
 
 
 def _layout_request(boxes: list[Box], edges: list[Box]) -> str:
     sizes = [f"{i} [width={box['w'] / _POINTS:.3f}, height={box['h'] / _POINTS:.3f}];" for i, box in enumerate(boxes)]
     links = [f"{edge['from']} -> {edge['to']};" for edge in edges]
-    style = 'ranksep=0.35; splines=polyline; node [shape=box, fixedsize=true, label=""];'
+    style = 'ranksep=0.42; nodesep=0.45; splines=polyline; node [shape=box, fixedsize=true, label=""];'
     return f"digraph {{ {style} {' '.join(sizes + links)} }}\n"
 
 
@@ -78,8 +115,12 @@ def _apply_layout(layout: str, boxes: list[Box], edges: list[Box]) -> None:
             ]
 
 
-def page_text(title: str, nodes: Sequence[DrawnNode]) -> str:
-    scopes, index = list(scope_tree(nodes).walk()), {node.name: i for i, node in enumerate(nodes)}
+def page_text(title: str, picture: Picture) -> str:
+    nodes = [*picture.nodes, *picture.weights]
+    scopes, index = (
+        list(scope_tree(with_repeats_folded(picture.nodes)).walk()),
+        {node.name: i for i, node in enumerate(nodes)},
+    )
     numbers = {scope: i for i, scope in enumerate(scopes)}
     contents = [_contents(scope, numbers, nodes, index) for scope in scopes]
     layouts = run_dot("".join(_layout_request(*content) for content in contents), "plain").split("stop\n")

@@ -1,0 +1,47 @@
+"""Limits on what a graph may cost. They are counted and never timed, so no noise moves them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from tfl.engine.graph.nodes import Graph, needed_by
+from tfl.engine.tools.made_up_inputs import dimension_sizes
+from tfl.engine.tools.node_costs import heaviest, measure, totals
+from tfl.engine.tools.weights import constant_weights, element_count
+from tfl.graphio.diagnostics import Diagnostic, TflError, announce, byte_size, listed
+
+_NAMED = 3  # The largest parts that a finding names.
+# By the key of `totals`: its flag, and how an amount is spelled.
+_BUDGETS: dict[str, tuple[str, Callable[[int], str]]] = {
+    "parameters": ("--max-parameters", "{:,} parameters".format),
+    "flops": ("--max-flops", "{:,} FLOPs".format),
+    "peak_bytes": ("--max-memory", lambda count: f"{byte_size(count)} of memory"),
+}
+
+
+def over_budget(graph: Graph, limits: Mapping[str, int], dims: Mapping[str, int]) -> list[Diagnostic]:
+    outputs, path = [graph.require(name, "outputs") for name in graph.outputs], graph.document.source.path
+    weights = {node: element_count(node) for node in (*graph.variables.values(), *constant_weights(graph))}
+    amounts, findings = totals(graph, dims), []
+    costs, sizes = measure(graph, outputs, dims), dimension_sizes(graph, dims)
+    if costs and costs.assumed and limits.keys() - {"parameters"}:
+        announce(f"sizes in {path} depend on values, so it is counted as if {listed(costs.assumed)} held only ones")
+    if "flops" in limits and (loops := [node.name for node in needed_by(outputs) if node.op.name == "while_loop"]):
+        announce(f"--max-flops counts one iteration of {listed(loops, most=_NAMED)}, since only running tells how many")
+    for key, limit in limits.items():
+        (flag, spell), amount = _BUDGETS[key], amounts[key]
+        if amount is None or (key == "parameters" and None in weights.values()):
+            message = f"{flag} cannot be checked, since the sizes in {path} depend on what is fed"
+            raise TflError(
+                message, help="give the inputs shapes, or choose earlier nodes with --fetch", code="unsupported"
+            )
+        if amount <= limit:
+            continue
+        parts = weights if key == "parameters" or not costs else costs.flops if key == "flops" else costs.bytes
+        at = "".join(f"{', ' if i else ' at '}{name}={n}" for i, (name, n) in enumerate(sizes.items())) * (
+            key != "parameters"
+        )
+        largest = listed(f"{name} ({spell(count)})" for name, count in heaviest(parts, _NAMED))
+        message = f"{path} takes {spell(amount)}{at}, and {flag} allows {spell(limit)}"
+        findings.append(Diagnostic(message, code="budget", notes=(f"the largest: {largest}",)))
+    return findings
