@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +102,7 @@ def place_command(
     else:
         sys.stdout.write(text if output == "-" else "")
         with contextlib.redirect_stdout(sys.stderr if output == "-" else sys.stdout):
-            _print_report(report, lists_all)
+            _print_report(report, {*graph.top_level, *(name for name in named if not is_automatic(name))}, lists_all)
 
 
 def _measure(graph: Graph, placer: Placer, site: int, shared: Shared, feeds: dict[str, Any], train: bool) -> None:
@@ -140,12 +141,13 @@ def _node_times(placer: Placer) -> dict[str, float]:
     return dict(sorted(times.items(), key=lambda item: -item[1]))
 
 
-def _print_report(report: dict[str, Any], lists_all: bool) -> None:
+def _print_report(report: dict[str, Any], own: Container[str], lists_all: bool) -> None:
+    """`own` has the names that the file gives."""
     placement, times = report["placement"], report["node_ms"]
     names = [
         name
         for name in placement
-        if not is_automatic(name) or placement[name] != placement.get(name.split("/")[0], placement[name])
+        if name in own or placement[name] != placement.get(name.rpartition("/")[0], placement[name])
     ]
     counts = Counter(placement[name] for name in names)
     where = listed(f"{counted(count, 'node')} on {device}" for device, count in counts.most_common())
@@ -155,15 +157,20 @@ def _print_report(report: dict[str, Any], lists_all: bool) -> None:
             f"all on {next(iter(counts))}" if len(counts) == 1 else f"{where}; {byte_size(moved)} cross between them"
         )
     )
-    peaks = ", ".join(f"{byte_size(peak)} on {name}" for name, peak in report["peak_bytes"].items())
+    peaks = ", ".join(f"{byte_size(peak)} on {name}" for name, peak in report["peak_bytes"].items() if peak)
     print(f"predicted: {report['predicted_ms']:,.3f} ms a step, and at most {peaks}")
     print("memory counts the weights, the inputs, and the most results that are in use at once\n")
     names.sort(key=lambda name: -times.get(name, 0))
     shown, total = names if lists_all else names[:_HEAVY_ROWS], sum(times.values()) or 1
     rows = [[name, placement[name], f"{times.get(name, 0) / total:.0%}", report["reasons"][name]] for name in shown]
-    print_table(["node", "device", "share", "why"], rows, [2])
+    is_one_reason = len({row[3] for row in rows}) == 1
+    print_table(
+        ["node", "device", "share", "why"][: 4 - is_one_reason], [row[: 4 - is_one_reason] for row in rows], [2]
+    )
     if len(shown) < len(names):
         print(f"and {len(names) - len(shown):,} lighter ones, which --all lists")
+    if is_one_reason:
+        print(printable(f"why: {rows[0][3]}"))
     if report["transfers"]:
         print()
         rows = [[way["tensor"], way["from"], way["to"], byte_size(way["bytes"])] for way in report["transfers"]]

@@ -55,6 +55,21 @@ def test_the_commands_of_the_ci_job(tfl):
     assert Path("optimized.yaml").exists()
 
 
+def test_the_commands_of_the_ci_job_for_onnx(tfl):
+    graph = """nodes:
+      tokens: placeholder(int32, [batch, sequence])
+      logits: dense(ACTIVATION(attention(embedding(tokens, 99, 64), 2, causal=true)), 99)"""
+    Path("base").mkdir()
+    for path, activation in (("base/model.onnx", "relu"), ("model.onnx", "tanh")):
+        assert tfl("convert", "g.yaml", "-o", path, graph=graph.replace("ACTIVATION", activation)).code == 0
+    steps = yaml.safe_load(examples("docs/ci.md", "yaml")[1])["jobs"]["model"]["steps"]
+    lines = [step["run"].partition(" > ")[0] for step in steps if step.get("run", "").startswith("tfl")]
+    outcomes = [tfl(*shlex.split(line)[1:]) for line in lines]
+    assert [outcome.code for outcome in outcomes] == [0] * 6, [outcome.err for outcome in outcomes]
+    assert "`relu` -> `tanh`" in outcomes[0].out
+    assert Path("half.onnx").stat().st_size < 0.6 * Path("small.onnx").stat().st_size
+
+
 def test_the_stages_in_the_architecture_page_are_real(tfl):
     graph, shown = examples("docs/architecture.md", "yaml")[0], examples("docs/architecture.md", "text")
     for stage, text in zip(("program", "loops", "source"), shown, strict=True):

@@ -11,11 +11,11 @@ from tfl.engine.tools.weights import constant_weights, element_count
 from tfl.graphio.diagnostics import Diagnostic, TflError, announce, byte_size, listed
 
 _NAMED = 3  # The largest parts that a finding names.
-# By the key of `totals`: its flag, and how an amount is spelled.
-_BUDGETS: dict[str, tuple[str, Callable[[int], str]]] = {
-    "parameters": ("--max-parameters", "{:,} parameters".format),
-    "flops": ("--max-flops", "{:,} FLOPs".format),
-    "peak_bytes": ("--max-memory", lambda count: f"{byte_size(count)} of memory"),
+# By the key of `totals`: its flag, how an amount is spelled, and its unit.
+_BUDGETS: dict[str, tuple[str, Callable[[int], str], str]] = {
+    "parameters": ("--max-parameters", "{:,}".format, "parameters"),
+    "flops": ("--max-flops", "{:,}".format, "FLOPs"),
+    "peak_bytes": ("--max-memory", byte_size, "of memory"),
 }
 
 
@@ -29,7 +29,7 @@ def over_budget(graph: Graph, limits: Mapping[str, int], dims: Mapping[str, int]
     if "flops" in limits and (loops := [node.name for node in needed_by(outputs) if node.op.name == "while_loop"]):
         announce(f"--max-flops counts one iteration of {listed(loops, most=_NAMED)}, since only running tells how many")
     for key, limit in limits.items():
-        (flag, spell), amount = _BUDGETS[key], amounts[key]
+        (flag, spell, unit), amount = _BUDGETS[key], amounts[key]
         if amount is None or (key == "parameters" and None in weights.values()):
             message = f"{flag} cannot be checked, since the sizes in {path} depend on what is fed"
             raise TflError(
@@ -42,6 +42,6 @@ def over_budget(graph: Graph, limits: Mapping[str, int], dims: Mapping[str, int]
             key != "parameters"
         )
         largest = listed(f"{name} ({spell(count)})" for name, count in heaviest(parts, _NAMED))
-        message = f"{path} takes {spell(amount)}{at}, and {flag} allows {spell(limit)}"
+        message = f"{path} takes {spell(amount)} {unit}{at}, and {flag} allows {spell(limit)}"
         findings.append(Diagnostic(message, code="budget", notes=(f"the largest: {largest}",)))
     return findings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -61,6 +62,11 @@ def named_results(session: Session, names: Sequence[str], feeds: Mapping[str, Ar
     return session.run(names, known, mode)
 
 
+def _is_given(graph: Graph, node: Node) -> bool:
+    """PyTorch's name for a result, such as `/fc/Gemm_output_0`, only looks like an automatic one."""
+    return node.name in graph.top_level and bool(re.search(r"_output_\d+$", node.name))
+
+
 def _shared_names(a: Graph, b: Graph, outputs: Sequence[str], feeds: Mapping[str, Array]) -> list[str]:
     """The nodes that both graphs run, in the first one's order. Automatic names count only within one graph."""
     running = [
@@ -73,7 +79,7 @@ def _shared_names(a: Graph, b: Graph, outputs: Sequence[str], feeds: Mapping[str
     return [
         node.name
         for node in running[0]
-        if node.name in theirs and node.body is None and (a is b or not is_automatic(node.name))
+        if node.name in theirs and node.body is None and (a is b or _is_given(a, node) or not is_automatic(node.name))
         if a.names.get(node.name) == Ref(node) and not (node.is_variable and node.name in outputs)
     ]
 

@@ -17,7 +17,8 @@ SESSION = f"{GRAPH} --device --restore --restore-skip --seed --no-optimize -v --
 SPREAD = "--devices --workers"
 DATA = "--data --validation --data-dir"
 FLAGS = {
-    "validate": f"{GRAPH} {DATA} --strict --format --train --restore --restore-skip",
+    "validate": f"{GRAPH} {DATA} --strict --format --train --restore --restore-skip --max-flops --max-parameters "
+    "--max-memory --causal --independent --dim --fetch --feed --training",
     "run": f"{SESSION} {SPREAD} --feed --fetch --dim --training --steps -o --output --batch-size --carry --until "
     "--session --save --check-numerics --trace --raw --sample-rate --text --decode --tokenizer --quantize",
     "train": f"{SESSION} {SPREAD} {DATA} --out --steps --epochs --batch-size --learning-rate --checkpoint-every "
@@ -26,13 +27,14 @@ FLAGS = {
     "predict": f"{SESSION} --keep -o --output --batch-size --fetch --feed --quantize",
     "runs": "-o --output",
     "optimize": f"{GRAPH} -o --output --passes --freeze --fast-math --verify --check --fetch --feed --dim "
-    "--device --seed",
-    "place": f"{GRAPH} {SPREAD} --cluster -o --output --train --measure --feed --fetch --dim --training",
-    "compare": f"{SESSION} --rtol --atol --feed --fetch --dim --training",
+    "--device --seed --quantize",
+    "place": f"{GRAPH} {SPREAD} --cluster -o --output --train --measure --all --feed --fetch --dim --training",
+    "compare": f"{SESSION} --rtol --atol --outputs-only --feed --fetch --dim --training",
+    "diff": "--format --check --root --dim",
     "convert": f"{GRAPH} -o --output --trainable --fetch --dim --restore --restore-skip",
     "bench": f"{SESSION} {SPREAD} --train --seconds --tune --profile --baseline --tolerance --feed --fetch "
     "--dim --training --quantize",
-    "show": f"{GRAPH} -o --output --logdir --fetch --dim --emit --train --device --target --threads --feed",
+    "show": f"{GRAPH} -o --output --logdir --profile --fetch --dim --emit --train --device --target --threads --feed",
     "compile": f"{GRAPH} -o --output --main --input --target --threads --feed --fetch --dim --restore --restore-skip "
     "--training --seed --no-optimize --quantize",
     "cache": "--clear",
@@ -62,6 +64,7 @@ KEYS = {
     "place g.yaml --devices numpy,numpy:1": "placement.y transfers.tensor transfers.from transfers.to transfers.bytes "
     "predicted_ms peak_bytes.numpy reasons.y",
     "compare g.yaml g.yaml": "ok node difference",
+    "diff g.yaml g.yaml": "same changes renamed ops totals.parameters totals.flops totals.peak_bytes dimensions",
     "convert g.yaml -o g.json": "output",
     "bench g.yaml --device numpy --seconds 0": "results.device results.median_ms results.min_ms results.p90_ms "
     "results.first_ms results.kernels results.host_ops results.peak_bytes results.gflops results.steps",

@@ -7,9 +7,12 @@ import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
+import onnx
 import pytest
 
 from support import SAMPLES
+from support.onnx_models import model_of
 
 HOSTILE = "</script><b>"
 GRAPH = f"""
@@ -148,3 +151,35 @@ def test_a_dash_is_standard_output(tfl):
     assert tfl("show", "g.yaml", "-o", "-", graph="nodes: {a: 1}").out.startswith("digraph")
     assert "traceEvents" in tfl("run", "g.yaml", "--trace", "-", "-o", "a.npy").json
     assert not Path("-").exists()
+
+
+def _layered_model():
+    layer = """"/net/{0}/s" = Shape("{1}") "/net/{0}/r" = Reshape("{1}", "/net/{0}/s")
+        "/net/{0}/m" = MatMul("/net/{0}/r", w{0})
+        "/net/{0}/a" = Relu("/net/{0}/m") "/net/{0}/b" = Sin("/net/{0}/a") "/net/{0}/out" = Add("/net/{0}/b", "{1}")"""
+    layers = " ".join(layer.format(i, f"/net/{i - 1}/out" if i else "x") for i in range(30))
+    weights = {f"w{i}": np.full((256, 256), i / 9999, np.float32) for i in range(30)}
+    onnx.save(model_of(f'(float[n, 256] x) => (float[] y) {{ {layers} y = Neg("/net/29/out") }}', **weights), "m.onnx")
+
+
+def test_an_imported_model_s_page_has_folded_layers_with_their_weights_inside(tfl):
+    program("dot")
+    _layered_model()
+    Path("p.json").write_text(tfl("bench", "m.onnx", "--device", "numpy", "--seconds", 0, "--profile", "--json").out)
+    assert tfl("show", "m.onnx", "-o", "m.html", "--profile", "p.json").code == 0
+    data = json.loads(re.search(r'json">(.*?)</script>', Path("m.html").read_text("utf-8"))[1])
+    top, _, first, *_ = data["scopes"]
+    assert [box["title"] for box in top["boxes"]] == ["x", "y", "+ 0 \u2026 29 \u00d730"]
+    assert [edge.get("shape") for edge in top["edges"]] == ["n\u00d7256", None]
+    assert [[text for _, text in box["weights"]] for box in first["boxes"][:2]] == [[], ["weight 256\u00d7256"]]
+    assert all(node["ms"] for node in data["nodes"] if node["op"] == "matmul")
+
+
+def test_reports_on_a_large_model_lead_with_what_matters_and_fit(tfl, monkeypatch):
+    _layered_model()
+    monkeypatch.setenv("COLUMNS", "60")
+    profile = tfl("bench", "m.onnx", "--device", "numpy", "--seconds", 0, "--profile").out.partition("\n\n")[2]
+    assert max(map(len, profile.splitlines())) <= 60
+    lines = tfl("place", "m.onnx", "--devices", "numpy").out.splitlines()
+    assert lines[0] == "all on numpy" and lines[5].split()[0].endswith("/m") and len(lines) < 20
+    assert "..." not in tfl("--help").out.partition("Commands:")[2]
