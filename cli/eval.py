@@ -15,7 +15,6 @@ from tfl.cli.train import overrides_of
 from tfl.engine.graph.nodes import Graph, needed_by
 from tfl.engine.graph.objective import require_train_section
 from tfl.engine.program.dtypes import Array
-from tfl.engine.runtime.openings import Opening
 from tfl.engine.runtime.run_record import compare_training, record_of
 from tfl.engine.runtime.step_program import Mode
 from tfl.engine.training.job import batch_size_for, check_data, evaluation_data, measures
@@ -57,7 +56,6 @@ def eval_command(file: str, source: str | None, batch_size: int | None, output: 
     check_data(graph, data, list(measures(graph).values()), batch_size, mode)
     session.step = checkpoint.state.get("step", 0) if checkpoint else 0
     session.expected_steps = math.ceil(len(data) / batch_size)
-    session.opening = Opening.ALL if data.is_ragged else session.opening
     examples, figures, tables = evaluate(session, data, batch_size, shared_out(mode, data.columns, replicas))
     matrices = {
         name: (counts, _class_names(graph, name, len(counts)))

@@ -34,6 +34,7 @@ class Server:
     feeds: Mapping[str, Any]  # For every request, unless it has its own.
     inputs: ModelInputs
     roots: Sequence[Path]  # Where files may lie, apart from the working directory.
+    sample_rate: int | None
 
     def serve(self) -> None:
         for line in filter(bytes.strip, sys.stdin.buffer):
@@ -65,12 +66,14 @@ class Server:
         if output is None:
             return results
         if not current_world().rank:
-            write_results(str(output), results)
+            write_results(str(output), results, self.sample_rate or 0)
         return {"output": request["output"]}
 
     def _output_path(self, name: str) -> Path:
         if Path(name).suffix.lower() not in RESULT_SUFFIXES:
             raise TflError(f"the output {name} must end in {listed(RESULT_SUFFIXES, 'or')}", code="format")
+        if name.lower().endswith(".wav") and not self.sample_rate:
+            raise TflError(f"the output {name} needs a rate", help="start with --sample-rate N", code="format")
         path = confined_path(name, Path(), self.roots)
         require_writable(path)
         return path

@@ -87,7 +87,7 @@ def run_command(
     shared = Shared(**options)
     if output and output != "-" and Path(output).suffix.lower() not in RESULT_SUFFIXES:
         raise click.BadParameter(f"it must end in {listed(RESULT_SUFFIXES, 'or')}", param_hint="-o")
-    if (Path(output or "").suffix.lower() == ".wav") != bool(sample_rate):
+    if (Path(output or "").suffix.lower() == ".wav") != bool(sample_rate) and not serve:
         raise click.UsageError("-o FILE.wav and --sample-rate N go together, since a tensor does not say its rate")
     if decode and (output or raw or serve):
         raise click.UsageError("--decode prints text, so it cannot have -o, --raw or --session")
@@ -127,7 +127,7 @@ def run_command(
         from tfl.engine.runtime.inputs import ModelInputs
 
         fetches, roots = list(shared.fetches) or graph.outputs, [graph.document.folder, *shared.roots]
-        Server(graph, runner, fetches, feeds, ModelInputs(graph), roots).serve()
+        Server(graph, runner, fetches, feeds, ModelInputs(graph), roots, sample_rate).serve()
     else:
         for name in carried:
             feed_target(graph, name, "--carry")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import declared_shape
+from tfl.engine.runtime.openings import Opening
 from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.signature import WHOLE, Share
 from tfl.engine.runtime.step_program import Mode
@@ -89,6 +91,16 @@ class Evaluation(NamedTuple):
     tables: dict[str, Array]  # The metrics that are more than one number.
 
 
+@contextlib.contextmanager
+def _opened(session: Session, sizes_vary: bool) -> Iterator[None]:
+    """Leaves sizes open, so that a last, shorter batch is not compiled for itself."""
+    before, session.opening = session.opening, Opening.ALL if sizes_vary else session.opening
+    try:
+        yield
+    finally:
+        session.opening = before
+
+
 def evaluate(
     session: Session, data: Dataset, batch_size: int, mode: Mode, stop: Callable[[], object] = bool
 ) -> Evaluation:
@@ -100,7 +112,8 @@ def evaluate(
     if whole:  # Ranks can only average their results, so each goes through all the examples.
         mode = mode._replace(replicas=None, split_dimensions=())
     for batch in made_ahead(data.epoch(batch_size, Position(), None, mode.replicas or ALONE)):
-        results = session.evaluate([*averaged.values(), *pools.refs], batch.feeds, mode, batch.share, commit=False)
+        with _opened(session, data.is_ragged or len(data) % batch_size not in (0, len(data))):
+            results = session.evaluate([*averaged.values(), *pools.refs], batch.feeds, mode, batch.share, commit=False)
         values = dict(zip(averaged, map(float, results), strict=False))
         metrics = {name: values[name] for name, _ in section.metrics if name in values}
         averages.add(_with_total({name: values[name] for name in losses}, metrics), len(batch.rows))

@@ -24,7 +24,7 @@ from tfl.graphio.data.tables import Table, is_column_number, read_table
 from tfl.graphio.data.tensors import BINARY_SUFFIXES, Array, format_suffix, looks_like_json, native, parse_tensors, pick
 from tfl.graphio.data.tokenizer import Texts
 from tfl.graphio.data.tokens import Tokens
-from tfl.graphio.data.windows import windows_of
+from tfl.graphio.data.windows import check_order, windows_of
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, suggest
 from tfl.graphio.files import confined_path, read_bytes, require_inside
 from tfl.graphio.syntax.classes import Classes
@@ -184,6 +184,8 @@ class Reader:
 
     def _from_table(self, table: Table, need: Need) -> Values:
         source = table.source
+        if source.window:
+            check_order(table)
         if source.is_tokenized:
             cells = read_columns(table, Need(as_text=True))
             if cells.shape[1] > 2:

@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
+import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.graph_pb2 import GraphDef
-from tensorboardX.record_writer import RecordWriter
 
 from tfl.graphio.data.tensors import Array
 from tfl.graphio.files import writing
 from tfl.graphio.reports.drawing.scopes import DrawnNode
+
+
+@contextlib.contextmanager
+def _hiding(package: str) -> Iterator[None]:
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(package, None)
+    try:
+        yield
+    finally:
+        if modules[package] is None:
+            del modules[package]
+
+
+with _hiding("torch"):  # tensorboardX imports it wherever it is installed, which takes two seconds.
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.proto.graph_pb2 import GraphDef
+    from tensorboardX.record_writer import RecordWriter
 
 _MOST_IMAGES = 16
 _BUCKETS = 30

@@ -171,6 +171,12 @@ def test_no_row_of_a_series_is_in_both_training_and_validation(tfl, stride):
     assert found[1:] == [[f"d{i}", f"{i}.0"] for i in range(3, 60, stride)]
 
 
+def test_a_series_that_begins_with_the_newest_row_gets_a_warning(tfl):
+    for days, warns in ((range(1, 29), False), (range(28, 0, -1), True)):
+        Path("s.csv").write_text("day,t,u\n" + "".join(f"{day}/2/2021,1,0\n" for day in days))
+        assert ("not in order of time" in tfl("validate", "g.yaml", "--train", graph=SERIES % 1).err) == warns
+
+
 WORDS = """
 nodes:
   ids: placeholder(int32, [batch, length])
