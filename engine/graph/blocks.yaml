@@ -159,7 +159,8 @@ blocks:
 
   # In training, mirrors half of the pictures of [batch, height, width, channels]: left to right, or along `axis`.
   random_flip(x, axis=2):
-    return: where(training() & (random_uniform([shape(x)[0], 1, 1, 1]) < 0.5), reverse(x, [axis]), x)
+    flipped: where(random_uniform([shape(x)[0], 1, 1, 1]) < 0.5, reverse(x, [axis]), x)
+    return: where(training(), flipped, x)
 
   # Cuts `height` by `width` pixels out of each picture: anywhere in training, and otherwise from the middle.
   random_crop(x, height, width):

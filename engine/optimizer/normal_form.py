@@ -42,6 +42,7 @@ def normalized(graph: Graph, prunes: bool, fast_math: bool, frozen: Mapping[str,
     r = Rewriter(graph, kept, [graph.require(name, "data") for name in fed], fast_math)
     with r.tracer.active():
         _hoist_initial_values(r)
+        _write_out_sizes(r)
         running = set(needed_by([*kept.values(), *map(Ref, updates)]))
         for node in r.nodes:
             node.after, node.follows = (
@@ -63,6 +64,16 @@ def normalized(graph: Graph, prunes: bool, fast_math: bool, frozen: Mapping[str,
         r.nodes = in_order([*r.roots(), *r.spared], r.edges)
     r.changes = 0
     return r
+
+
+def _write_out_sizes(r: Rewriter) -> None:
+    """In a placeholder's shape, `side * 1` must not become `side`, which would name an open dimension."""
+    for node in r.nodes:
+        if node.op.name == "placeholder" and (tensor := tensor_of(Ref(node))) and (given := node.args.get("shape")):
+            pairs = zip(given if isinstance(given, list) else [given] * tensor.rank, tensor.shape, strict=True)
+            sizes = [size if isinstance(one, Ref) and type(size) is int else one for one, size in pairs]
+            if isinstance(given, list) or given not in sizes:
+                set_args(node, node.args | {"shape": sizes})
 
 
 def _hoist_initial_values(r: Rewriter) -> None:

@@ -107,11 +107,10 @@ class Prediction:
         chosen = list(range(table.width)) if ALL_COLUMNS in self.keep else table.select(self.keep)
         last = max(source.offset + (source.window or 1) for source in sources) - 1
         rows = last + np.arange(count) * (sources[0].stride or sources[0].window or 1)
-        distinct, codes = table.texts(chosen)
         names = [table.column_name(column) for column in chosen]
         if len(set(names)) < len(set(chosen)):
             raise TflError(f"{grid.name} has two columns of one name", help="rename one, or keep others", code="data")
-        cells = np.array(distinct, object)[codes[rows]]
+        cells = table.data_rows(grid.cells(chosen))[rows]
         return {name: cells[:, i] for i, name in enumerate(names)}
 
     def _batch_size(self, data: Dataset) -> int:

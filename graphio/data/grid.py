@@ -262,6 +262,12 @@ class Grid:
             text = f"if(trim(cell) IN ({', '.join(map(sql_text, gaps))}), NULL, {text})"
         return f"coalesce(try_cast({text} AS DOUBLE), 'nan'::DOUBLE)"
 
+    def cells(self, columns: Sequence[int]) -> NDArray[np.object_]:
+        """[rows, columns], for cells that are mostly different."""
+        return _fetch(f"SELECT coalesce(replace(cell, chr(0), ''), '') FROM {self._cells(columns)}")[0].reshape(
+            -1, len(columns)
+        )
+
     def texts(self, columns: Sequence[int]) -> Texts:
         """Its codes are [rows, columns]."""
         distinct, codes = _texts(self._cells(columns))

@@ -13,9 +13,11 @@ from support import placeholders, run
 RGB = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
 CLASSIFIER = """
 nodes:
-  x: placeholder(float32, [batch, 2, 2, 1])
+  side: 2
+  x: placeholder(float32, [batch, side * 1, side * 1, 1])
   y: placeholder(int32, [batch])
-  logits: dense(flatten(x) / 100 - 1, class_count(y))
+  varied: random_brightness(random_crop(random_shift(random_flip(x), 1, EDGE), 2, 2), 0.01)
+  logits: dense(flatten(varied) / 100 - 1, class_count(y))
   answer: class_name(argmax(logits), y)
   loss: reduce_mean(sparse_softmax_cross_entropy_with_logits(y, logits))
   accuracy: accuracy(y, logits)
@@ -111,7 +113,10 @@ def test_from_a_folder_or_a_table_of_paths_to_named_answers(tfl, data):
     trained = tfl("train", "g.yaml", "--json", graph=CLASSIFIER % data)
     assert trained.json["metrics"]["accuracy"] == 1 and ("passed over 1 file" in trained.err) == ("labels" in data)
     flags = ["--restore", "runs/g"]
-    assert tfl("predict", "g.yaml", "new", *flags).out == "path,answer\nnew/=z.png,light\n"
+    tfl("optimize", "g.yaml", "--freeze", "runs/g", "-o", "f.yaml")
+    tfl("convert", "g.yaml", *flags, "-o", "m.onnx")
+    for model in (["g.yaml", *flags], ["f.yaml"], ["m.onnx"]):
+        assert tfl("predict", *model, "new").out == "path,answer\nnew/=z.png,light\n"
     assert tfl("predict", "g.yaml", "{file: t.csv, folder: d}", *flags).out.endswith("light/c.png,light\n")
     assert tfl("run", "g.yaml", "--feed", "x=@new", "--batch-size", 1, "--json", *flags).json == {"answer": ["light"]}
     assert tfl("eval", "g.yaml", "d" if "labels" in data else "t.csv", "--json", *flags).json["accuracy"] == 1
