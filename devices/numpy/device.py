@@ -20,7 +20,7 @@ from tfl.engine.program import cost
 from tfl.engine.program.calls import HOST, callee_of
 from tfl.engine.program.convolution import CONVOLUTIONS, expand_convolution
 from tfl.engine.program.dtypes import FLOAT32, FLOAT64, INT32, Array
-from tfl.engine.program.ir import Instr, Program, Tensor, all_instrs, bodies, rewritten
+from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, ancestors, bodies, rewritten
 from tfl.engine.program.reference import Kernel, dot_kernel, kernel_for
 from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Stored, Timing, to_host
 
@@ -102,10 +102,9 @@ class Interpreter(Executable):
             for slot in dead:
                 values[slot] = None
             if timings is not None:
-                nodes = (instr.origin.name,) if instr.origin else ()
-                timings.append(
-                    Timing(instr.prim, self.device, nodes, start, time.perf_counter(), cost.instr_flops(instr))
-                )
+                end, origin = time.perf_counter(), _origin_of(instr)
+                nodes = (origin.name,) if origin else ()
+                timings.append(Timing(instr.prim, self.device, nodes, start, end, cost.instr_flops(instr)))
         return [values[slot] for slot in self.outputs]
 
 
@@ -116,6 +115,11 @@ def _integer_matmul(a: Array, b: Array) -> Array:
         return np.asarray(np.matmul(a, b))
     dtype = FLOAT32 if largest <= 2**24 else FLOAT64
     return np.asarray(np.matmul(a.astype(dtype), b.astype(dtype)), INT32)
+
+
+def _origin_of(instr: Instr) -> Origin | None:
+    """What gathers the checks of several nodes belongs to none, and is counted for the last of them."""
+    return instr.origin or next((x.origin for x in reversed(ancestors(instr.outputs)) if x.origin), None)
 
 
 def _is_large_linear_algebra(instr: Instr) -> bool:

@@ -66,6 +66,7 @@ def test_bench_times_each_device_on_made_up_inputs(tfl):
     for result in results:
         assert result["host_ops"] == 0 and result["min_ms"] <= result["median_ms"] <= result["p90_ms"]
         assert min(result[key] for key in ("first_ms", "kernels", "peak_bytes", "gflops")) > 0
+        assert all(kernel["nodes"] for kernel in result["profile"])
         assert any("edges" in kernel["nodes"] and f"{DIGITS}:8" in kernel["lines"] for kernel in result["profile"])
     assert results[1]["kernels"] < results[0]["kernels"] / 4
 

@@ -1,13 +1,19 @@
 """ONNX's own node tests. Each passes, or is refused by name."""
 
+import copy
+import dataclasses
 import random
 import re
+from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
-from support import COMPILED, DEVICES, ROOT
+from support import COMPILED, DEVICES, ROOT, machine
 from support.onnx_cases import check_case, node_cases
+from tfl.engine.optimizer.onnx.passes import optimize_model
+from tfl.engine.optimizer.passes import PASSES
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.onnx.functions import all_nodes, has_body
 from tfl.graphio.importers.onnx.ops import RULES
@@ -77,3 +83,23 @@ def test_the_guide_lists_what_is_covered():
     newest = int(re.search(r"as of opset (\d+)", (ROOT / "docs/importing.md").read_text("utf-8"))[1])
     unlisted = others - listed["Through their definitions"] - listed["Refused"]
     assert {name for name in unlisted if schemas[name].since_version <= newest} == set()
+
+
+def _optimized(case):
+    """With every input but the first as a constant, so that there is something to fold."""
+    (inputs, expected), *_ = case.data_sets
+    model = copy.deepcopy(case.model)
+    for value, given in zip(model.graph.input[1:], inputs[1:], strict=True):
+        tensor = given if isinstance(given, onnx.TensorProto) else onnx.numpy_helper.from_array(np.asarray(given))
+        model.graph.initializer.append(tensor)
+        model.graph.initializer[-1].name = value.name
+    del model.graph.input[1:]
+    model, _ = optimize_model(model, Path("model.onnx"), list(PASSES), (), machine("numpy"))
+    onnx.checker.check_model(model)
+    return dataclasses.replace(case, model=model, data_sets=[(inputs[:1], expected)])
+
+
+@pytest.mark.parametrize("stride", [60, pytest.param(1, marks=pytest.mark.slow)])
+def test_optimizing_keeps_their_values(stride):
+    passed = _passing(list(node_cases().values())[::stride], "numpy")
+    assert len(_passing(map(_optimized, passed), "numpy")) == len(passed)
