@@ -85,3 +85,12 @@ def configure_pocl() -> None:
         os.environ.setdefault("POCL_AFFINITY", "1")
     else:
         os.environ["POCL_MAX_PTHREAD_COUNT"] = str(min(thread_count(), usable_cores()))
+
+
+@functools.cache
+def second_cache_bytes() -> int | None:
+    """Of one core, where Linux says."""
+    try:
+        return 1024 * int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K"))
+    except (OSError, ValueError):
+        return None

@@ -22,6 +22,7 @@ class Target(NamedTuple):
     has_double: bool
     in_process: bool  # Kernels run on this process's threads and see its memory, so starting one costs little.
     language: Literal["opencl", "c"] = "opencl"
+    cache_bytes: int = 2**19  # Of a core's second cache. OpenCL does not report it, and few processors have less.
 
     @property
     def runs_in_process(self) -> bool:

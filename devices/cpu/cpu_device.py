@@ -6,7 +6,7 @@ from tfl.devices.compiler.compiled import Compiled
 from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.kernel_device import KernelDevice, cpu_rates
 from tfl.devices.compiler.support import supports
-from tfl.devices.cores import host_memory_bytes
+from tfl.devices.cores import host_memory_bytes, second_cache_bytes
 from tfl.devices.cpu.host_memory import HostArray
 from tfl.devices.cpu.native_step import NativeStep
 from tfl.devices.cpu.threads import threads_of
@@ -20,7 +20,8 @@ from tfl.engine.runtime.device import Resident
 class CpuDevice(KernelDevice):
     def __init__(self, name: str, toolchain: Toolchain, threads: int) -> None:
         self.toolchain, unit = toolchain, best_unit(toolchain)
-        super().__init__(name, c_target(unit, threads), toolchain.identity)
+        target = c_target(unit, threads)
+        super().__init__(name, target._replace(cache_bytes=second_cache_bytes() or target.cache_bytes), toolchain.identity)
         self.description = f"C kernels ({toolchain.description}, vectors: {unit})"
         self.memory_bytes = self.largest_tensor_bytes = host_memory_bytes()
         self.rates = cpu_rates(self.target)

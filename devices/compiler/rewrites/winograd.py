@@ -73,7 +73,8 @@ def _transposed(matrix: Matrix) -> Matrix:
 
 def _choice(filters: Shape, results: Shape, groups: int, is_steady: bool, lanes: int) -> _Algorithm | None:
     taps, _, channels, outputs = filters
-    if min(channels, outputs // groups) < lanes:  # Such products would be too thin to run at full speed.
+    # Thin products, and channels that end in the middle of a vector, run too far below the estimate.
+    if any(count < lanes or count % ceil_div(lanes, 2) for count in (channels, outputs // groups)):
         return None
     batch = 1 if is_open(results[0]) else results[0]
     products = channels * groups * ceil_div(outputs // groups, lanes)

@@ -18,8 +18,8 @@ from tfl.engine.program.open_sizes import (
     typical,
 )
 
-_L1_SHARE = 16 * 1024  # Bytes that a block may take of each cache. OpenCL does not report their sizes.
-_L2_SHARE = 256 * 1024
+_L1_SHARE = 16 * 1024  # Bytes that a block may take of the first cache, which is 32 KiB or more everywhere.
+_USUAL_BLOCK = 256 * 1024
 _NEAR = 128  # Rows at most this many bytes apart stream as well as packed ones.
 _MOST_SHARED_BYTES = 8 * 2**20  # Of a packed copy that has to be made in every step.
 
@@ -92,7 +92,9 @@ def _blocked(
     must_pack = stride_of(c.b, c.columns[-1]) != 1 or not surely_at_most(lanes, c.columns[-1].size)
     pack_b = must_pack or (not streams and (all_tiles > 2 or b_is_fixed))
     pack_a = stride_of(c.a, c.inner[-1]) * size > _NEAR and _has_rows_in_vectors(c, lanes, height) and all_panels > 1
-    budget = int(min(_L2_SHARE * cache, _L2_SHARE * 2 if target.runs_in_process else target.local_bytes // 3))
+    # A block of `b` shares the second cache with the next one, with `a` and with the sums. A small cache must give half.
+    share = min(target.cache_bytes // 2, max(target.cache_bytes // 4, _USUAL_BLOCK))
+    budget = int(share * cache if target.runs_in_process else min(share * cache, target.local_bytes // 3))
 
     if c.k <= (256 if pack_a else 1024) and c.k * panel_bytes * min(all_panels, 4) <= budget:
         depth = c.k
@@ -150,7 +152,7 @@ def _blocked(
         pack_b,
         shared,
         b_is_far=b_is_fixed and (shared or not pack_b) and all_tiles > 1 and b_bytes >= 4 * _L1_SHARE,
-        results_are_far=c.matrices * c.m * c.n * size >= _L2_SHARE,
+        results_are_far=c.matrices * c.m * c.n * size >= _USUAL_BLOCK,
     )
 
 
