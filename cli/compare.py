@@ -22,6 +22,7 @@ from tfl.graphio.diagnostics import Diagnostic
 
 def in_one_process(session: Session) -> Session:
     session.device_of = on_this_worker
+    session.graph.makes_up_classes = True
     return session
 
 

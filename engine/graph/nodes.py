@@ -201,6 +201,7 @@ class Graph:
     unused: list[str] = field(default_factory=list)  # Top-level nodes that no other node uses.
     structural: set[Node] = field(default_factory=set)  # Their values decided what was built.
     settings: list[dict[str, Value]] = field(default_factory=list)  # The optimizer's, for each training phase.
+    makes_up_classes: bool = False  # On made-up inputs, made-up classes stand in for those that training would find.
 
     def find(self, name: str) -> Ref | None:
         if name in self.names:

@@ -40,7 +40,7 @@ class Tracer:
             lambda file, keys: graph.load.setting(self._node(), file, keys),
             **step,
         )
-        self.step.class_lists = lambda placeholder: graph.document.classes.get(placeholder, {})
+        self.step.classes, self.step.makes_up_classes = graph.document.classes, graph.makes_up_classes
         self.nodes, self.structural = graph.nodes, graph.structural
         self.traces = 0
         self.values: MutableMapping[Node, Any] = {}

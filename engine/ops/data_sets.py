@@ -15,6 +15,7 @@ from tfl.engine.program.ir import Tensor, constant, emit
 from tfl.graphio.syntax.classes import COLUMN_NAMES
 
 FAMILY = "Data sets"
+_MADE_UP_CLASSES = list("abcdefgh")  # As many as a made-up dimension has elements.
 
 
 @op
@@ -41,9 +42,11 @@ def learnt(ref: Variable, value: Tensor) -> Tensor:
 
 def _class_lists(label: Tensor, column: int | None) -> list[list[str]]:
     """Empty until training has read the data."""
-    lists = current_step().class_lists(_name(label))
+    lists = current_step().classes.get(_name(label), {})
     found = [names for key, names in lists.items() if key != COLUMN_NAMES and column in (None, int(key))]
     if not found and current_step().training is not None:
+        if current_step().makes_up_classes:
+            return [_MADE_UP_CLASSES]
         help = f"--restore the run that was trained on it, or list them under classes: {_name(label)}:"
         raise OpError(f"finds no class list for {_name(label)}", help=help, code="classes")
     return found

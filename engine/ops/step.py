@@ -52,7 +52,8 @@ def merge_writes(a: Writes, b: Writes) -> Writes:
 class Step:
     load: Callable[[str, str | None], Array]
     setting: Callable[[str, Sequence[str]], Array | None]
-    class_lists: Callable[[str], Mapping[str, list[str]]] = lambda placeholder: {}
+    classes: Mapping[str, Mapping[str, list[str]]] = field(default_factory=dict)  # By placeholder and column.
+    makes_up_classes: bool = False
     training: bool | None = None  # None while a graph is checked for either use.
     frozen: Callable[[str], bool] = lambda name: False
     sizes: dict[str, int] = field(default_factory=dict)

@@ -92,7 +92,7 @@ def generate_inputs(
     graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], dims: Mapping[str, int], mode: Mode, seed: int
 ) -> dict[Ref, Array]:
     """`feeds`, and seeded values for the other placeholders that `fetches` need."""
-    blanks = blank_inputs(graph, fetches, feeds, dims)
+    blanks, graph.makes_up_classes = blank_inputs(graph, fetches, feeds, dims), True
     bounds: dict[Ref, int] = {}
     if any(blank.dtype.kind in "iu" for blank in blanks.values()):
         # An update adds no indices to those of its loss, and is most of the work of lowering.

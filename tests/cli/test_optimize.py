@@ -23,7 +23,9 @@ INPUTS = {
     "i": "placeholder(int32, [3])",
 }
 SMALL_SAMPLES = [
-    path for path in sorted(SAMPLES.glob("[!_]*.yaml")) if path.stem not in ("alexnet", "overfeat", "googlenet", "gpt2")
+    path
+    for path in sorted(SAMPLES.glob("[!_]*.yaml"))
+    if path.stem not in ("alexnet", "overfeat", "googlenet", "gpt2", "pictures")
 ]
 
 
@@ -221,12 +223,16 @@ def assert_stable(tfl, first):
     assert report["nodes_before"] == report["nodes_after"]
 
 
+SMALLER = {"sentences": ["words=50", "width=24", "depth=1"]}
+
+
 @pytest.mark.parametrize("out", ["o.yaml", "o.json"])
 @pytest.mark.parametrize("sample", SMALL_SAMPLES, ids=lambda path: path.stem)
 def test_every_sample(tfl, sample, out):
     dims = ["--dim", "batch=2"] * ("batch" in sample.read_text()) + ["--set", "length=3"] * (
         "length: 300" in sample.read_text()
     )
+    dims += [word for size in SMALLER.get(sample.stem, ()) for word in ("--set", size)]
     outcome = tfl("optimize", sample, "-o", out, "--verify", "--device", "numpy", *dims)
     assert outcome.code == 0, outcome.err
     assert_stable(tfl, out)
@@ -234,7 +240,7 @@ def test_every_sample(tfl, sample, out):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["alexnet", "overfeat", "googlenet"])
+@pytest.mark.parametrize("name", ["alexnet", "overfeat", "googlenet", "pictures"])
 def test_the_large_samples(tfl, name):
     assert (
         tfl(
