@@ -41,11 +41,8 @@ def infer_outputs(
         for name, x in given.items()
         if x.known is not None and kind_of(x.known.dtype) in "fiub" and x.known.size <= _MOST_KNOWN
     }
-    imports = [helper.make_opsetid(*item) for item in opsets.items()]
-    try:
-        found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=imports)
-    except _ONNX_ERRORS as error:
-        raise Damaged(str(error).partition("\n")[0]) from None
+    shapeless = {name: type_proto(x.dtype, None) for name, x in given.items()}
+    found = _inferred(schema, node, opsets, [(types, data), (types, {}), (shapeless, {})])
     outputs, source = [], Source(node.op_type, inputs, attributes)
     for name in node.output:
         dtype, shape = read_type(found[name]) if name in found and found[name].WhichOneof("value") else ("", None)
@@ -54,6 +51,20 @@ def infer_outputs(
         known = _fold(node.op_type, inputs, attributes, dtype) if dtype in ("int64", "int32", "bool") else None
         outputs.append(Value("", dtype, shape if known is None else known.shape, known, source=source))
     return outputs
+
+
+def _inferred(
+    schema: onnx.defs.OpSchema, node: onnx.NodeProto, opsets: Mapping[str, int], attempts: Sequence[tuple[Any, Any]]
+) -> dict[str, onnx.TypeProto]:
+    """Runtimes take forms that ONNX's inference does not, so it is told less and less: the types and constants of each
+    attempt. If shapes really do not fit, tfl's own checks say so."""
+    imports, errors = [helper.make_opsetid(*item) for item in opsets.items()], []
+    for types, data in attempts:
+        try:
+            return onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=imports)
+        except _ONNX_ERRORS as error:
+            errors.append(str(error).partition("\n")[0])
+    raise Damaged(errors[0])
 
 
 def _attempt(function: Callable[..., Any], inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
