@@ -21,7 +21,9 @@ class CpuDevice(KernelDevice):
     def __init__(self, name: str, toolchain: Toolchain, threads: int) -> None:
         self.toolchain, unit = toolchain, best_unit(toolchain)
         target = c_target(unit, threads)
-        super().__init__(name, target._replace(cache_bytes=second_cache_bytes() or target.cache_bytes), toolchain.identity)
+        super().__init__(
+            name, target._replace(cache_bytes=second_cache_bytes() or target.cache_bytes), toolchain.identity
+        )
         self.description = f"C kernels ({toolchain.description}, vectors: {unit})"
         self.memory_bytes = self.largest_tensor_bytes = host_memory_bytes()
         self.rates = cpu_rates(self.target)

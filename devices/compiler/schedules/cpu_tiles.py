@@ -92,7 +92,7 @@ def _blocked(
     must_pack = stride_of(c.b, c.columns[-1]) != 1 or not surely_at_most(lanes, c.columns[-1].size)
     pack_b = must_pack or (not streams and (all_tiles > 2 or b_is_fixed))
     pack_a = stride_of(c.a, c.inner[-1]) * size > _NEAR and _has_rows_in_vectors(c, lanes, height) and all_panels > 1
-    # A block of `b` shares the second cache with the next one, with `a` and with the sums. A small cache must give half.
+    # A block of `b` shares the second cache with the next one, `a` and the sums. A small cache must give half.
     share = min(target.cache_bytes // 2, max(target.cache_bytes // 4, _USUAL_BLOCK))
     budget = int(share * cache if target.runs_in_process else min(share * cache, target.local_bytes // 3))
 
