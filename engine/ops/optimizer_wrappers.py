@@ -40,6 +40,8 @@ def apply_wrapped(
     if every == 1 and not wrapping.use_ema:
         apply_gradients(name, settings, gradients)
         return
+    # The sum of several batches' gradients no longer tells which rows they looked up.
+    require(every == 1 or not settings.get("lazy"), "cannot be lazy with gradient_accumulation_steps")
     counter = step.slot(f"{step.node.name}/batches", cast(literal(0), INT64))
     done = step.read(counter)
     if every == 1:

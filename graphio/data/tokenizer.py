@@ -42,7 +42,7 @@ class _Published:
         try:
             import tokenizers
         except ImportError:
-            help = "install it with pip install 'tfl-graph[text]'"
+            help = 'install the extra, in the folder of tfl\'s source: pip install ".[text]"'
             raise TflError(f"reading {name} needs the tokenizers package", help=help, code="extra") from None
         try:
             self.inner = inner = tokenizers.Tokenizer.from_str(definition)

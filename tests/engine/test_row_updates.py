@@ -91,3 +91,8 @@ def test_lazy_adam_leaves_the_other_rows_and_their_moments_alone():
     values, patched = _trained("optimizer=adam, lazy=true")
     assert len(patched) == 3
     assert_close(values["table"], table.astype(np.float32))
+
+
+def test_lazy_adam_is_refused_where_it_would_move_every_row():
+    with pytest.raises(TflError, match="cannot be lazy with gradient_accumulation_steps"):
+        _trained("optimizer=adam, lazy=true, gradient_accumulation_steps=2")
