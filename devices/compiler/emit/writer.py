@@ -17,6 +17,7 @@ from tfl.devices.compiler.loops.nests import Store
 from tfl.devices.compiler.target import Kernel, Target
 from tfl.engine.program.dtypes import BOOL, DType
 from tfl.engine.program.open_sizes import (
+    divides,
     is_open,
     same,
     surely_at_most,
@@ -275,7 +276,11 @@ class Writer:
         pointer, position = self.pointer(region), self._first_lane(index)
         if lanes == 1:
             return f"{pointer}[{position}]"
-        return f"*({self.space(region)}loose_{f.storage_type(region.dtype, lanes)} *)({pointer} + {position})"
+        # A GPU takes a vector apart unless it is known to be aligned. There each region begins a buffer of its own.
+        others = [scale for atom, scale in index.terms.items() if atom is not self.lane]
+        is_aligned = self.target.is_gpu and all(divides(lanes, part) for part in (index.constant, *others))
+        c_type = ("" if is_aligned else "loose_") + f.storage_type(region.dtype, lanes)
+        return f"*({self.space(region)}{c_type} *)({pointer} + {position})"
 
     def transposed(self, rows: Sequence[str], dtype: DType) -> Sequence[str]:
         """Turns a square of as many vectors as each has lanes."""

@@ -14,8 +14,9 @@ from tfl.engine.runtime.device import Lifetimes
 
 
 def rewrite_for_schedules(program: Program, lifetimes: Lifetimes, target: Target) -> Program:
+    if not lifetimes.as_written:
+        program = fuse_attention(program, target)
     if not lifetimes.as_written and not target.is_gpu:
-        program = fuse_attention(program)
         steady = {program.inputs[i] for i in lifetimes.steady}
         program = rewritten_throughout(program, lambda instr, inputs: with_winograd(instr, inputs, steady, target))
     program = rewritten_throughout(program, expand_convolution)

@@ -14,8 +14,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tfl.devices.compiler.loops.attention_nests import DEPTH, SHORTEST_DEPTH
+from tfl.devices.compiler.loops.attention_nests import DEPTH, FEW_QUERIES, SHORTEST_DEPTH
 from tfl.devices.compiler.loops.index import is_long
+from tfl.devices.compiler.target import Target
 from tfl.engine.program import primitives as p
 from tfl.engine.program.attributes import Labels
 from tfl.engine.program.dims import Shape
@@ -27,6 +28,7 @@ from tfl.engine.program.open_sizes import divides, is_open, same, typical
 _LEAST_KEYS = 32  # Fewer scores than this lie in a cache anyway.
 _MOST_STEPS = 48  # Elementwise ones on the grid, forward and backward, which bounds the kernel's size.
 _MOST_DEPTH = 512  # Bounds the kernel's scratch memory.
+_MOST_GPU_DEPTH, _LEAST_GPU_GROUP = 128, 64
 
 
 _Users = Mapping[Tensor, list[Instr]]
@@ -59,12 +61,13 @@ class _Softmax(NamedTuple):
     result: Tensor
 
 
-def fuse_attention(program: Program) -> Program:
+def fuse_attention(program: Program, target: Target) -> Program:
     candidates = list(filter(None, map(_softmax, program.instrs)))
     users = users_in(program) if candidates else {}
     replacements: dict[Tensor, Tensor] = {}
     for softmax in candidates:
-        if (forward := _forward(softmax, users)) and (dot := forward.mixing.result.tensor.producer):
+        forward = _forward(softmax, users)
+        if forward and _suits(forward, target) and (dot := forward.mixing.result.tensor.producer):
             with on_behalf_of(dot.origin):
                 found = _fused(forward, users, program.outputs)
             replacements |= found if replacements.keys().isdisjoint(found) else {}
@@ -233,6 +236,15 @@ def _forward(softmax: _Softmax, users: _Users) -> _Forward | None:
     mixes_keys = len(queries.labels) == len(grid) and len(grid) - 1 in mixing.operand.labels and found.fits(mixing)
     is_softmax = _behind(_without_nan(weight) or weight, "reshape", "cast") is softmax.result
     return found if mixes_keys and is_softmax and len(grid) - 1 not in queries.labels else None
+
+
+def _suits(f: _Forward, target: Target) -> bool:
+    """A GPU's kernel keeps its results in registers. With few queries it would be mostly idle, and the scores are few."""
+    if not target.is_gpu:
+        return True
+    depths = [side.squeezed.shape[side.labels.index(DEPTH)] for side in (f.queries, f.mixing.operand)]
+    queries = max((typical(f.grid[axis]) for axis in f.rows), default=1)
+    return max(depths) <= _MOST_GPU_DEPTH and queries >= FEW_QUERIES and target.group_size >= _LEAST_GPU_GROUP
 
 
 def _fused(f: _Forward, users: _Users, outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Cuts long concatenations, reductions and products into parts."""
+"""Cuts long concatenations, reductions, products and running sums into parts."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from tfl.devices.compiler.loops.index import is_long
 from tfl.devices.compiler.loops.storage import behind_views, is_padded_input
 from tfl.devices.compiler.target import Target
 from tfl.engine.program import primitives as p
-from tfl.engine.program.elementwise import elementwise
+from tfl.engine.program.dims import ceil_div
+from tfl.engine.program.dtypes import reduction_identity
+from tfl.engine.program.elementwise import elementwise, select
 from tfl.engine.program.ir import Instr, Tensor, copy_instr
 from tfl.engine.program.open_sizes import (
     is_open,
@@ -23,6 +25,9 @@ _LONGEST_SUM = 4096  # Terms that one float32 total takes before its rounding er
 _ENOUGH_RESULTS = {False: 256, True: 8192}  # To share out without cutting a reduction, on a CPU and on a GPU.
 _GPU_RESULTS = 64 * 64 * 128  # A tile for each of 128 compute units.
 _MOST_SHARERS = 64
+_SHORTEST_PART = 256  # Terms. Fewer would not repay storing their sum.
+_SPAN = 1024  # Of a running sum, which a GPU's work-group does in one round.
+_FEW_BINS = 64
 
 
 def cut_into_parts(instr: Instr, inputs: list[Tensor], target: Target) -> Sequence[Tensor]:
@@ -32,6 +37,10 @@ def cut_into_parts(instr: Instr, inputs: list[Tensor], target: Target) -> Sequen
         return [_reduce_in_parts(inputs[0], instr.attrs["kind"], instr.attrs["axes"], target)]
     if instr.prim == "dot" and instr.output.size:
         return [_dot_in_parts(inputs[0], inputs[1], instr, target)]
+    if instr.prim == "cumsum" and instr.output.size and target.is_gpu:
+        return [_cumsum_in_parts(inputs[0], instr.attrs["axis"])]
+    if instr.prim == "scatter" and target.is_gpu and _is_histogram(instr):
+        return [_scatter_as_reduction(inputs[0], inputs[1], instr, target)]
     return copy_instr(instr, inputs)
 
 
@@ -61,6 +70,8 @@ def _reduce_in_parts(x: Tensor, kind: str, axes: Sequence[int], target: Target) 
         )
     if terms < 2 * longest:
         return p.reduce(x, kind, axes)
+    if target.is_gpu and not along_memory:  # Once it takes two launches, the first should fill the device.
+        longest = max(_SHORTEST_PART, min(longest, terms * results // _ENOUGH_RESULTS[True]))
     # The parts are the first few axes, and some of the next.
     cut = next(i for i in range(len(axes)) if math.prod(x.shape[axis] for axis in axes[i + 1 :]) <= longest)
     axis, later = axes[cut], [other + 1 for other in axes[cut + 1 :]]
@@ -104,7 +115,7 @@ def _dot_in_parts(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Tensor:
     inner = [(label, size) for label, size in inner if not is_open(size)]
     # On a CPU, four parts cost little, and more only if each is long. A GPU wants enough results to fill it.
     enough = _GPU_RESULTS // results if target.is_gpu else min(max(4, terms // _LONGEST_SUM // 4), _MOST_SHARERS)
-    wanted = min(terms // 256, enough)
+    wanted = min(terms // _SHORTEST_PART, enough)
     worthwhile = wanted > 1 and (target.is_gpu or (terms >= 1024 and results <= min(32 * terms, 40 * 1024)))
     count = _divisor_near(inner[0][1], min(wanted, inner[0][1])) if worthwhile and inner else None
     if count is None:
@@ -135,3 +146,31 @@ def _dot_as_reduction(a: Tensor, b: Tensor, instr: Instr, target: Target) -> Ten
     return _reduce_in_parts(
         aligned(a, left) * aligned(b, right), "add", [order.index(label) for label in inner], target
     )
+
+
+def _cumsum_in_parts(x: Tensor, axis: int) -> Tensor:
+    """Each span is summed by itself, and then gets the total of the spans before it."""
+    length = x.shape[axis]
+    if is_open(length) or length < 8 * _SPAN or typical(x.size) // length >= _ENOUGH_RESULTS[False]:
+        return p.cumsum(x, axis)
+    count = ceil_div(length, _SPAN)
+    spans = p.reshape(p.pad_axis(x, axis, 0, count * _SPAN - length), p.with_size(x.shape, axis, count, _SPAN))
+    own = p.cumsum(spans, axis + 1)
+    totals = p.slice_axis(p.slice_axis(own, axis + 1, _SPAN - 1, 1), axis, 0, count - 1)
+    whole = own + p.pad_axis(_cumsum_in_parts(totals, axis), axis, 1, 0)
+    return p.slice_axis(p.reshape(whole, p.with_size(x.shape, axis, count * _SPAN)), axis, 0, length)
+
+
+def _is_histogram(scatter: Instr) -> bool:
+    """Many updates of few rows would wait for one another."""
+    rows, updates = scatter.output.shape[0], scatter.inputs[1].size
+    return not is_open(rows) and 0 < rows <= _FEW_BINS and typical(updates) >= _LONGEST_SUM and scatter.output.size != 0
+
+
+def _scatter_as_reduction(updates: Tensor, indices: Tensor, instr: Instr, target: Target) -> Tensor:
+    """Each row goes through all the updates, and passes over those of other rows."""
+    rows, kind, width = instr.output.shape[0], instr.attrs["kind"], math.prod(instr.output.shape[1:])
+    is_own = elementwise("equal", p.reshape(indices, (1, indices.size, 1)), p.positions((rows, 1, 1), 0, indices.dtype))
+    neutral = p.full((), reduction_identity(kind, updates.dtype), updates.dtype)
+    terms = select(is_own, p.reshape(updates, (1, indices.size, width)), neutral)
+    return p.reshape(_reduce_in_parts(terms, kind, [1], target), instr.output.shape)

@@ -1,4 +1,4 @@
-"""Writes the reductions of a kernel: in order, along vectors, or shared by a work-group."""
+"""Writes the reductions of a kernel: in order, or along vectors."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tfl.devices.compiler.emit import operations as f
 from tfl.devices.compiler.emit.writer import Writer
 from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr
-from tfl.devices.compiler.loops.index import ZERO, Index, Var, extent, spread
+from tfl.devices.compiler.loops.index import Index, Var, extent
 from tfl.devices.compiler.target import Target
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import BOOL, reduction_identity
@@ -51,7 +51,7 @@ def doubled(lanes: int, var: Var, target: Target) -> int:
     return 2 * lanes if target.splits_vectors and lanes < 16 and divides(2 * lanes, var.size) else lanes
 
 
-def _batches(w: Writer, exprs: Sequence[Expr]) -> Iterator[list[Expr]]:
+def batches(w: Writer, exprs: Sequence[Expr]) -> Iterator[list[Expr]]:
     """Groups of reductions that can share a loop, each after those that it uses."""
     while waiting := [expr for expr in reductions_in(exprs) if expr not in w.known]:
         free = [expr for expr in waiting if all(inner in w.known for inner in reductions_in(expr.args))]
@@ -62,24 +62,24 @@ def _identity(reduction: Expr) -> Expr:
     return x.scalar(reduction_identity(reduction.data[0], reduction.dtype), reduction.dtype)
 
 
-def _combined(reduction: Expr, a: str, b: str, lanes: int) -> str:
+def combined(reduction: Expr, a: str, b: str, lanes: int) -> str:
     return f.apply(reduction.data[0], reduction, [a, b], lanes)
 
 
-def _start(w: Writer, reduction: Expr, lanes: int) -> str:
+def start(w: Writer, reduction: Expr, lanes: int) -> str:
     return w.declare(f.register_type(reduction.dtype, lanes), w.value(_identity(reduction), lanes), "total")
 
 
-def _accumulate(
+def accumulate(
     w: Writer, batch: Sequence[Expr], totals: Sequence[str], terms: Sequence[Expr], lanes: Sequence[int]
 ) -> None:
     for reduction, total, term, count in zip(batch, totals, terms, lanes, strict=True):
-        w.line(f"{total} = {_combined(reduction, total, w.value(term, count), count)};")
+        w.line(f"{total} = {combined(reduction, total, w.value(term, count), count)};")
 
 
 def write_reductions(w: Writer, exprs: Sequence[Expr], vectorize: bool = False) -> None:
     """With `vectorize`, the lanes may run along the reduction, which is then finished across them."""
-    for batch in _batches(w, exprs):
+    for batch in batches(w, exprs):
         terms, over = [reduction.args[0] for reduction in batch], batch[0].data[1]
         lanes = widest(over[-1].size, most_lanes(terms, over[-1], w.target))
         if vectorize and lanes > 1 and contiguity(terms, over[-1]) >= 0:
@@ -90,42 +90,35 @@ def write_reductions(w: Writer, exprs: Sequence[Expr], vectorize: bool = False) 
 
 
 @contextlib.contextmanager
-def _terms_along(
-    w: Writer,
-    batch: Sequence[Expr],
-    totals: list[str],
-    lanes: Sequence[int],
-    var: Var,
-    unroll: int = 1,
-    first: Index = ZERO,
-    step: int = 1,
+def terms_along(
+    w: Writer, batch: Sequence[Expr], totals: list[str], lanes: Sequence[int], var: Var, unroll: int = 1
 ) -> Iterator[Index]:
     """A loop over `var`. Inside it, `totals` may be those of a block, which then join the whole."""
     if not is_open(var.size) or not any(r.data[0] == "add" and is_float(r.dtype) for r in batch):
-        with w.loop(var, w.index(first), step=step, unroll=unroll) as position:
+        with w.loop(var, unroll=unroll) as position:
             yield position
         return
     wholes = list(totals)
-    with w.loop(Var(ceil_div(var.size, _BLOCK * step))) as block:
-        totals[:] = [_start(w, reduction, count) for reduction, count in zip(batch, lanes, strict=True)]
-        parts, stop = list(totals), w.at_most((block + 1) * (_BLOCK * step), var.size)
-        with w.loop(var, w.index(block * (_BLOCK * step) + first), w.index(stop), step) as position:
+    with w.loop(Var(ceil_div(var.size, _BLOCK))) as block:
+        totals[:] = [start(w, reduction, count) for reduction, count in zip(batch, lanes, strict=True)]
+        parts, stop = list(totals), w.at_most((block + 1) * _BLOCK, var.size)
+        with w.loop(var, w.index(block * _BLOCK), w.index(stop), unroll=unroll) as position:
             yield position
         for reduction, whole, part, count in zip(batch, wholes, parts, lanes, strict=True):
-            w.line(f"{whole} = {_combined(reduction, whole, part, count)};")
+            w.line(f"{whole} = {combined(reduction, whole, part, count)};")
     totals[:] = wholes
 
 
 def _in_order(w: Writer, batch: Sequence[Expr]) -> list[str]:
     terms, over = [reduction.args[0] for reduction in batch], batch[0].data[1]
     lanes = [w.lanes_of(reduction) for reduction in batch]
-    totals = [_start(w, reduction, count) for reduction, count in zip(batch, lanes, strict=True)]
+    totals = [start(w, reduction, count) for reduction, count in zip(batch, lanes, strict=True)]
     w.hoist(terms, frozenset(over))
     is_short = not is_open(extent(over)) and extent(over) <= _UNROLLED_TERMS
     with contextlib.ExitStack() as loops:
         for var in over:
-            loops.enter_context(_terms_along(w, batch, totals, lanes, var, var.size if is_short else 1))
-        _accumulate(w, batch, totals, terms, lanes)
+            loops.enter_context(terms_along(w, batch, totals, lanes, var, var.size if is_short else 1))
+        accumulate(w, batch, totals, terms, lanes)
     return totals
 
 
@@ -133,7 +126,7 @@ def _along_vectors_if_long(w: Writer, batch: Sequence[Expr], lanes: int) -> list
     has_a_vector = w.at_least(batch[0].data[1][-1].size, lanes)
     if has_a_vector is True:
         return _along_vectors(w, batch, lanes)
-    results = [_start(w, reduction, 1) for reduction in batch]
+    results = [start(w, reduction, 1) for reduction in batch]
     for is_long in w.either(has_a_vector):
         for result, total in zip(
             results, _along_vectors(w, batch, lanes) if is_long else _in_order(w, batch), strict=True
@@ -146,12 +139,12 @@ def _along_vectors(w: Writer, batch: Sequence[Expr], lanes: int) -> list[str]:
     terms, (*outer, inner) = [reduction.args[0] for reduction in batch], batch[0].data[1]
     if len(batch) == 1 and not is_open(inner.size) and inner.size >= _LONG_ROW and inner.size % (2 * lanes) == 0:
         return [_in_chains(w, batch[0], lanes)]
-    totals, widths = [_start(w, reduction, lanes) for reduction in batch], [lanes] * len(batch)
+    totals, widths = [start(w, reduction, lanes) for reduction in batch], [lanes] * len(batch)
     w.hoist(terms, frozenset([*outer, inner]))
     with contextlib.ExitStack() as loops:
         for var in outer:
-            loops.enter_context(_terms_along(w, batch, totals, widths, var))
-        vector = loops.enter_context(_terms_along(w, batch, totals, widths, Var(ceil_div(inner.size, lanes))))
+            loops.enter_context(terms_along(w, batch, totals, widths, var))
+        vector = loops.enter_context(terms_along(w, batch, totals, widths, Var(ceil_div(inner.size, lanes))))
         lane = loops.enter_context(w.vectors(lanes))
         # The last vector moves back to fit, and the lanes that it repeats are left out.
         position = w.at_most(vector * lanes, inner.size - lanes) + lane
@@ -161,7 +154,7 @@ def _along_vectors(w: Writer, batch: Sequence[Expr], lanes: int) -> list[str]:
             terms = [
                 x.make("select", r.dtype, (fresh, term, _identity(r))) for r, term in zip(batch, terms, strict=True)
             ]
-        _accumulate(w, batch, totals, terms, widths)
+        accumulate(w, batch, totals, terms, widths)
     return [across_lanes(w, reduction, total, lanes) for reduction, total in zip(batch, totals, strict=True)]
 
 
@@ -180,7 +173,7 @@ def _in_chains(w: Writer, whole: Expr, lanes: int) -> str:
     ]
     total, *others = _along_vectors(w, parts, lanes)
     for other in others:
-        total = w.declare(f.register_type(whole.dtype), _combined(whole, total, other, 1))
+        total = w.declare(f.register_type(whole.dtype), combined(whole, total, other, 1))
     return total
 
 
@@ -188,29 +181,5 @@ def across_lanes(w: Writer, reduction: Expr, total: str, lanes: int) -> str:
     while lanes > 1:
         whole, lanes = f.register_type(reduction.dtype, lanes), lanes // 2
         low, high = f"low_{whole}({total})", f"high_{whole}({total})"
-        total = w.declare(f.register_type(reduction.dtype, lanes), _combined(reduction, low, high, lanes))
+        total = w.declare(f.register_type(reduction.dtype, lanes), combined(reduction, low, high, lanes))
     return w.declare("i32", f"{total} & 1") if reduction.dtype == BOOL else total
-
-
-def write_team_reductions(w: Writer, exprs: Sequence[Expr], member: Index, size: int) -> None:
-    """The `size` items of a work-group take turns through each reduction, and finish it as a tree in local memory."""
-    for batch in _batches(w, exprs):
-        terms, over = [reduction.args[0] for reduction in batch], batch[0].data[1]
-        totals = [_start(w, reduction, 1) for reduction in batch]
-        widths = [1] * len(batch)
-        with _terms_along(w, batch, totals, widths, Var(extent(over)), first=member, step=size) as position:
-            _accumulate(w, batch, totals, x.substitute(terms, spread(position, over)), widths)
-        held = [f.register_dtype(reduction.dtype) for reduction in batch]
-        arrays, me = [w.pointer(w.local_array(dtype, size)) for dtype in held], w.index(member)
-        for array, total in zip(arrays, totals, strict=True):
-            w.line(f"{array}[{me}] = {total};")
-        with w.block(f"for (int span = {size // 2}; span > 0; span /= 2)"):
-            w.line("barrier(CLK_LOCAL_MEM_FENCE);")
-            for reduction, array in zip(batch, arrays, strict=True):
-                w.line(
-                    f"if ({me} < span) {array}[{me}] = "
-                    f"{_combined(reduction, f'{array}[{me}]', f'{array}[{me} + span]', 1)};"
-                )
-        w.line("barrier(CLK_LOCAL_MEM_FENCE);")
-        for reduction, array in zip(batch, arrays, strict=True):
-            w.known[reduction] = w.declare(f.register_type(reduction.dtype), f"{array}[0]")

@@ -13,14 +13,16 @@ from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.loops.index import Index
 from tfl.devices.compiler.loops.nests import Control, Nest, Statement, all_statements
 from tfl.devices.compiler.loops.signatures import Signature
-from tfl.devices.compiler.schedules import gpu
 from tfl.devices.compiler.schedules.contraction import Contraction
 from tfl.devices.compiler.schedules.cpu_attention import attention_schedule
 from tfl.devices.compiler.schedules.cpu_contraction import ContractionSchedule
 from tfl.devices.compiler.schedules.cpu_few_rows import FewRowsSchedule, has_few_rows
 from tfl.devices.compiler.schedules.cpu_maps import MapSchedule
 from tfl.devices.compiler.schedules.cpu_tiles import Tiling, tilings
-from tfl.devices.compiler.schedules.sweeps import schedule_sweep
+from tfl.devices.compiler.schedules.gpu import gpu_options
+from tfl.devices.compiler.schedules.gpu.batching import batched
+from tfl.devices.compiler.schedules.gpu.maps import schedule_batch
+from tfl.devices.compiler.schedules.sweeps import schedule_cpu_sweep
 from tfl.devices.compiler.target import Choose, Command, Kernel, Target
 
 
@@ -38,7 +40,10 @@ class Scheduler:
     ) -> list[Command]:
         """Inside a loop, `varying` is what the loop writes, and `before` is the list of commands that it will join."""
         commands: list[Command] = []
-        for statement in statements:
+        for statement in batched(statements) if self.target.is_gpu else statements:
+            if isinstance(statement, list):
+                commands.append(schedule_batch(statement, self.target))
+                continue
             if isinstance(statement, Control):
                 inner: list[Statement] = [statement, *all_statements(statement.bodies)]
                 written = {region.buffer for part in inner for region in part.writes}
@@ -100,17 +105,15 @@ class Scheduler:
     def _options(self, nest: Nest, b_is_fixed: bool) -> list[Callable[[], list[Kernel]]]:
         """The ways to write a nest, likeliest best first."""
         target = self.target
+        if target.is_gpu:
+            return gpu_options(nest, target)
         if nest.sweep:
-            return [lambda: [schedule_sweep(nest, target)]]
+            return [lambda: [schedule_cpu_sweep(nest, target)]]
         if nest.attention:
             return [partial(self._attention, nest)]
         if nest.product is None:
-            if target.is_gpu:
-                return [partial(_one, gpu.schedule_map, nest, target, way) for way in gpu.map_choices(nest, target)]
             return [partial(self._cpu_map, nest)]
         c = Contraction(nest)
-        if target.is_gpu:
-            return [partial(_one, gpu.schedule_contraction, c, target, way) for way in gpu.tile_choices(c, target)]
         if has_few_rows(c, target):
             return [partial(self._few_rows, c)]
         return [partial(self._cpu_contraction, c, tiling) for tiling in tilings(c, target, b_is_fixed)]
@@ -138,7 +141,3 @@ class Scheduler:
         w = Writer(self.target)
         write(w, w.work_item(items))
         return w.finish(kind, items, 1, nest.nodes, flops, schedule)
-
-
-def _one(schedule: Callable[..., Kernel], *arguments: object) -> list[Kernel]:
-    return [schedule(*arguments)]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tfl.devices.compiler.loops.attention_nests import FEW_QUERIES
 from tfl.devices.compiler.loops.nests import Nest
+from tfl.devices.compiler.schedules.attention_grid import Grid
 from tfl.devices.compiler.schedules.cpu_attention.blocks import Backward, Forward
-from tfl.devices.compiler.schedules.cpu_attention.grid import Grid
 from tfl.devices.compiler.schedules.cpu_attention.single_queries import SingleQueries
 from tfl.devices.compiler.target import Target
 from tfl.engine.program.open_sizes import typical

@@ -15,7 +15,7 @@ from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr, Region
 from tfl.devices.compiler.loops.index import Index, Var, extent, number, spread, unflatten
 from tfl.devices.compiler.loops.nests import Store
-from tfl.devices.compiler.schedules.cpu_attention.grid import (
+from tfl.devices.compiler.schedules.attention_grid import (
     Grid,
     Operand,
     clamped,

@@ -8,7 +8,7 @@ from tfl.devices.compiler.emit.writer import Writer
 from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr
 from tfl.devices.compiler.loops.index import ZERO, Index, Var, extent, number, spread
-from tfl.devices.compiler.schedules.cpu_attention.grid import (
+from tfl.devices.compiler.schedules.attention_grid import (
     Grid,
     Operand,
     clamped,
