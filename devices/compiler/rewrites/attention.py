@@ -239,7 +239,7 @@ def _forward(softmax: _Softmax, users: _Users) -> _Forward | None:
 
 
 def _suits(f: _Forward, target: Target) -> bool:
-    """A GPU's kernel keeps its results in registers. With few queries it would be mostly idle, and the scores are few."""
+    """A GPU's kernel keeps its results in registers. With few queries it would idle, and the scores are few."""
     if not target.is_gpu:
         return True
     depths = [side.squeezed.shape[side.labels.index(DEPTH)] for side in (f.queries, f.mixing.operand)]

@@ -10,7 +10,7 @@ from tfl.devices.compiler.loops.storage import behind_views, is_padded_input
 from tfl.devices.compiler.target import Target
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import ceil_div
-from tfl.engine.program.dtypes import reduction_identity
+from tfl.engine.program.dtypes import INT64, reduction_identity
 from tfl.engine.program.elementwise import elementwise, select
 from tfl.engine.program.ir import Instr, Tensor, copy_instr
 from tfl.engine.program.open_sizes import (
@@ -170,7 +170,9 @@ def _is_histogram(scatter: Instr) -> bool:
 def _scatter_as_reduction(updates: Tensor, indices: Tensor, instr: Instr, target: Target) -> Tensor:
     """Each row goes through all the updates, and passes over those of other rows."""
     rows, kind, width = instr.output.shape[0], instr.attrs["kind"], math.prod(instr.output.shape[1:])
-    is_own = elementwise("equal", p.reshape(indices, (1, indices.size, 1)), p.positions((rows, 1, 1), 0, indices.dtype))
+    wanted = p.reshape(p.cast(indices, INT64), (1, indices.size, 1))
+    wanted = elementwise("minimum", elementwise("maximum", wanted, p.full((), 0, INT64)), p.full((), rows - 1, INT64))
+    is_own = elementwise("equal", wanted, p.positions((rows, 1, 1), 0, INT64))
     neutral = p.full((), reduction_identity(kind, updates.dtype), updates.dtype)
     terms = select(is_own, p.reshape(updates, (1, indices.size, width)), neutral)
     return p.reshape(_reduce_in_parts(terms, kind, [1], target), instr.output.shape)
