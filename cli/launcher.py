@@ -23,6 +23,17 @@ from tfl.graphio.diagnostics import TflError
 
 _ADDRESS = "TFL_LAUNCHER"
 MPI_HELP = 'install the extra, in the folder of tfl\'s source: pip install ".[mpi]"'
+# With these, mpiexec would start ranks on the other machines of a batch job, which cannot reach the launcher's socket.
+_JOB_SETTINGS = ("SLURM_", "PBS_", "LSB_", "SGE_", "PE_HOSTFILE", "LOADL_", "COBALT_", "PMI_", "PMIX_")
+_HOST_LISTS = ("HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP")
+# The ranks divide the cores themselves. Open MPI would bind each of two ranks to one, and refuse more ranks than cores.
+_UNBOUND = {
+    "OMPI_MCA_hwloc_base_binding_policy": "none",  # Open MPI 4.
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",  # Open MPI 5.
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "I_MPI_PIN": "0",
+}
 
 
 class Lifeline:
@@ -70,7 +81,7 @@ def launch(count: int, arguments: Sequence[str]) -> int:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env={**os.environ, _ADDRESS: address},
+            env={**_UNBOUND, **_outside_of_any_job(), _ADDRESS: address},
             start_new_session=True,
         )
         watch = _Watch(listener)
@@ -82,6 +93,15 @@ def launch(count: int, arguments: Sequence[str]) -> int:
             return watch.code
         log.seek(0)
         raise watch.failure(log.read().decode(errors="replace"), "train" in arguments[:1])
+
+
+def _outside_of_any_job() -> dict[str, str]:
+    """This process's environment. Options of the MPI library, which have _MCA_ in their names, stay."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if "_MCA_" in name or not name.startswith(_JOB_SETTINGS + _HOST_LISTS)
+    }
 
 
 class _Watch:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import functools
 import os
 import pickle
 import socket
@@ -30,6 +31,8 @@ _T = TypeVar("_T")
 _SPIN_SECONDS = 0.05  # After this a waiting rank sleeps between looks.
 _NAP_SECONDS = 0.0005
 _PATIENCE_SECONDS = 5  # For the other ranks, after a failure.
+PART_BYTES = 2**30  # Of one message. Libraries before MPI 4 count in 32 bits.
+_yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))  # Windows has only the second.
 
 
 class Failure(NamedTuple):
@@ -42,6 +45,12 @@ class OtherRankFailed(BaseException):
     """Not an Exception, so that nothing takes it for a fault of the step and carries on."""
 
 
+def _parts(data: Any) -> list[memoryview]:
+    """The bytes of a buffer. The last part is short, or even empty, so that a receiver can tell that it is the last."""
+    view = memoryview(data)
+    return [view[start : start + PART_BYTES] for start in range(0, len(view) + 1, PART_BYTES)]
+
+
 class MpiWorld(World):
     def __init__(self) -> None:
         MPI.Init_thread(MPI.THREAD_SERIALIZED)
@@ -52,6 +61,7 @@ class MpiWorld(World):
         self._in_flight: dict[int, object] = {}  # Buffers, which must outlive a wait that is given up.
         places = self.gather((socket.gethostname(), allowed_cores()))
         self.local_rank = [host for host, _ in places[: self.rank]].count(places[self.rank][0])
+        self.local_cores = {core for host, cores in places if host == places[self.rank][0] for core in cores}
         if (sharers := places.count(places[self.rank])) > 1:
             take_share_of_cores(places[: self.rank].count(places[self.rank]), sharers)
 
@@ -61,16 +71,16 @@ class MpiWorld(World):
             if self._hear_of_failures():
                 raise OtherRankFailed
             if time.monotonic() - start < _SPIN_SECONDS:
-                os.sched_yield()
+                _yield_core()
             else:
                 time.sleep(_NAP_SECONDS)
 
-    def _tested(self, request: Any, *buffers: object) -> Callable[[], bool]:
-        self._in_flight[id(request)] = (request, buffers)
-        return lambda: bool(request.Test()) and self._in_flight.pop(id(request), None) is not False
+    def _tested(self, requests: list[Any], *buffers: object) -> Callable[[], bool]:
+        self._in_flight[id(requests)] = (requests, buffers)
+        return lambda: MPI.Request.Testall(requests) and self._in_flight.pop(id(requests), None) is not False
 
     def _wait(self, request: Any, *buffers: object) -> None:
-        self.wait_until(self._tested(request, *buffers))
+        self.wait_until(self._tested([request], *buffers))
 
     def _sizes(self, size: int) -> list[int]:
         own, sizes = size.to_bytes(8), bytearray(8 * self.size)
@@ -80,19 +90,31 @@ class MpiWorld(World):
     def gather(self, value: _T) -> list[_T]:
         own = pickle.dumps(value)
         sizes = self._sizes(len(own))
+        if sum(sizes) > PART_BYTES:
+            return [pickle.loads(self._from_root(own, size, rank)) for rank, size in enumerate(sizes)]
         data = bytearray(sum(sizes))
         self._wait(self.comm.Iallgatherv(own, [data, sizes]), own, data)
         return [pickle.loads(memoryview(data)[sum(sizes[:rank]) :][:size]) for rank, size in enumerate(sizes)]
 
     def broadcast(self, value: _T, root: int = 0) -> _T:
-        own = pickle.dumps(value) if self.rank == root else b""
-        size = self._sizes(len(own))[root]
-        data = own or bytearray(size)
-        self._wait(self.comm.Ibcast(data, root), data)
-        return value if self.rank == root else pickle.loads(data)
+        """Arrays travel beside the pickle, so that no rank holds a checkpoint twice."""
+        arrays: list[pickle.PickleBuffer] = []
+        outline = pickle.dumps(value if self.rank == root else None, 5, buffer_callback=arrays.append)
+        outline, sizes = self.gather((outline, [array.raw().nbytes for array in arrays]))[root]
+        own = [array.raw() for array in arrays] or [memoryview(b"")] * len(sizes)
+        buffers = [self._from_root(data, size, root) for data, size in zip(own, sizes, strict=True)]
+        return value if self.rank == root else pickle.loads(outline, buffers=buffers)
+
+    def _from_root(self, own: Any, size: int, root: int) -> Any:
+        data = own if self.rank == root else bytearray(size)
+        for part in _parts(data):
+            self._wait(self.comm.Ibcast(part, root), part)
+        return data
 
     def add_up(self, values: Array) -> None:
-        self._wait(self.comm.Iallreduce(MPI.IN_PLACE, values, MPI.SUM), values)
+        count = PART_BYTES // values.itemsize
+        for start in range(0, len(values), count):
+            self._wait(self.comm.Iallreduce(MPI.IN_PLACE, values[start : start + count], MPI.SUM), values)
 
     def largest(self, *numbers: int) -> Sequence[int]:
         values = array.array("q", numbers)
@@ -100,17 +122,30 @@ class MpiWorld(World):
         return values
 
     def send(self, value: Array, rank: int, tag: int) -> Callable[[], bool]:
+        """Messages with one tag arrive in order, so the parts need no numbers."""
         data = pickle.dumps(value) if value.dtype.kind == "T" else value.ravel().view("u1")
-        return self._tested(self.comm.Isend([data, MPI.BYTE], rank, tag), data)
+        return self._tested([self.comm.Isend([part, MPI.BYTE], rank, tag) for part in _parts(data)], data)
 
     def receive(self, dtype: DType, shape: Shape, rank: int, tag: int) -> Callable[[], Array | None]:
         import numpy as np
 
-        if dtype.kind == "T":  # Its size is known only once it is on its way.
-            return lambda: message.recv() if (message := self.comm.improbe(rank, tag)) else None
+        if dtype.kind == "T":
+            return functools.partial(self._received_strings, bytearray(), rank, tag)
         value = np.empty(shape, dtype)
-        is_here = self._tested(self.comm.Irecv([value.reshape(-1).view("u1"), MPI.BYTE], rank, tag), value)
+        parts = _parts(value.reshape(-1).view("u1"))
+        is_here = self._tested([self.comm.Irecv([part, MPI.BYTE], rank, tag) for part in parts], value)
         return lambda: value if is_here() else None
+
+    def _received_strings(self, so_far: bytearray, rank: int, tag: int) -> Array | None:
+        """Their size is known only once they are on their way."""
+        status = MPI.Status()
+        while message := self.comm.Improbe(rank, tag, status):
+            message.Recv(part := bytearray(status.Get_count()))
+            so_far += part
+            if len(part) < PART_BYTES:
+                strings: Array = pickle.loads(so_far)
+                return strings
+        return None
 
     def _hear_of_failures(self) -> bool:
         while message := self.alarms.improbe():

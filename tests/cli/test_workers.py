@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from support import TFL, examples, mpiexec, tfl_process
+from tfl.cli import launcher
 
 # 31 examples in batches of 10 leave a last batch of one, and 10 does not divide by 3.
 MODEL = """
@@ -201,3 +203,49 @@ def test_the_commands_in_the_manual(folder):
     mpiexec(1)
     for line in examples("docs/workers.md", "sh")[0].splitlines():
         assert tfl_process(*line.split()[1:]).code == 0, line
+
+
+IN_SMALL_PARTS = """
+import numpy as np
+from tfl.devices import mpi
+
+mpi.PART_BYTES = 64
+world = mpi.MpiWorld()
+numbers, words = np.arange(1024.0).reshape(32, 32), np.array(["é" * 100, "b"], "T")
+whole = {"plain": numbers, "strided": numbers.T[::2], "empty": np.zeros((0, 3)), "words": words}
+for name, value in world.broadcast(whole if world.rank == 1 else None, 1).items():
+    np.testing.assert_array_equal(value, whole[name], strict=True)
+assert world.gather(str(world.rank) * 999) == ["0" * 999, "1" * 999]
+world.add_up(sums := np.arange(101.0) + world.rank)
+np.testing.assert_array_equal(sums, 2 * np.arange(101.0) + 1)
+for tag, value in enumerate(whole.values()):
+    has_gone, got = world.send(value, 1 - world.rank, tag), []
+    poll = world.receive(value.dtype, value.shape, 1 - world.rank, tag)
+    world.wait_until(lambda: (found := poll()) is not None and not got.append(found))
+    world.wait_until(has_gone)
+    np.testing.assert_array_equal(got[0], value, strict=True)
+mpi.MPI.Finalize()
+"""
+
+
+def test_long_messages_travel_in_parts():
+    subprocess.run([*mpiexec(2), sys.executable, "-c", IN_SMALL_PARTS], check=True, timeout=60)
+
+
+def test_a_task_of_slurm_is_a_rank_only_if_it_has_others(folder):
+    mpiexec(1)
+    Path("g.yaml").write_text("nodes: {y: 1 + 1}")
+    job = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_JOBID": "1", "SLURM_NODELIST": "localhost", "SLURM_NNODES": "1"}
+    job |= {"SLURM_TASKS_PER_NODE": "4"}
+    for flags, more in ((["--workers", 1], {"PMI_SIZE": "4"}), (["--workers", 2], {"SLURM_PTY_PORT": "1"})):
+        assert tfl_process("run", "g.yaml", "--json", *flags, env=job | more) == (0, '{"y": 2}\n', "")
+    outcome = tfl_process("run", "g.yaml", "--json", env=job)
+    assert outcome.json == {"y": 2} and "this task works alone" in outcome.err
+
+
+def test_the_launcher_hides_a_batch_job_from_mpiexec(monkeypatch):
+    for name in ("SLURM_NODELIST", "PBS_NODEFILE", "HYDRA_HOST_FILE", "PMIX_MCA_gds"):
+        monkeypatch.setenv(name, "1")
+    kept = launcher._outside_of_any_job()
+    assert os.environ.keys() - kept.keys() >= {"SLURM_NODELIST", "PBS_NODEFILE", "HYDRA_HOST_FILE"}
+    assert {"PMIX_MCA_gds", "PATH"} <= kept.keys()
