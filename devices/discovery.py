@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _SHORT_SESSION = 100  # Steps.
 _TRIAL_SHARE = 0.4
+_latest_probe: Probe | None = None
 
 
 class Machine(Devices):
@@ -38,7 +40,7 @@ class Machine(Devices):
     def named(self, name: str) -> Device:
         local_rank = max(self.world.local_rank, self.replicas.local_rank)
         if name.lower() == "opencl" and local_rank:  # The ranks of one machine take turns with its GPUs.
-            gpus = [name for name in usable_opencl() if _probe().result().devices[int(name.split(":")[1])].is_gpu]
+            gpus = _best_gpus()
             name = gpus[local_rank % len(gpus)] if gpus else name
         if re.fullmatch(r"cpu(:\d{1,4})?", name.lower()) and "cpu" not in KINDS:
             return _open_cpu(name.lower().removesuffix(":0"), thread_count())
@@ -59,6 +61,8 @@ class Machine(Devices):
         if any(instr.prim == "decode" for instr in job.program.instrs):  # numpy would decode each weight in each step.
             return Choice(self.named(_best_kind(opencl_pays=True)))
         estimate = Estimate(at_sizes(job.program, job.sizes) if job.sizes else job.program)
+        if not estimate.fits_unfused(self.host.memory_bytes):
+            return Choice(self.named(_best_kind(opencl_pays=True)))
         if job.steps is not None and estimate.pays(job.steps, estimates.CPU):
             kind = _best_kind(estimate.pays(job.steps, estimates.OPENCL))
             return Choice(self.named(kind))
@@ -83,7 +87,17 @@ def _best_kind(opencl_pays: bool) -> str:
 def _has_gpu() -> bool:
     from tfl.devices.opencl.probe import may_have_gpu
 
-    return may_have_gpu() and any(found.is_gpu and not found.problem for found in _probe().result().devices)
+    if not may_have_gpu() or not any(found.is_gpu and not found.problem for found in _probe().result().devices):
+        return False
+    return bool(_best_gpus())
+
+
+def _best_gpus() -> list[str]:
+    """The usable GPUs, without any that is built into the processor if there are others."""
+    _confirm_probe()
+    devices = enumerate(_probe().result().devices)
+    kinds = {f"opencl:{index}": found.kind for index, found in devices if found.is_gpu and not found.problem}
+    return [name for name, kind in kinds.items() if kind == "gpu"] or list(kinds)
 
 
 def device_kinds() -> list[str]:
@@ -120,15 +134,34 @@ def _open_cpu(name: str, threads: int) -> CpuDevice:
     return CpuDevice(name, working_toolchain(), threads)
 
 
-@functools.cache
-def _probe() -> Probe:
+def _probe(again: bool = False) -> Probe:
     from tfl.devices.opencl.probe import Probe
 
-    return Probe()
+    global _latest_probe
+    if again or _latest_probe is None:
+        _latest_probe = Probe(again)
+    return _latest_probe
+
+
+@functools.cache
+def _confirm_probe() -> None:
+    """Probes again if the drivers no longer list what was remembered. This loads them, which takes a while."""
+    from tfl.devices.opencl.probe import description_of
+
+    if not _probe().is_remembered or _probe().result().problem:
+        return
+    listing = None
+    with contextlib.suppress(Exception):  # The new probe will say what is wrong.
+        from tfl.devices.opencl.driver import list_devices
+
+        listing = list(map(description_of, list_devices()))
+    if listing != [found.description for found in _probe().result().devices]:
+        _probe(again=True).result()
 
 
 def usable_opencl() -> list[str]:
     """Best first."""
+    _confirm_probe()
     return [f"opencl:{index}" for index, found in enumerate(_probe().result().devices) if found.problem is None]
 
 
@@ -142,6 +175,7 @@ def _open(name: str) -> Device:
         return PluggedDevice(match[1], int(match[2])) if match[2] else _open(f"{name}:0")
     if match[1] == "numpy":
         return _open("numpy") if name == "numpy:0" else NumpyDevice(name)
+    _confirm_probe()
     if match[2] is None:
         return _open(usable_opencl()[0] if _probe().survey and usable_opencl() else "opencl:0")
     return _open_opencl(int(match[2]))
@@ -188,17 +222,17 @@ def describe_devices() -> dict[str, Any]:
 
     found, problem = Probe(again=True).result()
     memory, lack = _open("numpy").memory_bytes, _cpu_problem()
-    listing = {"numpy": Found(f"numpy {np.__version__}", False, os.cpu_count() or 1, memory, None)}
+    listing = {"numpy": Found(f"numpy {np.__version__}", "cpu", os.cpu_count() or 1, memory, None)}
     listing |= {f"opencl:{index}": device for index, device in enumerate(found)}
     if "cpu" not in KINDS:
         description = "C kernels" if lack else _open_cpu("cpu", thread_count()).description
         why = f"{lack.first.message}; {lack.first.help}" if lack else None
-        listing["cpu"] = Found(description, False, thread_count(), memory, why)
-    listing |= {f"{kind}:0": Found(c.description, False, 1, c.memory_bytes, None) for kind, c in KINDS.items()}
+        listing["cpu"] = Found(description, "cpu", thread_count(), memory, why)
+    listing |= {f"{kind}:0": Found(c.description, "plugin", 1, c.memory_bytes, None) for kind, c in KINDS.items()}
     devices = [
         {
             "name": name,
-            "kind": "plugin" if name[:-2] in KINDS else "gpu" if d.is_gpu else "cpu",
+            "kind": "gpu" if d.is_gpu else d.kind,
             "usable": d.problem is None,
         }
         | {key: getattr(d, key) for key in ("description", "units", "memory_bytes", "problem")}

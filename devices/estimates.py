@@ -52,6 +52,11 @@ class Estimate:
     def compile_seconds(self, costs: Costs) -> float:
         return costs.start + costs.compiled_instruction * len(self.program.instrs)
 
+    def fits_unfused(self, memory_bytes: int) -> bool:
+        """Whether numpy, which stores every result, can run the step."""
+        all_results = sum(instr.output.nbytes for instr in self.program.instrs)  # Far quicker to find than the peak.
+        return all_results <= memory_bytes or cost.peak_bytes(self.program)[0] <= memory_bytes
+
     def pays(self, steps: int, costs: Costs) -> bool:
         left = steps * self.on_numpy - self.compile_seconds(costs)
         return left > 0 and left > steps * (costs.step + _seconds(self.program, costs))

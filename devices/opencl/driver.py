@@ -34,6 +34,7 @@ cl: Any = pyopencl
 Buffer = Any
 DriverError: type[Exception] = pyopencl.Error
 _MOST_PROGRAMS = 64
+_KINDS = ("gpu", "integrated gpu", "cpu", "accelerator")
 _LOADED_BY = os.getpid()
 
 
@@ -47,7 +48,7 @@ def require_own_process() -> None:
 
 
 def list_devices() -> list[Any]:
-    """Every device of every platform, GPUs first."""
+    """Every device of every platform: discrete GPUs, GPUs that share the host's memory, CPUs, and then the rest."""
     require_own_process()
     devices = []
     for platform in cl.get_platforms():
@@ -55,11 +56,18 @@ def list_devices() -> list[Any]:
             devices += platform.get_devices()
         except cl.Error:  # A driver that is installed for hardware that is not.
             continue
-    return sorted(devices, key=lambda device: not is_gpu(device))
+    return sorted(devices, key=lambda device: _KINDS.index(kind_of(device)))
 
 
 def is_gpu(device: Any) -> bool:
-    return bool(device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR))
+    return bool(device.type & cl.device_type.GPU)
+
+
+def kind_of(device: Any) -> str:
+    """An accelerator, such as an FPGA or its emulator, may take hours to compile a kernel."""
+    if is_gpu(device):
+        return "integrated gpu" if device.host_unified_memory else "gpu"
+    return "cpu" if device.type & cl.device_type.CPU else "accelerator"
 
 
 def is_pocl(device: Any) -> bool:
@@ -70,12 +78,16 @@ def _vector_bytes(device: Any) -> int:
     return 4 * int(max(device.native_vector_width_float, device.preferred_vector_width_float))
 
 
+def _may_mistake_cpu(device: Any) -> bool:
+    return _vector_bytes(device) == 64 and bool(re.search(r"PoCL 3\..*DISTRO", device.platform.version))
+
+
 def build_options(device: Any) -> str:
     options = "-w -cl-std=CL1.2"
     if is_gpu(device):
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         return options + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact)
-    if _vector_bytes(device) == 64 and re.search(r"PoCL 3\..*DISTRO", device.platform.version):
+    if _may_mistake_cpu(device):
         # These builds choose their built-in functions by the CPU's features, but compile for the CPU that LLVM names,
         # and an old LLVM takes a Zen 4 for a Zen 3. The two then pass 64-byte vectors differently, which crashes or
         # gives wrong values. PoCL has no option for this, but hands clang whatever tabs join to a -D.
@@ -87,7 +99,9 @@ def build_options(device: Any) -> str:
 def describe_target(device: Any) -> Target:
     """TFL_OPENCL_SCHEDULE=gpu or cpu overrides the device's kind, so that either schedule can be tested anywhere."""
     schedule = os.environ.get("TFL_OPENCL_SCHEDULE", "").lower()
-    vector_bytes = _vector_bytes(device)
+    # The remedy in `build_options` holds in the functions that one launch calls, and not in a kernel's own body. There,
+    # even two vectors side by side must stay under 64 bytes.
+    vector_bytes = 16 if schedule == "cpu" and _may_mistake_cpu(device) else _vector_bytes(device)
     is_arm = os.uname().machine in ("arm64", "aarch64") if hasattr(os, "uname") else False
     cores = device.max_compute_units if is_gpu(device) else min(device.max_compute_units, thread_count())
     return Target(

@@ -9,13 +9,17 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfl.devices.cache import recall, remember
 
 HOW_TO_GET_A_DRIVER = (
-    "install your GPU's driver, or PoCL for the CPU: pip install 'pyopencl[pocl]', apt install pocl-opencl-icd, "
+    # The wheel for macOS is linked to Apple's OpenCL, which loads no other driver.
+    "take both pyopencl and PoCL from conda: conda install -c conda-forge pyopencl pocl"
+    if sys.platform == "darwin"
+    else "install your GPU's driver, or PoCL for the CPU: pip install 'pyopencl[pocl]', apt install pocl-opencl-icd, "
     "or conda install -c conda-forge pocl"
 )
 _NO_LINKER = "PoCL needs the linker `ld` on the PATH; install binutils"
@@ -26,19 +30,40 @@ _TIMEOUT_SECONDS = 120
 _MOST_ATTEMPTS = 8
 # tfl sets these itself.
 _OWN_SETTINGS = ("POCL_CACHE_DIR", "POCL_AFFINITY", "POCL_MAX_PTHREAD_COUNT", "POCL_WORK_GROUP_SPECIALIZATION")
+# How the settings begin with which loaders and drivers show or hide devices.
+_DRIVER_SETTINGS = (
+    "OCL_", "OPENCL_", "LD_", "DYLD_", "POCL_", "OCLGRIND_", "CUDA_", "NVIDIA_", "ROCR_", "HIP_", "HSA_", "GPU_",
+    "AMD_", "ZE_", "ONEAPI_", "NEO", "CL_", "RUSTICL_", "MESA_", "DRI_", "GALLIUM_", "CLVK_", "VK_",
+)  # fmt: skip
+# These change when a GPU is plugged in or a driver is upgraded.
+_SYSTEM_FILES = ("/dev/dri", "/dev/kfd", "/dev/nvidiactl", "/etc/ld.so.cache")
+_TRUSTED_SECONDS = 24 * 3600
 
 
 class Found(NamedTuple):
     description: str
-    is_gpu: bool
+    kind: str  # As `driver.kind_of` says.
     units: int
     memory_bytes: int
     problem: str | None  # Why it is unusable.
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind.endswith("gpu")
 
 
 class Survey(NamedTuple):
     devices: list[Found]  # The one at position N is opencl:N.
     problem: str | None  # Why there are none.
+
+    @property
+    def has_failure(self) -> bool:
+        return bool(self.problem) or any(device.problem for device in self.devices)
+
+
+def description_of(device: Any) -> str:
+    description = f"{device.name.strip()} ({device.platform.name.strip()} {device.driver_version})"
+    return description.replace("Portable Computing Language", "PoCL")
 
 
 def _vendor_folders() -> list[Path]:
@@ -54,32 +79,34 @@ def may_have_gpu() -> bool:
 
 
 def _surroundings() -> str:
-    """All that could change the answer."""
+    """What is known to change the answer."""
     spec = importlib.util.find_spec("pyopencl")
-    folders = _vendor_folders()
-    folders += [Path(spec.origin).parent, Path(spec.origin).with_name(".libs")] if spec and spec.origin else []
-    prefixes = ("OCL_", "OPENCL_", "POCL_", "OCLGRIND_", "CUDA_VISIBLE", "ROCR_VISIBLE", "LD_")
-    settings = sorted(
-        item for item in os.environ.items() if item[0].startswith(prefixes) and item[0] not in _OWN_SETTINGS
-    )
-    stamps = [(str(folder), folder.stat().st_mtime) for folder in folders if folder.exists()]
-    return repr(
-        (sys.executable, shutil.which("ld"), settings, stamps, os.uname().nodename if hasattr(os, "uname") else "")
-    )
+    paths = [*_vendor_folders(), *(file for folder in _vendor_folders() for file in sorted(folder.glob("*.icd")))]
+    paths += [Path(spec.origin).parent, Path(spec.origin).with_name(".libs")] if spec and spec.origin else []
+    stamps = [(str(path), path.stat().st_mtime) for path in (*paths, *map(Path, _SYSTEM_FILES)) if path.exists()]
+    names = sorted(name for name in os.environ if name.startswith(_DRIVER_SETTINGS) and name not in _OWN_SETTINGS)
+    host = os.uname().nodename if hasattr(os, "uname") else ""
+    return repr((sys.executable, shutil.which("ld"), [(name, os.environ[name]) for name in names], stamps, host))
 
 
 class Probe:
-    """The answer is remembered. While a first probe runs, its caller can get on with compiling."""
+    """The answer is remembered. While a first probe runs, its caller can get on with compiling.
+
+    A failure may pass, as when a GPU is busy. So it is remembered only for as long as it has lasted so far.
+    """
 
     def __init__(self, again: bool = False) -> None:
         self._key = _surroundings()
-        stored = None if again else recall("drivers", self._key)
+        stored = json.loads(recall("drivers", self._key) or "{}")
+        self._failing_since: float | None = stored.get("failing_since")
         self.survey: Survey | None = None
-        if stored:
-            devices, problem = json.loads(stored)
-            self.survey = Survey([Found(*device) for device in devices], problem)
-        else:
-            self._child = self._start(0)
+        self.is_remembered = bool(stored) and not again and stored["tried"] <= time.time() < stored["until"]
+        if self.is_remembered:
+            self.survey = Survey([Found(*device) for device in stored["devices"]], stored["problem"])
+            return
+        self._child = self._start(0)
+        if self._failing_since is not None:  # The caller must not go ahead with a device that will probably fail.
+            self.result()
 
     @staticmethod
     def _start(first: int) -> subprocess.Popen[str]:
@@ -98,7 +125,11 @@ class Probe:
     def result(self) -> Survey:
         if self.survey is None:
             self.survey = self._collect()
-            remember("drivers", self._key, json.dumps(self.survey).encode())
+            now = time.time()
+            since = (self._failing_since or now) if self.survey.has_failure else None
+            until = now + (_TRUSTED_SECONDS if since is None else min(now - since, _TRUSTED_SECONDS))
+            record = self.survey._asdict() | {"tried": now, "until": until, "failing_since": since}
+            remember("drivers", self._key, json.dumps(record).encode())
         return self.survey
 
     def _collect(self) -> Survey:
@@ -134,9 +165,8 @@ def _try_devices(first: int) -> None:
     with contextlib.suppress(driver.DriverError):
         devices = driver.list_devices()
     for index, device in list(enumerate(devices))[first:]:
-        description = f"{device.name.strip()} ({device.platform.name.strip()} {device.driver_version})"
-        description = description.replace("Portable Computing Language", "PoCL")
-        found = Found(description, driver.is_gpu(device), device.max_compute_units, device.global_mem_size, None)
+        sizes = device.max_compute_units, device.global_mem_size
+        found = Found(description_of(device), driver.kind_of(device), *sizes, None)
         print("tfl", json.dumps([index, found]), flush=True)
         opened = driver.Driver(device)
         # Unlike any kernel before it, so that a driver's cache cannot hide a missing linker.

@@ -80,6 +80,16 @@ def test_c_for_each_vector_unit_gives_the_same_values(unit):
     )
 
 
+@pytest.mark.slow
+def test_built_in_functions_get_whole_vectors_in_separate_launches(folder):
+    machine("opencl")
+    (folder / "g.yaml").write_text("nodes:\n  x: placeholder(float32, [2048])\n  y: reduce_sum(abs(x[:, None] - x), 1)")
+    np.save("x.npy", x := np.linspace(0, 1, 2048, dtype=np.float32))
+    flags = ["--feed", "x=@x.npy", "--device", "opencl", "--json"]
+    sums = tfl_process("run", "g.yaml", *flags, env={"TFL_OPENCL_SCHEDULE": "cpu"}).json["y"]
+    np.testing.assert_allclose(sums, np.abs(x[:, None] - x).sum(1), 1e-4)
+
+
 def test_a_driver_that_does_not_know_the_cpu_says_what_to_install(folder):
     machine("opencl")
     env = {"TFL_CACHE_DIR": str(folder), "POCL_EXTRA_BUILD_FLAGS": "-DX\t-tune-cpu\tnewer"}
