@@ -1,5 +1,6 @@
 """Whole ONNX models for the tests and the benchmark."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,27 @@ def minilm(tokens=128, file="onnx/model.onnx"):
     text = tokenizer.encode(SENTENCE * 5)
     feeds = {"input_ids": text.ids, "attention_mask": text.attention_mask, "token_type_ids": text.type_ids}
     return Path(path), {name: np.array([values], np.int64) for name, values in feeds.items()}
+
+
+def piper():
+    """The published voice, and feeds that say "hello world" with its noise off."""
+    from huggingface_hub import hf_hub_download
+
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    path, settings = (Path(hf_hub_download("rhasspy/piper-voices", file)) for file in (name, f"{name}.json"))
+    numbers = json.loads(settings.read_text("utf-8"))["phoneme_id_map"]
+    ids = [numbers[phoneme][0] for phoneme in "_".join("^həlˈoʊ wˈɜːld$")]  # noqa: RUF001
+    return path, {"input": np.int64([ids]), "input_lengths": np.int64([len(ids)]), "scales": np.float32([0, 1, 0])}
+
+
+def kokoro():
+    """The published voice, and feeds that say "hello world" in a made-up style."""
+    from huggingface_hub import hf_hub_download
+
+    path = Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    ids = np.int64([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 0]])
+    style = np.random.default_rng(0).standard_normal((1, 256), np.float32) * np.float32(0.1)
+    return path, {"input_ids": ids, "style": style, "speed": np.float32([1])}
 
 
 def in_onnxruntime(model, feeds):
