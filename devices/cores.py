@@ -16,6 +16,7 @@ _QUOTA_FILES = (
     ["/sys/fs/cgroup/cpu.max"],
     ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
 )
+_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 MOST_THREADS = 1024
 _THREAD_SETTINGS = ("TFL_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
@@ -59,6 +60,9 @@ def host_memory_bytes() -> int:
         installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (ImportError, ValueError):
         return 2**46
+    for name in _MEMORY_LIMIT_FILES:  # Past a container's limit the system kills the process without a word.
+        with contextlib.suppress(OSError, ValueError):
+            installed = min(installed, int(Path(name).read_text()))
     return min(installed, limit) if limit > 0 else installed
 
 

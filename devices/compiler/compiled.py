@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from tfl.devices.compiler.memory import Arena, Slot
 from tfl.devices.compiler.target import Command, Kernel, Target
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array
+from tfl.engine.program.open_sizes import value_of
+from tfl.engine.runtime.device import Footprint
 
 
 class Output(NamedTuple):
@@ -45,6 +48,15 @@ class Compiled:
     def distinct_kernels(self) -> list[Kernel]:
         """In the order of `names`."""
         return list({kernel.source: kernel for kernel in self.kernels}.values())
+
+    def footprint(self, sizes: Mapping[str, int]) -> Footprint:
+        """Without `sizes`, it leaves out what is of open size."""
+        given = [*(region for _, region in self.inputs), *(output.region for output in self.outputs), *self.constants]
+        apart = [region for region in dict.fromkeys(given) if region not in self.arena.offsets]
+        buffers = [value_of(region.nbytes, sizes) for region in apart if sizes or not region.is_open]
+        buffers += [slot.bytes_at(sizes) for slot in set(self.slots.values()) if sizes or not slot.first.is_open]
+        in_arena = [region.nbytes for region in self.arena.offsets]
+        return Footprint(self.arena.nbytes + sum(buffers), max([*buffers, *in_arena], default=0))
 
     def source(self) -> str:
         """The distinct kernels as one text."""

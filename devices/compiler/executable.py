@@ -14,7 +14,8 @@ from tfl.devices.compiler.loops.index import Var
 from tfl.devices.compiler.loops.nests import Control
 from tfl.devices.compiler.target import Command, Kernel
 from tfl.engine.program.open_sizes import value_of as size_of
-from tfl.engine.runtime.device import Executable, Stored, Timing
+from tfl.engine.runtime.device import Executable, Footprint, Stored, Timing
+from tfl.engine.runtime.memory_limits import lack_of_memory
 from tfl.graphio.diagnostics import TflError
 
 
@@ -54,6 +55,9 @@ class CompiledStep(Executable):
         self.counters.update(sizes.items())
         self.shapes = {output.position: tuple(map(self.sized, output.shape)) for output in self.compiled.outputs}
 
+    def footprint(self, sizes: Mapping[str, int]) -> Footprint:
+        return self.compiled.footprint(sizes)
+
     def sized(self, size: int) -> int:
         return size_of(size, self.sizes)
 
@@ -71,12 +75,15 @@ class CompiledStep(Executable):
                     self._set_up_with = steady
             self.perform(compiled.commands)
             self.finish(results)
+        except (MemoryError, OSError) as error:
+            raise self.failure(error) from None
         except self.faults as error:
             raise self.failure(error) from None
         return results
 
     def failure(self, error: Exception) -> TflError:
-        return TflError(f"{self.device} failed: {error}", help="try a smaller batch, or --device numpy", code="device")
+        other = TflError(f"{self.device} failed: {error}", help="try a smaller batch, or --device numpy", code="device")
+        return lack_of_memory(error, self.device) or other
 
     def timed(self, kernel: Kernel, run_and_wait: Callable[[], object]) -> None:
         assert self.timings is not None

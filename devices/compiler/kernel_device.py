@@ -15,6 +15,7 @@ from tfl.devices.compiler.target import Target
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program
 from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Resident, Stored, Timing
+from tfl.engine.runtime.memory_limits import require_room
 
 _LARGE_BYTES = 32 * 2**20
 
@@ -25,7 +26,7 @@ def cpu_rates(target: Target) -> Rates:
 
 
 class KernelDevice(Device):
-    takes_open_sizes = True
+    takes_open_sizes = fuses = True
 
     def __init__(self, name: str, target: Target, identity: str) -> None:
         """`identity` names the hardware and whatever builds the kernels."""
@@ -55,7 +56,9 @@ class KernelDevice(Device):
 
     def compile(self, program: Program, lifetimes: Lifetimes) -> Executable:
         program, lifetimes, constants = lift_constants(program, lifetimes)
-        step = self.load(self.compiled(program, lifetimes))
+        compiled = self.compiled(program, lifetimes)
+        require_room(program, compiled.footprint({}), self)
+        step = self.load(compiled)
         step.constants = [self._constant(value) for value in constants]
         return step
 

@@ -10,6 +10,7 @@ from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.kernel_device import KernelDevice, cpu_rates
 from tfl.devices.compiler.support import supports
 from tfl.devices.compiler.target import Target
+from tfl.devices.cores import host_memory_bytes
 from tfl.devices.cpu.host_memory import HostArray
 from tfl.devices.opencl.driver import Driver, DriverError, describe_target, is_gpu, require_own_process
 from tfl.devices.opencl.plugin_kernel import PluggedKernel
@@ -19,6 +20,7 @@ from tfl.engine.program.calls import callee_of
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Program
 from tfl.engine.runtime.device import Executable, Lifetimes, Rates, Resident
+from tfl.engine.runtime.memory_limits import lack_of_memory
 from tfl.graphio.diagnostics import TflError
 
 
@@ -37,8 +39,9 @@ class OpenCLDevice(KernelDevice):
         self.require_usable = require_usable
         self.driver = Driver(device)
         super().__init__(name, describe_target(device), self.driver.identity)
-        self.memory_bytes = device.global_mem_size
-        self.largest_tensor_bytes = device.max_mem_alloc_size
+        self.memory_bytes, self.largest_tensor_bytes = device.global_mem_size, device.max_mem_alloc_size
+        if self.target.runs_in_process:  # Its kernels use this process's memory, and none of the driver's.
+            self.memory_bytes = self.largest_tensor_bytes = host_memory_bytes()
         self.rates = _rates(device, self.target)
 
     def supports(self, instr: Instr) -> bool:
@@ -59,6 +62,8 @@ class OpenCLDevice(KernelDevice):
             step = (TicketedStep if self.target.runs_in_process else QueuedStep)(compiled, self.driver, self.name)
         except DriverError as error:
             self.require_usable()
+            if explained := lack_of_memory(error, self.name):
+                raise explained from None
             cause = "\n".join([str(error), *getattr(error, "__notes__", [])])
             message = f"{self.name} could not compile this step: {cause[:2000]}"
             raise TflError(message, help="--device numpy needs no driver", code="device") from None

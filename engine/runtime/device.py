@@ -66,12 +66,23 @@ class Lifetimes(NamedTuple):
     as_written: bool = False  # It may not take another algorithm, such as Winograd's, for the same mathematics.
 
 
+class Footprint(NamedTuple):
+    """The bytes that a step needs on its device."""
+
+    total: int
+    largest: int  # Of one buffer.
+
+
 class Executable(ABC):
     kernels: int  # Launches in one run, with each loop's body counted once.
     peak_bytes: int
 
     def resize(self, sizes: Mapping[str, int]) -> None:  # noqa: B027
         """Gives the program's open dimensions their values for the runs that follow."""
+
+    def footprint(self, sizes: Mapping[str, int]) -> Footprint | None:
+        """At these values of the open dimensions. None if every instruction's result has memory of its own."""
+        return None
 
     @abstractmethod
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
@@ -95,6 +106,7 @@ class Device(ABC):
     largest_tensor_bytes: int
     rates: Rates
     takes_open_sizes = False  # Else it is given a program for each value of them.
+    fuses = False  # Some tensors get no memory, so only `compile` can tell whether a program fits.
     calls_apart = False  # Each `call` must come to `compile` as a program by itself.
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -9,8 +10,6 @@ from typing import NamedTuple
 from tfl.engine.graph.device_names import DeviceName, parse_device
 from tfl.engine.graph.nodes import asked_device, error_at
 from tfl.engine.program.calls import callee_of
-from tfl.engine.program.cost import peak_bytes
-from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, bodies
 from tfl.engine.program.open_programs import at_sizes
@@ -18,9 +17,16 @@ from tfl.engine.program.open_sizes import assuming, current_assumptions, value_o
 from tfl.engine.program.verifier import verified
 from tfl.engine.runtime.dataflow import Dataflow, Segment, Transfer
 from tfl.engine.runtime.device import Device, Devices, Lifetimes, Remote, Stored, Timing
+from tfl.engine.runtime.memory_limits import (
+    allocating_on,
+    require_finite_work,
+    require_room,
+    require_room_for_variable,
+    unfused_footprint,
+)
 from tfl.engine.runtime.resized import Resized
 from tfl.engine.runtime.segments import Item, cut, rough_seconds
-from tfl.graphio.diagnostics import TflError, byte_size, counted
+from tfl.graphio.diagnostics import TflError, counted
 
 _ANY = "any device"
 
@@ -91,9 +97,11 @@ class Plan:
         self.flow: Dataflow | None = None
         self.sizes: Mapping[str, int] = {}  # Of the open dimensions.
         self._devices: dict[str, Device] = {}
-        self._tensor_bytes = (
-            Counter(t.nbytes for instr in program.instrs for t in instr.outputs) if current_assumptions() else {}
-        )
+        tensors = itertools.chain(program.inputs, (t for instr in all_instrs(program) for t in instr.outputs))
+        self._tensor_bytes = Counter(tensor.nbytes for tensor in tensors) if current_assumptions() else {}
+        for position, node in variables.read.items():
+            if device := placement[node][1]:
+                require_room_for_variable(node, program.inputs[position].nbytes, device)
         instrs = [instr for instr in program.instrs if not instr.prim.is_source]
         lanes = self._lanes(instrs)
         sources = list(dict.fromkeys(tensor for tensor in program.outputs if _is_source(tensor)))
@@ -182,17 +190,22 @@ class Plan:
             return
         self.sizes = {}  # In case this fails half way.
         all_bytes = sum(value_of(nbytes, sizes) * count for nbytes, count in self._tensor_bytes.items())
-        for device, program, executable in self.segments:
-            if all_bytes > min(device.memory_bytes, device.largest_tensor_bytes):  # Only then is it worth the time.
-                with assuming(None):
-                    _check_memory(at_sizes(program, sizes), device)
-            executable.resize(sizes)
+        for segment in self.segments:
+            if all_bytes > segment.device.largest_tensor_bytes:  # Only then is it worth the time.
+                _require_room_at(sizes, segment)
+            with allocating_on(segment.device.name):
+                segment.executable.resize(sizes)
         self.sizes = sizes
 
     def keep(self, node: Origin | None, value: Array) -> Stored:
         """A variable's value, put where the variable belongs."""
         rank, device = self.placement[node]
-        return device.keep(value) if device else Remote(value.dtype, value.shape, rank)
+        if device is None:
+            return Remote(value.dtype, value.shape, rank)
+        if device is self.placement.devices.host:  # It is there already.
+            return value
+        with allocating_on(device.name):
+            return device.keep(value)
 
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
         if self.flow is None:
@@ -221,21 +234,19 @@ def lacked(instr: Instr, supports: Callable[[Instr], bool]) -> list[Instr]:
 
 
 def _compiled(device: Device, program: Program, lifetimes: Lifetimes) -> Segment:
-    if not current_assumptions():
-        _check_memory(program, device)
-    elif not device.takes_open_sizes:
+    if current_assumptions() and not device.takes_open_sizes:
         return Segment(device, program, Resized(device, program, lifetimes))
-    return Segment(device, program, device.compile(verified(program), lifetimes))
+    if device.fuses:
+        require_finite_work(program)
+    elif not current_assumptions():
+        require_room(program, unfused_footprint(program), device)
+    with allocating_on(device.name):
+        return Segment(device, program, device.compile(verified(program), lifetimes))
 
 
-def _check_memory(program: Program, device: Device) -> None:
-    peak, largest = peak_bytes(program)
-    too_large = largest is not None and largest.output.nbytes > device.largest_tensor_bytes
-    if largest and (too_large or peak > device.memory_bytes):
-        name, shape = largest.origin.name if largest.origin else "a result", format_shape(largest.output.shape)
-        need, have = (largest.output.nbytes, device.largest_tensor_bytes) if too_large else (peak, device.memory_bytes)
-        message = (
-            f"{name}, of shape {shape}, needs {byte_size(need)} of memory"
-            f"{'' if too_large else ' with the rest of the step'}, and {device.name} allows {byte_size(have)}"
-        )
-        raise error_at(largest.origin, message, "use a smaller shape or batch", "memory")
+def _require_room_at(sizes: Mapping[str, int], segment: Segment) -> None:
+    with assuming(None):
+        program = at_sizes(segment.program, sizes)
+    if footprint := segment.executable.footprint(sizes):
+        require_finite_work(program)
+    require_room(program, footprint or unfused_footprint(program), segment.device)
