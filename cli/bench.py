@@ -23,6 +23,7 @@ from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.step_program import Mode
 from tfl.engine.tools.benchmark import Benchmark
 from tfl.engine.tools.made_up_inputs import dimension_sizes, generate_inputs
+from tfl.engine.tools.peaks import measure_peaks
 from tfl.graphio.diagnostics import TflError, byte_size, counted, listed
 from tfl.graphio.files import read_bytes
 from tfl.graphio.text import decode_text
@@ -30,6 +31,7 @@ from tfl.graphio.text import decode_text
 _EXPECTED_STEPS = 10_000  # What `auto` is told, so that it picks the faster device.
 _ATTEMPTS = 4  # Noise only ever adds time, so a device fails its baseline only if every attempt does.
 _PROFILE_ROWS = 25
+_LEAST_SECONDS_FOR_PEAKS = 1  # Whoever asks for less wants a quick answer, and measuring them takes about that long.
 
 
 @click.command("bench")
@@ -97,6 +99,8 @@ def bench_command(
                 if world.broadcast(result["median_ms"] > old * (1 + tolerance / 100)):
                     result = min(result, benchmark.measure(seconds), key=lambda measured: measured["median_ms"])
             result |= {"baseline_ms": old, "change_percent": 100 * (result["median_ms"] / old - 1)}
+        if seconds >= _LEAST_SECONDS_FOR_PEAKS and world.size == 1 and not shared.device_list:
+            result |= _shares_of_peaks(result, session, seconds / 10)
         results.append(result | ({"profile": benchmark.profile(seconds / 2)} if profile else {}))
     print_json({"results": results}) if shared.as_json else _print_results(results)
     if baseline and not any("baseline_ms" in result for result in results):
@@ -137,6 +141,21 @@ def generated_step(
     )
 
 
+def _shares_of_peaks(result: dict[str, Any], session: Session, seconds: float) -> dict[str, float]:
+    try:
+        peaks = measure_peaks(session.device or session.devices.host, session.devices, seconds)
+    except TflError as error:
+        if error.first.code != "memory":
+            raise
+        return {}
+    return {
+        "peak_gflops": peaks.gflops,
+        "peak_gb_per_s": peaks.gb_per_s,
+        "compute_share": result["gflops"] / peaks.gflops,
+        "bandwidth_share": result["gb_per_s"] / peaks.gb_per_s,
+    }
+
+
 def _read_baseline(path: Path) -> dict[str, float]:
     try:
         results = json.loads(decode_text(read_bytes(path), str(path)))["results"]
@@ -150,18 +169,23 @@ def _print_results(results: list[dict[str, Any]]) -> None:
         [
             r["device"],
             *(f"{r[key]:,.3f}" for key in ("median_ms", "min_ms", "p90_ms")),
-            *(f"{r[key]:,.0f}" for key in ("first_ms", "kernels", "host_ops")),
+            *(f"{r[key]:,.0f}" for key in ("first_ms", "kernels", "launches", "host_ops")),
             byte_size(r["peak_bytes"]),
             f"{r['gflops']:,.1f}",
         ]
         for r in results
     ]
     print_table(
-        ["device", "median_ms", "min_ms", "p90_ms", "first_ms", "kernels", "host_ops", "peak", "GFLOP/s"],
+        ["device", "median_ms", "min_ms", "p90_ms", "first_ms", "kernels", "launches", "host_ops", "peak", "GFLOP/s"],
         rows,
-        range(1, 9),
+        range(1, 10),
     )
     print("peak is all that the device holds: inputs, results in use at once, and weights with their packed copies")
+    for r in (r for r in results if "peak_gflops" in r):
+        print(
+            f"{r['device']} reaches {r['compute_share']:.0%} of the {r['peak_gflops']:,.0f} GFLOP/s of its large "
+            f"products, and {r['bandwidth_share']:.0%} of the {r['peak_gb_per_s']:,.0f} GB/s of its memory"
+        )
     for result in results:
         if result.get("profile"):
             _print_profile(result["device"], result["profile"])

@@ -58,6 +58,17 @@ class CompiledStep(Executable):
     def footprint(self, sizes: Mapping[str, int]) -> Footprint:
         return self.compiled.footprint(sizes)
 
+    @property
+    def launches(self) -> int:
+        return self._count(self.compiled.commands)
+
+    def _count(self, commands: Sequence[Command]) -> int:
+        """Only running can tell how often a `while` goes round, so it counts once."""
+        loops = [command for command in commands if isinstance(command, Control)]
+        turns = [self.sized(loop.limit or 0) if loop.kind == "scan" else 1 for loop in loops]
+        inner = [count * max(map(self._count, loop.bodies)) for loop, count in zip(loops, turns, strict=True)]
+        return len(commands) - len(loops) + sum(inner)
+
     def sized(self, size: int) -> int:
         return size_of(size, self.sizes)
 
@@ -86,21 +97,15 @@ class CompiledStep(Executable):
         return lack_of_memory(error, self.device) or other
 
     def timed(self, kernel: Kernel, run_and_wait: Callable[[], object]) -> None:
-        assert self.timings is not None
         start = time.perf_counter()
         run_and_wait()
-        name, end = self.compiled.names[kernel.source], time.perf_counter()
+        self.record(kernel, start, time.perf_counter())
+
+    def record(self, kernel: Kernel, start: float, end: float) -> None:
+        assert self.timings is not None
+        name, flops = self.compiled.names[kernel.source], self.sized(kernel.flops)
         self.timings.append(
-            Timing(
-                name,
-                self.device,
-                kernel.nodes,
-                start,
-                end,
-                self.sized(kernel.flops),
-                kernel.schedule,
-                kernel.tuning_key,
-            )
+            Timing(name, self.device, kernel.nodes, start, end, flops, kernel.schedule, kernel.tuning_key)
         )
 
     def drive(self, control: Control[Kernel]) -> None:

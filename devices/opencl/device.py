@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from tfl.devices.cores import host_memory_bytes
 from tfl.devices.cpu.host_memory import HostArray
 from tfl.devices.opencl.driver import Driver, DriverError, describe_target, is_gpu, require_own_process
 from tfl.devices.opencl.plugin_kernel import PluggedKernel
-from tfl.devices.opencl.queued import QueuedStep
+from tfl.devices.opencl.queued import GroupTooLarge, QueuedStep
 from tfl.devices.opencl.ticketed import TicketedStep
 from tfl.engine.program.calls import callee_of
 from tfl.engine.program.dtypes import Array
@@ -50,11 +51,24 @@ class OpenCLDevice(KernelDevice):
     def resident(self, array: Array) -> Resident:
         return HostArray.of(array) if self.target.runs_in_process else self.driver.upload(array)
 
+    def send_ahead(self, array: Array) -> None:
+        if not self.target.runs_in_process and array.size and array.dtype.kind != "T":
+            with contextlib.suppress(DriverError):  # The step then copies it, and reports what is wrong.
+                self.driver.send_ahead(array)
+
     def compile(self, program: Program, lifetimes: Lifetimes) -> Executable:
         if program.instrs and (callee := callee_of(program.instrs[-1])):
             self.require_usable()
             return PluggedKernel(program, callee, self.driver, self.name)
-        return super().compile(program, lifetimes)
+        usual = self.target
+        try:
+            while True:
+                try:
+                    return super().compile(program, lifetimes)
+                except GroupTooLarge as error:
+                    self.target = self.target._replace(group_size=1 << (error.limit.bit_length() - 1))
+        finally:
+            self.target = usual
 
     def load(self, compiled: Compiled) -> CompiledStep:
         require_own_process()

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import signal
 import warnings
+import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -136,6 +139,39 @@ class Driver:
         self.options = build_options(device)
         self.identity = f"{device.platform.version} {device.name} {device.driver_version} {self.options}"
         self._programs: dict[str, Any] = {}
+        self.sent_ahead: dict[int, DeviceArray] = {}  # By the id of the host's array, for as long as that lives.
+        self._spare: dict[int, list[Buffer]] = defaultdict(list)
+
+    @functools.cached_property
+    def _copying_queue(self) -> Any:
+        return cl.CommandQueue(self.context)
+
+    @functools.cached_property
+    def _timing_queue(self) -> Any:
+        return cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        """Events then say when their commands ran. That slows each launch a little, so the usual queue does not."""
+        usual, self.queue = self.queue, self._timing_queue
+        usual.finish()
+        try:
+            yield
+        finally:
+            self.queue = usual
+            self._timing_queue.finish()
+
+    def largest_group(self, kernel: Any) -> int:
+        return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device))
+
+    def send_ahead(self, array: Array) -> None:
+        """On a queue of its own, so that the copy goes on beside the kernels of the step before."""
+        room = 1 << (array.nbytes - 1).bit_length()  # So that batches of many sizes share a few buffers.
+        copy = DeviceArray(self, array.dtype, array.shape, room, self._spare[room])
+        cl.enqueue_copy(self._copying_queue, copy.buffer, _bytes_of(array))
+        self._copying_queue.finish()
+        self.sent_ahead[id(array)] = copy
+        weakref.finalize(array, self.sent_ahead.pop, id(array), None)
 
     def allocate(self, nbytes: int) -> Buffer:
         require_own_process()

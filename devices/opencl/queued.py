@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,9 +17,17 @@ from tfl.devices.compiler.loops.nests import Control
 from tfl.devices.compiler.memory import Slot
 from tfl.devices.compiler.target import Command, Kernel
 from tfl.devices.opencl.driver import Buffer, DeviceArray, Driver, DriverError, cl, require_own_process
-from tfl.engine.runtime.device import Stored, to_host
+from tfl.engine.runtime.device import Stored, Timing, to_host
 
 _MOST_QUEUED = 16384  # Launches between waits, so that a long loop neither fills memory nor ignores Ctrl-C.
+
+
+class GroupTooLarge(Exception):
+    """A kernel needs so many registers that the device cannot run as many of its work-items together as it asks."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"a kernel can have only {limit} work-items in a group")
+        self.limit = limit
 
 
 class QueuedStep(CompiledStep):
@@ -29,6 +38,9 @@ class QueuedStep(CompiledStep):
         self.driver = driver
         program = driver.build(compiled.source()) if compiled.kernels else None
         self.handles = {kernel: cl._cl.Kernel(program, compiled.names[kernel.source]) for kernel in compiled.kernels}
+        limits = {kernel: driver.largest_group(handle) for kernel, handle in self.handles.items()}
+        if exceeded := [limit for kernel, limit in limits.items() if kernel.group_size > limit]:
+            raise GroupTooLarge(min(exceeded))
         self.users: dict[Region, list[tuple[Any, int]]] = defaultdict(list)
         for kernel, handle in self.handles.items():
             for position, region in enumerate(kernel.regions):
@@ -37,7 +49,8 @@ class QueuedStep(CompiledStep):
         self.staging: dict[Region, Buffer] = {}
         self.spare: dict[Region, list[Buffer]] = defaultdict(list)  # For the outputs that stay on the device.
         self.copies: list[Any] = []  # Their events, which must outlive them.
-        self.queued = 0
+        self.queued = 0  # In this run.
+        self.events: list[tuple[Kernel, Any]] = []  # Of the launches, while they are timed.
         self.regions_of: dict[Slot, list[Region]] = defaultdict(list)
         for region, slot in compiled.slots.items():
             self.regions_of[slot].append(region)
@@ -46,6 +59,23 @@ class QueuedStep(CompiledStep):
             self._bind(region, driver.allocate(region.nbytes))
             driver.write(self.buffers[region], region.data).wait()
         self._allocate(those_of_open_size=False)
+
+    @property
+    def launches(self) -> int:
+        return self.queued
+
+    def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
+        self.queued = 0
+        if timings is None:
+            return super().run(inputs)
+        self.events, began = [], time.perf_counter()
+        with self.driver.timing():
+            results = super().run(inputs, timings)
+        # The driver's clock counts nanoseconds from a start of its own.
+        origin = self.events[0][1].profile.queued if self.events else 0
+        for kernel, event in self.events:
+            self.record(kernel, *(began + (tick - origin) / 1e9 for tick in (event.profile.start, event.profile.end)))
+        return results
 
     def resize(self, sizes: Mapping[str, int]) -> None:
         super().resize(sizes)
@@ -83,6 +113,7 @@ class QueuedStep(CompiledStep):
         require_own_process()
         for position, region in self.compiled.inputs:
             value = inputs[position]
+            value = driver.sent_ahead.get(id(value), value)
             if isinstance(value, DeviceArray) and value.driver is driver:
                 self._bind(region, value.buffer)
                 continue
@@ -101,8 +132,7 @@ class QueuedStep(CompiledStep):
             elif self.timings is None:
                 self._launch(command)
             else:
-                self.driver.queue.finish()
-                self.timed(command, lambda kernel=command: self._launch(kernel).wait())  # type: ignore[misc]
+                self.events.append((command, self._launch(command)))
 
     def _launch(self, kernel: Kernel) -> Any:
         handle, queue = self.handles[kernel], self.driver.queue

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tfl.engine.program.attributes import Dot
-from tfl.engine.program.ir import Instr, Program, Tensor, bodies
+from tfl.engine.program.ir import Instr, Program, Tensor, bodies, users_in
 from tfl.engine.program.open_sizes import typical
 from tfl.engine.program.traits import Kind
 
@@ -40,6 +40,18 @@ def instr_flops(instr: Instr) -> int:
 
 def flops(program: Program) -> int:
     return sum(map(instr_flops, program.instrs))
+
+
+def least_traffic(program: Program) -> int:
+    """The bytes that must cross memory however well the program is fused: what it is given, and what it gives."""
+    users = users_in(program)
+
+    def read(tensor: Tensor) -> int:
+        is_looked_up = all(instr.prim == "take" and instr.inputs[0] is tensor for instr in users[tensor])
+        return min(tensor.nbytes, sum(instr.output.nbytes for instr in users[tensor])) if is_looked_up else tensor.nbytes
+
+    given = [*program.inputs, *(instr.output for instr in program.instrs if instr.prim == "constant")]
+    return sum(map(read, given)) + sum(tensor.nbytes for tensor in program.outputs)
 
 
 def peak_bytes(program: Program) -> tuple[int, Instr | None]:

@@ -77,6 +77,11 @@ class Executable(ABC):
     kernels: int  # Launches in one run, with each loop's body counted once.
     peak_bytes: int
 
+    @property
+    def launches(self) -> int:
+        """In the last run, with a loop's counted in each iteration where the device can tell how many there were."""
+        return self.kernels
+
     def resize(self, sizes: Mapping[str, int]) -> None:  # noqa: B027
         """Gives the program's open dimensions their values for the runs that follow."""
 
@@ -120,6 +125,9 @@ class Device(ABC):
     def keep(self, array: Array) -> Stored:
         """A variable's value in the form that is quickest to use in step after step."""
         return array
+
+    def send_ahead(self, array: Array) -> None:  # noqa: B027
+        """A later step will be fed this very array, unchanged. It may be called while a step runs on another thread."""
 
     @abstractmethod
     def compile(self, program: Program, lifetimes: Lifetimes) -> Executable: ...

@@ -59,10 +59,12 @@ class Benchmark:
         )
         own = {
             "kernels": sum(executable.kernels for executable in executables),
+            "launches": sum(executable.launches for executable in executables),
             "host_ops": sum(len({instr.origin for instr in plan.fallbacks}) for plan in self.plans),
             "peak_bytes": sum(executable.peak_bytes for executable in executables),
         }
         counts, repeats = self.session.devices.world.gather(own), self.ranks.size // self.session.devices.world.size
+        programs = [at_sizes(plan.program, plan.sizes) for plan in self.plans]
         return {
             "device": self.session.device_name,
             "median_ms": median * 1e3,
@@ -70,10 +72,8 @@ class Benchmark:
             "p90_ms": times[min(len(times) - 1, int(0.9 * len(times)))] * 1e3,
             "first_ms": self.first * 1e3,
             **{key: sum(part[key] for part in counts) for key in own},
-            "gflops": repeats
-            * sum(cost.flops(at_sizes(plan.program, plan.sizes)) for plan in self.plans)
-            / median
-            / 1e9,
+            "gflops": repeats * sum(map(cost.flops, programs)) / median / 1e9,
+            "gb_per_s": repeats * sum(map(cost.least_traffic, programs)) / median / 1e9,
             "steps": len(times),
         }
 
@@ -104,7 +104,7 @@ class Benchmark:
         return steps
 
     def profile(self, seconds: float) -> list[dict[str, Any]]:
-        """Each kernel's median time in a step, largest first. Kernels are waited for one by one."""
+        """Each kernel's median time in a step, largest first."""
         steps = self.timed_steps(seconds)
         runs: dict[tuple[str, str, tuple[str, ...]], list[list[Timing]]] = defaultdict(lambda: [[] for _ in steps])
         for i, timings in enumerate(steps):

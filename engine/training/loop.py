@@ -209,9 +209,16 @@ class Trainer:
                 yield from job.data.epoch(job.batch_size, position, seed, self.replicas)
                 position = Position(position.epoch + 1)
 
+        def sent_ahead(batch: Batch) -> Batch:
+            if device := self.session.device:  # The first step chooses it.
+                for value in batch.feeds.values():
+                    device.send_ahead(value)
+            return batch
+
         job, seed = self.job, self.session.seed if self.job.objective.section.shuffle else None
         try:
-            yield from made_ahead(itertools.islice(in_order(self.position), max(0, self.total - self.session.step)))
+            left = max(0, self.total - self.session.step)
+            yield from made_ahead(map(sent_ahead, itertools.islice(in_order(self.position), left)))
         except TflError:  # A damaged picture, say.
             self._save_after_failure()
             raise

@@ -95,8 +95,11 @@ def _import(case):
 
 
 class Tfl:
+    def __init__(self, device="auto"):
+        self.device = device
+
     def step(self, case, exact=False):
-        """The step that `tfl bench --device auto` times. It also gives the case its inputs and weights."""
+        """The step that `tfl bench` times. It also gives the case its inputs and weights."""
         from tfl.devices.discovery import Machine
         from tfl.engine.graph.build import build_graph
         from tfl.engine.graph.objective import build_objective
@@ -109,7 +112,7 @@ class Tfl:
         from tfl.graphio.syntax.document import parse_document
 
         graph = build_graph(parse_document(SourceFile(case.name, case.graph)) if case.graph else _import(case))
-        self.session = session = Session(graph, Machine("auto"), expected_steps=10_000)
+        self.session = session = Session(graph, Machine(self.device), expected_steps=10_000)
         objective = build_objective(graph) if case.training else None
         fetches = objective.all_fetches if objective else [graph.names[graph.outputs[0]]]
         feeds = generate_inputs(graph, fetches, session.conformed(case.inputs), {}, Mode(case.training), 0)

@@ -15,20 +15,20 @@ UNTRAINED = (".mean", ".variance")
 class Torch:
     """Eager, which beats torch.compile here, with channels-last images, fused attention, LSTM and optimizers."""
 
-    def __init__(self):
+    def __init__(self, device="cpu"):
         import torch
 
-        self.t, self.f = torch, torch.nn.functional
+        self.t, self.f, self.device = torch, torch.nn.functional, device
         self.relu = torch.relu_
 
     def tensor(self, array):
-        tensor = self.t.from_numpy(array)
+        tensor = self.t.from_numpy(array).to(self.device)
         return (
             tensor.permute(0, 3, 1, 2) if array.ndim == 4 else tensor if tensor.is_floating_point() else tensor.long()
         )
 
     def weight(self, name, array):
-        tensor = self.t.tensor(array)
+        tensor = self.t.tensor(array, device=self.device)
         if array.ndim == 4:
             return tensor.permute(3, 2, 0, 1).contiguous(memory_format=self.t.channels_last)
         return tensor.T.contiguous() if name.endswith((".w", ".u")) else tensor
@@ -94,7 +94,7 @@ class Torch:
             return self._sparse_update(case)
         model, (x, *label) = self.load(case, exact), case.inputs.values()
         if not case.training:
-            return self.t.inference_mode()(lambda: model(self, self.tensor(x)).numpy())
+            return self.t.inference_mode()(lambda: model(self, self.tensor(x)).cpu().numpy())
         trained = [w.requires_grad_() for name, w in self.weights.items() if not name.endswith(UNTRAINED)]
         optimizer = (
             self.t.optim.Adam(trained, eps=1e-7, fused=True)
