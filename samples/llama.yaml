@@ -53,6 +53,9 @@ blocks:
   rope(key, otherwise):
     return: setting('config.json', ['rope_parameters', key], setting('config.json', ['rope_scaling', key], otherwise))
 
+  scored(x, table):
+    all: matmul(x, table, transpose_b=true)
+    return: matmul(x[-1:], table, transpose_b=true)
   # The fewest likeliest tokens whose probabilities add up to top_p. Halving a range of logits finds them without a sort.
   nucleus(scores):
     bounds: scan(halved, range(24), [reduce_max(scores) - 30, reduce_max(scores)], scores=scores, chances=softmax(scores))
@@ -64,6 +67,7 @@ blocks:
 nodes:
   temperature: 0  # 0 takes the likeliest token.
   top_p: 1
+  sensible: assert_that((temperature >= 0) & (top_p > 0) & (top_p <= 1), 'temperature is 0 or more, and top_p above 0 and at most 1')
   window: minimum(2048, setting('config.json', 'max_position_embeddings'))  # How many tokens the cache holds.
 
   vocabulary: setting('config.json', 'vocab_size')
@@ -88,7 +92,7 @@ nodes:
   tokens: placeholder(int32, [null], default=[0])
   position: variable(0, collections=[local_variables])
   fits: assert_that(position + size(tokens) <= window, 'the cache is full; make it larger with --set window=N')
-  count: assign_add(position, size(tokens), after=[fits, supported])
+  count: assign_add(position, size(tokens), after=[fits, supported, sensible])
   places: count - size(tokens) + range(size(tokens))
   visible: range(window) <= places[:, None]
   usual_speeds: cast(rope('rope_theta', setting('config.json', 'rope_theta', 10000)), float32) ** (range(depth // 2, dtype=float32) / -(depth // 2))
@@ -98,8 +102,7 @@ nodes:
 
   model: decoder(tokens)
   lm_head: model[1] if setting('config.json', 'tie_word_embeddings', false) else matrix(vocabulary, width)
-  logits: matmul(model[0], lm_head, transpose_b=true)
-  last: matmul(model[0][-1:], lm_head, transpose_b=true)
-  next: argmax(last) if temperature == 0 else categorical(last / temperature if top_p >= 1 else nucleus(last / temperature))
+  logits: scored(model[0], lm_head)  # Of what follows the last token. `logits.all` has those after each token.
+  next: argmax(logits) if temperature == 0 else categorical(logits / temperature if top_p == 1 else nucleus(logits / temperature))
   finished: reduce_any(next[0] == setting('config.json', 'eos_token_id')) | (count == window)
-outputs: [next]
+outputs: [next, finished]

@@ -99,9 +99,9 @@ class CompiledStep(Executable):
     def timed(self, kernel: Kernel, run_and_wait: Callable[[], object]) -> None:
         start = time.perf_counter()
         run_and_wait()
-        self.record(kernel, start, time.perf_counter())
+        self.note_time(kernel, start, time.perf_counter())
 
-    def record(self, kernel: Kernel, start: float, end: float) -> None:
+    def note_time(self, kernel: Kernel, start: float, end: float) -> None:
         assert self.timings is not None
         name, flops = self.compiled.names[kernel.source], self.sized(kernel.flops)
         self.timings.append(

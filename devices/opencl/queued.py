@@ -74,7 +74,8 @@ class QueuedStep(CompiledStep):
         # The driver's clock counts nanoseconds from a start of its own.
         origin = self.events[0][1].profile.queued if self.events else 0
         for kernel, event in self.events:
-            self.record(kernel, *(began + (tick - origin) / 1e9 for tick in (event.profile.start, event.profile.end)))
+            start, end = (began + (tick - origin) / 1e9 for tick in (event.profile.start, event.profile.end))
+            self.note_time(kernel, start, end)
         return results
 
     def resize(self, sizes: Mapping[str, int]) -> None:

@@ -11,6 +11,8 @@ from tfl.engine.ops.registry import OPS
 from tfl.engine.optimizer.algebra import first
 from tfl.engine.optimizer.rewriter import WRITES, Rewriter, depends_on_name, mapped, set_args, tensor_of
 from tfl.engine.program.dtypes import Array, dtype_name
+from tfl.engine.program.ir import Tensor
+from tfl.engine.program.static_values import constant_value
 
 
 def training_names(graph: Graph) -> tuple[list[str], list[str]]:
@@ -43,6 +45,7 @@ def normalized(graph: Graph, prunes: bool, fast_math: bool, frozen: Mapping[str,
     with r.tracer.active():
         _hoist_initial_values(r)
         _write_out_sizes(r)
+        _write_out_settings(r)
         running = set(needed_by([*kept.values(), *map(Ref, updates)]))
         for node in r.nodes:
             node.after, node.follows = (
@@ -74,6 +77,15 @@ def _write_out_sizes(r: Rewriter) -> None:
             sizes = [size if isinstance(one, Ref) and type(size) is int else one for one, size in pairs]
             if isinstance(given, list) or given not in sizes:
                 set_args(node, node.args | {"shape": sizes})
+
+
+def _write_out_settings(r: Rewriter) -> None:
+    """They decided what was built, so the new graph must not read them again."""
+    for node in (node for node in r.nodes if node.op.name == "setting"):
+        if isinstance(node.result, Tensor) and (value := constant_value(node.result)) is not None:
+            r.become_constant(node, value, node.result.weak)
+        else:
+            r.become(node, "identity", input=node.args["default"])
 
 
 def _hoist_initial_values(r: Rewriter) -> None:

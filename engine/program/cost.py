@@ -48,7 +48,9 @@ def least_traffic(program: Program) -> int:
 
     def read(tensor: Tensor) -> int:
         is_looked_up = all(instr.prim == "take" and instr.inputs[0] is tensor for instr in users[tensor])
-        return min(tensor.nbytes, sum(instr.output.nbytes for instr in users[tensor])) if is_looked_up else tensor.nbytes
+        return (
+            min(tensor.nbytes, sum(instr.output.nbytes for instr in users[tensor])) if is_looked_up else tensor.nbytes
+        )
 
     given = [*program.inputs, *(instr.output for instr in program.instrs if instr.prim == "constant")]
     return sum(map(read, given)) + sum(tensor.nbytes for tensor in program.outputs)

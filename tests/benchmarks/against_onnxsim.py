@@ -62,7 +62,8 @@ def compare(name, rounds):
     expected, *results = (session.run(None, feeds) for session in sessions)
     first, *others = np.array([[best_seconds(session, feeds) for session in sessions] for _ in range(rounds)]).T
     cells = [
-        f"{side} {count_nodes(file):5} nodes, error {error(found, expected):.0e}, time {statistics.median(times / first):.2f}"
+        f"{side} {count_nodes(file):5} nodes, error {error(found, expected):.0e}, "
+        f"time {statistics.median(times / first):.2f}"
         for side, file, found, times in zip(("tfl", "onnxsim"), paths[1:], results, others, strict=False)
     ]
     print(f"{name:11} {count_nodes(path):5} nodes", *cells, sep=" | ", flush=True)

@@ -94,7 +94,7 @@ class Tfl:
         return self.session.run({"tokens": tokens})["next"]
 
     def logits(self, tokens):
-        return self.session.run({"tokens": tokens}, "logits")["logits"]
+        return self.session.run({"tokens": tokens}, "logits.all")["logits.all"]
 
 
 class LlamaCpp:

@@ -25,9 +25,11 @@ def _configure(**changes):
 @pytest.mark.parametrize("device", ["numpy", pytest.param("cpu", marks=pytest.mark.slow)])
 def test_the_cache_gives_the_logits_of_the_whole_text(sample, device):
     tokens = np.random.default_rng(0).integers(0, 256, 40)
-    whole = api.load("llama.yaml", device="numpy").run({"tokens": tokens}, "logits")["logits"]
+    whole = api.load("llama.yaml", device="numpy").run({"tokens": tokens}, "logits.all")["logits.all"]
     session = api.load("llama.yaml", device=device)
-    pieces = [session.run({"tokens": piece}, "logits")["logits"] for piece in np.split(tokens, [33, 34, 35, 38])]
+    pieces = [
+        session.run({"tokens": piece}, "logits.all")["logits.all"] for piece in np.split(tokens, [33, 34, 35, 38])
+    ]
     assert_close(np.concatenate(pieces), whole)
 
 
@@ -35,13 +37,13 @@ def test_top_p_keeps_the_fewest_tokens_that_reach_it(sample):
     session = api.load("llama.yaml", set={"temperature": 1, "top_p": 0.75})
     scores = np.full((1, 256), -50, np.float32)
     scores[0, :4] = np.log([0.2, 0.5, 0.01, 0.29])
-    drawn = [session.run({"last": scores})["next"][0] for _ in range(100)]
+    drawn = [session.run({"logits": scores})["next"][0] for _ in range(100)]
     assert set(drawn) == {1, 3} and 0.5 < drawn.count(1) / 100 < 0.77
 
 
 def test_it_stops_when_the_cache_is_full(sample, tfl):
     _configure(eos_token_id=[300, 301])
-    flags = ["--set", "window=5", "--carry", "tokens=next", "--until", "finished", "--raw"]
+    flags = ["--set", "window=5", "--carry", "tokens=next", "--until", "finished", "--fetch", "next", "--raw"]
     assert len(tfl("run", "llama.yaml", "--feed", "tokens=[1,2,3]", *flags).out.split()) == 3
     assert "the cache is full" in tfl("run", "llama.yaml", "--feed", "tokens=[1,2,3,4,5,6]", *flags).err
 
@@ -67,7 +69,7 @@ def test_other_sizes_match_transformers(sample):
     config.initializer_range = 0.2
     (model := transformers.LlamaForCausalLM(config)).save_pretrained(".")
     tokens = np.arange(50)
-    ours = api.load("llama.yaml", restore="model.safetensors").run({"tokens": tokens}, "logits")["logits"]
+    ours = api.load("llama.yaml", restore="model.safetensors").run({"tokens": tokens}, "logits.all")["logits.all"]
     assert_close(ours, model(torch.tensor(tokens[None])).logits[0].detach().numpy(), 1e-4)
 
 
@@ -84,3 +86,15 @@ def test_the_published_model_gives_the_tokens_of_transformers(tfl):
     flags = ["--text", "tokens=Once upon a time", "--decode", "next", "--carry", "tokens=next", "--steps", 50]
     outcome = tfl("run", "llama.yaml", "--restore", "model.safetensors", *flags)
     assert len(expected) == 50 and outcome.out == tokenizer.decode(expected) + "\n"
+
+
+def test_an_optimized_graph_holds_the_settings_that_it_read(tfl):
+    Path("c.json").write_text('{"size": 3, "rope": {"kind": "slow"}}')
+    graph = """nodes:
+      x: placeholder(float64, [])
+      y: x * setting('c.json', 'size') + setting('c.json', 'missing', x)
+      kind: setting('c.json', ['rope', 'kind'])"""
+    Path("out").mkdir()
+    assert tfl("optimize", "g.yaml", "-o", "out/o.yaml", "--passes", "prune", graph=graph).code == 0
+    Path("c.json").unlink()
+    assert tfl("run", "out/o.yaml", "--feed", "x=2", "--json").json == {"y": 8, "kind": "slow"}

@@ -56,8 +56,12 @@ def test_values_and_gradients(form):
     _check(form, "cpu")
 
 
+def test_values_and_gradients_on_a_gpu():
+    _check("grouped and padded", machine("gpu-schedule"))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", "opencl", (32, 16), (16, 32), (4, 16)], ids=str)
+@pytest.mark.parametrize("device", ["cpu", "opencl", "gpu-schedule", (32, 16), (16, 32), (4, 16)], ids=str)
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_on_every_vector_unit(form, device):
     is_named = isinstance(device, str)

@@ -38,7 +38,8 @@ def test_the_launches_that_hold_the_work_fill_a_large_gpu(name):
 
 
 @pytest.mark.parametrize(
-    "expression", ["cumsum(x)", "unsorted_segment_sum(x, cast(x * 999, int32), 1000)", "x[None, :1000] @ reshape(x, [1000, -1])"]
+    "expression",
+    ["cumsum(x)", "unsorted_segment_sum(x, cast(x * 999, int32), 1000)", "x[None, :1000] @ reshape(x, [1000, -1])"],
 )
 def test_no_long_job_is_left_to_a_few_work_items(expression):
     compiled = compiled_for_gpu(f"nodes:\n  x: placeholder(float32, [1000000])\n  y: {expression}")

@@ -77,7 +77,7 @@ def test_the_verifier_names_a_fault(fault):
 def test_a_primitive_is_its_name_and_every_one_has_a_kernel_and_a_derivative():
     add = pickle.loads(pickle.dumps(primitive("add")))
     assert add is PRIMITIVES["add"] and {"add": 1}[add] == 1 and repr(add) == "'add'"
-    run_elsewhere = names_of(Kind.CONTROL, Kind.CONVOLUTION, Kind.DECOMPOSITION, Kind.CALL)
+    run_elsewhere = names_of(Kind.CONTROL, Kind.CONVOLUTION, Kind.DECOMPOSITION, Kind.CALL) | {"decode"}
     assert PRIMITIVES.keys() - run_elsewhere == REFERENCE
     on_floats = {name for name, row in PRIMITIVES.items() if row.accepts and "f" in row.accepts.kinds}
     assert {name for name in on_floats if not PRIMITIVES[name].compares} <= DERIVATIVES.keys() <= PRIMITIVES.keys()
@@ -99,7 +99,7 @@ def test_a_plan_keeps_its_signature_as_plain_data_and_lets_its_tracer_go():
     prepared = session.prepare([session.graph.names["y"]], session.conformed({"n": 3}))
     signature = pickle.loads(pickle.dumps(prepared.signature))
     assert signature.input_names == ["step", "seed", "share", "weight", "n", "v"] and signature.fixed == {"n": 3}
-    results = prepared.plan.run(signature.arguments(0, 0, WHOLE, {"n": np.int32(3)}, {"v": np.int32([7, 0])}))
+    results = prepared.plan.run(signature.arguments(0, 0, WHOLE, {"n": np.int32(3)}, [np.int32([7, 0])]))
     assert "index 7 is out of range" in signature.failure(results, {}).message
     session.variables.clear()  # The step is traced again for its initial values.
     assert session.run(["y"], {"n": 3})["y"].tolist() == [2, 3]

@@ -523,6 +523,7 @@ TESTED_ELSEWHERE = {
     "engine/test_optimizers.py": "minimize",
     "engine/test_partitions.py": "send recv",
     "engine/test_blocks.py": "load",
+    "cli/test_llama.py": "setting",
     "cli/test_optimize_onnx.py": "dequantize",
     "graphio/test_onnx_exporters.py": "bitcast unsupported",
     "cli/test_whole_sets.py": "concat_batches sum_batches learnt class_name class_count",

@@ -11,7 +11,7 @@ from tfl.devices.compiler.target import Target
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import INT64, reduction_identity
-from tfl.engine.program.elementwise import elementwise, select
+from tfl.engine.program.elementwise import cast, elementwise, select
 from tfl.engine.program.ir import Instr, Tensor, copy_instr
 from tfl.engine.program.open_sizes import (
     is_open,
@@ -170,7 +170,7 @@ def _is_histogram(scatter: Instr) -> bool:
 def _scatter_as_reduction(updates: Tensor, indices: Tensor, instr: Instr, target: Target) -> Tensor:
     """Each row goes through all the updates, and passes over those of other rows."""
     rows, kind, width = instr.output.shape[0], instr.attrs["kind"], math.prod(instr.output.shape[1:])
-    wanted = p.reshape(p.cast(indices, INT64), (1, indices.size, 1))
+    wanted = p.reshape(cast(indices, INT64), (1, indices.size, 1))
     wanted = elementwise("minimum", elementwise("maximum", wanted, p.full((), 0, INT64)), p.full((), rows - 1, INT64))
     is_own = elementwise("equal", wanted, p.positions((rows, 1, 1), 0, INT64))
     neutral = p.full((), reduction_identity(kind, updates.dtype), updates.dtype)
