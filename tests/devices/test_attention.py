@@ -41,13 +41,13 @@ def _kinds(session):
     return kinds
 
 
-def _check(form, device):
+def _check(form, device, kernels=2):
     expression, sizes = FORMS[form]
     feeds = _feeds(*sizes)
     nodes = placeholders(feeds) | {"y": expression, "slopes": "gradients(sin(y), [q, k, v])"}
     kinds = _kinds(session := session_of(nodes, device))
     results, expected = session.run(["y", "slopes"], feeds), run(nodes, feeds, fetch=["y", "slopes"])
-    assert kinds.count("attention") == 2
+    assert kinds.count("attention") == kernels
     assert_close([results["y"], *results["slopes"]], [expected["y"], *expected["slopes"]], 2e-5)
 
 
@@ -56,12 +56,14 @@ def test_values_and_gradients(form):
     _check(form, "cpu")
 
 
-def test_values_and_gradients_on_a_gpu():
-    _check("grouped and padded", machine("gpu-schedule"))
+@pytest.mark.parametrize("form", [f if f == "capped" else pytest.param(f, marks=pytest.mark.slow) for f in FORMS])
+def test_values_and_gradients_on_a_gpu(form):
+    """The gradients of the queries and of the keys are a kernel each. A few queries get plain products."""
+    _check(form, machine("gpu-schedule"), kernels=3 if FORMS[form][1][1] > 3 else 0)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", "opencl", "gpu-schedule", (32, 16), (16, 32), (4, 16)], ids=str)
+@pytest.mark.parametrize("device", ["cpu", "opencl", (32, 16), (16, 32), (4, 16)], ids=str)
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_on_every_vector_unit(form, device):
     is_named = isinstance(device, str)

@@ -5,21 +5,16 @@ import gc
 import numpy as np
 import pytest
 
-from support import assert_close, machine, placeholders, run, session_of, with_target
+from support import assert_close, machine, placeholders, run, session_of
 from support.large_gpu import H100, WORKLOADS, compiled_for_gpu, workload
 from tfl.devices.compiler.loops.nests import Control
 
 _random = np.random.default_rng(0)
 
 
-def _large():
-    machine("opencl")
-    return with_target(**H100._asdict() | {"local_bytes": 32768})
-
-
 def _agrees(nodes, feeds, tolerance=1e-5):
     nodes = placeholders(feeds) | nodes
-    assert_close(list(run(nodes, feeds, _large()).values()), list(run(nodes, feeds).values()), tolerance)
+    assert_close(list(run(nodes, feeds, "gpu-schedule").values()), list(run(nodes, feeds).values()), tolerance)
 
 
 def _launches(commands, times=1):
@@ -72,7 +67,7 @@ def test_products_at_awkward_sizes():
 def test_small_launches_are_gathered():
     feeds = {f"x{size}": _random.normal(size=size).astype(np.float32) for size in range(2, 9)}
     nodes = {f"y{name}": f"tanh({name}) * 2" for name in feeds}
-    session = session_of(placeholders(feeds) | nodes, _large())
+    session = session_of(placeholders(feeds) | nodes, "gpu-schedule")
     session.timings = []
     results = session.run(list(nodes), feeds)
     assert len(session.timings) == 1
@@ -80,7 +75,7 @@ def test_small_launches_are_gathered():
 
 
 def test_a_kernel_that_cannot_have_a_whole_group_gets_a_smaller_one(monkeypatch):
-    device = _large()
+    device = machine("gpu-schedule")
     monkeypatch.setattr(device.choice.driver, "largest_group", lambda kernel: 48)
     feeds = {"x": _random.normal(size=(100, 257)).astype(np.float32)}
     nodes = placeholders(feeds) | {"y": "softmax(matmul(x, x, transpose_b=true) / 100)"}

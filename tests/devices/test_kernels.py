@@ -270,3 +270,9 @@ def test_every_op_is_clean_under_oclgrind(folder):
         "-p",
         "no:cacheprovider",
     )
+
+
+@pytest.mark.slow
+def test_random_graphs_are_clean_under_oclgrind(folder):
+    tests = [ROOT / "tests/engine/test_random_graphs.py", "-m", "slow", "-k", "gpu-schedule and written"]
+    under_oclgrind(folder, "pytest", *tests, "-q", "-p", "no:cacheprovider")

@@ -78,13 +78,13 @@ def graph_of(text):
 
 @functools.cache
 def machine(device):
-    """`gpu-schedule` is the OpenCL device, scheduled as if it were a GPU."""
+    """`gpu-schedule` is the OpenCL device, scheduled as if it were a large GPU."""
     if device in ("opencl", "gpu-schedule") and not usable_opencl():
         assert not os.environ.get("CI"), "CI needs a working OpenCL driver"
         pytest.skip("there is no OpenCL driver")
     if device != "gpu-schedule":
         return Machine(device)
-    return with_target(is_gpu=True, local_bytes=32768)
+    return with_target(is_gpu=True, units=132, local_bytes=32768)
 
 
 def with_target(device="opencl", **properties):
