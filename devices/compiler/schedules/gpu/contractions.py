@@ -62,6 +62,8 @@ def schedule_tiles(c: Contraction, target: Target, tile: Tile) -> Kernel:
     ]
     block, start = Block(w, tile, member, c.dtype), step.index * tile.depth
     held = [_first_loads(w, copier, step, start) for copier in copiers]
+    if not same(step.size, 1):  # Unrolled, it would hold several blocks in registers and wait for them in turn.
+        w.line(w.dialect.unroll(1))
     with w.loop(step):
         for copier, registers in zip(copiers, held, strict=True):
             with w.block(None), copier.pieces(start) as pieces:

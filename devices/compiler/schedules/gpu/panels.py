@@ -57,7 +57,8 @@ class Copier:
         self.along_inner = contiguity([operand.value], operand.inner[-1]) > 0
         axes, span = (operand.inner, panel.depth) if self.along_inner else (operand.outer, panel.length)
         in_runs = axes and span >= RUN and divides(RUN, axes[-1].size) and contiguity([operand.value], axes[-1]) > 0
-        self.run = RUN if in_runs else 1
+        # Every item should get a piece. If some stood aside, a compiler could move the load into their branch.
+        self.run = min(RUN, max(1, panel.length * panel.depth // items)) if in_runs else 1
         self.count = panel.length * panel.depth // self.run
 
     @contextlib.contextmanager
