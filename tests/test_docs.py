@@ -88,3 +88,21 @@ def test_the_guide_to_deploying(tfl):
     Path("caller.c").write_text(examples("docs/deploying.md", "c")[0])
     subprocess.run(["cc", "-O1", "model.c", "caller.c", "-lm", "-lpthread"], check=True)
     assert int(subprocess.check_output(["./a.out"])) in range(10)
+
+
+def test_the_tutorial(tfl):
+    page = "docs/tutorial.md"
+    Path("model.yaml").write_text(examples(page, "yaml")[0])
+    Path("main.c").write_text(examples(page, "c")[0])
+    for line in (line for block in examples(page, "sh") for line in block.splitlines()):
+        outcome = tfl(*shlex.split(line)[1:])
+        assert outcome.code == 0 and "warning" not in outcome.err, outcome.err
+    assert tfl("eval", "model.yaml", "--restore", "runs/first", "--json").json["accuracy"] > 0.9
+    assert "P009,Adelie," in Path("answers.csv").read_text()
+    program("cc")
+    assert subprocess.check_output(examples(page, "bash")[0], shell=True, text=True) == examples(page, "text")[-1]
+
+
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs/README.md").read_text("utf-8")
+    assert {page.name for page in ROOT.glob("docs/*.md") if f"({page.name})" not in index} == {"README.md"}

@@ -52,9 +52,16 @@ def run_in_batches(
         parts.append(session.evaluate(refs, values, mode, Share(start, count)))
     session.step += 1
     return {
-        name: np.concatenate(results, axis)
+        name: _joined(name, results, axis)
         for name, axis, results in zip(fetches, axes, zip(*parts, strict=True), strict=True)
     }
+
+
+def _joined(name: str, results: Sequence[Array], axis: int) -> Array:
+    if len({result.shape[:axis] + result.shape[axis + 1 :] for result in results}) > 1:
+        message = f"{name} has other sizes in each batch, so its batches cannot be joined"
+        raise TflError(message, help="give the placeholder a fixed length, or leave out --batch-size", code="feed")
+    return np.concatenate(results, axis)
 
 
 def _piece(values: Values, place: tuple[slice, ...]) -> Array:

@@ -22,6 +22,7 @@ _LEAST_RATE = 1000
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _UNKNOWN_SIZE = 0x7FFF0000  # A program that writes to a pipe gives a size of about 2**31 or 2**32.
 _MOST_CHANNELS = 8
+_LOUDEST = 2**31  # Some programs write floats on the scale of integers.
 
 
 class Sound(NamedTuple):
@@ -69,7 +70,9 @@ def parse_wav(data: Contents, name: str) -> Sound:
 
 def _samples(raw: Array, coding: int, width: int) -> Array:
     if coding == _FLOAT:
-        return raw.view(f"<f{width}").astype(np.float32)
+        if not (np.abs(floats := raw.view(f"<f{width}")) <= _LOUDEST).all():
+            raise ValueError("it has a sample that is NaN or vast")
+        return floats.astype(np.float32)
     if width == 1:
         return (raw.astype(np.float32) - 128) / 128
     if width == 3:

@@ -18,6 +18,9 @@ def windows_of(values: Array, source: Source, window: int) -> Array:
     if len(values) - source.offset < window:
         raise TflError(f"{source} has {len(values)} elements, too few for a window of {window}", code="data")
     series = values.reshape(-1) if values.size == len(values) else values
+    if series.dtype.kind == "T":
+        help = "give it a tokenizer or a vocabulary, or make the placeholder an integer for classes"
+        raise TflError(f"window needs numbers, and {source} gives strings", help=help, code="data")
     windows = np.lib.stride_tricks.sliding_window_view(series[source.offset :], window, axis=0)
     return np.moveaxis(windows, -1, 1)[:: source.stride or window]
 

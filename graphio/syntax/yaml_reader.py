@@ -112,6 +112,8 @@ def _syntax_error(source: SourceFile, error: yaml.MarkedYAMLError, language: str
         help = "JSON has no comments: remove them, or write the graph in YAML"
     elif "unknown escape" in problem or "hexdecimal" in problem:
         help = "between double quotes, write a backslash twice, or use / in a path"
+    elif language == "YAML" and _follows_outputs(source, mark.line + 1):
+        help = "a node belongs under `nodes:`, so move this line above `outputs:`"
     elif language == "YAML" and (quoted := quoting_help(line)):
         help = quoted
     elif opened and unclosed:
@@ -120,6 +122,12 @@ def _syntax_error(source: SourceFile, error: yaml.MarkedYAMLError, language: str
     else:
         help = "write each entry as `name: value`, indented as far as its neighbours"
     return TflError(f"invalid {language}: {problem}", Location(source, mark.line + 1, mark.column + 1), help, "syntax")
+
+
+def _follows_outputs(source: SourceFile, number: int) -> bool:
+    """Whether this line is an indented entry that was added to the end of a file whose last key is `outputs`."""
+    keys = (line for line in map(source.line, range(number - 1, 0, -1)) if line[:1].isalpha())
+    return bool(re.match(r" +[\w, ]+: ", source.line(number))) and next(keys, "").startswith("outputs:")
 
 
 @dataclass(slots=True)

@@ -59,17 +59,24 @@ KEYS = {
     "train g.yaml --resume": "steps loss metrics.size validation.loss validation.size examples_per_s device "
     "checkpoint model workers",
     "eval g.yaml --restore runs/g": "examples loss size",
+    "predict g.yaml x.json --restore runs/g -o y.csv": "output rows",
+    "runs runs": "runs.folder runs.steps runs.finished runs.settings runs.best runs.validated",
+    "optimize g.yaml --quantize int8": "errors peak_bytes_before peak_bytes_after parameters_before parameters_after "
+    "weight_bytes_before weight_bytes_after",
     "optimize g.yaml": "nodes_before nodes_after flops_before flops_after bytes_before bytes_after passes.name "
     "passes.changes ok removed graph",
     "place g.yaml --devices numpy,numpy:1": "placement.y transfers.tensor transfers.from transfers.to transfers.bytes "
-    "predicted_ms peak_bytes.numpy reasons.y",
+    "predicted_ms peak_bytes.numpy reasons.y node_ms",
     "compare g.yaml g.yaml": "ok node difference",
     "diff g.yaml g.yaml": "same changes renamed ops totals.parameters totals.flops totals.peak_bytes dimensions",
     "convert g.yaml -o g.json": "output",
     "bench g.yaml --device numpy --seconds 0": "results.device results.median_ms results.min_ms results.p90_ms "
-    "results.first_ms results.kernels results.host_ops results.peak_bytes results.gflops results.steps",
+    "results.first_ms results.kernels results.host_ops results.peak_bytes results.gflops results.steps "
+    "results.launches results.gb_per_s",
+    "bench g.yaml --device numpy --seconds 1": "results.peak_gflops results.peak_gb_per_s results.compute_share "
+    "results.bandwidth_share",
     "show g.yaml": "name description inputs.name inputs.dtype inputs.shape outputs.name variables.count "
-    "variables.trainable parameters trainable_parameters dimensions nodes flops bytes",
+    "variables.trainable parameters trainable_parameters dimensions nodes flops bytes peak_bytes weight_bytes",
     "show runs/g": "tensors.name tensors.dtype tensors.shape tensors.bytes state.step",
     "devices": "devices.name devices.kind devices.usable devices.description devices.units devices.memory_bytes "
     "devices.problem problem help",
@@ -118,6 +125,9 @@ def test_json_keys(tfl, folder):
         ("run g.yaml --steps 0", 2),
         ("nothing", 2),
         ("optimize g.yaml --check", 3),
+        ("diff g.yaml other.yaml", 0),
+        ("diff g.yaml other.yaml --check", 3),
+        ("validate g.yaml --max-parameters 1", 3),
         ("compare g.yaml other.yaml", 3),
         ("bench g.yaml --device numpy --seconds 0 --baseline old.json", 3),
     ],
@@ -138,7 +148,7 @@ def test_a_closed_pipe_ends_quietly_with_141():
 
 def test_the_python_interface():
     signatures = {
-        api.load: "path device devices restore seed set roots",
+        api.load: "path device devices restore seed set roots quantize",
         api.Session.run: "self feeds fetch training",
         api.Session.save: "self path",
         api.Session.variables: "self",

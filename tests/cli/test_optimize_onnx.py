@@ -239,3 +239,10 @@ def test_compare_judges_outputs_alone_across_types_and_names(tfl):
     assert tfl("compare", "a.onnx", "b.onnx", "--rtol", 1e-3).code == 3
     assert tfl("compare", "a.onnx", "b.onnx", "--outputs-only").code == 3
     assert tfl("compare", "a.onnx", "b.onnx", "--outputs-only", "--rtol", 1e-3).code == 0
+
+
+def test_a_node_with_an_attribute_that_tfl_does_not_know_is_left_alone(tfl):
+    text = "m (float[3] x) => (float[3] y) <float one = {1}> {a = Mul <saturate = 1> (x, one) y = Relu (a)}"
+    onnx.save(onnx.parser.parse_model('<ir_version: 9, opset_import: ["" : 18]>' + text), "m.onnx")
+    assert tfl("optimize", "m.onnx", "-o", "o.onnx").code == 0
+    assert [node.op_type for node in onnx.load("o.onnx").graph.node] == ["Mul", "Relu"]

@@ -266,3 +266,12 @@ def test_a_closed_pipe_is_quiet():
         process.stdout.readline()
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+def test_batches_of_different_lengths_are_not_joined(tfl, folder):
+    (folder / "t.txt").write_text("one\ntwo words\n")
+    flags = ["--feed", "x=@{file: t.txt, vocabulary: 9}", "--batch-size", 1]
+    assert (
+        "other sizes in each batch"
+        in tfl("run", "g.yaml", *flags, graph="nodes:\n  x: placeholder(int32, [batch, n])").err
+    )

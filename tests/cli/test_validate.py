@@ -127,3 +127,8 @@ def test_train_checks_the_data_and_the_gradients(tfl):
 
 def test_the_samples_are_clean(tfl):
     assert tfl("validate", "--strict", "--json", *SAMPLES.glob("*.yaml")).json == {"ok": True, "diagnostics": []}
+
+
+@pytest.mark.parametrize("outputs", ["outputs: [a]", "outputs: a", "outputs:\n  - a"])
+def test_a_node_added_after_the_outputs_is_told_to_move(tfl, outputs):
+    assert "move this line above" in tfl("validate", "g.yaml", graph=f"nodes:\n  a: 1\n{outputs}\n  b: add(a, 1)\n").err

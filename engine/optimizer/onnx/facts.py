@@ -37,7 +37,7 @@ class Facts:
 
     def __init__(self, model: ModelProto, path: Path, host: Devices) -> None:
         self._graph = build_graph(untied(imported_document(translated(model, path, keeps_all=True), path)))
-        self._host = host
+        self.path, self._host = path, host
         self._refs = {name: ref for name in defined_in(model.graph) if (ref := self._graph.names.get(name))}
         self.leading = {shape[0] for value in model.graph.input if (shape := self.shape(value.name))}
         self._types = _inferred_types(model) if not all(map(self._tensor, self._refs)) else {}
@@ -45,6 +45,9 @@ class Facts:
     def _tensor(self, name: str) -> Tensor | None:
         result = self._refs[name].checked if name in self._refs else None
         return result if isinstance(result, Tensor) else None
+
+    def is_unsupported(self, name: str) -> bool:
+        return name in self._refs and self._refs[name].node.op.name == "unsupported"
 
     def shape(self, name: str) -> Shape | None:
         return tensor.shape if (tensor := self._tensor(name)) else None

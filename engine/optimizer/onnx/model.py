@@ -14,6 +14,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from tfl.engine.optimizer.onnx.facts import Facts
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
+from tfl.graphio.data.file_bytes import parsing
 from tfl.graphio.importers.onnx.functions import all_nodes, defined_in, subgraphs
 from tfl.graphio.importers.onnx.ops.random import RANDOM_OPS
 from tfl.graphio.importers.onnx.translator import op_name, opsets_of
@@ -38,10 +39,11 @@ class Node:
     outputs: list[str]
     bodies: dict[str, Body] = field(default_factory=dict)
     is_gone: bool = False
+    is_unsupported: bool = False  # It may have an attribute whose meaning tfl does not know, so no rule may match it.
 
     @property
     def op(self) -> str:
-        return op_name(self.proto)
+        return "unsupported " * self.is_unsupported + op_name(self.proto)
 
     @property
     def output(self) -> str:
@@ -89,6 +91,7 @@ class Model:
         for proto in graph.node:
             inputs, outputs = ([names.get(name, name) for name in side] for side in (proto.input, proto.output))
             body.nodes.append(node := self._linked(Node(proto, body, inputs, outputs)))
+            node.is_unsupported = not any(subgraphs(proto)) and any(map(self.facts.is_unsupported, outputs))
             node.bodies = {given.name: self._read(given.g, names) for given in proto.attribute if given.HasField("g")}
         body.outputs = [names.get(value.name, value.name) for value in graph.output]
         for name in body.outputs:
@@ -118,7 +121,8 @@ class Model:
 
     def constant(self, name: str) -> Array | None:
         if name in self.constants and name not in self._arrays:
-            self._arrays[name] = numpy_helper.to_array(self.constants[name])
+            with parsing(f"the weight {name} of {self.facts.path}"):
+                self._arrays[name] = numpy_helper.to_array(self.constants[name])
         return self._arrays[name] if name in self.constants else None
 
     def shape(self, name: str) -> Shape | None:

@@ -56,7 +56,8 @@ def _resize(
         axes = axes or range(sizes.length)
         counts, zooms = _fitted(n, [x.size(axis) for axis in axes], sizes.numbers, keep_aspect_ratio_policy)
     else:
-        assert scales
+        if not scales:
+            raise ValueError("it needs scales or sizes")
         axes, zooms = axes or range(scales.length), scales.numbers
         if coordinates:
             axes, zooms = [a for a, zoom in zip(axes, zooms, strict=True) if zoom != 1], [z for z in zooms if z != 1]
