@@ -230,7 +230,8 @@ def test_halves_are_stored_at_any_address(device):
 
 def under_oclgrind(folder, script, *arguments):
     """Runs Python on Oclgrind's simulated GPU, which reports races and accesses out of bounds."""
-    flags = ["--data-races", "--uniform-writes", "--max-wgsize", "64", "--log", str(folder / "log")]
+    flags = ["--data-races", "--uniform-writes", "--max-wgsize", "256", "--log", str(folder / "log")]
+    flags += ["--local-mem-size", str(2**20)]  # It charges `map_1` with the local memory of `map_10` and `map_11` too.
     # LLVM's optimizer makes switches on 3-bit integers, which Oclgrind simulates wrongly. So kernels run as written.
     flags += ["--build-options", "-cl-opt-disable"]
     env = {**os.environ, "TFL_OPENCL_SCHEDULE": "gpu", "TFL_OPENCL_DOUBLE": "0", "TFL_CACHE_DIR": str(folder)}
@@ -266,7 +267,7 @@ def test_every_op_is_clean_under_oclgrind(folder):
         "-m",
         "slow",
         "-k",
-        "every_row and opencl",
+        "every_row and gpu-schedule",
         "-p",
         "no:cacheprovider",
     )
