@@ -105,3 +105,8 @@ def test_a_batch_that_was_sent_ahead_is_not_copied_again():
     del batch
     gc.collect()
     assert not device.driver.sent_ahead
+
+
+def test_halves_in_a_kernel_with_barriers():
+    feeds = {"x": _random.normal(size=(100, 3)).astype(np.float16)}
+    _agrees({"slope": "gradients(tanh(sort(x, -1) / 4), x)"}, feeds, 2e-3)

@@ -183,17 +183,6 @@ INLINE $T ceil_$T($T x) { return -floor_$T(-x); }
 // fmod for floats scalars
 #define fmod_$T(x, y) __builtin_fmod$F(x, y)
 
-// half_bits for f32
-INLINE u16$X half_bits_$T($T x) {
-  i32$X size = to_i32$X(bits_$T(x) & 0x7fffffffu), sign = to_i32$X(bits_$T(x) >> 31 << 15);
-  // Beside 0.5, the last bit of a float is worth the least half. Larger numbers get the half's exponent and are
-  // rounded to even by hand.
-  i32$X tiny = to_i32$X(bits_$T(abs_$T(x) + 0.5f) - 0x3f000000u);
-  i32$X normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
-  i32$X bits = select_i32$X(size < 0x38800000, tiny, select_i32$X(normal < 0x7c00, normal, splat_i32$X(0x7c00)));
-  return to_u16$X(sign | select_i32$X(size > 0x7f800000, splat_i32$X(0x7e00), bits));
-}
-
 // from_half for f32
 INLINE $T from_half_$T(u16$X half) {
 #if (defined(__AVX512F__) && $N == 16) || (defined(__F16C__) && $N == 8)
@@ -201,9 +190,6 @@ INLINE $T from_half_$T(u16$X half) {
   __asm__("vcvtph2ps %1, %0" : "=x"(value) : "x"(half));
   return value;
 #else
-  i32$X bits = to_i32$X(half), size = bits & 0x7fff;
-  i32$X normal = (size << 13) + select_i32$X(size >= 0x7c00, splat_i32$X(0x70000000), splat_i32$X(0x38000000));
-  $T value = select_$T(size < 0x400, to_$T(size) * 0x1p-24f, from_bits_$T(to_u32$X(normal)));
-  return from_bits_$T(bits_$T(value) | to_u32$X(bits >> 15) << 31);
+  return widen_half_$T(half);
 #endif
 }

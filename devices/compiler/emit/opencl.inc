@@ -59,14 +59,3 @@ static $T fmod_$T($T x, $T y) {
   for (; part >= divisor && rest >= divisor; part *= 0.5f) rest = rest >= part ? rest - part : rest;
   return copysign(rest, x);
 }
-
-// half_bits for f32
-INLINE u16$X half_bits_$T($T x) {
-  // Through a variable of the vector's own type, since drivers store halves as if they were so aligned.
-  u16$X bits;
-  vstore_half$CLN_rte(x, 0, (private half *)&bits);
-  return bits;
-}
-
-// from_half for f32
-INLINE $T from_half_$T(u16$X bits) { return vload_half$CLN(0, (private half *)&bits); }
