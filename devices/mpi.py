@@ -116,6 +116,20 @@ class MpiWorld(World):
         for start in range(0, len(values), count):
             self._wait(self.comm.Iallreduce(MPI.IN_PLACE, values[start : start + count], MPI.SUM), values)
 
+    def add_up_part(self, values: Array) -> Array:
+        import numpy as np
+
+        part = np.empty(len(values) // self.size, values.dtype)
+        self._wait(self.comm.Ireduce_scatter_block(values, part, MPI.SUM), values, part)
+        return part
+
+    def join_parts(self, part: Array) -> Array:
+        import numpy as np
+
+        whole = np.empty(self.size * len(part), part.dtype)
+        self._wait(self.comm.Iallgather(part, whole), part, whole)
+        return whole
+
     def largest(self, *numbers: int) -> Sequence[int]:
         values = array.array("q", numbers)
         self._wait(self.comm.Iallreduce(MPI.IN_PLACE, values, MPI.MAX), values)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tfl.engine.ops.arguments import CONVERTERS, to_tensor
+from tfl.engine.ops.replicas import Replicas, part_length, part_name
 from tfl.engine.ops.step import Variable, current_step
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import is_symbolic
@@ -45,6 +46,7 @@ class Update:
         self.count = cast(count, self.dtype)  # 1 in the first update.
         self.writes: dict[Variable, Tensor] = {}
         self.indices: Tensor | None = None  # If the rule sees only these rows.
+        self.sharers: Replicas | None = None  # If the rule sees only this rank's part, and keeps only its state.
 
     def __getitem__(self, setting: str) -> Tensor:
         return cast(self.settings[setting], self.dtype)
@@ -62,20 +64,25 @@ class Update:
 
     def advance(self, slot: str, rule: Callable[[Tensor], Tensor], initial: Tensor | None = None) -> Tensor:
         """Replaces a slot's value by `rule` of it."""
-        shape = self.variable.start.shape
-        start = p.broadcast(initial, shape) if initial else p.full(shape, 0, self.dtype)
-        state = current_step().slot(f"{self.prefix}/{slot}/{self.variable.name}", start)
+        name, shape = f"{self.prefix}/{slot}/{self.variable.name}", self.variable.start.shape
+        if self.sharers:
+            name, shape = part_name(name, shape), (part_length(self.variable.start.size, self.sharers.world),)
+        state = current_step().slot(name, p.broadcast(initial, shape) if initial else p.full(shape, 0, self.dtype))
         self.write(state, value := rule(self.read(state)))
         return value
 
     def read(self, variable: Variable) -> Tensor:
         whole = current_step().read(variable)
+        if self.sharers and variable is self.variable:
+            return self.sharers.own_part(whole)
         return p.take(whole, self.indices) if self.indices else whole
 
     def write(self, variable: Variable, value: Tensor) -> None:
         if self.indices:
             whole, rows = current_step().read(variable), Rows(self.indices, value)
             value = as_update(replaced(whole, rows), whole, rows)
+        elif self.sharers and variable is self.variable:
+            value = self.sharers.joined(value, variable.start.shape)
         self.writes[variable] = value
 
 
@@ -187,7 +194,11 @@ def apply_gradients(name: str, settings: Mapping[str, Any], gradients: Mapping[V
     writes = {counter: step.read(counter) + 1}
     updates = [Update(settings, writes[counter], variable, prefix) for variable in gradients]
     widened = [cast(g, u.dtype) for g, u in zip(gradients.values(), updates, strict=True)]
-    widened = step.replicas.means(widened) if step.replicas else widened
+    if replicas := step.replicas:
+        needs_norms = settings["clipnorm"] or settings["global_clipnorm"]  # Which only a whole gradient gives.
+        for u in (u for u in updates if not needs_norms and replicas.can_share(u.variable.start)):
+            u.sharers = replicas
+        widened = replicas.gradient_means(widened, [u.sharers is not None for u in updates])
     holders: dict[Update, Tensor] = {}
     for i, u in enumerate(updates):
         if rows := _rows_to_update(name, u, widened[i]):

@@ -5,19 +5,46 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfl.engine.program import primitives as p
 from tfl.engine.program.calls import HOST, Callee, call, callee_of
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import FLOAT32, FLOAT64, Array
+from tfl.engine.program.elementwise import cast, equal, select
 from tfl.engine.program.ir import Tensor, ancestors, on_behalf_of
 from tfl.engine.program.world import World
 from tfl.graphio.data.floats import is_float
 
-_BUCKET_ELEMENTS = 2**23
+_BUCKET_ELEMENTS = 2**22
 _ALIGNMENT = 16  # Elements, so that each tensor in a bucket starts a cache line.
+# The sizes of the variables whose update the ranks share. A smaller one does not repay its two messages, and a larger
+# one would not fit a message of an MPI before version 4.
+_SHARED_SIZES = range(2**18, 2**28)
+_PART = re.compile(r"(.+)/part of \[([\d, ]+)\]")
+
+
+class Whole(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+
+
+def part_name(name: str, shape: Sequence[int]) -> str:
+    """For one rank's part of a variable."""
+    return f"{name}/part of {list(shape)}"
+
+
+def whole_of(name: str) -> Whole | None:
+    match = _PART.fullmatch(name)
+    return Whole(match[1], tuple(map(int, match[2].split(",")))) if match else None
+
+
+def part_length(size: int, world: World) -> int:
+    return ceil_div(size, world.size)
 
 
 class Replicas:
@@ -38,15 +65,48 @@ class Replicas:
             room -= tensor.size
         found: dict[Tensor, Tensor] = {}
         for bucket in buckets:
-            callee = Callee(
-                "the mean over ranks", {HOST: _MeanKernel(self.world, bucket, are_results)}, is_collective=True
-            )
-            # Each sum needs the one before it, so that all ranks make them in one order whatever their devices.
-            with on_behalf_of(None):
-                results = call(callee, [self.weight, *bucket, *self._last], bucket)
-            self._last = [min(results, key=lambda result: result.size)]
-            found.update(zip(bucket, results, strict=True))
+            kernel = _MeanKernel(self.world, bucket, are_results)
+            found.update(zip(bucket, self._call(kernel, [self.weight, *bucket], bucket), strict=True))
         return [found[tensor] for tensor in tensors]
+
+    def gradient_means(self, gradients: Sequence[Tensor], in_parts: Sequence[bool]) -> list[Tensor]:
+        """Of those that are `in_parts`, only this rank's part. The last layers' come first, as they are ready first."""
+        parts = {i: self._part_of_mean(gradients[i]) for i in reversed(range(len(gradients))) if in_parts[i]}
+        others = [i for i in reversed(range(len(gradients))) if i not in parts]
+        found = parts | dict(zip(others, self.means([gradients[i] for i in others]), strict=True))
+        return [found[i] for i in range(len(gradients))]
+
+    def can_share(self, variable: Tensor) -> bool:
+        return variable.size in _SHARED_SIZES and variable.dtype in (FLOAT32, FLOAT64)
+
+    def own_part(self, x: Tensor) -> Tensor:
+        length = part_length(x.size, self.world)
+        return p.slice_axis(self._in_a_row(x), 0, self.world.rank * length, length)
+
+    def joined(self, part: Tensor, shape: Sequence[int]) -> Tensor:
+        like = Tensor(part.dtype, (part.size * self.world.size,))
+        (whole,) = self._call(lambda own, *_: [self.world.join_parts(np.ascontiguousarray(own))], [part], [like])
+        return p.reshape(p.slice_axis(whole, 0, 0, math.prod(shape)), shape)
+
+    def _in_a_row(self, x: Tensor) -> Tensor:
+        """Padded to a whole number of parts."""
+        return p.pad_axis(p.reshape(x, (x.size,)), 0, 0, -x.size % self.world.size)
+
+    def _part_of_mean(self, x: Tensor) -> Tensor:
+        with on_behalf_of(x.origin):  # So that it is fused into the kernel that makes the gradient.
+            weight = cast(self.weight, x.dtype)
+            scaled = self._in_a_row(select(equal(weight, 0), 0, x * weight))
+        like = Tensor(x.dtype, (part_length(x.size, self.world),))
+        return self._call(lambda own, *_: [self.world.add_up_part(np.ascontiguousarray(own))], [scaled], [like])[0]
+
+    def _call(self, kernel: Callable[..., Any], operands: Sequence[Tensor], like: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Each call needs the one before it, so that all ranks make them in one order whatever their devices."""
+        with on_behalf_of(None):
+            results = call(
+                Callee("the mean over ranks", {HOST: kernel}, is_collective=True), [*operands, *self._last], like
+            )
+        self._last = [min(results, key=lambda result: result.size)]
+        return results
 
 
 def differing(tensors: Sequence[Tensor], own: Collection[Tensor]) -> list[Tensor]:

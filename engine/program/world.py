@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 
 class World:
-    """Every rank must call the first four methods in the same order."""
+    """Every rank must call the methods up to `largest` in the same order."""
 
     rank = 0
     size = 1
@@ -28,6 +28,14 @@ class World:
 
     def add_up(self, values: Array) -> None:
         """Replaces the values by their sums over the ranks."""
+
+    def add_up_part(self, values: Array) -> Array:
+        """This rank's part of the sums over the ranks, when the values are cut into a part for each."""
+        return values
+
+    def join_parts(self, part: Array) -> Array:
+        """The ranks' parts, which are equally long, one after another."""
+        return part
 
     def largest(self, *numbers: int) -> Sequence[int]:
         return numbers

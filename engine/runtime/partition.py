@@ -29,6 +29,7 @@ from tfl.engine.runtime.segments import Item, cut, rough_seconds
 from tfl.graphio.diagnostics import TflError, counted
 
 _ANY = "any device"
+_LONG_EXCHANGE = 2**19  # Elements, which take a network much longer than handing over to a thread takes.
 
 
 class Variables(NamedTuple):
@@ -124,7 +125,8 @@ class Plan:
             if device:
                 device = self._able(instr, device)
                 self._devices[device.name] = device
-                own[i] = _Lane(rank, device.name, i if instr.prim == "call" and device.calls_apart else None)
+                is_apart = instr.prim == "call" and (device.calls_apart or _is_long_exchange(instr))
+                own[i] = _Lane(rank, device.name, i if is_apart else None)
         outline = [(instr.prim, instr.output.shape) for instr in instrs] if self.world.size > 1 else []
         outlines, decided = zip(*self.world.gather((outline, own)), strict=True)
         if any(other != outline for other in outlines):
@@ -146,7 +148,8 @@ class Plan:
             Item({maker[t] for t in instr.inputs if t in maker}, rough_seconds(instr), instr.prim.needs_no_kernel)
             for instr in instrs
         ]
-        parts = cut(items, lanes, len({self.placement[instr.origin] for instr in instrs}) > 1 or world.size > 1)
+        is_spread = len({self.placement[instr.origin] for instr in instrs}) > 1 or world.size > 1
+        parts = cut(items, lanes, is_spread or any(map(_is_long_exchange, instrs)))
         part_of = {t: index for index, part in enumerate(parts) for i in part for t in instrs[i].outputs}
         used = [dict.fromkeys(t for i in part for t in instrs[i].inputs if not _is_source(t)) for part in parts]
         needs = [[tensor for tensor in tensors if part_of.get(tensor) != index] for index, tensors in enumerate(used)]
@@ -220,6 +223,12 @@ class Plan:
             values[t] if homes.get(i, self.world.rank) == self.world.rank else Remote(t.dtype, t.shape, homes[i])
             for i, t in enumerate(self.program.outputs)
         ]
+
+
+def _is_long_exchange(instr: Instr) -> bool:
+    """It gets a segment of its own, so that the device can go on with the backward pass meanwhile."""
+    callee = callee_of(instr)
+    return bool(callee and callee.is_collective) and sum(x.size for x in instr.outputs) >= _LONG_EXCHANGE
 
 
 def _is_source(tensor: Tensor) -> bool:

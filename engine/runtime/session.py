@@ -26,6 +26,7 @@ from tfl.engine.runtime.openings import Opening, Openings, has_single
 from tfl.engine.runtime.partition import Placement, Plan, Variables
 from tfl.engine.runtime.patches import apply_patch
 from tfl.engine.runtime.reads import Reads
+from tfl.engine.runtime.shared_state import take_parts
 from tfl.engine.runtime.signature import SETTINGS, WHOLE, Share, Signature
 from tfl.engine.runtime.simplified_step import Simplified, simplified
 from tfl.engine.runtime.step_program import Lowered, Mode, lower
@@ -147,6 +148,8 @@ class Session:
         signature, plan = prepared.signature, prepared.plan
         fresh, self._fresh = self._fresh, None
         reads = prepared.reads = prepared.reads or Reads(signature, plan)
+        if mode.replicas and not self.variables.keys() >= reads.names:
+            take_parts(self.variables, reads.names, mode.replicas)
         if not self.variables.keys() >= reads.names:
             missing = [slot.name for slot in signature.read if slot.name not in self.variables]
             lowered = fresh[1] if fresh and fresh[0] is prepared else None

@@ -19,6 +19,7 @@ from tfl.engine.program.world import World
 from tfl.engine.runtime.openings import Opening
 from tfl.engine.runtime.run_record import Record
 from tfl.engine.runtime.session import Session
+from tfl.engine.runtime.shared_state import has_parts, with_parts_joined
 from tfl.engine.runtime.snapshots import as_model, average_slots, snapshot
 from tfl.engine.runtime.step_program import Mode
 from tfl.engine.training.data import Batch, Position, made_ahead
@@ -224,8 +225,8 @@ class Trainer:
             raise
 
     def _save_after_failure(self) -> None:
-        """Saving a split step's variables takes all ranks, and the others may not have met this error."""
-        if self.session.step and self.session.devices.world.size == 1:
+        """Saving variables that are spread over ranks takes them all, and the others may not have met this error."""
+        if self.session.step and self.session.devices.world.size == 1 and not has_parts(self.session.variables):
             self._save()
 
     def _learn(self, batch: Batch) -> dict[str, float]:
@@ -289,7 +290,7 @@ class Trainer:
         self.recorder.summaries(self.session.step + 1, dict(zip(refs, results, strict=True)))
 
     def _snapshot(self) -> Checkpoint:
-        session, values = self.session, self.session.values()
+        session, values = self.session, with_parts_joined(self.session.values(), self.replicas)
         state = {"step": session.step, "seed": session.seed, "position": list(self.position), "run": self.record}
         if self.watch:
             state["stopping"], values = self.watch.state(), values | self.watch.tensors()

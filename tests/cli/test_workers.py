@@ -249,3 +249,24 @@ def test_the_launcher_hides_a_batch_job_from_mpiexec(monkeypatch):
     kept = launcher._outside_of_any_job()
     assert os.environ.keys() - kept.keys() >= {"SLURM_NODELIST", "PBS_NODEFILE", "HYDRA_HOST_FILE"}
     assert {"PMIX_MCA_gds", "PATH"} <= kept.keys()
+
+
+# Two large weights, whose sizes do not divide by 3. The larger is exchanged while the backward pass goes on.
+WIDE = MODEL.replace("dense(hidden, 3)", "dense(tanh(dense(tanh(dense(tanh(dense(hidden, 521)), 1201)), 1402)), 3)")
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "workers", "device"),
+    [
+        ("name: adam, epsilon: 1e-3", 3, "numpy"),
+        ("name: momentum, clipvalue: 0.1, weight_decay: 0.1, gradient_accumulation_steps: 2", 2, "cpu"),
+    ],
+)
+def test_ranks_share_the_update_of_large_weights_and_save_its_state_whole(tfl, alone, optimizer, workers, device):
+    graph = WIDE.replace("name: adam, learning_rate: 0.01, global_clipnorm: 0.5", optimizer)
+    alone = tfl("train", "g.yaml", "--out", "one", "--json", "--device", "numpy", graph=graph).json
+    flags = ["train", "g.yaml", "--resume", "--json", "--device", device]
+    assert tfl(*flags[:-1], "numpy", "--steps", 3).code == 0
+    shared = tfl_process(*flags, "--workers", workers).json
+    assert_trained_alike(shared, alone)
+    assert_trained_alike(shared | {"model": shared["checkpoint"]}, alone | {"model": alone["checkpoint"]})
