@@ -27,9 +27,9 @@ THEIR_FORMATS = {"float32": "ALL_F32", "int8": "MOSTLY_Q8_0", "int4": "MOSTLY_Q4
 
 
 def gather_files(folder):
-    folder.mkdir(exist_ok=True)
     from huggingface_hub import hf_hub_download
 
+    folder.mkdir(exist_ok=True)
     for name in ("config.json", "model.safetensors", "tokenizer.json"):
         if not (folder / name).exists():
             shutil.copy(hf_hub_download(MODEL, name), folder / name)
