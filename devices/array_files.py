@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import mmap
 import weakref
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64
 
 from tfl.devices.cache import map_entry, size_limit, write_entry
 from tfl.devices.fingerprints import digest_of_parts
@@ -71,14 +71,14 @@ def _place_of(array: Array) -> Place | None:
 
 def _write(arrays: Sequence[Array]) -> list[Place]:
     parts: list[Any] = []
-    offsets, checksum = [0], 0
+    offsets, checksum = [0], xxh3_64()
     for array in arrays:
         padding = -array.nbytes % _ALIGNMENT
         parts += [np.ascontiguousarray(array).reshape(-1).view(np.uint8), bytes(padding)]
         offsets.append(offsets[-1] + array.nbytes + padding)
     for part in parts:
-        checksum = zlib.crc32(part, checksum)
-    file = ArrayFile(digest_of_parts(parts[::2]).hex(), checksum)
+        checksum.update(part)
+    file = ArrayFile(digest_of_parts(parts[::2]).hex(), checksum.intdigest())
     if map_entry("arrays", file.key) is None or _map(file) is None:  # It may be evicted, and yet mapped here.
         write_entry("arrays", file.key, parts)
     return [Place(file, offset, array.dtype, array.shape) for array, offset in zip(arrays, offsets, strict=False)]
@@ -92,9 +92,9 @@ def _map(file: ArrayFile) -> Array | None:
 
 
 def _checksum(mapping: mmap.mmap) -> int:
-    checksum = 0
+    checksum = xxh3_64()
     for start in range(0, len(mapping), _PIECE):
-        checksum = zlib.crc32(memoryview(mapping)[start : start + _PIECE], checksum)
+        checksum.update(memoryview(mapping)[start : start + _PIECE])
         if hasattr(mmap, "MADV_DONTNEED"):  # A step may use little of it, such as a few rows of a table.
             mapping.madvise(mmap.MADV_DONTNEED, start, _PIECE)
-    return checksum
+    return checksum.intdigest()
