@@ -125,7 +125,7 @@ def check_workload(path, device, way):
     elif way == "usual" and device != "numpy":
         outcome = shell('tfl compare "$1" --device numpy --device "$2"', device, path, device)
     else:
-        outcome = shell('tfl validate --train "$1"', device, path)
+        outcome = shell('tfl bench "$1" --train --seconds 0 --device "$2"', device, path, device)
     assert outcome.code == 0, outcome.out + outcome.err
 
 

@@ -2,13 +2,15 @@
 
 import collections
 import itertools
+import wave
 
 import numpy as np
+import onnx
 import pytest
 
 from support import DEVICES, assert_close, finite_differences, session_of
 from support.onnx_cases import imported, run_graph
-from support.onnx_models import in_onnxruntime, minilm, model_of, with_random_weights
+from support.onnx_models import in_onnxruntime, kokoro, minilm, model_of, piper, with_random_weights
 from tfl.engine.graph.build import build_graph
 from tfl.engine.runtime.openings import Opening
 from tfl.graphio.models import read_document
@@ -56,6 +58,29 @@ def test_minilm(device):
     (actual,), plan = run_graph(build_graph(read_document(path)), feeds, device)
     np.testing.assert_allclose(actual, in_onnxruntime(path, feeds)[0], 0, 1e-4)
     assert plan.fallbacks == []
+
+
+# Kokoro takes the phases of frequencies that are nearly silent, which rounding decides. Two of onnxruntime's own levels
+# of optimization differ by 76% for that reason, so that spectrum is fed.
+NOISE = {piper: [], kokoro: ["/decoder/decoder/generator/Concat_3_output_0"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["numpy", "cpu"])
+@pytest.mark.parametrize("voice", [piper, kokoro])
+def test_a_voice_speaks_as_in_onnxruntime(tfl, voice, device):
+    path, feeds = voice()
+    model = onnx.load(path)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in NOISE[voice])
+    expected, *noise = in_onnxruntime(model, feeds)
+    np.savez("feeds.npz", **feeds, **dict(zip(NOISE[voice], noise, strict=True)))
+    outcome = tfl("run", path, "--feed", "feeds.npz", "--device", device, "-o", "y.wav", "--sample-rate", 22050)
+    assert outcome.code == 0, outcome.err
+    with wave.open("y.wav") as file:
+        sound = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
+    assert sound.size == expected.size and np.linalg.norm(sound - expected.ravel().clip(-1, 1)) < 0.01 * np.linalg.norm(
+        expected
+    )
 
 
 CHANNELS_FIRST = """(float[n, 4, h, w] x) => (float[] y)
