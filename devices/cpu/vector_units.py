@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import platform
 from typing import NamedTuple
 
 from tfl.devices.compiler.target import Target
 from tfl.devices.cpu.threads import working_toolchain
 from tfl.devices.cpu.toolchain import Toolchain
-from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.diagnostics import TflError, announce, listed
 
 
 class VectorUnit(NamedTuple):
@@ -24,6 +25,7 @@ VECTOR_UNITS = {
     "sse2": VectorUnit("__SSE2__", 16, 16),
     "none": VectorUnit("__STDC__", 4, 16),
 }
+_USUAL_UNITS = {"x86_64": "avx2", "amd64": "avx2", "arm64": "neon", "aarch64": "neon"}
 
 
 def best_unit(toolchain: Toolchain) -> str:
@@ -37,8 +39,10 @@ def unit_named(name: str) -> str:
     try:
         return best_unit(working_toolchain())
     except TflError as error:
-        message = f"this machine's vector unit is not known, since {error.first.message}"
-        raise TflError(message, help=f"pass --target {listed(VECTOR_UNITS, 'or')}", code="device") from None
+        unit = _USUAL_UNITS.get(platform.machine().lower(), "none")
+        message = f"writing for the vector unit {unit}, which is a guess, since {error.first.message}"
+        announce(message, f"to choose, pass --target {listed(VECTOR_UNITS, 'or')}")
+        return unit
 
 
 def c_target(unit: str, threads: int) -> Target:

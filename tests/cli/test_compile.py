@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import SAMPLES, assert_close, program
+from support import SAMPLES, assert_close, program, tfl_process
 
 STRICT = ["-O2", "-march=native", "-Wall", "-Wextra", "-Werror"]
 BUILDS = {
@@ -220,3 +220,8 @@ def test_every_stage_prints(tfl, sample, train):
     if sample == "digits":
         Path("kernels.c").write_text(tfl(*flags, "source").out)
         subprocess.run([program("gcc"), "-fsyntax-only", "kernels.c"], check=True)
+
+
+def test_c_is_written_on_a_machine_without_a_compiler(folder):
+    outcome = tfl_process("compile", SAMPLES / "iris.yaml", "-o", "m.c", env={"CC": "no-such-compiler"})
+    assert outcome.code == 0 and "which is a guess" in outcome.err and (folder / "m.h").exists()

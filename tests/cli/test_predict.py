@@ -7,7 +7,6 @@ from pathlib import Path
 
 import duckdb
 import numpy as np
-import onnxruntime
 import pytest
 
 from tfl.graphio import text
@@ -66,7 +65,9 @@ def test_a_frozen_or_exported_model_predicts_what_its_run_does(tfl):
         found = rows_of(tfl("predict", line.split()[-1], "new.csv", "--keep", "tag"))
         assert [row[:2] for row in found] == [row[:2] for row in expected]
         np.testing.assert_allclose(*([float(row[2]) for row in table[1:]] for table in (found, expected)), 1e-5)
-    exported = onnxruntime.InferenceSession("far/model.onnx")  # The scaling and the names are in the graph itself.
+    exported = pytest.importorskip("onnxruntime").InferenceSession(
+        "far/model.onnx"
+    )  # The scaling and the names are in the graph itself.
     feeds = {"numbers": np.float32([[47, 14, 215, 5200]]), "categories": np.int32([[1, 1]])}
     assert exported.run(["answer"], feeds)[0].tolist() == ["Gentoo"]
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -31,10 +30,10 @@ def floats(*shape):
 def runner(model):
     """onnxruntime, or ONNX's own evaluator where onnxruntime has no kernel for a valid type."""
     onnx.checker.check_model(model, full_check=True)
-    options = onnxruntime.SessionOptions()
+    options = pytest.importorskip("onnxruntime").SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        session = pytest.importorskip("onnxruntime").InferenceSession(model.SerializeToString(), options)
     except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
         types = {value.type.tensor_type.elem_type for value in model.graph.input}
         assert types & {onnx.TensorProto.DOUBLE, onnx.TensorProto.UINT64}

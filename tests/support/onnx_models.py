@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx import numpy_helper
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
@@ -68,8 +69,7 @@ def kokoro():
 
 
 def in_onnxruntime(model, feeds):
-    import onnxruntime
-
+    onnxruntime = pytest.importorskip("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, 1
     source = str(model) if isinstance(model, Path) else model.SerializeToString()
