@@ -30,10 +30,11 @@ def floats(*shape):
 def runner(model):
     """onnxruntime, or ONNX's own evaluator where onnxruntime has no kernel for a valid type."""
     onnx.checker.check_model(model, full_check=True)
-    options = pytest.importorskip("onnxruntime").SessionOptions()
+    onnxruntime = pytest.importorskip("onnxruntime")
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        session = pytest.importorskip("onnxruntime").InferenceSession(model.SerializeToString(), options)
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
         types = {value.type.tensor_type.elem_type for value in model.graph.input}
         assert types & {onnx.TensorProto.DOUBLE, onnx.TensorProto.UINT64}
