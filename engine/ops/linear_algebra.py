@@ -226,9 +226,14 @@ def norm(tensor: Tensor, ord: Word = "euclidean", axis: Ints | None = None, keep
     else:
         pair = [normalize_axis(i, x) for i in axis]
         x = p.transpose(x, [i for i in range(x.rank) if i not in pair] + pair)
-        lines = d.svd(x, _shorter_side(x), False)[0] if order == 2 else p.total(absolute(x), [-2 if order == 1 else -1])
+        lines = _singular_values(x) if order == 2 else p.total(absolute(x), [-2 if order == 1 else -1])
         result = p.reduce(lines, "maximum", [-1])
     return p.reshape(result, p.kept_shape(tensor.shape, axes)) if keepdims else result
+
+
+@p.in_float32
+def _singular_values(x: Tensor) -> Tensor:
+    return d.svd(x, _shorter_side(x), False)[0]
 
 
 @p.in_float32

@@ -55,6 +55,10 @@ def test_ops_are_close_to_those_in_float32():
     _check_rows(FLOAT32_ROWS, "numpy")
 
 
+def test_a_norm_that_needs_numpy_beside_a_compiled_device():
+    _check_rows([row for row in FLOAT32_ROWS if "'fro'" in row.expression], "cpu")
+
+
 @pytest.mark.slow
 def test_ops_on_the_cpu_device():
     _check_rows(FLOAT32_ROWS, "cpu")

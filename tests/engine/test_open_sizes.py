@@ -79,7 +79,9 @@ def check_row(row, device):
     graph = graph_of(nodes)
     ours, theirs = open_session(graph, device), session_of(graph)
     sizes = sorted({size for array in row.inputs.values() for size in array.shape if size > 1})
-    for old, new in [(0, 0), *((size, new) for size in sizes for new in (size + 1, 1, 19) if size < 200)]:
+    # Repeated to 19 x 19, a matrix is singular, and rounding then decides the gradient of its QR factors.
+    others = (1,) if "qr" in row.ops else (1, 19)
+    for old, new in [(0, 0), *((size, new) for size in sizes for new in (size + 1, *others) if size < 200)]:
         feeds = {
             name: np.resize(a, [new if size == old else size for size in a.shape]) for name, a in row.inputs.items()
         }
@@ -103,6 +105,10 @@ def test_some_rows_of_the_op_table(row):
 @pytest.mark.parametrize("device", ["numpy", *SCHEDULES])
 def test_every_row_of_the_op_table(device, row):
     check_row(row, device)
+
+
+def test_a_strided_convolution_whose_filter_has_an_open_size():
+    check_row(next(row for row in SIZED_ROWS if row.expression == "conv2d(x, y, 2, VALID)"), "cpu")
 
 
 SLOW_TO_BUILD = [pytest.param(device, marks=pytest.mark.slow) for device in ("opencl", "gpu-schedule")]

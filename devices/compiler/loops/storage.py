@@ -65,7 +65,7 @@ def is_padded_input(tensor: Tensor) -> bool:
 
 def _can_inline(instr: Instr) -> bool:
     if instr.prim == "overlap_add":
-        return taps(instr) == 1
+        return same(taps(instr), 1)  # An open count leaves a sum, which cannot stand inside another.
     return (
         instr.prim in ELEMENTWISE
         or instr.prim in VIEWS
