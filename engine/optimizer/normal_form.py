@@ -65,6 +65,7 @@ def normalized(graph: Graph, prunes: bool, fast_math: bool, frozen: Mapping[str,
         named = [] if prunes else [node for node in r.nodes if node.body is None and not is_automatic(node.name)]
         r.spared = [node for node in named if frozen is None or node.op.name not in WRITES]
         r.nodes = in_order([*r.roots(), *r.spared], r.edges)
+    r.pin()  # A gradient that nothing needs pins nothing.
     r.changes = 0
     return r
 

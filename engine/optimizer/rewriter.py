@@ -81,11 +81,15 @@ class Rewriter:
         self.has_effects = any(node.op.name in WRITES or node.op.family == "Checks" for node in self.nodes)
         self.uses: dict[Node, int] = {}
         self._made: list[Node] = []
-        # These must stay tensors of their own: gradients are taken with respect to them, or they are fed.
-        targets = [node.args["xs"] for node in self.nodes if node.op.name == "gradients"]
-        self.pinned = {ref.node for ref in (*refs_in(targets), *fed)}
+        self._fed = list(fed)
+        self.pin()
         written = [node.args.get("ref") for node in self.nodes if node.op.name in WRITES]
         self.written = set(graph.variables.values()) if None in written else {ref.node for ref in refs_in(written)}
+
+    def pin(self) -> None:
+        """Finds what must stay a tensor of its own: gradients are taken with respect to it, or it is fed."""
+        targets = [node.args["xs"] for node in self.nodes if node.op.name == "gradients"]
+        self.pinned = {ref.node for ref in (*refs_in(targets), *self._fed)}
 
     def roots(self) -> list[Node]:
         settings = refs_in([list(values.values()) for values in self.graph.settings])
