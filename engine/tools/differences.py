@@ -11,7 +11,7 @@ import numpy as np
 
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.tools.outlines import Outline, Part
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.floats import is_float, without_bfloat16
 from tfl.graphio.diagnostics import counted, listed
 
 _LONGEST_TEXT = 80
@@ -101,8 +101,8 @@ def _weight_change(old: Part, new: Part, name: str) -> Change:
         return Change(
             "weight",
             name,
-            _short(str(a.astype(str).tolist()).replace("'", "")),
-            _short(str(b.astype(str).tolist()).replace("'", "")),
+            _short(str(without_bfloat16(a).astype(str).tolist()).replace("'", "")),
+            _short(str(without_bfloat16(b).astype(str).tolist()).replace("'", "")),
         )
     differs = (a != b) & ((a == a) | (b == b))
     detail = f"{differs.sum():,} of {counted(a.size, 'value')}"

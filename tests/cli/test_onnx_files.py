@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -234,3 +235,9 @@ def test_optimize_keeps_the_sizes_that_a_reshape_copies(tfl):
     onnx.save(model_of(text, first=[0, 2, 3, 4], second=[0, 0, -1]), "model.onnx")
     assert tfl("optimize", "model.onnx", "-o", "m.yaml", "--verify").code == 0
     assert "[n, 2, 12]" in tfl("show", "m.yaml").out
+
+
+def test_a_small_bfloat16_weight(tfl):
+    weight = np.array([1.5, -0.1], ml_dtypes.bfloat16)
+    onnx.save(model_of("() => (float[2] y) {y = Cast <to = 1> (w)}", w=weight), "m.onnx")
+    assert tfl("run", "m.onnx", "--json").json["y"] == pytest.approx(weight.astype(float), 1e-7)

@@ -81,3 +81,11 @@ def test_it_trains_and_is_saved_in_16_bits(tfl):
         restored.tolist()
     )
     assert "too large for bfloat16" in tfl("run", "g.yaml", "--fetch", "loss", "--feed", "w=[1e39,0,0]").err
+
+
+def test_its_constants_are_written_and_compared(tfl):
+    graph = "nodes:\n  x: placeholder(bfloat16, [2], default=1)\n  y: x * (constant([1.5, -0.1], bfloat16) * 2)\n"
+    assert tfl("optimize", "g.yaml", "-o", "o.yaml", "--verify", graph=graph).code == 0
+    assert tfl("run", "o.yaml", "--json").json == tfl("run", "g.yaml", "--json").json
+    assert tfl("optimize", "g.yaml", "-o", "p.yaml", graph=graph.replace("1.5", "2.5")).code == 0
+    assert [change["kind"] for change in tfl("diff", "o.yaml", "p.yaml", "--json").json["changes"]] == ["weight"]
