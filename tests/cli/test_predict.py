@@ -9,6 +9,7 @@ import duckdb
 import numpy as np
 import pytest
 
+from support import SAMPLES
 from tfl.graphio import text
 from tfl.graphio.data import table_parts
 
@@ -228,3 +229,8 @@ def test_what_predict_refuses(tfl):
         (["-o", "iris.csv"], "would replace SOURCE"),
     ]:
         assert message in tfl("predict", "iris.yaml", "iris.csv", "--restore", "runs/iris", *flags).err
+
+
+def test_a_training_folder_in_place_of_the_model(tfl):
+    assert tfl("train", SAMPLES / "iris.yaml", "--steps", 1).code == 0
+    assert "add --restore runs/iris" in tfl("predict", "runs/iris", SAMPLES / "iris.csv").err
