@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 import unicodedata
 from collections import Counter
@@ -125,4 +124,6 @@ class TextStream:
 
     def _new_text(self) -> str:
         before, now = self.tokenizer.decode(self._shown), self.tokenizer.decode([*self._shown, *self._waiting])
-        return now[len(os.path.commonprefix([before, now])) :]  # noqa: RUF071
+        kept = next((i for i, (old, new) in enumerate(zip(before, now, strict=False)) if old != new), len(before))
+
+        return now[kept:]

@@ -273,7 +273,22 @@ def test_every_op_is_clean_under_oclgrind(folder):
     )
 
 
+SMALL_RANDOM_GRAPHS = """
+import itertools
+from support.agreement import assert_agrees
+from support.random_graphs import WIDE, random_graph
+from tfl.engine.runtime.dataflow import Dataflow
+
+Dataflow.is_in_turn = property(lambda flow: True, lambda flow, value: None)  # Oclgrind is not safe for threads.
+small = (n for n in itertools.count() if all(x.size <= 300 for x in random_graph(n, variety=WIDE).feeds.values()))
+for seed in itertools.islice(small, 500):
+    assert_agrees(seed, "gpu-schedule")
+"""
+
+
 @pytest.mark.slow
-def test_random_graphs_are_clean_under_oclgrind(folder):
-    tests = [ROOT / "tests/engine/test_random_graphs.py", "-m", "slow", "-k", "gpu-schedule and written"]
-    under_oclgrind(folder, "pytest", *tests, "-q", "-p", "no:cacheprovider")
+def test_random_graphs_are_clean_under_oclgrind(folder, monkeypatch):
+    """Only small ones, since a large one takes it many minutes."""
+    (folder / "small_graphs.py").write_text(SMALL_RANDOM_GRAPHS)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), str(ROOT / "tests")]))
+    under_oclgrind(folder, "small_graphs")
