@@ -18,7 +18,7 @@ from tfl.engine.optimizer.passes import Optimized
 from tfl.engine.optimizer.rewriter import depends_on_name
 from tfl.engine.program.dtypes import Array, dtype_name
 from tfl.engine.program.static_values import constant_value
-from tfl.graphio.data.floats import is_float, without_bfloat16
+from tfl.graphio.data.floats import with_short_digits
 from tfl.graphio.diagnostics import Location, SourceFile
 from tfl.graphio.syntax import expressions as e
 from tfl.graphio.syntax.definitions import definition_key
@@ -321,4 +321,4 @@ def _unique(name: str, taken: set[str]) -> str:
 
 def json_ready(value: Array) -> Any:
     """Nested lists whose floats have only the digits that their type needs."""
-    return (without_bfloat16(value).astype(str).astype(np.float64) if is_float(value.dtype) else value).tolist()
+    return with_short_digits(value).tolist()

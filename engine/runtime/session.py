@@ -148,7 +148,7 @@ class Session:
         signature, plan = prepared.signature, prepared.plan
         fresh, self._fresh = self._fresh, None
         reads = prepared.reads = prepared.reads or Reads(signature, plan)
-        if mode.replicas and not self.variables.keys() >= reads.names:
+        if mode.replicas and not self.variables.keys() >= reads.names:  # Restored state may only need cutting up.
             take_parts(self.variables, reads.names, mode.replicas)
         if not self.variables.keys() >= reads.names:
             missing = [slot.name for slot in signature.read if slot.name not in self.variables]

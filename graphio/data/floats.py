@@ -48,3 +48,8 @@ def without_bfloat16(array: NDArray[Any]) -> NDArray[Any]:
     wide = array.astype(np.float32)
     wide.flags.writeable = array.flags.writeable  # A device need not copy what cannot change.
     return wide
+
+
+def with_short_digits(array: NDArray[Any]) -> NDArray[Any]:
+    """Floats as float64 with only the digits that their own type needs: 0.1, and not 0.10000000149."""
+    return without_bfloat16(array).astype(str).astype(np.float64) if is_float(array.dtype) else array

@@ -125,5 +125,4 @@ class TextStream:
     def _new_text(self) -> str:
         before, now = self.tokenizer.decode(self._shown), self.tokenizer.decode([*self._shown, *self._waiting])
         kept = next((i for i, (old, new) in enumerate(zip(before, now, strict=False)) if old != new), len(before))
-
         return now[kept:]

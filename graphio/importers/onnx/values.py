@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfl.graphio.data.floats import is_float, without_bfloat16
+from tfl.graphio.data.floats import with_short_digits
 from tfl.graphio.data.tensors import Array
 from tfl.graphio.syntax.expressions import KEYWORD_VALUES
 
@@ -120,8 +120,7 @@ def constant_text(array: Array) -> str:
         return call("constant", [quoted(text) for text in array.ravel().tolist()], "string", array.shape)
     if array.size == 0:
         return call("zeros", array.shape, array.dtype.name)
-    shortest = without_bfloat16(array).astype(str).astype(np.float64) if is_float(array.dtype) else array
-    return call("constant", shortest.tolist(), array.dtype.name)
+    return call("constant", with_short_digits(array).tolist(), array.dtype.name)
 
 
 def as_type(x: Value, dtype: str) -> str:
