@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tfl.cli.terminal import printable
-from tfl.engine.runtime.inputs import ModelInputs
+from tfl.cli.output.terminal import printable
+from tfl.engine.model.inputs import ModelInputs
 from tfl.graphio.data.examples import in_memory
 from tfl.graphio.data.sources import Reader
-from tfl.graphio.data.tokenizer import TextStream, Tokenizer
-from tfl.graphio.data.tokens import tokenizer_of
+from tfl.graphio.data.text.tokenizer import TextStream, Tokenizer
+from tfl.graphio.data.text.tokens import tokenizer_of
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.syntax.data_source import Source
 

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 import click
 
-from tfl.cli.endings import BROKEN_PIPE, FAILED, Ending, exit_on_signals, interrupted
-from tfl.devices.cores import configure_blas
+from tfl.cli.exit_codes import BROKEN_PIPE, FAILED, Ending, exit_on_signals, interrupted
+from tfl.devices.host.cores import configure_blas
 
 # Each command's module, in the order of `tfl --help`.
 COMMANDS = {
@@ -55,7 +55,7 @@ class _LazyGroup(click.Group):
             formatter.write_dl([(name, command.get_short_help_str(sys.maxsize)) for name, command in commands.items()])
 
     def invoke(self, ctx: click.Context) -> object:
-        from tfl.cli.terminal import showing_notices
+        from tfl.cli.output.terminal import showing_notices
 
         try:
             with showing_notices():
@@ -72,10 +72,10 @@ class _LazyGroup(click.Group):
                 return None
             ctx.fail(f"there is no command called {cmd_name}; {suggest(cmd_name, COMMANDS)}")
         command: click.Command = getattr(
-            importlib.import_module(f"tfl.cli.{COMMANDS[cmd_name]}"), f"{cmd_name}_command"
+            importlib.import_module(f"tfl.cli.commands.{COMMANDS[cmd_name]}"), f"{cmd_name}_command"
         )
         if ctx.resilient_parsing:  # The shell is asking what may follow.
-            from tfl.cli.completion import offer_completions
+            from tfl.cli.commands.completion import offer_completions
 
             offer_completions(command)
         return command
@@ -115,7 +115,7 @@ def attempt(arguments: list[str]) -> Ending:
 def _explained(error: Exception) -> str:
     import traceback
 
-    from tfl.cli.terminal import render_diagnostics
+    from tfl.cli.output.terminal import render_diagnostics
     from tfl.graphio.diagnostics import Diagnostic, TflError
 
     if isinstance(error, TflError):
@@ -133,7 +133,7 @@ def _explained(error: Exception) -> str:
 
 def invoke(arguments: list[str]) -> int:
     """Runs a command line, as one of several ranks if it was started so, and gives its exit code."""
-    from tfl.cli.ranks import as_rank, is_rank
+    from tfl.cli.cluster.ranks import as_rank, is_rank
 
     code, message = as_rank(lambda: attempt(arguments)) if is_rank(arguments) else attempt(arguments)
     if message:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tfl.cli.ranks import current_world
+from tfl.cli.cluster.ranks import current_world
 from tfl.engine.program.world import ALONE, World
 from tfl.graphio.diagnostics import notify
 
@@ -38,12 +38,12 @@ class ModelSettings:
     def _checkpoint(self) -> Checkpoint | None:
         if self.restore is None:
             return None
-        from tfl.engine.runtime.snapshots import open_checkpoint
+        from tfl.engine.model.restoring import open_checkpoint
 
         return open_checkpoint(self.restore, notify)
 
     def document(self, file: str) -> Document:
-        from tfl.engine.runtime.model_record import adopt
+        from tfl.engine.model.model_record import adopt
         from tfl.graphio.models import read_document
 
         adopt(document := read_document(file, self.roots), self.checkpoint())
@@ -51,7 +51,7 @@ class ModelSettings:
 
     def configured(self, document: Document, checkpoint: Checkpoint | None, is_resumed: bool = False) -> Document:
         """Settles the `--set` values and the seed: those given here, and else those of the checkpoint's run."""
-        from tfl.engine.runtime.run_record import apply_replacements, chosen_seed, record_of
+        from tfl.engine.model.run_record import apply_replacements, chosen_seed, record_of
 
         for name, text in self.replacements.items():
             document.replace_node(name, text)
@@ -67,9 +67,9 @@ class ModelSettings:
 
     def open_for_running(self, file: str) -> Session:
         """Uses the cache. The session's graph may then lack what only the commands that rewrite or describe need."""
-        from tfl.devices.graph_cache import open_graph
-        from tfl.devices.plugged import REGISTERED
-        from tfl.engine.runtime.run_record import record_of
+        from tfl.devices.cache.graphs import open_graph
+        from tfl.devices.plugins.devices import REGISTERED
+        from tfl.engine.model.run_record import record_of
         from tfl.graphio.importers.formats import model_file
 
         checkpoint = self.checkpoint()
@@ -81,7 +81,7 @@ class ModelSettings:
         graph, self.seed, token = open_graph(str(model_file(file)), options, lambda: (self.graph(file), self.seed))
         session = self.session(graph, checkpoint)
         if token:
-            from tfl.devices.trace_cache import TraceCache
+            from tfl.devices.cache.traces import TraceCache
 
             session.traces = TraceCache(graph, token)
         return session
@@ -97,13 +97,13 @@ class ModelSettings:
         session = Session(graph, machine, self.seed, not self.no_optimize)
         session.quantize = self.quantize
         if self.device_list:
-            from tfl.devices.topology import open_topology
+            from tfl.devices.cluster.topology import open_topology
             from tfl.engine.placement.placer import Placer
 
             session.placer = placer = Placer(graph, open_topology(self.device_list, machine), world)
             session.device_of = placer.device_of
         if checkpoint and self.restore:
-            from tfl.engine.runtime.snapshots import restored_variables
+            from tfl.engine.model.restoring import restored_variables
 
             session.variables |= restored_variables(graph, checkpoint, self.restore, self.restore_skip)
         return session

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import click
 
-from tfl.cli.plugins import load_installed, load_plugin
-from tfl.cli.ranks import current_world
-from tfl.devices.cores import MOST_THREADS, threads_set_to
+from tfl.cli.cluster.ranks import current_world
+from tfl.devices.host.cores import MOST_THREADS, threads_set_to
+from tfl.devices.plugins.loading import load_installed, load_plugin
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 POSITIVE = click.IntRange(min=1)
@@ -146,7 +146,7 @@ def on_workers(command: Callable[..., Any]) -> Callable[..., Any]:
             return command(**options)
         if size > 1:
             raise click.UsageError(f"--workers is {workers}, and this was started as {size} ranks; leave it out")
-        from tfl.cli.launcher import launch
+        from tfl.cli.cluster.launcher import launch
 
         return launch(workers or 1, click.get_current_context().obj)
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from tfl.cli.model_settings import ModelSettings
-from tfl.cli.plugins import load_installed
+from tfl.devices.plugins.loading import load_installed
+from tfl.engine.model.restoring import class_lists, saved_session
 from tfl.engine.program.storage_formats import FORMATS
-from tfl.engine.runtime.openings import Opening
-from tfl.engine.runtime.snapshots import class_lists, saved_session
-from tfl.engine.runtime.step_program import Mode
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.graphio.data.checkpoints import write_checkpoint
 from tfl.graphio.diagnostics import TflError, listed
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfl.devices import estimates
-from tfl.devices.cores import thread_count
-from tfl.devices.estimates import Estimate
+from tfl.devices import compile_cost
+from tfl.devices.compile_cost import Estimate
+from tfl.devices.host.cores import thread_count
 from tfl.devices.numpy.device import NumpyDevice
-from tfl.devices.plugged import KINDS, PluggedDevice
+from tfl.devices.plugins.devices import KINDS, PluggedDevice
 from tfl.engine.program.open_programs import at_sizes
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Choice, Device, Devices, Job
@@ -63,17 +63,17 @@ class Machine(Devices):
         estimate = Estimate(at_sizes(job.program, job.sizes) if job.sizes else job.program)
         if not estimate.fits_unfused(self.host.memory_bytes):
             return Choice(self.named(_best_kind(opencl_pays=True)))
-        if job.steps is not None and estimate.pays(job.steps, estimates.CPU):
-            kind = _best_kind(estimate.pays(job.steps, estimates.OPENCL))
+        if job.steps is not None and estimate.pays(job.steps, compile_cost.CPU):
+            kind = _best_kind(estimate.pays(job.steps, compile_cost.OPENCL))
             return Choice(self.named(kind))
         if job.is_repeatable:
             return Choice(self.host)
-        if estimate.pays(job.steps or _SHORT_SESSION, estimates.CACHED):
+        if estimate.pays(job.steps or _SHORT_SESSION, compile_cost.CACHED):
             device = self.named(_best_kind(opencl_pays=True))
             if device.has_compiled(job.program, job.lifetimes, job.sizes):
                 return Choice(device)
         # A job that has run on numpy for a good part of what compiling takes will probably go on.
-        return Choice(self.host, _TRIAL_SHARE * estimate.compile_seconds(estimates.CPU))
+        return Choice(self.host, _TRIAL_SHARE * estimate.compile_seconds(compile_cost.CPU))
 
 
 def _best_kind(opencl_pays: bool) -> str:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tfl.graphio.data.tensors import read_archive
+from tfl.graphio.data.tensors.readers import read_archive
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.formats import WEIGHTS
 from tfl.graphio.syntax.data_source import split_key

@@ -15,7 +15,7 @@ from tfl.devices.compiler.target import Target
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program
 from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Resident, Stored, Timing
-from tfl.engine.runtime.memory_limits import require_room
+from tfl.engine.runtime.execution.memory_limits import require_room
 
 _LARGE_BYTES = 32 * 2**20
 

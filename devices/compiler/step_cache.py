@@ -6,9 +6,9 @@ import hashlib
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 
-from tfl.devices.cache import recall, remember
+from tfl.devices.cache.fingerprints import code_version
+from tfl.devices.cache.store import recall, remember
 from tfl.devices.compiler.compiled import Compiled
-from tfl.devices.fingerprints import code_version
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program, Tensor, bodies
 from tfl.engine.program.open_sizes import (

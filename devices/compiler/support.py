@@ -10,7 +10,7 @@ from tfl.engine.program.convolution import CONVOLUTIONS
 from tfl.engine.program.dtypes import FLOAT64
 from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, all_instrs
-from tfl.graphio.data.floats import is_half
+from tfl.graphio.data.tensors.floats import is_half
 from tfl.graphio.diagnostics import TflError, listed
 
 _PRIMITIVES = frozenset({

@@ -6,12 +6,12 @@ from tfl.devices.compiler.compiled import Compiled
 from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.kernel_device import KernelDevice, cpu_rates
 from tfl.devices.compiler.support import supports
-from tfl.devices.cores import host_memory_bytes, second_cache_bytes
 from tfl.devices.cpu.host_memory import HostArray
 from tfl.devices.cpu.native_step import NativeStep
 from tfl.devices.cpu.threads import threads_of
 from tfl.devices.cpu.toolchain import Toolchain
 from tfl.devices.cpu.vector_units import best_unit, c_target
+from tfl.devices.host.cores import host_memory_bytes, second_cache_bytes
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr
 from tfl.engine.runtime.device import Resident

@@ -12,7 +12,7 @@ from tfl.devices.compiler.memory import CACHE_LINE
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.runtime.device import Resident, Stored
-from tfl.graphio.data.file_bytes import page_out
+from tfl.graphio.data.tensors.file_bytes import page_out
 
 # Sizes whose memory malloc would not give back to the system, once initial values have been replaced.
 _KEPT_BY_MALLOC = range(2**15, 2**22)

@@ -16,9 +16,9 @@ from tfl.devices.compiler.emit.dialects import PlainC
 from tfl.devices.compiler.emit.library import prelude
 from tfl.devices.compiler.loops.nests import Control
 from tfl.devices.compiler.target import Command, Kernel
+from tfl.devices.cpu.command_table import Orders, entry_point
 from tfl.devices.cpu.host_memory import address_of
 from tfl.devices.cpu.host_step import HostStep
-from tfl.devices.cpu.orders import Orders, entry_point
 from tfl.devices.cpu.threads import Threads
 from tfl.devices.cpu.toolchain import Toolchain
 from tfl.engine.program.open_sizes import is_open

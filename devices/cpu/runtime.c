@@ -22,7 +22,7 @@
 /* `which` says which of the `words` are the kernel's arguments. */
 typedef void (*tfl_kernel)(const int64_t *words, const int64_t *which, int64_t item, char *scratch);
 
-/* orders.py says what a, b and c mean in each kind. */
+/* command_table.py says what a, b and c mean in each kind. */
 enum { TFL_END, TFL_KERNEL, TFL_KERNEL_BESIDE, TFL_START, TFL_LEAVE_AT, TFL_LEAVE_UNLESS, TFL_REPEAT, TFL_JUMP };
 typedef struct { int64_t kind, a, b, c; } tfl_order;
 

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tfl.devices.cache import recall, remember, workshop
-from tfl.devices.cores import usable_cores
+from tfl.devices.cache.store import recall, remember, workshop
+from tfl.devices.host.cores import usable_cores
 from tfl.graphio.diagnostics import TflError
 
 HOW_TO_GET_A_COMPILER = 'install gcc or clang, or in the folder of tfl\'s source: pip install ".[cc]"'

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tfl.devices.cores import host_memory_bytes, usable_cores
+from tfl.devices.host.cores import host_memory_bytes, usable_cores
 from tfl.devices.numpy.blas import is_worth_sharing, one_blas_thread, shared_matmul
 from tfl.devices.numpy.host_kernels import HOST_KERNELS
 from tfl.devices.numpy.threads import BLOCK, in_blocks

@@ -12,7 +12,7 @@ from tfl.engine.program.dtypes import STRING, Array, misfit
 from tfl.engine.program.ir import Instr
 from tfl.engine.program.reference import Kernel
 from tfl.engine.program.storage_formats import decode
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 
 def _decomposition(function: Callable[..., Any], needs_finite: bool = False) -> Kernel:

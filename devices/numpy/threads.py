@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tfl.devices.cores import thread_count
+from tfl.devices.host.cores import thread_count
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.program.reference import Kernel

@@ -11,8 +11,8 @@ from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.kernel_device import KernelDevice, cpu_rates
 from tfl.devices.compiler.support import supports
 from tfl.devices.compiler.target import Target
-from tfl.devices.cores import host_memory_bytes
 from tfl.devices.cpu.host_memory import HostArray
+from tfl.devices.host.cores import host_memory_bytes
 from tfl.devices.opencl.driver import Driver, DriverError, describe_target, is_gpu, require_own_process
 from tfl.devices.opencl.plugin_kernel import PluggedKernel
 from tfl.devices.opencl.queued import GroupTooLarge, QueuedStep
@@ -21,7 +21,7 @@ from tfl.engine.program.calls import callee_of
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Program
 from tfl.engine.runtime.device import Executable, Lifetimes, Rates, Resident
-from tfl.engine.runtime.memory_limits import lack_of_memory
+from tfl.engine.runtime.execution.memory_limits import lack_of_memory
 from tfl.graphio.diagnostics import TflError
 
 

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from tfl.devices.cache import recall, remember, scratch_folder
+from tfl.devices.cache.store import recall, remember, scratch_folder
 from tfl.devices.compiler.target import Target
-from tfl.devices.cores import configure_pocl, thread_count
+from tfl.devices.host.cores import configure_pocl, thread_count
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.runtime.device import Resident, Stored

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tfl.devices.cache import recall, remember
+from tfl.devices.cache.store import recall, remember
 
 HOW_TO_GET_A_DRIVER = (
     # The wheel for macOS is linked to Apple's OpenCL, which loads no other driver.

@@ -11,7 +11,7 @@ from tfl.devices.compiler.pipeline import compile_step
 from tfl.devices.compiler.step_cache import lift_constants
 from tfl.devices.compiler.support import require_support
 from tfl.devices.compiler.target import Target
-from tfl.devices.cpu.orders import entry_point
+from tfl.devices.cpu.command_table import entry_point
 from tfl.devices.cpu.threads import runtime_source
 from tfl.devices.standalone.c_text import filled
 from tfl.devices.standalone.header import Classes, Interface
@@ -20,7 +20,7 @@ from tfl.devices.standalone.weights import Weights
 from tfl.engine.program.open_sizes import assuming
 from tfl.engine.runtime.device import Lifetimes
 from tfl.engine.tools.lone_step import STEP_NUMBER, LoneStep
-from tfl.graphio.data.floats import is_bfloat16
+from tfl.graphio.data.tensors.floats import is_bfloat16
 from tfl.graphio.diagnostics import TflError, listed
 
 _PREAMBLE = """\

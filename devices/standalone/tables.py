@@ -10,7 +10,7 @@ import numpy as np
 from tfl.devices.compiler.compiled import Compiled
 from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.memory import GAP_LINES, spaced
-from tfl.devices.cpu.orders import Orders
+from tfl.devices.cpu.command_table import Orders
 from tfl.devices.standalone.c_text import c_string, numbers, row, rows
 from tfl.devices.standalone.formulas import Formulas, range_of
 from tfl.devices.standalone.header import Interface

@@ -14,7 +14,7 @@ from tfl.engine.program.dtypes import BOOL, INT32, INT64, UINT64, reduction_iden
 from tfl.engine.program.elementwise import absolute, cast, elementwise, equal, exp, log, select
 from tfl.engine.program.ir import Instr, Tensor, constant, emit
 from tfl.engine.program.traits import Kind, names_of
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 _IN_ANY_TYPE = {"and", "or", "not", "cast"}
 _COMPUTING = {*names_of(Kind.ELEMENTWISE, Kind.ALONG_AXES, Kind.DOT), "pad"} - _IN_ANY_TYPE

@@ -15,7 +15,7 @@ from tfl.engine.program.elementwise import cast, maximum, minimum
 from tfl.engine.program.ir import Instr, Tensor, constant, copy_instr, emit
 from tfl.engine.program.static_values import constant_value
 from tfl.engine.program.storage_formats import decode
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 # An index out of range is an error in these, and stays one. Other ops may count on its being clamped.
 _CHECKING_INDICES = ("gather", "gather_nd", "gather_elements", "index", "slice", "scatter_nd", "sort", "top_k")

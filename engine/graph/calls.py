@@ -19,7 +19,7 @@ from tfl.engine.graph.callees import (
 from tfl.engine.graph.definition_order import Evaluation, Lull
 from tfl.engine.graph.device_names import parse_device
 from tfl.engine.graph.evaluator import Evaluator
-from tfl.engine.graph.forecast import alike_calls, least_size
+from tfl.engine.graph.expansion_limits import alike_calls, least_size
 from tfl.engine.graph.nodes import Body, CallSite, Ref, Value, refs_in
 from tfl.engine.graph.scopes import (
     FAILED,

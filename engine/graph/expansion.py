@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tfl.engine.graph.builder import GraphBuilder
 from tfl.engine.graph.calls import AS_PASSED, expand_call
 from tfl.engine.graph.definition_order import Evaluation, Fiber, Lull, Scheduler
-from tfl.engine.graph.forecast import alike_calls, checked_list
+from tfl.engine.graph.expansion_limits import alike_calls, checked_list
 from tfl.engine.graph.nodes import UNKNOWN, Dimension, Ref, Value, refs_in
 from tfl.engine.graph.scopes import FAILED, Binding, Frame, Naming, Owner, Place, Word, has_failed
 from tfl.engine.ops.arguments import WORDS, find_word

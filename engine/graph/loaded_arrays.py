@@ -25,14 +25,14 @@ class LoadedArrays:
             return np.asarray(document.unsaved[file][key or ""])
         source = self._source_of(node)
         if (source, file, key) not in self.arrays:
-            from tfl.graphio.data.tensors import read_constant
+            from tfl.graphio.data.tensors.readers import read_constant
 
             path = confined_path(file, Path(source).parent, document.roots)
             self.arrays[source, file, key] = read_constant(path, key)
         return self.arrays[source, file, key]
 
     def setting(self, node: Node, file: str, keys: Sequence[str]) -> Array | None:
-        from tfl.graphio.data.settings import read_settings, setting_in
+        from tfl.graphio.data.tensors.settings import read_settings, setting_in
 
         source = self._source_of(node)
         if (source, file) not in self.settings:

@@ -20,7 +20,7 @@ from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Tensor, current_origin, next_serial, on_behalf_of
 from tfl.engine.program.open_sizes import is_open
 from tfl.engine.program.static_values import constant_value
-from tfl.graphio.data.floats import kind_of
+from tfl.graphio.data.tensors.floats import kind_of
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.limits import MAX_RANK
 

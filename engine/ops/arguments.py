@@ -2,7 +2,7 @@
 
 An argument arrives as a literal, a Tensor, a Variable or a list of those. Parameters that fix a shape (`int`,
 `Ints`, ...) get numbers, computed from constants, shapes and feeds while the program is built. Those that are
-sizes may also come from an earlier stage of the step: see `inquiry.py`.
+sizes may also come from an earlier stage of the step: see `host_queries.py`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tfl.engine.ops.questions import decided_integers, each
+from tfl.engine.ops.data_dependent_sizes import decided_integers, each
 from tfl.engine.ops.step import Variable, current_step
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import Shape, is_negative, is_symbolic, shapes_differ

@@ -17,7 +17,7 @@ from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Tensor
 from tfl.engine.program.primitives import composite
 from tfl.engine.program.static_values import constant_value, is_sizes
-from tfl.graphio.data.floats import is_float, is_half
+from tfl.graphio.data.tensors.floats import is_float, is_half
 
 FAMILY = "Arithmetic"
 

@@ -18,7 +18,7 @@ from tfl.engine.program.dtypes import FLOATS
 from tfl.engine.program.errors import OpError, require, require_family
 from tfl.engine.program.gradients import backpropagate
 from tfl.engine.program.ir import Tensor, ancestors, emit
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import did_you_mean
 
 FAMILY = "Calculus"

@@ -8,10 +8,10 @@ from typing import Any
 
 from tfl.engine.ops.arguments import Body, Raw, Size, Tensors, stack_tensors, to_tensor
 from tfl.engine.ops.checks import fail_if_narrowed
+from tfl.engine.ops.data_dependent_sizes import decided_truth, folded, is_folded, new_key
 from tfl.engine.ops.driven_loops import Irregular, Loop, can_drive, driven, outlined
-from tfl.engine.ops.inquiry import TRIAL, Key
+from tfl.engine.ops.host_queries import TRIAL, Key
 from tfl.engine.ops.loop_variables import trace_body
-from tfl.engine.ops.questions import decided_truth, folded, is_folded, new_key
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.shapes import unstack
 from tfl.engine.ops.step import current_step
@@ -24,7 +24,7 @@ from tfl.engine.program.elementwise import adapt, cast, equal, literal, same_typ
 from tfl.engine.program.errors import OpError, require, require_equal, type_name
 from tfl.engine.program.ir import Known, Tensor, constant, next_serial
 from tfl.engine.program.static_values import constant_value
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import TflError
 
 FAMILY = "Control"

@@ -1,4 +1,4 @@
-"""Loops whose sizes differ between iterations. The host drives them: each iteration is a stage (see `inquiry.py`),
+"""Loops whose sizes differ between iterations. The host drives them: each iteration is a stage (see `host_queries.py`),
 whose answer is the next state."""
 
 from __future__ import annotations
@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tfl.engine.ops.inquiry import TRIAL, Answer, Key, Reply
-from tfl.engine.ops.questions import ask, can_ask, unknown
+from tfl.engine.ops.data_dependent_sizes import ask, can_ask, unknown
+from tfl.engine.ops.host_queries import TRIAL, Answer, Key, Reply
 from tfl.engine.ops.step import Variable, current_step
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import separate_checks
@@ -19,7 +19,7 @@ from tfl.engine.program.errors import OpError
 from tfl.engine.program.ir import Tensor, constant
 from tfl.engine.program.open_sizes import same, text_of
 from tfl.engine.program.static_values import constant_value
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 Advance = Callable[[list[Tensor], Tensor], tuple[list[Tensor], Tensor]]
 

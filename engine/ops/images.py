@@ -35,7 +35,7 @@ from tfl.engine.program.errors import normalize_axis, require
 from tfl.engine.program.ir import Known, Operand, Tensor, constant
 from tfl.engine.program.open_sizes import is_open, same, surely_at_most
 from tfl.engine.program.static_values import constant_value
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 FAMILY = "Networks"
 _MOST_UNROLLED = 4

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from tfl.engine.ops.arguments import Lengths, Raw, Sizes, to_int, to_length, to_tensor
-from tfl.engine.ops.questions import each
+from tfl.engine.ops.data_dependent_sizes import each
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import DETAIL, check_range, fail_if

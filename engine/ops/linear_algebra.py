@@ -26,7 +26,7 @@ from tfl.engine.program.elementwise import (
 from tfl.engine.program.errors import OpError, normalize_axes, normalize_axis, require, require_equal
 from tfl.engine.program.ir import Tensor
 from tfl.engine.program.storage_formats import FORMATS, Encoding
-from tfl.graphio.data.floats import is_float, is_half
+from tfl.graphio.data.tensors.floats import is_float, is_half
 
 FAMILY = "Linear algebra"
 _EQUATION = re.compile(r"([a-zA-Z]*(\.\.\.)?[a-zA-Z]*(,|->|$))*")

@@ -31,7 +31,7 @@ from tfl.engine.program.errors import normalize_axes, normalize_axis, require, r
 from tfl.engine.program.ir import Operand, Tensor
 from tfl.engine.program.open_sizes import same
 from tfl.engine.program.static_values import constant_value
-from tfl.graphio.data.floats import is_half
+from tfl.graphio.data.tensors.floats import is_half
 
 FAMILY = "Networks"
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715

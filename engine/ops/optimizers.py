@@ -31,7 +31,7 @@ from tfl.engine.program.ir import Origin, Tensor, on_behalf_of
 from tfl.engine.program.open_sizes import typical
 from tfl.engine.program.row_updates import Rows, as_update, combined, replaced, rows_of_gradient
 from tfl.engine.program.static_values import constant_value
-from tfl.graphio.data.floats import is_float, is_half
+from tfl.graphio.data.tensors.floats import is_float, is_half
 from tfl.graphio.diagnostics import suggest
 
 

@@ -28,7 +28,7 @@ from tfl.engine.program.elementwise import (
 from tfl.engine.program.errors import require
 from tfl.engine.program.ir import Operand, Tensor, constant
 from tfl.engine.program.static_values import constant_value
-from tfl.graphio.data.floats import float_limits, is_float, is_half
+from tfl.graphio.data.tensors.floats import float_limits, is_float, is_half
 
 FAMILY = "Random"
 # The standard deviation of a unit normal that is cut off at two deviations.

@@ -38,7 +38,7 @@ from tfl.engine.program.elementwise import (
 )
 from tfl.engine.program.errors import normalize_axes, normalize_axis, require
 from tfl.engine.program.ir import Tensor, constant
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 FAMILY = "Reductions"
 

@@ -18,7 +18,7 @@ from tfl.engine.program.dtypes import FLOAT32, FLOAT64, Array
 from tfl.engine.program.elementwise import cast, equal, select
 from tfl.engine.program.ir import Tensor, ancestors, on_behalf_of
 from tfl.engine.program.world import World
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 _BUCKET_ELEMENTS = 2**22
 _ALIGNMENT = 16  # Elements, so that each tensor in a bucket starts a cache line.

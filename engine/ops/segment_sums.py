@@ -12,7 +12,7 @@ from tfl.engine.program.dtypes import INT64, NUMBERS
 from tfl.engine.program.elementwise import absolute, cast, elementwise, equal, maximum, select, settle, typed
 from tfl.engine.program.errors import require, require_rank
 from tfl.engine.program.ir import Tensor
-from tfl.graphio.data.floats import float_limits, is_float
+from tfl.graphio.data.tensors.floats import float_limits, is_float
 
 FAMILY = "Sizes that the data decides"
 _KINDS = {"sum": "add", "mean": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}

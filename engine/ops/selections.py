@@ -9,9 +9,9 @@ import math
 import numpy as np
 
 from tfl.engine.ops.arguments import Size, to_size
+from tfl.engine.ops.data_dependent_sizes import DECIDED, decided, each
+from tfl.engine.ops.host_queries import Answer
 from tfl.engine.ops.indexing import as_indices, take_along
-from tfl.engine.ops.inquiry import Answer
-from tfl.engine.ops.questions import DECIDED, decided, each
 from tfl.engine.ops.reductions import as_index_type
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.suppression import kept_boxes

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from tfl.engine.ops.arguments import Dimensions, Size, Sizes, Static, to_size
-from tfl.engine.ops.questions import folded
+from tfl.engine.ops.data_dependent_sizes import folded
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.step import current_step
 from tfl.engine.program import dims
@@ -44,7 +44,7 @@ from tfl.engine.program.errors import OpError, normalize_axis, require, require_
 from tfl.engine.program.ir import Known, Operand, Tensor, constant
 from tfl.engine.program.open_sizes import is_open
 from tfl.engine.program.static_values import constant_value
-from tfl.graphio.data.floats import is_float, kind_of
+from tfl.graphio.data.tensors.floats import is_float, kind_of
 
 FAMILY = "Sources"
 

@@ -11,7 +11,7 @@ from tfl.engine.program.dtypes import BOOL, FLOAT32, NUMBERS, DType
 from tfl.engine.program.elementwise import adapt, same_type, settle, stop_gradient, typed
 from tfl.engine.program.errors import require
 from tfl.engine.program.ir import Tensor, constant
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 FAMILY = "State"
 

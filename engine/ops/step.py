@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tfl.engine.ops.inquiry import Inquiry
+from tfl.engine.ops.host_queries import Inquiry
 from tfl.engine.ops.replicas import Replicas
 from tfl.engine.program.dims import NotKnownYet, is_symbolic, symbol
 from tfl.engine.program.dtypes import FLOAT64, INT64, UINT32, Array

@@ -8,7 +8,7 @@ from tfl.engine.program.dtypes import BOOL, FLOAT32, INT32, NUMBERS, STRING, STR
 from tfl.engine.program.elementwise import settle
 from tfl.engine.program.errors import require, require_family
 from tfl.engine.program.ir import Instr, Tensor, emit
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 FAMILY = "Strings"
 

@@ -10,7 +10,7 @@ from tfl.engine.graph.stability import stable_form
 from tfl.engine.optimizer.rewriter import WRITES, Rewriter, tensor_of
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import can_skip_cast, dtype_name
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 Rule = Callable[[Rewriter, Node], object]  # True if it changed the node.
 _RESHAPES = ("reshape", "flatten", "squeeze", "expand_dims")

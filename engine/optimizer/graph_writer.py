@@ -18,7 +18,7 @@ from tfl.engine.optimizer.passes import Optimized
 from tfl.engine.optimizer.rewriter import depends_on_name
 from tfl.engine.program.dtypes import Array, dtype_name
 from tfl.engine.program.static_values import constant_value
-from tfl.graphio.data.floats import with_short_digits
+from tfl.graphio.data.tensors.floats import with_short_digits
 from tfl.graphio.diagnostics import Location, SourceFile
 from tfl.graphio.syntax import expressions as e
 from tfl.graphio.syntax.definitions import definition_key

@@ -11,9 +11,9 @@ from tfl.engine.program.ir import Tensor
 from tfl.engine.program.simplify import simplify
 from tfl.engine.program.storage_formats import Encoding
 from tfl.engine.program.weight_uses import LEAST_QUANTIZED, choose_encodings
-from tfl.engine.runtime.encoded_weights import encoded
-from tfl.engine.runtime.step_program import Mode, lower
-from tfl.engine.tools.made_up_inputs import blank_inputs, dimension_sizes
+from tfl.engine.runtime.lowering.step_program import Mode, lower
+from tfl.engine.runtime.state.encoded_weights import encoded
+from tfl.engine.tools.synthetic_inputs import blank_inputs, dimension_sizes
 
 
 def quantize(optimized: Optimized, format: str, dims: Mapping[str, int]) -> int:

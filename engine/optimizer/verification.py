@@ -14,11 +14,11 @@ from tfl.engine.graph.tracer import dependencies
 from tfl.engine.program.dims import dimension_name, format_shape, is_symbolic
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_shape
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.engine.runtime.step_program import Mode
 from tfl.engine.tools.comparison import Difference, Tolerance, describe_difference, first_difference, named_results
-from tfl.engine.tools.made_up_inputs import dimension_sizes, generate_inputs, open_sizes
-from tfl.graphio.data.floats import is_float
+from tfl.engine.tools.synthetic_inputs import dimension_sizes, generate_inputs, open_sizes
+from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import TflError, listed
 
 _STEPS = 2  # The second shows what the first wrote.

@@ -14,7 +14,7 @@ from tfl.engine.placement.workload import Workload, held_bytes, leader_in
 from tfl.engine.program.calls import callee_of
 from tfl.engine.program.ir import Origin
 from tfl.engine.program.world import ALONE, World
-from tfl.engine.runtime.partition import lacked
+from tfl.engine.runtime.execution.partition import lacked
 from tfl.engine.runtime.simplified_step import Simplified
 from tfl.graphio.diagnostics import TflError, byte_size, listed
 

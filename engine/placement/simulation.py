@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tfl.engine.placement.sites import Topology
 from tfl.engine.placement.workload import Workload, held_bytes
 from tfl.engine.program.ir import Tensor
-from tfl.engine.runtime.segments import cut
+from tfl.engine.runtime.execution.segments import cut
 
 
 @dataclass

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tfl.engine.graph.nodes import Body, Graph, Node, placed_with
 from tfl.engine.program import cost
 from tfl.engine.program.ir import Instr, Origin, Tensor, bodies
-from tfl.engine.runtime.segments import Item, rough_seconds
+from tfl.engine.runtime.execution.segments import Item, rough_seconds
 from tfl.engine.runtime.simplified_step import Simplified
 
 Leader = Callable[[Origin | None], Origin | None]

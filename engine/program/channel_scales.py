@@ -10,7 +10,7 @@ import numpy as np
 
 from tfl.engine.program.dtypes import FLOAT64, Array
 from tfl.engine.program.ir import Instr, Program, Tensor, constant, copy_instr, emit, rewritten
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 # An addend this much smaller than what it is added to keeps fewer than 10 of float32's 24 bits.
 _SWALLOWED = 2.0**-14

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfl.engine.program.dims import is_symbolic
-from tfl.graphio.data.floats import bfloat16, is_bfloat16, is_float, without_bfloat16
+from tfl.graphio.data.tensors.floats import bfloat16, is_bfloat16, is_float, without_bfloat16
 
 DType = np.dtype[Any]
 Array = NDArray[Any]

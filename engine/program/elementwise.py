@@ -28,7 +28,7 @@ from tfl.engine.program.ir import Operand, Tensor, bodies, constant, emit
 from tfl.engine.program.open_sizes import same
 from tfl.engine.program.static_values import constant_value
 from tfl.engine.program.traits import PRIMITIVES, Kind, names_of
-from tfl.graphio.data.floats import is_float, kind_of
+from tfl.graphio.data.tensors.floats import is_float, kind_of
 
 ELEMENTWISE = names_of(Kind.ELEMENTWISE)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tfl.engine.program.dims import differ, format_shape
 from tfl.engine.program.dtypes import Family, dtype_name
 from tfl.engine.program.ir import Tensor
-from tfl.graphio.data.floats import is_float, kind_of
+from tfl.graphio.data.tensors.floats import is_float, kind_of
 
 
 class OpError(Exception):

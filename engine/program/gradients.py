@@ -22,7 +22,7 @@ from tfl.engine.program.ir import (
     on_behalf_of,
     replay,
 )
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 
 def backpropagate(outputs: Sequence[Tensor], seeds: Gradients, targets: Sequence[Tensor]) -> list[Tensor | None]:

@@ -13,7 +13,7 @@ from tfl.engine.program.dtypes import FLOAT32, INT32, INT64, DType, index_type
 from tfl.engine.program.elementwise import cast
 from tfl.engine.program.ir import Instr, Tensor, constant, emit
 from tfl.engine.program.open_sizes import is_open, same
-from tfl.graphio.data.floats import is_half
+from tfl.graphio.data.tensors.floats import is_half
 
 _P = ParamSpec("_P")
 

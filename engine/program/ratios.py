@@ -11,7 +11,7 @@ from typing import Any
 from tfl.engine.program.dims import NotKnownYet, is_symbolic
 from tfl.engine.program.dtypes import DType
 from tfl.engine.program.open_sizes import exact_quotient, is_open
-from tfl.graphio.data.floats import float_limits, is_float
+from tfl.graphio.data.tensors.floats import float_limits, is_float
 
 
 @dataclass(frozen=True)

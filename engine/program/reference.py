@@ -14,7 +14,7 @@ from tfl.engine.program import attributes as a
 from tfl.engine.program.dtypes import FLOAT64, INT32, STRING, Array, DType, highest, reduction_identity
 from tfl.engine.program.ir import Instr
 from tfl.engine.program.traits import Kind, names_of
-from tfl.graphio.data.floats import is_bfloat16, is_float, without_bfloat16
+from tfl.graphio.data.tensors.floats import is_bfloat16, is_float, without_bfloat16
 
 Kernel = Callable[..., Any]
 

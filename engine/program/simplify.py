@@ -30,7 +30,7 @@ from tfl.engine.program.open_sizes import same
 from tfl.engine.program.primitives import slice_axis
 from tfl.engine.program.reference import REFERENCE, kernel_for
 from tfl.engine.program.traits import primitive
-from tfl.graphio.data.floats import kind_of
+from tfl.graphio.data.tensors.floats import kind_of
 
 _SMALL = 64  # Folding may make a constant this large out of smaller ones.
 _LEAST_NARROW = 256  # Elements.

@@ -15,7 +15,7 @@ from tfl.engine.program.dtypes import INT32, INT64, Array, DType, highest, lowes
 from tfl.engine.program.ir import Instr, Known, Tensor, ancestors, next_serial
 from tfl.engine.program.open_sizes import current_assumptions, is_open, names_in, typical
 from tfl.engine.program.reference import REFERENCE, kernel_for
-from tfl.graphio.data.floats import is_float, is_half
+from tfl.graphio.data.tensors.floats import is_float, is_half
 
 MOST_FOLDED = 2**22
 # Primitives that only move elements or do a polynomial's arithmetic, and so work on symbolic sizes.

@@ -22,7 +22,7 @@ from tfl.engine.program.open_programs import at_sizes
 from tfl.engine.program.open_sizes import current_assumptions
 from tfl.engine.program.primitives import with_size
 from tfl.engine.program.traits import Kind
-from tfl.graphio.data.floats import kind_of
+from tfl.graphio.data.tensors.floats import kind_of
 
 
 class MalformedProgram(Exception):

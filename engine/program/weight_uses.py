@@ -13,7 +13,7 @@ from tfl.engine.program.elementwise import cast
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies, constant, copy_instr, emit, replay, users_in
 from tfl.engine.program.open_sizes import is_open
 from tfl.engine.program.storage_formats import Encoding
-from tfl.graphio.data.floats import is_float, is_half
+from tfl.graphio.data.tensors.floats import is_float, is_half
 
 # Elements. Smaller weights lie in a cache anyway, and are often the ones that a model is most sensitive to.
 LEAST_QUANTIZED = 4096

@@ -1,4 +1,4 @@
-"""The processes that take part in a run. This class is one process alone; `devices/mpi.py` has several."""
+"""The processes that take part in a run. This class is one process alone; `devices/cluster/mpi.py` has several."""
 
 from __future__ import annotations
 

@@ -26,9 +26,9 @@ from tfl.engine.program.dtypes import (
     misfit,
 )
 from tfl.engine.program.ir import Tensor
-from tfl.graphio.data.floats import is_bfloat16, is_float
-from tfl.graphio.data.literals import array_of, parse_literal
-from tfl.graphio.data.tensors import native
+from tfl.graphio.data.tensors.floats import is_bfloat16, is_float
+from tfl.graphio.data.tensors.literals import array_of, parse_literal
+from tfl.graphio.data.tensors.readers import native
 from tfl.graphio.diagnostics import TflError
 
 

@@ -20,18 +20,18 @@ from tfl.engine.program.open_sizes import assuming, current_assumptions
 from tfl.engine.program.simplify import simplify
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Choice, Device, Devices, Job, Remote, Resident, Stored, Timing, to_host
-from tfl.engine.runtime.encoded_weights import EncodedWeights
+from tfl.engine.runtime.execution.partition import Placement, Plan, Variables
 from tfl.engine.runtime.feeds import conform, feed_target
-from tfl.engine.runtime.openings import Opening, Openings, has_single
-from tfl.engine.runtime.partition import Placement, Plan, Variables
-from tfl.engine.runtime.patches import apply_patch
-from tfl.engine.runtime.reads import Reads
-from tfl.engine.runtime.shared_state import take_parts
-from tfl.engine.runtime.signature import SETTINGS, WHOLE, Share, Signature
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening, Openings, has_single
+from tfl.engine.runtime.lowering.signature import SETTINGS, WHOLE, Share, Signature
+from tfl.engine.runtime.lowering.step_program import Lowered, Mode, lower
+from tfl.engine.runtime.lowering.traces import Traced, Traces
 from tfl.engine.runtime.simplified_step import Simplified, simplified
-from tfl.engine.runtime.step_program import Lowered, Mode, lower
-from tfl.engine.runtime.traces import Traced, Traces
-from tfl.graphio.data.floats import is_float
+from tfl.engine.runtime.state.encoded_weights import EncodedWeights
+from tfl.engine.runtime.state.sharded_optimizer import take_parts
+from tfl.engine.runtime.state.sparse_updates import apply_patch
+from tfl.engine.runtime.state.variable_bindings import Reads
+from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import Diagnostic, TflError, byte_size
 
 _MOST_PLANS = 32
@@ -90,7 +90,7 @@ class Session:
         self.device_of: Callable[[Origin | None], str | None] = asked_device
         self.timings: list[Timing] | None = None  # Set it to a list to record every kernel's run.
         self.on_compile: Callable[[Plan], None] = lambda plan: None
-        self.opening = Opening.NONE
+        self.opening = Opening.DATA_DEPENDENT
         self.quantize: str | None = None  # The storage format of the large weights that a step does not write.
         self._encoded = EncodedWeights()
         self.traces = Traces()  # A placer, a plugin's kernels and `Mode.frozen` need the one that keeps nothing.
@@ -209,10 +209,12 @@ class Session:
             return _traced(fresh[1], openings)
 
         manner = self.optimize, self.quantize, self.devices.world.size == 1
-        opening = Opening.NONE if mode.split_dimensions else self.opening
-        opening = Opening.NEVER if self.placer or self.devices.world.size > 1 else opening
+        opening = Opening.DATA_DEPENDENT if mode.split_dimensions else self.opening
+        opening = Opening.STATIC if self.placer or self.devices.world.size > 1 else opening
         # A size that is fed is compiled in only for a single step, where that saves a stage.
-        asks_from = Known.WHEN_RUN if self.expected_steps == 1 and self.opening is Opening.NONE else Known.WHEN_FED
+        asks_from = (
+            Known.WHEN_RUN if self.expected_steps == 1 and self.opening is Opening.DATA_DEPENDENT else Known.WHEN_FED
+        )
         key = (_key_of(fetches, feeds, mode), openings.outline(feeds, opening), manner, asks_from)
         step = self.traces.found_or((key, self.devices.host.memory_bytes), by_name(feeds), afresh)
         openings.fixed |= step.fixed

@@ -12,11 +12,11 @@ from tfl.engine.program.simplify import simplify
 from tfl.engine.program.storage_formats import Encoding
 from tfl.engine.program.verifier import verified
 from tfl.engine.program.weight_uses import choose_encodings, with_encodings
-from tfl.engine.runtime.encoded_weights import encoded
-from tfl.engine.runtime.partition import Variables
-from tfl.engine.runtime.patches import patch_between
-from tfl.engine.runtime.signature import Signature
-from tfl.engine.runtime.step_program import Lowered
+from tfl.engine.runtime.execution.partition import Variables
+from tfl.engine.runtime.lowering.signature import Signature
+from tfl.engine.runtime.lowering.step_program import Lowered
+from tfl.engine.runtime.state.encoded_weights import encoded
+from tfl.engine.runtime.state.sparse_updates import patch_between
 
 
 class Simplified(NamedTuple):

@@ -12,7 +12,7 @@ from tfl.engine.program import cost
 from tfl.engine.program.open_programs import at_sizes
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Timing
-from tfl.engine.runtime.partition import Plan
+from tfl.engine.runtime.execution.partition import Plan
 from tfl.engine.runtime.session import Session
 
 _LEAST_STEPS = 3

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from tfl.engine.graph.nodes import Graph, needed_by
-from tfl.engine.tools.made_up_inputs import dimension_sizes
 from tfl.engine.tools.node_costs import heaviest, measure, totals
+from tfl.engine.tools.synthetic_inputs import dimension_sizes
 from tfl.engine.tools.weights import constant_weights, element_count
 from tfl.graphio.diagnostics import Diagnostic, TflError, announce, byte_size, listed
 

@@ -12,9 +12,9 @@ import numpy as np
 from tfl.engine.graph.nodes import Graph, Node, Ref, is_automatic, needed_by
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import Array, dtype_name
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.engine.runtime.step_program import Mode
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 
 class Tolerance(NamedTuple):

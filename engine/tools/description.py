@@ -14,8 +14,8 @@ from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.program.elementwise import settle
 from tfl.engine.program.ir import Known, Tensor
 from tfl.engine.runtime.feeds import declared_dtype, declared_shape
-from tfl.engine.tools.made_up_inputs import dimension_sizes
 from tfl.engine.tools.node_costs import Costs, measure, totals
+from tfl.engine.tools.synthetic_inputs import dimension_sizes
 from tfl.graphio.limits import MAX_NESTING
 from tfl.graphio.reports.drawing.scopes import DrawnNode
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.tools.outlines import Outline, Part
-from tfl.graphio.data.floats import is_float, without_bfloat16
+from tfl.graphio.data.tensors.floats import is_float, without_bfloat16
 from tfl.graphio.diagnostics import counted, listed
 
 _LONGEST_TEXT = 80

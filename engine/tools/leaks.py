@@ -17,11 +17,11 @@ from tfl.engine.program.ir import Tensor
 from tfl.engine.program.static_values import constant_value
 from tfl.engine.runtime.device import to_host
 from tfl.engine.runtime.feeds import bind_dimensions, declared_shape
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.engine.runtime.step_program import Mode
-from tfl.engine.tools.made_up_inputs import dimension_sizes, generate_inputs
 from tfl.engine.tools.sizes import value_at
-from tfl.graphio.data.floats import is_float
+from tfl.engine.tools.synthetic_inputs import dimension_sizes, generate_inputs
+from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import Diagnostic, TflError, suggest
 
 _LENGTH = 7  # Few other axes are this long, which helps where only sizes tell which axis is which.

@@ -13,14 +13,14 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program
 from tfl.engine.program.open_sizes import TYPICAL, Assumptions
 from tfl.engine.runtime.device import to_host
-from tfl.engine.runtime.encoded_weights import encoded
 from tfl.engine.runtime.feeds import bind_dimensions, declared_dtype
-from tfl.engine.runtime.openings import Opening, Openings, axis_names
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening, Openings, axis_names
+from tfl.engine.runtime.lowering.signature import WHOLE, Failure
+from tfl.engine.runtime.lowering.step_program import Mode, lower
 from tfl.engine.runtime.session import Session, by_name
-from tfl.engine.runtime.signature import WHOLE, Failure
 from tfl.engine.runtime.simplified_step import Simplified, simplified
-from tfl.engine.runtime.step_program import Mode, lower
-from tfl.engine.tools.made_up_inputs import concrete_shape, dimension_sizes
+from tfl.engine.runtime.state.encoded_weights import encoded
+from tfl.engine.tools.synthetic_inputs import concrete_shape, dimension_sizes
 from tfl.graphio.diagnostics import TflError
 
 STEP_NUMBER = 0  # Its position among the program's inputs.

@@ -12,8 +12,8 @@ from tfl.engine.program import cost
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.ir import Origin, Program, Tensor, bodies
 from tfl.engine.program.simplify import simplify
-from tfl.engine.runtime.step_program import Mode, lower
-from tfl.engine.tools.made_up_inputs import blank_inputs, dimension_sizes
+from tfl.engine.runtime.lowering.step_program import Mode, lower
+from tfl.engine.tools.synthetic_inputs import blank_inputs, dimension_sizes
 from tfl.engine.tools.weights import parameter_count, stored_bytes
 from tfl.graphio.diagnostics import TflError
 

@@ -8,7 +8,7 @@ from tfl.engine.graph.nodes import Graph, Node, Ref, needed_by
 from tfl.engine.graph.warnings import roots
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.ir import Tensor
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 
 def _constants(graph: Graph) -> Iterator[tuple[Node, Tensor]]:

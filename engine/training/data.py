@@ -13,17 +13,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Ref
+from tfl.engine.model.inputs import need_of
 from tfl.engine.program.dims import Shape, ceil_div, format_shape, is_symbolic
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Origin
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import conform, convert, declared_dtype, declared_shape, feed_target, fitted_shape
-from tfl.engine.runtime.inputs import need_of
-from tfl.engine.runtime.signature import Share
+from tfl.engine.runtime.lowering.signature import Share
 from tfl.engine.training.splits import Split
 from tfl.graphio.data.examples import Examples, Values
-from tfl.graphio.data.floats import is_float
 from tfl.graphio.data.sources import Reader, companions
+from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.syntax.classes import Classes, class_names
 from tfl.graphio.syntax.data_source import Source

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from tfl.engine.runtime.snapshots import CHECKPOINTS, MODEL, Warn, checkpoint_path, list_checkpoints, newest_sound
+from tfl.engine.model.restoring import CHECKPOINTS, MODEL, Warn, checkpoint_path, list_checkpoints, newest_sound
 from tfl.graphio.data.checkpoints import FROZEN_FILE, Checkpoint, read_checkpoint, read_state, write_checkpoint
-from tfl.graphio.data.literals import to_json
-from tfl.graphio.data.tensors import read_archive
+from tfl.graphio.data.tensors.literals import to_json
+from tfl.graphio.data.tensors.readers import read_archive
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import PARTIAL_SUFFIX, writing
 

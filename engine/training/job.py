@@ -11,14 +11,14 @@ from typing import Any
 
 from tfl.engine.graph.nodes import Graph, Ref, error_at
 from tfl.engine.graph.objective import Objective, require_train_section
+from tfl.engine.model.inputs import ModelInputs
+from tfl.engine.model.model_record import adopt, recorded_inputs
+from tfl.engine.model.restoring import Warn
+from tfl.engine.model.run_record import Record, run_record
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.runtime.feeds import declared_shape
-from tfl.engine.runtime.inputs import ModelInputs
-from tfl.engine.runtime.model_record import adopt, recorded_inputs
-from tfl.engine.runtime.run_record import Record, run_record
-from tfl.engine.runtime.snapshots import Warn
-from tfl.engine.runtime.step_program import Lowered, Mode, lower
-from tfl.engine.tools.made_up_inputs import index_bounds
+from tfl.engine.runtime.lowering.step_program import Lowered, Mode, lower
+from tfl.engine.tools.synthetic_inputs import index_bounds
 from tfl.engine.training.data import Dataset, open_dataset
 from tfl.engine.training.job_sources import Located, located_sources
 from tfl.engine.training.splits import Split

@@ -13,22 +13,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfl.engine.graph.objective import LOSS_CHECK
+from tfl.engine.model.restoring import as_model, average_slots, snapshot
+from tfl.engine.model.run_record import Record
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.world import World
-from tfl.engine.runtime.openings import Opening
-from tfl.engine.runtime.run_record import Record
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.engine.runtime.shared_state import has_parts, with_parts_joined
-from tfl.engine.runtime.snapshots import as_model, average_slots, snapshot
-from tfl.engine.runtime.step_program import Mode
+from tfl.engine.runtime.state.sharded_optimizer import has_parts, with_parts_joined
 from tfl.engine.training.data import Batch, Position, made_ahead
+from tfl.engine.training.dataset_statistics import learn_variables
 from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.job import Job, training_mode
 from tfl.engine.training.records import FolderRecorder, Recorder
 from tfl.engine.training.steps import Averages, TrainingStep, evaluate, shared_out
 from tfl.engine.training.stopping import Watch
-from tfl.engine.training.whole_sets import learn_variables
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.diagnostics import TflError
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from tfl.engine.graph.nodes import Graph
+from tfl.engine.model.restoring import MODEL
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import Array
-from tfl.engine.runtime.snapshots import MODEL
 from tfl.engine.tools.description import drawn_nodes, drawn_roots
 from tfl.engine.training.folder import RunFolder
 from tfl.graphio.data.checkpoints import Checkpoint
-from tfl.graphio.data.results import flattened, write_npz
+from tfl.graphio.data.outputs.results import flattened, write_npz
 from tfl.graphio.files import write_text
 from tfl.graphio.reports.curves import Points, draw_curves
 from tfl.graphio.reports.events import EventFile

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tfl.engine.runtime.snapshots import MODEL, list_checkpoints
+from tfl.engine.model.restoring import MODEL, list_checkpoints
 from tfl.engine.training.folder import METRICS, RunFolder
 from tfl.engine.training.records import logged_curves
 from tfl.engine.training.stopping import direction

@@ -13,13 +13,13 @@ from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import declared_shape
-from tfl.engine.runtime.openings import Opening
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
+from tfl.engine.runtime.lowering.signature import WHOLE, Share
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.engine.runtime.signature import WHOLE, Share
-from tfl.engine.runtime.step_program import Mode
 from tfl.engine.training.data import Dataset, Position, made_ahead
+from tfl.engine.training.dataset_statistics import Pools
 from tfl.engine.training.job import measures, training_mode
-from tfl.engine.training.whole_sets import Pools
 
 
 @dataclass

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tfl.engine.graph.nodes import Graph
+from tfl.engine.model.restoring import BEST_SCOPE
 from tfl.engine.program.dtypes import Array
-from tfl.engine.runtime.snapshots import BEST_SCOPE
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.syntax.train_section import EarlyStopping
 

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from tfl.graphio.data.file_bytes import parsing
-from tfl.graphio.data.results import write_safetensors
-from tfl.graphio.data.tensors import Archive, Array, native, read_archive
+from tfl.graphio.data.outputs.results import write_safetensors
+from tfl.graphio.data.tensors.file_bytes import parsing
+from tfl.graphio.data.tensors.readers import Archive, Array, native, read_archive
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import read_bytes
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tfl.graphio.data.tensors import Array
+from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.syntax.classes import Classes
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfl.graphio.data.tensors import Array
+from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError, announce, counted, listed, suggest
 from tfl.graphio.files import reading
 from tfl.graphio.syntax.classes import Classes

@@ -9,21 +9,29 @@ from pathlib import Path
 
 import numpy as np
 
-from tfl.graphio.data.cells import clean, decimal_marks, number_of
-from tfl.graphio.data.columns import column_values, read_columns
 from tfl.graphio.data.examples import Need, Values, in_memory
-from tfl.graphio.data.file_bytes import Contents, binary_format, file_contents
 from tfl.graphio.data.folders import FileList, folder_labels, kind_of, list_folder
-from tfl.graphio.data.grid import Grid
-from tfl.graphio.data.headers import holds_names
-from tfl.graphio.data.literals import array_of
-from tfl.graphio.data.records import RECORD_SUFFIXES, is_parquet, record_grids
-from tfl.graphio.data.separators import read_grid
-from tfl.graphio.data.sounds import Sounds, is_wav, parse_wav, shaped
-from tfl.graphio.data.tables import Table, is_column_number, read_table
-from tfl.graphio.data.tensors import BINARY_SUFFIXES, Array, format_suffix, looks_like_json, native, parse_tensors, pick
-from tfl.graphio.data.tokenizer import Texts
-from tfl.graphio.data.tokens import Tokens
+from tfl.graphio.data.media.sounds import Sounds, is_wav, parse_wav, shaped
+from tfl.graphio.data.tables.cells import clean, decimal_marks, number_of
+from tfl.graphio.data.tables.columns import column_values, read_columns
+from tfl.graphio.data.tables.grid import Grid
+from tfl.graphio.data.tables.headers import holds_names
+from tfl.graphio.data.tables.records import RECORD_SUFFIXES, is_parquet, record_grids
+from tfl.graphio.data.tables.separators import read_grid
+from tfl.graphio.data.tables.table import Table, is_column_number, read_table
+from tfl.graphio.data.tensors.file_bytes import Contents, binary_format, file_contents
+from tfl.graphio.data.tensors.literals import array_of
+from tfl.graphio.data.tensors.readers import (
+    BINARY_SUFFIXES,
+    Array,
+    format_suffix,
+    looks_like_json,
+    native,
+    parse_tensors,
+    pick,
+)
+from tfl.graphio.data.text.tokenizer import Texts
+from tfl.graphio.data.text.tokens import Tokens
 from tfl.graphio.data.windows import check_order, windows_of
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, suggest
 from tfl.graphio.files import confined_path, read_bytes, require_inside
@@ -223,7 +231,7 @@ class Reader:
 
 def _from_files(files: FileList, source: Source, need: Need) -> Values:
     if files.kind == "picture":
-        from tfl.graphio.data.pictures import Pictures
+        from tfl.graphio.data.media.pictures import Pictures
 
         return Pictures(files, source, need.shape)
     if files.kind == "sound":

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from tfl.graphio.data.dates import is_date, parse_date, possible_orders
-from tfl.graphio.data.tables import Table
-from tfl.graphio.data.tensors import Array
+from tfl.graphio.data.tables.dates import is_date, parse_date, possible_orders
+from tfl.graphio.data.tables.table import Table
+from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError, announce
 from tfl.graphio.syntax.data_source import Source
 

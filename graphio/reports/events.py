@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tfl.graphio.data.tensors import Array
+from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.files import writing
 from tfl.graphio.reports.drawing.scopes import DrawnNode
 

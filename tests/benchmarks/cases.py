@@ -103,9 +103,9 @@ class Tfl:
         from tfl.devices.discovery import Machine
         from tfl.engine.graph.build import build_graph
         from tfl.engine.graph.objective import build_objective
+        from tfl.engine.runtime.lowering.step_program import Mode
         from tfl.engine.runtime.session import Session
-        from tfl.engine.runtime.step_program import Mode
-        from tfl.engine.tools.made_up_inputs import generate_inputs
+        from tfl.engine.tools.synthetic_inputs import generate_inputs
         from tfl.engine.training.steps import TrainingStep
         from tfl.graphio.diagnostics import SourceFile
         from tfl.graphio.importers.formats import WEIGHTS

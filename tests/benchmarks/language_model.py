@@ -40,7 +40,7 @@ def write_gguf(folder):
     """The same weights for llama.cpp, which pairs neighbours for its rotary positions, and needs no vocabulary."""
     import gguf
 
-    from tfl.graphio.data.tensors import read_archive
+    from tfl.graphio.data.tensors.readers import read_archive
 
     config, weights = json.loads((folder / "config.json").read_text()), read_archive(folder / "model.safetensors")
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import tfl.api
-from tfl.engine.runtime.openings import Opening
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 
 GRAPHS = Path(__file__).parent / "graphs"
 BATCH = 8
@@ -69,7 +69,7 @@ def training(device):
     varying, compilations = train_on_lengths(device, lengths)
     print(f"training on {len(lengths)} lengths: {compilations} compilations")
     fixed, _ = counted("any_length.yaml", device)
-    fixed._session.opening = Opening.NONE
+    fixed._session.opening = Opening.DATA_DEPENDENT
     totals = np.zeros(2)
     for length in (64, 77, 101, 128, 150):
         seconds_to_train(fixed, length)

@@ -11,8 +11,9 @@ import pytest
 
 from support import DEVICES, SAMPLES, examples, finite_differences, machine, tfl_process
 from tfl import api
-from tfl.cli.plugins import load_plugin
-from tfl.devices import discovery, plugged
+from tfl.devices import discovery
+from tfl.devices.plugins import devices as plugged
+from tfl.devices.plugins.loading import load_plugin
 from tfl.engine.ops.registry import OPS
 
 

@@ -14,7 +14,7 @@ from support.op_table import ROWS
 from support.random_graphs import random_graph
 from tfl.engine.graph.build import build_graph
 from tfl.engine.optimizer import algebra
-from tfl.engine.runtime.step_program import Mode
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.graphio.models import read_document
 
 INPUTS = {

@@ -11,7 +11,7 @@ import pytest
 
 from support import SAMPLES
 from tfl.graphio import text
-from tfl.graphio.data import table_parts
+from tfl.graphio.data.tables import parts as table_parts
 
 ECHO = """
 nodes:

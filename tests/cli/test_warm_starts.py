@@ -14,7 +14,9 @@ import pytest
 from support import ROOT
 from support.onnx_models import in_onnxruntime, model_of
 from tfl import api
-from tfl.devices import cache, plugged, trace_cache
+from tfl.devices.cache import store as cache
+from tfl.devices.cache import traces as trace_cache
+from tfl.devices.plugins import devices as plugged
 from tfl.engine.graph import build
 from tfl.engine.runtime import session
 

@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from support import TFL, examples, mpiexec, tfl_process
-from tfl.cli import launcher
+from tfl.cli.cluster import launcher
 
 # 31 examples in batches of 10 leave a last batch of one, and 10 does not divide by 3.
 MODEL = """
@@ -207,7 +207,7 @@ def test_the_commands_in_the_manual(folder):
 
 IN_SMALL_PARTS = """
 import numpy as np
-from tfl.devices import mpi
+from tfl.devices.cluster import mpi
 
 mpi.PART_BYTES = 64
 world = mpi.MpiWorld()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support import assert_close, machine, placeholders, run, session_of, with_target
-from tfl.engine.runtime.openings import Opening
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 
 RANDOM = np.random.default_rng(3)
 TURNED = "transpose({}, [0, 2, 1, 3])"

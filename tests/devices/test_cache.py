@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 from support import SAMPLES, TFL, assert_close, machine, run, session_of, tfl_process
-from tfl.devices import cache, discovery
+from tfl.devices import discovery
+from tfl.devices.cache import store as cache
 from tfl.devices.compiler import pipeline
 from tfl.devices.cpu import toolchain
 from tfl.devices.discovery import Machine
-from tfl.engine.runtime.openings import Opening
-from tfl.engine.runtime.step_program import Mode
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
+from tfl.engine.runtime.lowering.step_program import Mode
 
 
 @pytest.fixture

@@ -23,10 +23,10 @@ from support import (
     tfl_process,
     with_target,
 )
+from tfl.devices.compile_cost import CPU, Estimate
 from tfl.devices.compiler.loops.index import Var, flatten, number, unflatten
 from tfl.devices.cpu.vector_units import VECTOR_UNITS, c_target
-from tfl.devices.estimates import CPU, Estimate
-from tfl.engine.runtime.step_program import Mode, lower
+from tfl.engine.runtime.lowering.step_program import Mode, lower
 
 _random = np.random.default_rng(0)
 SHAPES = {"image": (3, 9, 10, 16), "filters": (3, 3, 16, 21), "tall": (300, 70), "wide": (300, 101), "long": (7, 9000)}
@@ -189,10 +189,19 @@ def test_long_rows_and_windows_on_a_padded_input(vector_bytes):
     assert_close(list(run(nodes, feeds, device).values()), list(run(nodes, feeds).values()))
 
 
+SIGNALLING_LINKER = """#!{python}
+import os, signal, sys
+# The drivers' probe links too, in a session of its own. It runs again on a machine that has a broken driver.
+if os.path.exists("armed") and "opencl.probe" not in open(f"/proc/{{os.getsid(0)}}/cmdline").read():
+    os.kill(0, signal.SIGINT)
+os.execv({linker!r}, sys.argv)
+"""
+
+
 def test_ctrl_c_while_the_driver_links_exits_130(folder):
     """A stand-in for the linker sends the signal, as a terminal would, and then links."""
     machine("opencl")
-    Path("ld").write_text(f'#!/bin/sh\n[ -e armed ] && kill -INT 0\nexec {shutil.which("ld")} "$@"\n')
+    Path("ld").write_text(SIGNALLING_LINKER.format(python=sys.executable, linker=shutil.which("ld")))
     Path("ld").chmod(0o755)
     env = {"TFL_CACHE_DIR": str(folder / "cache"), "PATH": f"{folder}:{os.environ['PATH']}"}
     assert tfl_process("devices", env=env).code == 0
@@ -277,7 +286,7 @@ SMALL_RANDOM_GRAPHS = """
 import itertools
 from support.agreement import assert_agrees
 from support.random_graphs import WIDE, random_graph
-from tfl.engine.runtime.dataflow import Dataflow
+from tfl.engine.runtime.execution.dataflow import Dataflow
 
 Dataflow.is_in_turn = property(lambda flow: True, lambda flow, value: None)  # Oclgrind is not safe for threads.
 small = (n for n in itertools.count() if all(x.size <= 300 for x in random_graph(n, variety=WIDE).feeds.values()))

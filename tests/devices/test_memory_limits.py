@@ -10,7 +10,7 @@ from support import error_of, machine, run, session_of, with_target
 from tfl.devices.cpu import host_step
 from tfl.devices.discovery import Machine
 from tfl.devices.opencl.driver import Driver
-from tfl.engine.runtime.openings import Opening
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.graphio.diagnostics import TflError
 
 MIB = 2**20
@@ -35,7 +35,7 @@ def test_only_buffers_that_exist_count(device):
     assert error.code == "memory" and "[2048, 2048], needs 16.0 MiB" in error.message and "1.0 MiB" in error.message
 
 
-@pytest.mark.parametrize("opening", [Opening.NONE, Opening.ALL])
+@pytest.mark.parametrize("opening", [Opening.DATA_DEPENDENT, Opening.ALL])
 def test_the_scores_of_fused_attention_are_not_refused(opening):
     q = np.random.default_rng(0).normal(size=(1, 2048, 16)).astype(np.float32)
     session = session_of(ATTENTION, limited("cpu", 4 * MIB))

@@ -10,7 +10,7 @@ import pytest
 
 from support import COMPILED, DEVICES, assert_close, session_of
 from tfl.devices.cpu import prepared_weights
-from tfl.engine.runtime.openings import Opening
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 
 NODES = {
     "x": "placeholder(float32, [rows, 96])",

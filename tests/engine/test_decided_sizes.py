@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support import DEVICES, assert_close, error_of, graph_of, run, session_of
-from tfl.engine.runtime.step_program import Mode
+from tfl.engine.runtime.lowering.step_program import Mode
 
 RANDOM = np.random.default_rng(0)
 VECTOR = {"x": "placeholder(float32, [n])"}

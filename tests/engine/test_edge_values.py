@@ -10,7 +10,7 @@ from support.agreement import optimized_graph
 from tfl.engine.program import dims
 from tfl.engine.program.dtypes import INT32
 from tfl.engine.program.ir import all_instrs
-from tfl.engine.runtime.step_program import Mode, lower
+from tfl.engine.runtime.lowering.step_program import Mode, lower
 
 BIG = 3_000_000_000
 BLOCKS = """

@@ -11,7 +11,7 @@ from support import DEVICES, SCHEDULES, assert_close, graph_of, placeholders, ru
 from support.op_runs import differentiable, tolerance
 from support.op_table import ROWS
 from tfl.engine.program import open_sizes as o
-from tfl.engine.runtime.openings import Opening
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.graphio.diagnostics import TflError
 
 

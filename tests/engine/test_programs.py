@@ -18,8 +18,8 @@ from tfl.engine.program.reference import REFERENCE
 from tfl.engine.program.simplify import simplify
 from tfl.engine.program.traits import PRIMITIVES, Kind, names_of, primitive
 from tfl.engine.program.verifier import MalformedProgram, verify_program
-from tfl.engine.runtime.signature import WHOLE
-from tfl.engine.runtime.step_program import Mode, lower
+from tfl.engine.runtime.lowering.signature import WHOLE
+from tfl.engine.runtime.lowering.step_program import Mode, lower
 
 
 def program_of(text, **feeds):

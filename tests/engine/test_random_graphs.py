@@ -13,7 +13,7 @@ import pytest
 
 from support import SCHEDULES
 from support.agreement import assert_agrees, tolerance
-from tfl.engine.runtime.openings import Opening
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 
 FORMS = {"written": {}, "optimized": {"after_optimize": True}, "open": {"opening": Opening.ALL}}
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from support import DEVICES, error_of, graph_of, run, session_of
-from tfl.engine.runtime.step_program import Mode
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.graphio.diagnostics import TflError
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)

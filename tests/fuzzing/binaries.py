@@ -12,7 +12,7 @@ from fuzzing.graphs import FIXTURES
 from fuzzing.mutations import damaged, rearranged, sometimes
 from fuzzing.tables import reading_case
 from tfl.graphio.data.checkpoints import checksum
-from tfl.graphio.data.tensors import read_archive
+from tfl.graphio.data.tensors.readers import read_archive
 
 _SIZES = [0, 1, 1, 2, 2, 3, 3, 6, 2**16, 2**31, 2**32 - 1]
 _NPY_TYPES = [

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import click
 
 from tfl.cli.main import cli
-from tfl.cli.terminal import render_diagnostic
+from tfl.cli.output.terminal import render_diagnostic
 from tfl.graphio.diagnostics import TflError
 
 _THRESHOLDS = gc.get_threshold()

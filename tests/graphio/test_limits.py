@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from support import error_of, graph_of, run, tfl_process
-from tfl.graphio.data import file_bytes
+from tfl.graphio.data.tensors import file_bytes
 
 FEED = "nodes:\n  x: placeholder(float32)"
 

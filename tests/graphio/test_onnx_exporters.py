@@ -13,7 +13,7 @@ import pytest
 from support import assert_close, error_of, run, session_of
 from support.onnx_cases import imported, run_graph
 from support.onnx_models import in_onnxruntime, model_of
-from tfl.engine.runtime.openings import Opening
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 
 pytestmark = pytest.mark.filterwarnings("ignore::tfl.graphio.diagnostics.Notice")
 _random = np.random.default_rng(8)

@@ -12,7 +12,7 @@ from support import DEVICES, assert_close, finite_differences, session_of
 from support.onnx_cases import imported, run_graph
 from support.onnx_models import in_onnxruntime, kokoro, minilm, model_of, piper, with_random_weights
 from tfl.engine.graph.build import build_graph
-from tfl.engine.runtime.openings import Opening
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.graphio.models import read_document
 
 LIGHT = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512"

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tfl.graphio.data import grid
 from tfl.graphio.data.sources import open_source, parse_source
+from tfl.graphio.data.tables import grid
 from tfl.graphio.diagnostics import TflError
 
 pytestmark = pytest.mark.usefixtures("folder")

@@ -16,8 +16,8 @@ import pytest
 
 from tfl.devices.discovery import Machine, usable_opencl
 from tfl.engine.graph.build import build_graph
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.engine.runtime.step_program import Mode
 from tfl.graphio.diagnostics import SourceFile, TflError
 from tfl.graphio.syntax.document import parse_document
 

@@ -12,19 +12,19 @@ import numpy as np
 from support import graph_of, machine, session_of
 from support.random_graphs import WIDE, random_graph
 from support.rounding import SloppyDevice
-from tfl.cli.graph_output import GraphOutput
+from tfl.cli.output.graph_file import GraphOutput
 from tfl.engine.graph.build import build_graph
 from tfl.engine.optimizer.passes import PASSES, Setting, optimize
-from tfl.engine.runtime.openings import Opening
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import HostOnly
-from tfl.engine.runtime.step_program import Mode
 from tfl.graphio.diagnostics import TflError
 
 _SLOPPY_RUNS = 6
 _MARGIN = 8  # Errors can cancel in all the sloppy runs, but hardly ever by this much.
 
 
-def _results(graph, steps, device, opening=Opening.NONE, **options):
+def _results(graph, steps, device, opening=Opening.DATA_DEPENDENT, **options):
     """Every array of every step, by a name that says which it is."""
     session, found = session_of(graph, device, **options), {}
     session.opening = opening
@@ -82,7 +82,7 @@ def optimized_graph(text):
     return build_graph(GraphOutput(optimized, None).document())
 
 
-def assert_agrees(seed, device, after_optimize=False, opening=Opening.NONE):
+def assert_agrees(seed, device, after_optimize=False, opening=Opening.DATA_DEPENDENT):
     case, steps, expected = _reference(seed)
     results = _results(optimized_graph(case.text) if after_optimize else graph_of(case.text), steps, device, opening)
     assert results.keys() == expected.keys()

@@ -7,9 +7,9 @@ from tfl.devices.compiler.kernel_device import KernelDevice, cpu_rates
 from tfl.devices.compiler.support import supports
 from tfl.devices.compiler.target import Target
 from tfl.engine.graph.objective import build_objective
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.engine.runtime.step_program import Mode
-from tfl.engine.tools.made_up_inputs import generate_inputs
+from tfl.engine.tools.synthetic_inputs import generate_inputs
 from tfl.engine.training.job import training_mode
 
 WORKLOADS = ["mlp", "lenet", "resnet", "lstm", "gpt"]

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from support import session_of
 from tfl.engine.graph.build import build_graph
-from tfl.engine.graph.gaps import require_supported
+from tfl.engine.graph.unsupported_nodes import require_supported
 from tfl.engine.graph.warnings import roots
 from tfl.graphio.models import read_document
 

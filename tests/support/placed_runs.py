@@ -11,7 +11,7 @@ def check(seed, devices, world):
     from support import assert_close, graph_of, session_of
     from support.random_graphs import random_graph
     from tfl.devices.discovery import Machine
-    from tfl.engine.runtime.step_program import Mode
+    from tfl.engine.runtime.lowering.step_program import Mode
 
     def two_steps(session):
         results = [list(session.run(graph.outputs, case.feeds, Mode(training=True)).values()) for _ in range(2)]
@@ -27,12 +27,12 @@ def check(seed, devices, world):
 
 
 if __name__ == "__main__":
-    from tfl.cli.ranks import announced_size
+    from tfl.cli.cluster.ranks import announced_size
     from tfl.engine.program.world import ALONE
 
     world = ALONE
     if announced_size() > 1:
-        from tfl.devices.mpi import MpiWorld
+        from tfl.devices.cluster.mpi import MpiWorld
 
         world = MpiWorld()
     for seed in range(*map(int, sys.argv[1].split(":"))):

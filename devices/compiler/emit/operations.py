@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from tfl.devices.compiler.loops.expr import Expr, value_of
 from tfl.engine.program.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from tfl.engine.program.open_sizes import Quotient, terms_of
-from tfl.graphio.data.floats import is_float, is_half
+from tfl.graphio.data.tensors.floats import is_float, is_half
 
 _OPERATORS = {
     "add": "+",

@@ -14,7 +14,7 @@ from tfl.engine.program.open_sizes import (
     same,
     typical,
 )
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 MOST_BUFFERS = 48  # Drivers need allow only 1,024 bytes of arguments.
 _MOST_OPERATIONS = 256

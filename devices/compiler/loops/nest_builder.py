@@ -35,7 +35,7 @@ from tfl.engine.program.open_sizes import (
     text_of,
     typical,
 )
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 Coordinates = tuple[Index, ...]
 _OWN_NESTS = {"attend": attention_nest, "attend_back": attention_nest, "transform": transform_nest}

@@ -23,7 +23,7 @@ from tfl.engine.program.open_sizes import (
     is_open,
     surely_at_most,
 )
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 
 class ContractionSchedule:

@@ -18,7 +18,7 @@ from tfl.engine.program.open_sizes import (
     is_open,
     same,
 )
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 
 _UNROLLED_TERMS = 9
 _LONG_ROW = 1024

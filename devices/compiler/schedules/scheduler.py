@@ -22,7 +22,7 @@ from tfl.devices.compiler.schedules.cpu_tiles import Tiling, tilings
 from tfl.devices.compiler.schedules.gpu import gpu_options
 from tfl.devices.compiler.schedules.gpu.batching import batched
 from tfl.devices.compiler.schedules.gpu.maps import schedule_batch
-from tfl.devices.compiler.schedules.sweeps import schedule_cpu_sweep
+from tfl.devices.compiler.schedules.scan_scatter import schedule_cpu_sweep
 from tfl.devices.compiler.target import Choose, Command, Kernel, Target
 
 

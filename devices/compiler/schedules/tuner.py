@@ -7,7 +7,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tfl.devices.cache import recall, remember
+from tfl.devices.cache.store import recall, remember
 from tfl.devices.compiler.target import Choose
 from tfl.engine.runtime.device import Timing
 from tfl.graphio.diagnostics import TflError

@@ -14,7 +14,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from tfl.engine.optimizer.onnx.facts import Facts
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
-from tfl.graphio.data.file_bytes import parsing
+from tfl.graphio.data.tensors.file_bytes import parsing
 from tfl.graphio.importers.onnx.functions import all_nodes, defined_in, subgraphs
 from tfl.graphio.importers.onnx.ops.random import RANDOM_OPS
 from tfl.graphio.importers.onnx.translator import op_name, opsets_of

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tfl.graphio.data.tensors import Array
+from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.importers.formats import WEIGHTS, Imported
 from tfl.graphio.importers.onnx.values import Value, call, constant_text, quoted, reference, spelled
 from tfl.graphio.syntax.definitions import RETURN, definition_key

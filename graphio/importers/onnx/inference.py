@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tfl.graphio.data.floats import kind_of
-from tfl.graphio.data.tensors import Array
+from tfl.graphio.data.tensors.floats import kind_of
+from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.importers.onnx.protos import Damaged, read_type, type_proto
 from tfl.graphio.importers.onnx.values import Shape, Source, Value
 

@@ -12,7 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from tfl.graphio.data.tensors import Array
+from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import confined_path, read_bytes, reading
 from tfl.graphio.importers.onnx.values import Shape, Unsupported

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import FunctionProto, GraphProto, NodeProto
 
-from tfl.graphio.data.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.onnx import functions
 from tfl.graphio.importers.onnx.collector import Writer
-from tfl.graphio.importers.onnx.gaps import Gaps
 from tfl.graphio.importers.onnx.inference import infer_outputs
 from tfl.graphio.importers.onnx.ops import RULES
 from tfl.graphio.importers.onnx.protos import Damaged, TensorReader
 from tfl.graphio.importers.onnx.rules import Node, Result, Rule
+from tfl.graphio.importers.onnx.unsupported_nodes import Gaps
 from tfl.graphio.importers.onnx.values import Unsupported, Value
 from tfl.graphio.limits import MAX_NESTING, MAX_NODES
 

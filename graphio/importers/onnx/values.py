@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfl.graphio.data.floats import with_short_digits
-from tfl.graphio.data.tensors import Array
+from tfl.graphio.data.tensors.floats import with_short_digits
+from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.syntax.expressions import KEYWORD_VALUES
 
 Shape = tuple[int | None, ...]

@@ -7,14 +7,14 @@ from functools import partial
 
 from tfl.devices.compiler.loops.nests import Nest
 from tfl.devices.compiler.schedules.contraction import Contraction
-from tfl.devices.compiler.schedules.gpu import attention, contractions, maps, sweeps, tiles
+from tfl.devices.compiler.schedules.gpu import attention, contractions, maps, scan_scatter, tiles
 from tfl.devices.compiler.target import Kernel, Target
 
 
 def gpu_options(nest: Nest, target: Target) -> list[Callable[[], list[Kernel]]]:
     """The ways to write a nest, likeliest best first."""
     if nest.sweep:
-        return [partial(_one, sweeps.schedule_sweep, nest, target)]
+        return [partial(_one, scan_scatter.schedule_sweep, nest, target)]
     if nest.attention:
         return [partial(attention.schedule_attention, nest, target)]
     if nest.product is None:

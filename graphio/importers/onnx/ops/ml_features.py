@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tfl.graphio.data.tensors import Array
+from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import announce, listed
 from tfl.graphio.importers.onnx.rules import Node, chosen, rule
 from tfl.graphio.importers.onnx.values import Unsupported, Value, as_type, call

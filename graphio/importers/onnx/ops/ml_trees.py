@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfl.graphio.data.tensors import Array
+from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.importers.onnx.ops.ml_features import as_rows, table
 from tfl.graphio.importers.onnx.ops.ml_models import labelled, transformed
 from tfl.graphio.importers.onnx.rules import Node, chosen, rule

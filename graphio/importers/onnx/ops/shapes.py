@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfl.graphio.data.tensors import Array
+from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.importers.onnx.protos import dtype_name
 from tfl.graphio.importers.onnx.rules import Node, chosen, rule, templates
 from tfl.graphio.importers.onnx.values import (

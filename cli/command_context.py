@@ -1,0 +1,120 @@
+"""The shared options' values, and the feeds and data that they name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tfl.cli.cluster.ranks import current_world
+from tfl.cli.model_settings import ModelSettings
+from tfl.cli.output.terminal import note
+from tfl.engine.program.world import ALONE, World
+from tfl.graphio.diagnostics import listed
+
+if TYPE_CHECKING:
+    from tfl.engine.graph.nodes import Graph
+    from tfl.engine.runtime.execution.partition import Plan
+    from tfl.engine.runtime.session import Session
+    from tfl.graphio.data.checkpoints import Checkpoint
+    from tfl.graphio.syntax.data_source import Source
+
+
+@dataclass
+class Shared(ModelSettings):
+    """The shared options' values. Those that a command lacks keep these defaults."""
+
+    as_json: bool = False
+    feeds: Sequence[str] = ()
+    fetches: Sequence[str] = ()
+    dims: dict[str, int] = field(default_factory=dict)
+    training: bool = False
+    verbose: bool = False
+    data: dict[str, str] = field(default_factory=dict)
+    validation: dict[str, str] = field(default_factory=dict)
+    data_dir: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.restore_skip and self.restore is None:
+            raise click.UsageError("--restore-skip needs --restore")
+        context = click.get_current_context(silent=True)
+        sources = [context.get_parameter_source(name) for name in ("device", "devices")] if context else []
+        if self.device_list and click.core.ParameterSource.COMMANDLINE in sources:
+            raise click.UsageError("give --device or --devices, not both")
+
+    def fetched(self, graph: Graph) -> list[str]:
+        from tfl.graphio.diagnostics import TflError
+
+        if names := list(dict.fromkeys(self.fetches)) or graph.outputs:
+            return names
+        raise TflError(
+            f"{graph.document.source.path} has nothing to compute",
+            help="add nodes, or pass --fetch NAME",
+            code="format",
+        )
+
+    def replicas(self, graph: Graph) -> World:
+        """The ranks that share each batch: all, unless a device's name has a worker, which splits the graph instead."""
+        names = {*self.device_list, *(node.device or "" for node in graph.nodes)}
+        return ALONE if any(name.lower().startswith("worker:") for name in names) else current_world()
+
+    def session(
+        self, graph: Graph, checkpoint: Checkpoint | None, device: str | None = None, replicas: World = ALONE
+    ) -> Session:
+        session = super().session(graph, checkpoint, device, replicas)
+        if self.verbose:
+            session.on_compile = _describe
+        return session
+
+    def feed_values(self, graph: Graph, checkpoint: Checkpoint | None, in_batches: bool = False) -> dict[str, Any]:
+        """The files come first, so that NAME=VALUE can replace one of their entries.
+
+        With `in_batches`, pictures and texts are left to be read a batch at a time.
+        """
+        if not self.feeds:
+            return {}
+        from tfl.engine.runtime.feeds import parse_feed
+        from tfl.graphio.data.tensors.readers import read_archive
+
+        files = [text for text in self.feeds if "=" not in text or os.path.isfile(text)]
+        for text in files:
+            if text != "-" and "." not in text and not os.path.exists(text):
+                raise click.BadParameter(f"write it as NAME=VALUE or name a file, not {text}", param_hint="--feed")
+        values: dict[str, Any] = {name: a.get(name) for a in map(read_archive, files) for name in a.entries}
+        for name, text in (text.split("=", 1) for text in self.feeds if text not in files):
+            if text.startswith("@"):
+                values |= _read_feed(graph, name.strip(), text[1:], in_batches)
+            else:
+                values[name.strip()] = parse_feed(graph, name.strip(), text)
+        return values
+
+    def sources(self, key: str) -> dict[str, Source]:
+        return {name: self.source(text, f"--{key} {name}") for name, text in getattr(self, key).items()}
+
+    def source(self, text: str, origin: str = "SOURCE") -> Source:
+        from tfl.graphio.data.sources import parse_source
+
+        return parse_source(text.removeprefix("@"), origin)
+
+
+def _read_feed(graph: Graph, name: str, text: str, in_batches: bool) -> dict[str, Any]:
+    from tfl.engine.model.inputs import ModelInputs
+    from tfl.graphio.data.examples import in_memory
+    from tfl.graphio.data.sources import parse_source
+
+    found = ModelInputs(graph).read(name, parse_source(text, f"--feed {name}"))
+    return {name: values if in_batches else in_memory(values) for name, values in found.items()}
+
+
+def _describe(plan: Plan) -> None:
+    kernels = sum(segment.executable.kernels for segment in plan.segments)
+    names = listed(dict.fromkeys(segment.device.name for segment in plan.segments if segment.executable.kernels))
+    note(f"running on {names or plan.device.name}: {len(plan.program.instrs)} instructions in {kernels} kernels")
+    for origin, instr in {instr.origin: instr for instr in reversed(plan.fallbacks)}.items():
+        op, device = getattr(getattr(origin, "op", None), "name", instr.prim), plan.placement[origin][1] or plan.device
+        what, lacked = f"{origin.name} ({op})" if origin else op, op if instr.prim == "call" else instr.prim
+        note(f"  {what} runs on numpy, since {device.name} lacks {lacked} in its types")

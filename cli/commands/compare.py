@@ -1,0 +1,108 @@
+"""`tfl compare`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+from tfl.cli.command_context import Shared
+from tfl.cli.exit_codes import CHECK_FAILED
+from tfl.cli.options import GRAPH, RESTORING, SESSION, shared_options
+from tfl.cli.output.terminal import print_diagnostics, print_json, printable
+from tfl.devices.discovery import usable_cpu, usable_opencl
+from tfl.engine.graph.nodes import error_at
+from tfl.engine.runtime.lowering.step_program import Mode
+from tfl.engine.runtime.session import Session, on_this_worker
+from tfl.engine.tools.comparison import Difference, Tolerance, first_difference, output_difference
+from tfl.engine.tools.synthetic_inputs import dimension_sizes, generate_inputs
+from tfl.graphio.diagnostics import Diagnostic
+
+
+def in_one_process(session: Session) -> Session:
+    session.device_of = on_this_worker
+    session.graph.makes_up_classes = True
+    return session
+
+
+def explained(difference: Difference, between: str) -> Diagnostic:
+    return error_at(
+        difference.node, f"{difference.name} differs {between}: {difference.description}", code="differs"
+    ).first
+
+
+@click.command("compare")
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="[B]", required=False)
+@click.option(
+    "--device",
+    "devices",
+    metavar="D",
+    multiple=True,
+    help="Give two to compare them. Default for one graph: numpy and opencl, or cpu if there is no driver.",
+)
+@click.option(
+    "--rtol", type=click.FloatRange(min=0), default=1e-4, show_default=True, help="The relative difference allowed."
+)
+@click.option(
+    "--atol", type=click.FloatRange(min=0), default=1e-5, show_default=True, help="The absolute difference allowed."
+)
+@click.option("--outputs-only", is_flag=True, help="Judge only the outputs, by their values, whatever their types.")
+@shared_options("feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
+def compare_command(
+    first: str,
+    second: str | None,
+    devices: tuple[str, ...],
+    rtol: float,
+    atol: float,
+    outputs_only: bool,
+    **options: Any,
+) -> int:
+    """Run two graphs, or one on two devices, and name the first node that differs.
+
+    \b
+    Example:
+      tfl compare model.yaml small.yaml
+    """
+    shared = Shared(**options)
+    if len(devices) > 2 or (second is None and len(devices) == 1):
+        raise click.UsageError("give two graphs, or one graph and two --device options")
+    if devices or second:
+        pair = list((devices or (os.environ.get("TFL_DEVICE", "auto"),)) * 2)[:2]
+    else:
+        pair = ["numpy", "cpu" if not usable_opencl() and usable_cpu() else "opencl"]
+    graph, checkpoint = shared.graph(first), shared.checkpoint()
+    sessions = [
+        in_one_process(shared.session(one, checkpoint, device))
+        for one, device in zip((graph, shared.graph(second) if second else graph), pair, strict=True)
+    ]
+    outputs, mode = (
+        shared.fetched(graph),
+        Mode(shared.training, sizes=tuple(dimension_sizes(graph, shared.dims).items())),
+    )
+    fetches, given = (
+        [graph.require(name, "--fetch") for name in outputs],
+        sessions[0].conformed(shared.feed_values(graph, checkpoint)),
+    )
+    feeds = {
+        ref.name: value
+        for ref, value in generate_inputs(graph, fetches, given, shared.dims, mode, sessions[0].seed).items()
+    }
+    find = output_difference if outputs_only else first_difference
+    difference = find(sessions, outputs, feeds, mode, Tolerance(rtol, atol))
+    between = f"between {first} and {second}" if second else f"between {pair[0]} and {pair[1]}"
+    print_diagnostics([explained(difference, between)] if difference else [])
+    if shared.as_json:
+        print_json(
+            {
+                "ok": not difference,
+                "node": difference and difference.name,
+                "difference": difference and difference.description,
+            }
+        )
+    else:
+        print(
+            printable(f"{difference.name} is the first node that differs" if difference else f"no difference {between}")
+        )
+    return CHECK_FAILED if difference else 0

@@ -1,0 +1,90 @@
+"""`tfl compile`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tfl.cli.command_context import Shared
+from tfl.cli.options import GRAPH, PATH, RESTORING, shared_options
+from tfl.cli.output.terminal import note, print_json, warn
+from tfl.devices.cpu.vector_units import c_target, unit_named
+from tfl.devices.host.cores import thread_count
+from tfl.devices.standalone.model_source import CModel, c_model
+from tfl.engine.model.restoring import class_lists
+from tfl.engine.program.dtypes import dtype_name
+from tfl.engine.program.open_sizes import is_open
+from tfl.engine.runtime.feeds import feed_target
+from tfl.engine.tools.lone_step import lone_step
+from tfl.graphio.diagnostics import listed, warning
+from tfl.graphio.files import atomic_file, require_writable, write_text
+
+
+@click.command("compile")
+@click.argument("file", metavar="MODEL")
+@click.option("-o", "--output", metavar="FILE.c", type=PATH, required=True, help="The header goes beside it.")
+@click.option("--main", "with_main", is_flag=True, help="Add a program, run as ./model IN.npy... OUT.npy...")
+@click.option("--input", "further", metavar="NAME", multiple=True, help="Make this node an input too. Repeatable.")
+@shared_options(
+    "target", "threads", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", "quantize", "seed", "no-optimize"
+)
+def compile_command(
+    file: str, output: Path, with_main: bool, further: tuple[str, ...], target: str, **options: Any
+) -> None:
+    """Write a model as C that needs only libc, libm and, optionally, pthreads.
+
+    The inputs are the placeholders that have no default and no --feed. Large weights go in a file beside the source.
+
+    \b
+    Example:
+      tfl compile model.yaml --restore runs/model -o model.c --main
+    """
+    shared = Shared(**options)
+    if output.suffix != ".c":
+        raise click.BadParameter("it must end in .c", param_hint="-o")
+    require_writable(output)
+    unit, graph, checkpoint = unit_named(target), shared.graph(file), shared.checkpoint()
+    session = shared.session(graph, checkpoint, "numpy")
+    session.step = checkpoint.state.get("step", 0) if checkpoint else 0
+    fixed = session.conformed(shared.feed_values(graph, checkpoint))
+    inputs = [feed_target(graph, name, "--input") for name in further]
+    step = lone_step(session, shared.fetched(graph), fixed, inputs, shared.dims, shared.training)
+    model = c_model(step, output.stem, c_target(unit, thread_count()), class_lists(graph, checkpoint), with_main)
+    if graph.document.train and shared.restore is None:
+        warn(warning("the variables have their initial values", help="compile trained ones with --restore PATH"))
+    _report(model, _write(model, output), unit, shared.as_json)
+
+
+def _write(model: CModel, output: Path) -> dict[str, str]:
+    files = {"source": output, "header": output.with_suffix(".h")}
+    if model.weights.need_a_file:
+        files["weights"] = output.with_suffix(".weights")
+        with atomic_file(files["weights"]) as stream:
+            stream.writelines(model.weights.chunks())
+    write_text(files["header"], model.header)
+    write_text(files["source"], model.source)
+    return {role: str(path) for role, path in files.items()}
+
+
+def _report(model: CModel, files: dict[str, str], unit: str, as_json: bool) -> None:
+    roles = {"input": model.interface.inputs, "output": model.interface.outputs}
+
+    def axis(size: int) -> int | str:
+        return model.interface.size_text(size) if is_open(size) else size
+
+    if as_json:
+        tensors = {
+            f"{role}s": [
+                {"name": name, "dtype": dtype_name(x.dtype), "shape": list(map(axis, x.shape))}
+                for name, x in named.items()
+            ]
+            for role, named in roles.items()
+        }
+        print_json({"weights": None, **files, "target": unit, **tensors})
+        return
+    note(f"wrote {listed(files.values())}, for the vector unit {unit}")
+    for role, named in roles.items():
+        for name, tensor in named.items():
+            note(f"  {role} {name}: {dtype_name(tensor.dtype)} [{model.interface.shape_text(tensor)}]")

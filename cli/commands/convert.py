@@ -1,0 +1,113 @@
+"""`tfl convert`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tfl.cli.command_context import Shared
+from tfl.cli.options import GRAPH, RESTORING, check_graph_output, shared_options
+from tfl.cli.output.terminal import note, print_json, warn
+from tfl.engine.graph.build import build_graph
+from tfl.engine.graph.unsupported_nodes import require_supported
+from tfl.engine.graph.warnings import roots
+from tfl.graphio.conversion import document_data, tensor_file_beside
+from tfl.graphio.data.outputs.results import write_safetensors
+from tfl.graphio.diagnostics import warning
+from tfl.graphio.files import write_text
+from tfl.graphio.importers.formats import WEIGHTS, import_with_extra, is_model_file
+from tfl.graphio.models import read_document
+from tfl.graphio.syntax.document import Document
+from tfl.graphio.syntax.printer import graph_text
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_MARK = "tfl_imported"  # Not `optimize`'s, which would otherwise replace weights that the converted graph needs.
+
+
+@click.command("convert")
+@click.argument("file", metavar="IN")
+@click.option(
+    "-o", "--output", metavar="OUT", required=True, help="A .yaml, .json or .onnx file, or - for standard output."
+)
+@click.option("--trainable", is_flag=True, help="Turn an imported model's float weights into variables.")
+@shared_options("fetch", *GRAPH, "dim", *RESTORING)
+def convert_command(file: str, output: str, trainable: bool, **options: Any) -> None:
+    """Convert a graph among YAML, JSON and ONNX, or import a TensorFlow model.
+
+    An imported model's weights go to a .safetensors file beside OUT. --fetch, --set, --dim and --restore choose
+    what goes into an ONNX file.
+
+    \b
+    Example:
+      tfl convert model.onnx -o model.yaml --trainable
+      tfl convert model.yaml -o model.onnx --restore runs/model
+    """
+    shared = Shared(**options)
+    check_graph_output(output, (".yaml", ".json", ".onnx"))
+    if output.lower().endswith(".onnx"):
+        if trainable:
+            raise click.UsageError("--trainable needs OUT to be a .yaml or .json file")
+        _report(shared, output, _export(shared, file, Path(output)))
+        return
+    if shared.fetches or shared.replacements or shared.dims or shared.restore:
+        raise click.UsageError("--fetch, --set, --dim and --restore need OUT to be a .onnx file")
+    if trainable and not is_model_file(file):
+        raise click.UsageError("--trainable needs a .onnx, .pb or .pbtxt file, or a SavedModel")
+    graph = build_graph(document := read_document(file, shared.roots, trainable))
+    require_supported(graph, roots(graph))
+    if output == "-":
+        if document.unsaved.get(WEIGHTS):
+            raise click.BadParameter(f"{file} has weights, which need a file to lie beside", param_hint="-o")
+        sys.stdout.write(graph_text(document_data(document, Path()), shared.as_json or file.lower()[-5:] != ".json"))
+        return
+    _report(shared, output, _write_graph(document, Path(output)))
+
+
+def _report(shared: Shared, output: str, weights: Path | None) -> None:
+    if shared.as_json:
+        print_json({"output": output} | ({"weights": str(weights)} if weights else {}))
+    else:
+        note(f"wrote {output}" + (f" and {weights}" if weights else ""))
+
+
+def _export(shared: Shared, file: str, target: Path) -> Path | None:
+    """Gives the file of weights, if they need one."""
+    exporter = import_with_extra("tfl.engine.export.exporter", "onnx", f"writing {target}")
+    weights: Path | None = exporter.write_model(exported(shared, file, shared.dims, "--restore"), target)
+    return weights
+
+
+def exported(shared: Shared, file: str, fixed: Mapping[str, int], restoring_flag: str) -> ModelProto:
+    from tfl.engine.export.exporter import export_model
+    from tfl.engine.model.restoring import class_lists
+    from tfl.engine.tools.synthetic_inputs import check_dimensions
+    from tfl.graphio.importers.onnx.protos import read_model
+
+    graph = shared.graph(file)
+    graph.document.classes = class_lists(graph, shared.checkpoint())
+    check_dimensions(graph, shared.dims)
+    require_supported(graph, [graph.require(name, "--fetch") for name in shared.fetched(graph)])
+    model = export_model(shared.session(graph, shared.checkpoint(), "numpy"), shared.fetched(graph), fixed)
+    if graph.document.train and shared.restore is None:
+        warn(warning("the variables have their initial values", help=f"export trained ones with {restoring_flag} PATH"))
+    if Path(file).suffix.lower() == ".onnx":
+        own = {entry.key for entry in model.metadata_props}
+        model.metadata_props.extend(entry for entry in read_model(Path(file)).metadata_props if entry.key not in own)
+    return model
+
+
+def _write_graph(document: Document, target: Path) -> Path | None:
+    """Gives the file of weights, if it wrote one."""
+    tensors = document.unsaved.get(WEIGHTS)
+    name = tensor_file_beside(target, _MARK) if tensors else WEIGHTS
+    text = graph_text(document_data(document, target.parent, name), target.suffix.lower() == ".json")
+    if tensors:
+        write_safetensors(target.with_name(name), tensors, {_MARK: "1"})
+    write_text(target, text)
+    return target.with_name(name) if tensors else None

@@ -1,0 +1,58 @@
+"""`tfl new`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+import click
+
+from tfl.cli.options import PATH, shared_options
+from tfl.cli.output.terminal import print_json, print_table
+from tfl.graphio.diagnostics import TflError, suggest
+from tfl.graphio.files import atomic_file, writing
+from tfl.graphio.models import read_document
+from tfl.samples import sample_files, sample_graphs
+
+
+@click.command("new")
+@click.argument("name", required=False)
+@click.argument("folder", type=PATH, required=False)
+@shared_options()
+def new_command(name: str | None, folder: Path | None, as_json: bool) -> None:
+    """Copy the sample NAME into FOLDER (default: ./NAME), or list the samples.
+
+    \b
+    Example:
+      tfl new digits && tfl train digits/digits.yaml
+    """
+    graphs = sample_graphs()
+    if name is None:
+        described = [{"name": key, "description": read_document(path).description} for key, path in graphs.items()]
+        if as_json:
+            print_json({"samples": described})
+        else:
+            print_table(["sample", "description"], [list(sample.values()) for sample in described])
+        return
+    if name not in graphs:
+        raise TflError(f"there is no sample called {name}", help=suggest(name, graphs), code="unknown-name")
+    folder = folder or Path(name)
+    copies = {folder / path: content for path, content in sample_files(name).items()}
+    for copy in copies:
+        if copy.exists():
+            raise TflError(f"{copy} already exists", help=f"name another folder: tfl new {name} FOLDER", code="file")
+    for copy, content in copies.items():
+        with writing(copy.parent):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(copy) as file:
+            file.write(content)
+    graph = folder / graphs[name].name
+    if as_json:
+        print_json({"graph": str(graph), "files": [str(copy) for copy in copies]})
+    else:
+        for entry in dict.fromkeys(copy.relative_to(folder).parts[0] for copy in copies):
+            print(f"wrote {folder / entry}")
+        if graph.read_text("utf-8").startswith("# hf download"):  # It needs published weights first.
+            print(f"next: the commands at the top of {graph}")
+        else:
+            print(f"next: tfl {'train' if read_document(graph).train else 'run'} {shlex.quote(str(graph))}")

@@ -1,0 +1,60 @@
+"""`tfl predict`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tfl.cli.command_context import Shared
+from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, shared_options
+from tfl.cli.output.terminal import note, print_json
+from tfl.engine.inference.predictions import Prediction, outputs_by_example
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
+from tfl.graphio.data.outputs.rows import ROW_SUFFIXES, RowWriter
+from tfl.graphio.diagnostics import counted, listed
+from tfl.graphio.files import atomic_file, require_writable
+
+
+@click.command("predict")
+@click.argument("file", metavar="MODEL")
+@click.argument("source")
+@click.option("--keep", metavar="COLUMN", multiple=True, help="Copy a column of the table to each row; '*' copies all.")
+@click.option("-o", "--output", metavar="FILE", help=f"Write {listed(ROW_SUFFIXES, 'or')}. Default: print CSV.")
+@click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
+@shared_options(*RESTORING, "fetch", "feed", "device", *GRAPH, "quantize", *SESSION)
+def predict_command(
+    file: str, source: str, keep: tuple[str, ...], output: str | None, batch_size: int | None, **options: Any
+) -> None:
+    """Write a row of outputs for each example of a new table, folder or text, which is read as in training.
+
+    \b
+    Example:
+      tfl predict model.yaml new.csv --restore runs/model --keep id -o answers.csv
+    """
+    shared, output = Shared(**options), None if output == "-" else output
+    suffix = Path(output).suffix.lower() if output else ".jsonl" if shared.as_json else ".csv"
+    if suffix not in ROW_SUFFIXES:
+        raise click.BadParameter(f"it must end in {listed(ROW_SUFFIXES, 'or')}", param_hint="-o")
+    require_writable(output)
+    place = shared.source(source)
+    if output and place.file and Path(output).resolve() == Path(place.file).resolve():
+        raise click.BadParameter("it would replace SOURCE", param_hint="-o")
+    session, checkpoint = shared.open_for_running(file), shared.checkpoint()
+    graph = session.graph
+    if graph.document.train and checkpoint is None:
+        raise click.UsageError(f"{file} is not trained, so predict needs --restore RUN")
+    session.step, session.opening = checkpoint.state.get("step", 0) if checkpoint else 0, Opening.ALL
+    fetches = list(dict.fromkeys(shared.fetches)) or outputs_by_example(graph)
+    prediction = Prediction(
+        session, fetches, session.conformed(shared.feed_values(graph, checkpoint)), keep, batch_size
+    )
+    with atomic_file(output or "-") as stream:
+        writer = RowWriter(stream, suffix)
+        for rows in prediction.rows(place):
+            writer.write(rows)
+    if output and shared.as_json:
+        print_json({"output": output, "rows": writer.count})
+    elif output:
+        note(f"wrote {counted(writer.count, 'row')} to {output}")

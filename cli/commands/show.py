@@ -1,0 +1,159 @@
+"""`tfl show`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tfl.cli.command_context import Shared
+from tfl.cli.options import GRAPH, PATH, shared_options
+from tfl.cli.output.terminal import note, print_json, print_table, printable, warn
+from tfl.engine.graph.build import build_graph
+from tfl.engine.graph.nodes import Graph
+from tfl.engine.graph.unsupported_nodes import warn_of_gaps
+from tfl.engine.model.restoring import open_checkpoint
+from tfl.engine.program.dims import format_shape
+from tfl.engine.program.dtypes import dtype_name
+from tfl.engine.tools.description import drawn_nodes, drawn_roots, summarize
+from tfl.graphio.data.checkpoints import Checkpoint
+from tfl.graphio.data.sources import TABLE_SUFFIXES, read_contents
+from tfl.graphio.data.tensors.readers import format_suffix, holds_tensors
+from tfl.graphio.diagnostics import byte_size, counted
+from tfl.graphio.files import require_writable, write_text, writing
+from tfl.graphio.importers.formats import is_model_file
+from tfl.graphio.importers.other_formats import refuse_other_formats
+from tfl.graphio.reports.drawing.graphviz import dot_text, run_dot
+from tfl.graphio.reports.drawing.page import page_text
+from tfl.graphio.reports.drawing.picture import picture_of
+from tfl.graphio.reports.drawing.profiles import read_profile, timed
+
+_DRAWINGS = (".html", ".svg", ".dot")
+_STAGES = ("program", "loops", "source")
+
+
+@click.command("show")
+@click.argument("file")
+@click.option("-o", "--output", metavar="FILE", type=PATH, help="Draw the graph as .html, .svg or .dot; - prints DOT.")
+@click.option("--logdir", metavar="DIR", type=PATH, help="Write the graph for TensorBoard.")
+@click.option("--emit", "stage", type=click.Choice(_STAGES), help="Print a stage of compiling the step.")
+@click.option("--train", is_flag=True, help="With --emit: the training step.")
+@click.option("--profile", metavar="FILE", type=PATH, help="Shade the page by the times from bench --profile --json.")
+@shared_options("device", "target", "threads", "feed", "fetch", *GRAPH, "dim")
+def show_command(
+    file: str,
+    output: Path | None,
+    logdir: Path | None,
+    stage: str | None,
+    train: bool,
+    profile: Path | None,
+    target: str,
+    **options: Any,
+) -> None:
+    """Summarize or draw a graph, or list the tensors in a checkpoint or result file.
+
+    \b
+    Example:
+      tfl show model.yaml -o model.html
+    """
+    shared, path = Shared(**options), Path(file)
+    if output and str(output) != "-" and output.suffix.lower() not in _DRAWINGS:
+        raise click.BadParameter("it must end in .html, .svg or .dot", param_hint="-o")
+    if stage and (output or logdir):
+        raise click.UsageError("--emit prints to standard output, so it cannot have -o or --logdir")
+    if profile and not (output and output.suffix.lower() == ".html"):
+        raise click.UsageError("--profile needs -o to be a .html file")
+    if not stage and (train or shared.feeds):
+        raise click.UsageError("--train and --feed need --emit")
+    refuse_other_formats(path)
+    is_data = os.path.isdir(path) or holds_tensors(path) or format_suffix(path) in TABLE_SUFFIXES
+    if is_data and not is_model_file(path):
+        if output or logdir or stage:
+            raise click.UsageError(f"{file} holds tensors, and only a graph can be drawn or compiled")
+        contents = {} if os.path.isdir(path) else read_contents(path)
+        _show_tensors(Checkpoint(contents) if contents else open_checkpoint(path, warn), shared.as_json)
+        return
+    if stage:
+        from tfl.cli.commands.emit import stage_text
+
+        text = stage_text(shared, file, stage, train, target)
+        print_json({"stage": stage, "text": text}) if shared.as_json else print(printable(text.rstrip()))
+        return
+    require_writable(output)
+    document = shared.document(file)
+    document.keep_only(shared.fetches)
+    graph = build_graph(document)
+    warn_of_gaps(graph)
+    summary = summarize(graph, shared.dims)
+    if output or logdir:
+        _draw(graph, shared, output, logdir, profile)
+    if shared.as_json:
+        print_json(summary)
+    elif not output and not logdir:
+        _print_summary(summary)
+
+
+def _draw(graph: Graph, shared: Shared, output: Path | None, logdir: Path | None, profile: Path | None) -> None:
+    wanted = [graph.require(name, "--fetch") for name in shared.fetches] or drawn_roots(graph)
+    nodes = drawn_nodes(graph, wanted, shared.dims)
+    if output:
+        suffix = output.suffix.lower()
+        picture = picture_of(timed(nodes, read_profile(profile)) if profile else nodes, graph.document.source.imported)
+        text = page_text(graph.document.name, picture) if suffix == ".html" else dot_text(picture)
+        write_text(output, run_dot(text, "svg") if suffix == ".svg" else text)
+        if str(output) != "-":
+            note(f"wrote {output}")
+    if logdir:
+        from tfl.graphio.reports.events import EventFile
+
+        with writing(logdir):
+            logdir.mkdir(parents=True, exist_ok=True)
+        with contextlib.closing(EventFile(logdir)) as events:
+            events.graph(nodes)
+        note(f"wrote {events.path}")
+
+
+def _row(tensor: dict[str, Any]) -> list[str]:
+    return [tensor["name"], tensor["dtype"] or "?", "?" if tensor["shape"] is None else format_shape(tensor["shape"])]
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    print(printable(": ".join(filter(None, (summary["name"], summary["description"])))) + "\n")
+    rows = [[role, *_row(tensor), ""] for role in ("input", "output") for tensor in summary[f"{role}s"]]
+    rows += [
+        ["variable" if v["trainable"] else "untrained", *_row(v), "?" if v["count"] is None else f"{v['count']:,}"]
+        for v in summary["variables"]
+    ]
+    print_table(["", "name", "type", "shape", "parameters"], rows, [4])
+    print(
+        "\n"
+        f"{counted(summary['nodes'], 'node')}, {counted(summary['parameters'], 'parameter')} "
+        f"({summary['trainable_parameters']:,} trainable)"
+    )
+    if summary["flops"] is not None:
+        sizes = "".join(f", {name}={size}" for name, size in summary["dimensions"].items())
+        print(
+            printable(
+                f"the outputs take {summary['flops']:,} FLOPs{sizes.replace(',', ' at', 1)}\n"
+                f"memory: {byte_size(summary['peak_bytes'])} for the weights ({byte_size(summary['weight_bytes'])}), "
+                "the inputs, and the most results that are in use at once"
+            )
+        )
+
+
+def _show_tensors(checkpoint: Checkpoint, as_json: bool) -> None:
+    tensors: list[dict[str, Any]] = [
+        {"name": name, "dtype": dtype_name(array.dtype), "shape": list(array.shape), "bytes": array.nbytes}
+        for name, array in sorted(checkpoint.tensors.items())
+    ]
+    if as_json:
+        print_json({"tensors": tensors, "state": checkpoint.state})
+        return
+    print_table(
+        ["name", "type", "shape", "size"], [[*_row(tensor), byte_size(tensor["bytes"])] for tensor in tensors], [3]
+    )
+    if "step" in checkpoint.state:
+        print(f"\nsaved after step {checkpoint.state['step']}")

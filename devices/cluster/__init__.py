@@ -1,0 +1,1 @@
+"""Several devices and machines: how they are connected, and messages between ranks."""

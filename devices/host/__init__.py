@@ -1,0 +1,1 @@
+"""What this machine allows the process to use."""

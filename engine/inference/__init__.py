@@ -1,0 +1,1 @@
+"""Using a model: on batches of examples, and step after step to generate."""

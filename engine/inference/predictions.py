@@ -1,0 +1,168 @@
+"""Runs a model over new data, which is read as training read its own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tfl.engine.graph.nodes import Graph, Ref, error_at, needed_by
+from tfl.engine.model.inputs import ModelInputs, noting_lessons
+from tfl.engine.program.dims import ceil_div, format_shape
+from tfl.engine.program.dtypes import Array
+from tfl.engine.runtime.feeds import declared_shape
+from tfl.engine.runtime.lowering.signature import WHOLE
+from tfl.engine.runtime.session import Session
+from tfl.engine.training.data import Batch, Column, Dataset, Position, columns_of, dataset_of, made_ahead
+from tfl.graphio.data.examples import Examples
+from tfl.graphio.data.folders import kind_of
+from tfl.graphio.data.outputs.rows import Rows
+from tfl.graphio.data.sources import Reader, is_table
+from tfl.graphio.data.tables.grid import Grid
+from tfl.graphio.data.tables.parts import table_parts
+from tfl.graphio.data.tables.table import read_table
+from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.syntax.data_source import Source
+from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE
+
+ALL_COLUMNS = "*"
+_ROWS_A_BATCH = 2048  # Of a table. With fewer, the time goes to Python.
+_FEED_BYTES = 2**19  # Of a batch of numbers, since a model's activations may be a thousand times its input.
+
+
+def outputs_by_example(graph: Graph) -> list[str]:
+    """The graph's outputs, apart from the likes of a loss, which one example does not have."""
+    names = [
+        name for name in graph.outputs if declared_shape(ref := graph.require(name, "outputs")) != () and ref.checked
+    ]
+    if not names:
+        help = "list its predictions under outputs, or name them with --fetch"
+        raise TflError(
+            f"{graph.document.source.path} has no output with a value for each example", help=help, code="format"
+        )
+    return names
+
+
+@dataclass
+class Prediction:
+    session: Session
+    fetches: Sequence[str]
+    feeds: Mapping[Ref, Array]  # The same for every batch.
+    keep: Sequence[str]
+    batch_size: int | None
+
+    def rows(self, place: Source) -> Iterator[Rows]:
+        graph, reader, inputs = self.session.graph, Reader(Path()), ModelInputs(self.session.graph)
+        sources = self._sources(inputs, place)
+        needs = {ref: inputs.need(ref) for ref in sources}
+        first = next(iter(sources.values()))
+        if self.keep and not is_table(first):
+            raise TflError(f"--keep names a table's columns, and {place} is no table", code="data")
+        looks_back = any(source.window or source.fill == "previous" for source in sources.values())
+        for grid in table_parts(reader.path(first.file), first, looks_back) if is_table(first) else [None]:
+            columns: dict[Ref, Column] = {}
+            for ref, source in sources.items():
+                with noting_lessons(ref, source, needs[ref]):
+                    columns |= columns_of(graph, ref, source, reader.open(source, needs[ref], grid))
+            data = dataset_of(columns)
+            kept = self._kept(grid, list(sources.values()), len(data)) if grid and self.keep else {}
+            names = {} if kept else _names_of_examples(data, reader, is_table(first))
+            if clash := [name for name in (*kept, *names) if name in self.fetches]:
+                raise TflError(f"two columns would be called {clash[0]}", help="rename that output", code="output")
+            for rows, results in self._results(data):
+                own = {name: cells[rows].tolist() for name, cells in kept.items()}
+                yield Rows(own, {name: cells[rows] for name, cells in names.items()} | results)
+
+    def _sources(self, inputs: ModelInputs, place: Source) -> dict[Ref, Source]:
+        graph = self.session.graph
+        refs = [graph.require(name, "--fetch") for name in self.fetches]
+        required = graph.placeholders(refs, self.feeds)
+        known = [n for n in needed_by(refs, self.feeds) if n.op.name == "placeholder" and inputs.settings(n.name)]
+        names = [node.name for node in sorted({*required, *known}, key=lambda node: node.order)]
+        names = [name for name in names if name not in place.companions]
+        sources = {name: inputs.moved(name, place) for name in names}
+        fed_beside = {other for source in sources.values() for other in source.companions}
+        sources = {name: source for name, source in sources.items() if name not in fed_beside}
+        if not sources:
+            raise TflError(f"{listed(self.fetches)} would use nothing of {place}", help="use tfl run", code="feed")
+        if len(sources) > 1 and (place.columns or place.key):
+            message = f"the model reads {listed(sources)}, so one choice of columns cannot serve it"
+            raise TflError(message, place.location, "give the columns the names that they had in training", "data")
+        for name in (name for name in sources if len(sources) > 1 and inputs.settings(name) is None):
+            sources[name] = replace(place, columns=(name,)) if is_table(place) else replace(place, key=name)
+            if not place.file or kind_of(place.file):
+                message, help = (
+                    f"nothing says what {name} takes from {place}",
+                    f"give it a value with --feed {name}=...",
+                )
+                raise error_at(graph.require(name, "predict").node, message, help, "missing-feed")
+        return {graph.require(name, "predict"): source for name, source in sources.items()}
+
+    def _kept(self, grid: Grid, sources: Sequence[Source], count: int) -> dict[str, Array]:
+        """A window has the cells of its last row."""
+        table = read_table(grid, sources[0])
+        chosen = list(range(table.width)) if ALL_COLUMNS in self.keep else table.select(self.keep)
+        last = max(source.offset + (source.window or 1) for source in sources) - 1
+        rows = last + np.arange(count) * (sources[0].stride or sources[0].window or 1)
+        names = [table.column_name(column) for column in chosen]
+        if len(set(names)) < len(set(chosen)):
+            raise TflError(f"{grid.name} has two columns of one name", help="rename one, or keep others", code="data")
+        cells = table.data_rows(grid.cells(chosen))[rows]
+        return {name: cells[:, i] for i, name in enumerate(names)}
+
+    def _batch_size(self, data: Dataset) -> int:
+        if fixed := data.fixed_batch_size:
+            if self.batch_size not in (None, fixed):
+                raise TflError(f"the placeholders take exactly {fixed} examples at a time", code="data")
+            return fixed
+        lazy = [column for column in data.columns.values() if isinstance(column.values, Examples)]
+        if any(column.example is None and column.values.ndim > 2 for column in lazy):
+            return self.batch_size or 1  # Pictures of their own sizes cannot share a batch.
+        usual = ((train := self.session.graph.document.train) and train.batch_size) or DEFAULT_BATCH_SIZE
+        return self.batch_size or (
+            usual if lazy else max(usual, min(_ROWS_A_BATCH, _FEED_BYTES // max(data.example_bytes, 1)))
+        )
+
+    def _results(self, data: Dataset) -> Iterator[tuple[Array, dict[str, Array]]]:
+        session, size = self.session, self._batch_size(data)
+        refs = [session.graph.require(name, "--fetch") for name in self.fetches]
+        session.expected_steps = ceil_div(len(data), size)
+
+        def batches() -> Iterator[Batch]:
+            for start in range(0, len(data), size):
+                rows = data.rows[start : start + size]
+                yield Batch(data.take(np.resize(rows, data.fixed_batch_size or len(rows))), WHOLE, rows, Position())
+
+        for batch in made_ahead(batches()):
+            results = session.evaluate(refs, {**self.feeds, **batch.feeds}, commit=False)
+            for ref, result in zip(refs, results, strict=True):
+                _check_by_example(ref, result, data.fixed_batch_size or len(batch.rows))
+            yield batch.rows, {name: x[: len(batch.rows)] for name, x in zip(self.fetches, results, strict=True)}
+
+
+def _check_by_example(ref: Ref, result: object, count: int) -> None:
+    if not isinstance(result, np.ndarray) or result.shape[:1] != (count,) or not result.size:
+        found = f"has shape {format_shape(result.shape)}" if isinstance(result, np.ndarray) else "is not one tensor"
+        message = f"predict needs a value for each of the batch's {count} examples, and {ref.name} {found}"
+        raise error_at(ref.node, message, "choose other results with --fetch, or use tfl run", "shape")
+
+
+def _names_of_examples(data: Dataset, reader: Reader, is_table: bool) -> dict[str, Array]:
+    """What tells the rows apart where no column is kept: each file's path, or the line of text."""
+    column = next(iter(data.columns.values()))
+    source = column.source
+    if is_table:
+        files = getattr(column.values, "files", None)
+        return {"path": np.array(files.names, object)} if files else {}
+    if source.window:
+        return {}
+    if source.folder is not None:
+        files = reader.files(source.folder)
+        return {"path": np.array([os.path.join(files.folder, name) for name in files.names], object)}
+    if kind_of(source.file) in ("picture", "sound"):
+        return {"path": np.array([source.file] * len(data), object)}
+    texts = getattr(column.values, "texts", None)
+    return {"text": np.array(texts, object)} if texts else {}

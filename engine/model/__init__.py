@@ -1,0 +1,1 @@
+"""A model: a graph, its weights, and how its inputs are read."""

@@ -1,0 +1,1 @@
+"""Cutting a Program into segments for devices, and running them."""

@@ -1,0 +1,1 @@
+"""From a Graph, fetches and feeds to the Program of one step."""

@@ -1,0 +1,142 @@
+"""Turns a checked Graph, and the steps that are traced from it, into bytes and back. Only the cache uses them.
+
+Pickle follows references by recursion, and graphs are deep. So nodes are made first and referred to by number, and a
+Program is written as a table. Large arrays stay out of the bytes, so that they can be mapped.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tfl.engine.graph.nodes import Graph, Node
+from tfl.engine.ops.registry import OPS, Op
+from tfl.engine.program.dtypes import Array
+from tfl.engine.program.ir import Instr, Origin, Program, Tensor
+from tfl.graphio.data.tensors.floats import kind_of
+from tfl.graphio.diagnostics import SourceFile
+from tfl.graphio.syntax.document import Document
+
+# What pickle raises for a value that holds a local function, say, or is nested too deeply.
+NOT_PLAIN_DATA = (pickle.PicklingError, AttributeError, TypeError, RecursionError)
+_LARGE_BYTES = 1024  # Devices take smaller constants into their kernels' own memory anyway.
+_NODE_SLOTS = (*Origin.__slots__, *Node.__slots__)
+
+
+def graph_to_bytes(graph: Graph, seed: int | None) -> tuple[bytes, list[Array]]:
+    """Keeps what running needs: of a node's result only its type, and of the document no definitions."""
+    rows = [[getattr(node, slot) for slot in _NODE_SLOTS] for node in graph.nodes]
+    data, arrays = _to_bytes((rows, graph, seed), graph.nodes)
+    return len(rows).to_bytes(8) + data, arrays
+
+
+def graph_from_bytes(data: bytes, arrays: Sequence[Array]) -> tuple[Graph, int | None]:
+    nodes = [Node.__new__(Node) for _ in range(int.from_bytes(data[:8]))]
+    rows, graph, seed = _Unpickler(data[8:], nodes, arrays).load()
+    for node, row in zip(nodes, rows, strict=True):
+        for slot, value in zip(_NODE_SLOTS, row, strict=True):
+            setattr(node, slot, value)
+    return graph, seed
+
+
+def step_to_bytes(step: object, graph: Graph) -> tuple[bytes, list[Array]]:
+    return _to_bytes(step, _parts_of(graph))
+
+
+def step_from_bytes(data: bytes, arrays: Sequence[Array], graph: Graph) -> Any:
+    return _Unpickler(data, _parts_of(graph), arrays).load()
+
+
+def _parts_of(graph: Graph) -> list[object]:
+    """What a step refers to, and does not own."""
+    return [*graph.nodes, *dict.fromkeys(node.location.source for node in graph.nodes if node.location)]
+
+
+def _to_bytes(value: object, shared: Sequence[object]) -> tuple[bytes, list[Array]]:
+    pickler = _Pickler(file := io.BytesIO(), shared)
+    pickler.dump(value)
+    return file.getvalue(), pickler.arrays
+
+
+def _shared(number: int) -> object:
+    raise NotImplementedError  # `_Unpickler` stands in for it.
+
+
+def _large_array(number: int) -> Array:
+    raise NotImplementedError  # Likewise.
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, shared: Sequence[object]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.numbers = {id(part): number for number, part in enumerate(shared)}
+        self.arrays: list[Array] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self.numbers:
+            return _shared, (self.numbers[id(value)],)
+        if type(value) is np.ndarray and kind_of(value.dtype) in "fiub" and value.nbytes >= _LARGE_BYTES:
+            self.arrays.append(value)
+            return _large_array, (len(self.arrays) - 1,)
+        if type(value) is Tensor:
+            return Tensor, _type_of(value)
+        if type(value) is Program:
+            return _program_from_table, _table_of(value)
+        if type(value) is Op:
+            return _op_called, (value.name,)
+        if type(value) is SourceFile:
+            return SourceFile, (value.path, value.text, value.shipped, value.imported)
+        if type(value) is Document and (value.definitions or value.blocks or value.includes):
+            return replace(value, definitions=[], blocks={}, includes=[]).__reduce__()
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, shared: Sequence[object], arrays: Sequence[Array]) -> None:
+        super().__init__(io.BytesIO(data))
+        self.stand_ins = {_shared: shared.__getitem__, _large_array: arrays.__getitem__}
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.stand_ins.get(found, found)
+
+
+def _op_called(name: str) -> Op:
+    return OPS[name]
+
+
+def _type_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.weak
+
+
+def _table_of(program: Program) -> tuple[Any, ...]:
+    tensors = [*program.inputs, *(tensor for instr in program.instrs for tensor in instr.outputs)]
+    numbers: dict[Tensor, int] = {}
+    for number, tensor in enumerate(tensors):
+        numbers.setdefault(tensor, number)
+    rows = [
+        (
+            instr.prim,
+            [numbers[tensor] for tensor in instr.inputs],
+            list(map(_type_of, instr.outputs)),
+            instr.attrs,
+            instr.origin,
+            instr.output.value if instr.prim == "constant" else None,
+        )
+        for instr in program.instrs
+    ]
+    return list(map(_type_of, program.inputs)), rows, [numbers[tensor] for tensor in program.outputs]
+
+
+def _program_from_table(input_types: list[Any], rows: list[Any], outputs: list[int]) -> Program:
+    tensors = [Tensor(*kind) for kind in input_types]
+    for prim, inputs, output_types, attrs, origin, value in rows:
+        instr = Instr(prim, [tensors[i] for i in inputs], [Tensor(*kind) for kind in output_types], attrs)
+        instr.origin, instr.output.value = origin, value
+        tensors += instr.outputs
+    return Program(tensors[: len(input_types)], [tensors[i] for i in outputs])

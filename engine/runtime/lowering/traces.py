@@ -1,0 +1,33 @@
+"""A traced step as plain data, and where a session looks for one before it traces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from tfl.engine.program.dtypes import Array
+from tfl.engine.program.ir import Program
+from tfl.engine.runtime.execution.partition import Variables
+from tfl.engine.runtime.lowering.signature import Signature
+
+
+class Traced(NamedTuple):
+    program: Program
+    signature: Signature
+    variables: Variables = Variables()
+    trains: bool = False  # It writes a trainable variable.
+    fixed: frozenset[str] = frozenset()  # The dimensions that turned out to need their numbers.
+
+
+class Traces:
+    """This class keeps nothing. `devices/cache/traces.py` keeps one graph's steps on disk."""
+
+    keeps_any = False
+
+    def found_or(self, key: object, feeds: Mapping[str, Array], afresh: Callable[[], Traced]) -> Traced:
+        """A step that was kept under the same `repr` of `key` and holds for these feeds, or else a new one."""
+        return afresh()
+
+    def values_or(self, key: object, afresh: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+        """Likewise for variables' initial values, and for weights in their storage formats."""
+        return afresh()

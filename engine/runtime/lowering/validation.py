@@ -1,0 +1,42 @@
+"""Everything that can be found wrong with a graph without running it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from tfl.engine.graph.build import expand
+from tfl.engine.graph.nodes import Graph
+from tfl.engine.graph.objective import build_objective
+from tfl.engine.graph.unsupported_nodes import require_supported
+from tfl.engine.graph.warnings import find_warnings, roots
+from tfl.engine.runtime.lowering.step_program import check_writes
+from tfl.graphio.diagnostics import Diagnostic, TflError
+from tfl.graphio.syntax.document import Document
+
+_WRITERS = ("assign", "assign_add", "assign_sub", "minimize")
+
+
+@contextlib.contextmanager
+def collecting(diagnostics: list[Diagnostic]) -> Iterator[None]:
+    try:
+        yield
+    except TflError as error:
+        diagnostics += [found for found in error.diagnostics if found not in diagnostics]
+
+
+def validate(document: Document) -> tuple[Graph | None, list[Diagnostic]]:
+    """The graph if it has no errors, and all its errors and warnings."""
+    graph, errors = expand(document)
+    if not errors:
+        with collecting(errors):
+            require_supported(graph, roots(graph))
+    if sum(node.op.name in _WRITERS for node in graph.nodes) > 1:
+        with collecting(errors):
+            check_writes(graph, [ref for name in graph.outputs if (ref := graph.find(name))])
+    if document.train and not errors:
+        with collecting(errors):
+            objective = build_objective(graph)
+            for index in range(len(objective.phases)):
+                check_writes(graph, objective.fetches(index))
+    return (None, errors) if errors else (graph, find_warnings(graph))

@@ -1,0 +1,114 @@
+"""Writes a step's results to a file."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfl.graphio.data.tensors.floats import without_bfloat16
+from tfl.graphio.data.tensors.literals import json_value, to_json
+from tfl.graphio.data.tensors.readers import Array
+from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.files import atomic_file, write_text
+
+RESULT_SUFFIXES = (".npz", ".npy", ".safetensors", ".json", ".csv", ".png", ".jpg", ".jpeg", ".wav")
+
+
+def flattened(results: Mapping[str, Any]) -> dict[str, Array]:
+    """One entry an array: a list's are `name:0`, `name:1`, ..., and a group has none."""
+    arrays: dict[str, Array] = {}
+    for name, value in results.items():
+        if isinstance(value, list):
+            arrays |= flattened({f"{name}:{i}": item for i, item in enumerate(value)})
+        elif value is not None:
+            arrays[name] = value
+    return arrays
+
+
+def write_results(path: str, results: Mapping[str, Any], sample_rate: int = 0) -> None:
+    suffix, arrays = Path(path).suffix.lower(), flattened(results)
+    if path == "-" or suffix == ".json":
+        write_text(path, to_json(results) + "\n")
+    elif suffix == ".csv":
+        write_text(path, _csv_text(arrays))
+    elif suffix == ".safetensors":
+        write_safetensors(path, arrays)
+    elif suffix == ".npz":
+        write_npz(path, arrays)
+    elif len(arrays) != 1:
+        raise TflError(
+            f"a {suffix} file holds one tensor, and there are {len(arrays)}",
+            help="use .npz, or --fetch one",
+            code="output",
+        )
+    elif suffix == ".wav":
+        from tfl.graphio.data.media.sounds import write_wav
+
+        write_wav(path, *arrays.popitem(), sample_rate)
+    elif suffix != ".npy":
+        from tfl.graphio.data.media.pictures import write_picture
+
+        write_picture(path, *arrays.popitem())
+    else:
+        with atomic_file(path) as file:
+            np.save(file, _storable(*arrays.values()), allow_pickle=False)
+
+
+def _storable(array: Array) -> Array:
+    return np.array(array.tolist(), str).reshape(array.shape) if array.dtype.kind == "T" else without_bfloat16(array)
+
+
+def write_npz(path: str | Path, arrays: Mapping[str, Array]) -> None:
+    """Not by np.savez, whose keywords a tensor's name could collide with."""
+    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, _storable(array), allow_pickle=False)
+
+
+def write_safetensors(path: str | Path, arrays: Mapping[str, Array], metadata: dict[str, str] | None = None) -> None:
+    import safetensors.numpy
+
+    if texts := [name for name, array in arrays.items() if array.dtype.kind == "T"]:
+        raise TflError(
+            f"a .safetensors file cannot hold the text of {listed(texts)}", help="use .npz or .json", code="output"
+        )
+    data = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()}, metadata)
+    with atomic_file(path) as file:
+        file.write(data)
+
+
+def without_formula(text: str) -> str:
+    """Keeps a spreadsheet from taking text for a formula."""
+    is_risky = unicodedata.normalize("NFKC", text.lstrip()[:1]) in ("=", "+", "-", "@") or text[:1] in ("\t", "\r")
+    return "'" + text if is_risky else text
+
+
+def text_cell(text: str) -> str:
+    """Safe in a spreadsheet, whichever delimiter it expects."""
+    text = without_formula(text)
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[,;\t\r\n"]|^$', text) else text
+
+
+def _csv_text(arrays: Mapping[str, Array]) -> str:
+    lengths = {name: len(array) for name, array in arrays.items() if array.ndim}
+    if len(set(lengths.values())) > 1:
+        found = listed(f"{name} has {length}" for name, length in lengths.items())
+        raise TflError(
+            f"a table needs equally many rows of each result, and {found}", help="use .npz or .json", code="output"
+        )
+    count, header, columns = next(iter(lengths.values()), 1), [], []
+    for name, array in arrays.items():
+        array = array if array.ndim else np.broadcast_to(array, (count,))
+        for index in np.ndindex(array.shape[1:]):
+            header.append(text_cell("_".join([name, *map(str, index)])))
+            cells = json_value(array[(slice(None), *index)])
+            spell = {"T": text_cell, "b": lambda cell: str(cell).lower()}.get(array.dtype.kind, str)
+            columns.append(list(map(spell, cells)))
+    return "".join(",".join(row) + "\n" for row in (header, *zip(*columns, strict=True)))

@@ -1,0 +1,1 @@
+"""Tables of any format, as columns of numbers, classes or text."""

@@ -1,0 +1,85 @@
+"""Chooses what separates a table's cells.
+
+DuckDB's own sniffer prefers the most columns, so it splits `1,5;2,5` at its decimal commas and drops the header above.
+Here it splits the first lines at each candidate, and the most even result wins.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tfl.graphio.data.tables.cells import is_number
+from tfl.graphio.data.tables.grid import SAMPLE, Grid, Row
+from tfl.graphio.data.tables.headers import holds_names
+from tfl.graphio.diagnostics import TflError, announce
+from tfl.graphio.syntax.data_source import Source
+
+_SEPARATORS = "\t;|,"  # The comma comes last, because it also turns up inside numbers and sentences.
+_HINT = re.compile(r"""\s*"?sep=([^"\n])"?[,;]*\n""", re.IGNORECASE)  # Excel's way to name the separator.
+
+
+class _Merit(NamedTuple):
+    holds_names: bool = False
+    is_table: bool = False
+    share_of_even_rows: float = 0.0
+    share_of_numbers: float = 0.0
+
+
+def read_grid(pieces: Iterator[str], name: str, source: Source) -> Grid:
+    first, separator = next(pieces, ""), source.separator
+    if hint := _HINT.match(first):
+        first, separator = "\n" * hint[0].count("\n") + first[hint.end() :], separator or hint[1]
+    separator = separator or _best_separator(_head(first), name, source)
+    return Grid(name, itertools.chain([first], pieces), separator, source.quotes)
+
+
+def _head(text: str) -> str:
+    """Enough lines for a sample, ending outside any quotes."""
+    lines = text.lstrip("\n").split("\n", 2 * SAMPLE)[: 2 * SAMPLE]
+    quotes = list(itertools.accumulate(line.count('"') for line in lines))
+    closed = max((count for count, total in enumerate(quotes, 1) if total % 2 == 0), default=0)
+    return "\n".join(lines[:closed] if closed > len(lines) // 2 else lines)
+
+
+def _best_separator(head: str, name: str, source: Source) -> str:
+    def sample(separator: str) -> list[Row]:
+        for quotes in (source.quotes, False):  # A quote may be at fault only under the wrong separator.
+            with contextlib.suppress(TflError):
+                return Grid(name, [head], separator, quotes).first_rows()
+        return []
+
+    # One that the text lacks stands for a single column.
+    absent = [separator for separator in _SEPARATORS if separator not in head][:1]
+    candidates = [separator for separator in _SEPARATORS if separator in head or separator in absent]
+    merits = {separator: _merit(sample(separator), source.names) for separator in candidates}
+    best = max(merits, key=merits.__getitem__)
+    if merits[best].is_table:
+        if rival := next((other for other in merits if other != best and merits[other] == merits[best]), None):
+            message = f"{name} is split at {best!r}, though {rival!r} would do as well"
+            announce(message, f"say which it is in the source, as in separator: {rival!r}".replace("'", '"'))
+    elif not merits[best].holds_names and " " in head and _is_spaced(sample(" ")):
+        return " "
+    return best
+
+
+def _merit(rows: Sequence[Row], names: Sequence[str]) -> _Merit:
+    if not rows:
+        return _Merit()
+    width, count = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0]  # Later rows beat titles.
+    is_named = any(len(row.cells) == width and holds_names(row.cells, names) for row in rows)
+    if width == 1 or (2 * count <= len(rows) and len(rows[-1].cells) != width):
+        return _Merit(is_named)
+    cells = [cell for cell in rows[len(rows) // 2].cleaned().cells if cell]
+    return _Merit(is_named, True, count / len(rows), sum(map(is_number, cells)) / max(len(cells), 1))
+
+
+def _is_spaced(rows: Sequence[Row]) -> bool:
+    """Whether spaces separate numbers, as in what numpy's savetxt writes, and not words or a number's thousands."""
+    later = [row.cleaned().cells for row in rows[len(rows) // 2 :]]
+    are_numbers = all(len(cells) > 1 and all(map(is_number, cells)) for cells in later)
+    return are_numbers and not all(is_number(" ".join(cells)) for cells in later)

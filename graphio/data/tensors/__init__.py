@@ -1,0 +1,1 @@
+"""Files of tensors, and tensors written as text."""

@@ -1,0 +1,76 @@
+"""Texts as ids, which are padded a batch at a time."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import zlib
+from typing import Any
+
+import numpy as np
+
+from tfl.graphio.data.examples import Examples, Need
+from tfl.graphio.data.tensors.readers import Array
+from tfl.graphio.data.text.tokenizer import Texts, Tokenizer, Vocabulary, learn_vocabulary, published_tokenizer
+from tfl.graphio.diagnostics import TflError, announce, counted
+from tfl.graphio.syntax.classes import Classes
+from tfl.graphio.syntax.data_source import Source
+
+_TEXTS_AT_ONCE = 4096  # The library's results take about a hundred bytes a token.
+
+
+def tokenizer_of(source: Source, classes: Classes) -> Tokenizer:
+    """A tokenizer file must have been read into what the source has learnt. A vocabulary is its class list."""
+    if source.tokenizer:
+        return published_tokenizer(source.learnt["tokenizer"], source.tokenizer)
+    if "0" not in classes:
+        raise TflError("the model has no vocabulary yet", help="--restore the run that learnt it", code="data")
+    return Vocabulary(classes["0"])
+
+
+class Tokens(Examples):
+    """[texts, tokens]. A batch is as long as its longest text, unless the placeholder's length is fixed."""
+
+    def __init__(self, texts: Texts, source: Source, need: Need) -> None:
+        if source.vocabulary and "0" not in need.classes:
+            taught = (texts[row] for row in np.arange(len(texts))[need.training_rows(len(texts))])
+            joined = (text if isinstance(text, str) else " ".join(text) for text in taught)
+            need.classes["0"] = learn_vocabulary(joined, source.vocabulary, source.min_count)
+        tokenizer = tokenizer_of(source, need.classes)
+        self.length = need.shape[1] if need.shape and len(need.shape) == 2 and not source.window else None
+        limits = filter(None, (self.length, source.max_length or tokenizer.longest))
+        longest = None if source.window else min(limits, default=None)
+        ids, types, lengths, cut = [], [], [], 0
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            encoded = tokenizer.encode(texts[start : start + _TEXTS_AT_ONCE], longest)
+            ids.append(np.fromiter(itertools.chain.from_iterable(e.ids for e in encoded), np.int32))
+            types.append(np.fromiter(itertools.chain.from_iterable(e.types for e in encoded), np.int32))
+            lengths += [len(e.ids) for e in encoded]
+            cut += sum(e.was_cut for e in encoded)
+        if cut and longest != source.max_length:
+            help = "say where to cut with max_length in the source"
+            announce(f"cut {counted(cut, 'text')} of {source} to {longest} tokens", help)
+        self.flat, self.padding = np.concatenate(ids), tokenizer.padding
+        self.texts = None if source.columns or source.folder else texts  # Nothing else tells lines apart.
+        self._types = np.concatenate(types) if source.types else None
+        self.lengths = np.array(lengths, np.int64)
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        self.shape = (len(texts), self.length or max(1, *lengths))
+        self.dtype: np.dtype[Any] = self.flat.dtype
+        self.is_ragged = self.length is None
+
+    def companion(self, key: str) -> Tokens:
+        """The `mask` or the `types`, padded in the same way."""
+        other = copy.copy(self)
+        other.flat, other.padding = np.ones_like(self.flat) if key == "mask" or self._types is None else self._types, 0
+        return other
+
+    def checksum(self) -> int:
+        return zlib.crc32(self.flat.data, zlib.crc32(self.lengths.data))
+
+    def __getitem__(self, rows: Array) -> Array:
+        places = np.arange(self.length or self.lengths[rows].max(initial=1))
+        is_token = places < self.lengths[rows, None]
+        batch = np.full(is_token.shape, self.padding, self.dtype)
+        batch[is_token] = self.flat[(self.starts[rows, None] + places)[is_token]]
+        return batch
