@@ -60,5 +60,5 @@ class Compiled:
 
     def source(self) -> str:
         """The distinct kernels as one text."""
-        kernels = "\n".join(source.replace("KERNEL", name, 1) for source, name in self.names.items())
+        kernels = "\n".join(source.replace("KERNEL", name) for source, name in self.names.items())
         return prelude([kernels], dialect_of(self.target)) + kernels + "\n"

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import operator
-import time
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfl.devices.compiler.compiled import Compiled
@@ -26,7 +25,6 @@ class CompiledStep(Executable):
         self.compiled, self.device = compiled, device
         self.kernels, self.peak_bytes = compiled.launches, compiled.peak_bytes
         self.constants: list[Stored] = []  # The last inputs, which the caller does not give.
-        self.counters: dict[Var | str, int] = {}  # Of the loops that Python drives, and the open dimensions.
         self.sizes: Mapping[str, int] = {}
         self.shapes = {output.position: output.shape for output in compiled.outputs}
         self.timings: list[Timing] | None = None
@@ -46,13 +44,16 @@ class CompiledStep(Executable):
     @abstractmethod
     def read_flag(self, region: Region, offset: int) -> bool: ...
 
+    @abstractmethod
+    def set_counter(self, counter: Var, value: int) -> None:
+        """Tells the kernels which iteration it is of a loop that Python drives."""
+
     def set_up(self, inputs: Sequence[Stored]) -> None:
         """Computes what depends only on the steady inputs."""
         self.perform(self.compiled.setup)
 
     def resize(self, sizes: Mapping[str, int]) -> None:
         self.sizes = sizes
-        self.counters.update(sizes.items())
         self.shapes = {output.position: tuple(map(self.sized, output.shape)) for output in self.compiled.outputs}
 
     def footprint(self, sizes: Mapping[str, int]) -> Footprint:
@@ -96,11 +97,6 @@ class CompiledStep(Executable):
         other = TflError(f"{self.device} failed: {error}", help="try a smaller batch, or --device numpy", code="device")
         return lack_of_memory(error, self.device) or other
 
-    def timed(self, kernel: Kernel, run_and_wait: Callable[[], object]) -> None:
-        start = time.perf_counter()
-        run_and_wait()
-        self.note_time(kernel, start, time.perf_counter())
-
     def note_time(self, kernel: Kernel, start: float, end: float) -> None:
         assert self.timings is not None
         name, flops = self.compiled.names[kernel.source], self.sized(kernel.flops)
@@ -109,15 +105,15 @@ class CompiledStep(Executable):
         )
 
     def drive(self, control: Control[Kernel]) -> None:
-        count = self.counters[control.counter] = 0
+        self.set_counter(control.counter, count := 0)
         if control.kind == "cond":
-            self.perform(control.bodies[0 if self._holds(control) else 1])
+            self.perform(control.bodies[0 if self._holds(control, 0) else 1])
             return
         limit = None if control.limit is None else self.sized(control.limit)
-        while count != limit and self._holds(control):
+        while count != limit and self._holds(control, count & control.counter_bits):
             self.perform(control.bodies[0])
             count += 1
-            self.counters[control.counter] = count & control.counter_bits
+            self.set_counter(control.counter, count & control.counter_bits)
 
-    def _holds(self, control: Control[Kernel]) -> bool:
-        return control.flag is None or self.read_flag(control.flag.buffer, self.counters[control.counter])
+    def _holds(self, control: Control[Kernel], counter: int) -> bool:
+        return control.flag is None or self.read_flag(control.flag.buffer, counter)

@@ -66,7 +66,7 @@ class KernelDevice(Device):
         def afresh() -> Compiled:
             from tfl.devices.compiler.pipeline import compile_step
 
-            compiled = compile_step(program, lifetimes, self.target, self.tuning.chooser())
+            compiled = compile_step(program, lifetimes, self.target, self.tuning.chooser(), bool(self.tuning.trial))
             if compiled.peak_bytes > _LARGE_BYTES:
                 gc.collect()  # Compiling leaves many cycles, whose memory the step can use.
             return compiled

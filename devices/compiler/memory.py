@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.loops.nests import Control, Touches
+from tfl.devices.compiler.target import CACHE_LINE
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.open_sizes import (
     typical,
 )
 from tfl.engine.program.open_sizes import value_of as size_of
 
-CACHE_LINE = 64
 GAP_LINES = 5  # After each region, so that neighbours of a round size do not share cache sets.
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tfl.devices.compiler.compiled import Compiled, Output
+from tfl.devices.compiler.launches import as_launches
 from tfl.devices.compiler.layout import lay_out, mark_waits
 from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.loops.fusion import fuse, split_steady
@@ -49,12 +50,17 @@ def build_loops(program: Program, lifetimes: Lifetimes, target: Target) -> Loops
     return Loops(inputs, outputs, constant_outputs, fuse(setup, read_by(statements)), statements)
 
 
-def compile_step(program: Program, lifetimes: Lifetimes, target: Target, choose: Choose | None) -> Compiled:
+def compile_step(
+    program: Program, lifetimes: Lifetimes, target: Target, choose: Choose | None, is_trial: bool = False
+) -> Compiled:
+    """In a tuner's trial, each kernel must be timed by itself."""
     loops = build_loops(program, lifetimes, target)
     steady = {loops.inputs[i] for i in lifetimes.steady} | {region for early in loops.setup for region in early.writes}
     scheduler = Scheduler(target, steady, choose)
     commands = scheduler.schedule(loops.statements)
     setup = scheduler.schedule(loops.setup) + scheduler.setup
+    if target.language == "opencl":
+        setup, commands = (as_launches(part, target, may_share=not is_trial) for part in (setup, commands))
 
     kernels = [command for command in all_statements([setup, commands]) if isinstance(command, Kernel)]
     kinds = {kernel.source: kernel.kind for kernel in kernels}

@@ -11,6 +11,8 @@ from tfl.devices.compiler.loops.index import Var
 from tfl.devices.compiler.loops.nests import Control
 from tfl.engine.program.dtypes import DType
 
+CACHE_LINE = 64
+
 
 class Target(NamedTuple):
     is_gpu: bool
@@ -20,13 +22,14 @@ class Target(NamedTuple):
     local_bytes: int
     group_size: int  # The work-group that the GPU schedule uses: a power of two.
     has_double: bool
-    in_process: bool  # Kernels run on this process's threads and see its memory, so starting one costs little.
     language: Literal["opencl", "c"] = "opencl"
     cache_bytes: int = 2**19  # Of a core's second cache. OpenCL does not report it, and few processors have less.
+    has_barriers_in_branches: bool = True  # OpenCL allows them if a whole group goes one way. PoCL miscompiles them.
 
     @property
     def runs_in_process(self) -> bool:
-        return self.in_process and not self.is_gpu
+        """Whether kernels run on this process's threads and see its memory, so that starting one costs little."""
+        return self.language == "c"
 
     @property
     def splits_vectors(self) -> bool:
@@ -39,7 +42,8 @@ class Target(NamedTuple):
 
 @dataclass(eq=False)
 class Kernel:
-    """`source` calls itself KERNEL, so that equal kernels have equal text."""
+    """`source` is a function that does one of `groups` pieces of work. It is called KERNEL, so that equal kernels
+    have equal text."""
 
     kind: str
     source: str

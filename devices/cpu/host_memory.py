@@ -1,4 +1,4 @@
-"""Memory of this process that kernels use in place, on drivers that run them on its own threads."""
+"""Memory of this process that kernels use in place."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import mmap
 
 import numpy as np
 
-from tfl.devices.compiler.memory import CACHE_LINE
+from tfl.devices.compiler.target import CACHE_LINE
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.runtime.device import Resident, Stored

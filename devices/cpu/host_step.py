@@ -14,6 +14,7 @@ import numpy as np
 from tfl.devices.compiler.compiled import Compiled
 from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.loops.expr import Region
+from tfl.devices.compiler.loops.index import Var
 from tfl.devices.compiler.memory import spaced
 from tfl.devices.cpu.host_memory import Blocks, HostArray, address_of, aligned_bytes
 from tfl.devices.cpu.prepared_weights import allocate_prepared, find_prepared, recipes_of, share_prepared
@@ -66,7 +67,8 @@ class HostStep(CompiledStep):
 
     def resize(self, sizes: Mapping[str, int]) -> None:
         super().resize(sizes)
-        self.show_counters()
+        for name, size in sizes.items():
+            self.set_counter(name, size)
         lengths = [slot.bytes_at(sizes) for slot in self.layout.open_slots]
         *starts, end = itertools.accumulate(map(spaced, lengths), initial=0)
         if end > len(self.open_memory):
@@ -124,8 +126,6 @@ class HostStep(CompiledStep):
     def read_flag(self, region: Region, offset: int) -> bool:
         return bool(ctypes.c_uint8.from_address(int(self.words[self.layout.word_of[region]]) + offset).value)
 
-    def show_counters(self) -> None:
-        """Lets kernels see the open dimensions, and the counters of the loops that Python drives."""
-        for counter, value in self.counters.items():
-            if counter in self.layout.word_of:
-                self.words[self.layout.word_of[counter]] = value
+    def set_counter(self, counter: Var | str, value: int) -> None:
+        if counter in self.layout.word_of:
+            self.words[self.layout.word_of[counter]] = value

@@ -5,9 +5,9 @@ from __future__ import annotations
 import _ctypes
 import ctypes
 import hashlib
+import time
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -78,5 +78,6 @@ class NativeStep(HostStep):
             if isinstance(command, Control):
                 self.drive(command)
             else:
-                self.show_counters()
-                self.timed(command, partial(self.threads.follow, self.address, self.alone[command]))
+                start = time.perf_counter()
+                self.threads.follow(self.address, self.alone[command])
+                self.note_time(command, start, time.perf_counter())

@@ -47,4 +47,4 @@ def unit_named(name: str) -> str:
 
 def c_target(unit: str, threads: int) -> Target:
     _, vector_bytes, registers = VECTOR_UNITS[unit]
-    return Target(False, threads, vector_bytes, registers, 0, 1, has_double=True, in_process=True, language="c")
+    return Target(False, threads, vector_bytes, registers, 0, 1, has_double=True, language="c")

@@ -11,12 +11,9 @@ from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.kernel_device import KernelDevice, cpu_rates
 from tfl.devices.compiler.support import supports
 from tfl.devices.compiler.target import Target
-from tfl.devices.cpu.host_memory import HostArray
-from tfl.devices.host.cores import host_memory_bytes
 from tfl.devices.opencl.driver import Driver, DriverError, describe_target, is_gpu, require_own_process
 from tfl.devices.opencl.plugin_kernel import PluggedKernel
 from tfl.devices.opencl.queued import GroupTooLarge, QueuedStep
-from tfl.devices.opencl.ticketed import TicketedStep
 from tfl.engine.program.calls import callee_of
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Program
@@ -41,18 +38,16 @@ class OpenCLDevice(KernelDevice):
         self.driver = Driver(device)
         super().__init__(name, describe_target(device), self.driver.identity)
         self.memory_bytes, self.largest_tensor_bytes = device.global_mem_size, device.max_mem_alloc_size
-        if self.target.runs_in_process:  # Its kernels use this process's memory, and none of the driver's.
-            self.memory_bytes = self.largest_tensor_bytes = host_memory_bytes()
         self.rates = _rates(device, self.target)
 
     def supports(self, instr: Instr) -> bool:
         return supports(instr, self.target.has_double)
 
     def resident(self, array: Array) -> Resident:
-        return HostArray.of(array) if self.target.runs_in_process else self.driver.upload(array)
+        return self.driver.upload(array)
 
     def send_ahead(self, array: Array) -> None:
-        if not self.target.runs_in_process and array.size and array.dtype.kind != "T":
+        if self.target.is_gpu and array.size and array.dtype.kind != "T":
             with contextlib.suppress(DriverError):  # The step then copies it, and reports what is wrong.
                 self.driver.send_ahead(array)
 
@@ -73,13 +68,12 @@ class OpenCLDevice(KernelDevice):
     def load(self, compiled: Compiled) -> CompiledStep:
         require_own_process()
         try:
-            step = (TicketedStep if self.target.runs_in_process else QueuedStep)(compiled, self.driver, self.name)
+            step = QueuedStep(compiled, self.driver, self.name)
         except DriverError as error:
             self.require_usable()
             if explained := lack_of_memory(error, self.name):
                 raise explained from None
-            cause = "\n".join([str(error), *getattr(error, "__notes__", [])])
-            message = f"{self.name} could not compile this step: {cause[:2000]}"
+            message = f"{self.name} could not compile this step: {str(error)[:2000]}"
             raise TflError(message, help="--device numpy needs no driver", code="device") from None
         self.require_usable()
         return step

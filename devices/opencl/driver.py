@@ -73,10 +73,6 @@ def kind_of(device: Any) -> str:
     return "cpu" if device.type & cl.device_type.CPU else "accelerator"
 
 
-def is_pocl(device: Any) -> bool:
-    return "pocl" in device.platform.version.lower()
-
-
 def _vector_bytes(device: Any) -> int:
     return 4 * int(max(device.native_vector_width_float, device.preferred_vector_width_float))
 
@@ -85,26 +81,23 @@ def _may_mistake_cpu(device: Any) -> bool:
     return _vector_bytes(device) == 64 and bool(re.search(r"PoCL 3\..*DISTRO", device.platform.version))
 
 
-def build_options(device: Any) -> str:
-    options = "-w -cl-std=CL1.2"
-    if is_gpu(device):
-        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        return options + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact)
+def build_options(device: Any) -> list[str]:
+    options = ["-w", "-cl-std=CL1.2"]
+    if is_gpu(device) and device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     if _may_mistake_cpu(device):
         # These builds choose their built-in functions by the CPU's features, but compile for the CPU that LLVM names,
         # and an old LLVM takes a Zen 4 for a Zen 3. The two then pass 64-byte vectors differently, which crashes or
         # gives wrong values. PoCL has no option for this, but hands clang whatever tabs join to a -D.
         features = (f"\t-target-feature\t+avx512{part}" for part in ("f", "cd", "bw", "dq", "vl"))
-        return options + " -DTFL_AVX512" + "".join(features)
+        options.append("-DTFL_AVX512" + "".join(features))
     return options
 
 
 def describe_target(device: Any) -> Target:
     """TFL_OPENCL_SCHEDULE=gpu or cpu overrides the device's kind, so that either schedule can be tested anywhere."""
     schedule = os.environ.get("TFL_OPENCL_SCHEDULE", "").lower()
-    # The remedy in `build_options` holds in the functions that one launch calls, and not in a kernel's own body. There,
-    # even two vectors side by side must stay under 64 bytes.
-    vector_bytes = 16 if schedule == "cpu" and _may_mistake_cpu(device) else _vector_bytes(device)
+    vector_bytes = _vector_bytes(device)
     is_arm = os.uname().machine in ("arm64", "aarch64") if hasattr(os, "uname") else False
     cores = device.max_compute_units if is_gpu(device) else min(device.max_compute_units, thread_count())
     return Target(
@@ -115,9 +108,7 @@ def describe_target(device: Any) -> Target:
         local_bytes=device.local_mem_size,
         group_size=1 << (min(256, device.max_work_group_size, device.max_work_item_sizes[0]).bit_length() - 1),
         has_double=bool(device.double_fp_config) and os.environ.get("TFL_OPENCL_DOUBLE") != "0",
-        in_process=not schedule
-        and is_pocl(device)
-        and bool(device.type & cl.device_type.CPU and device.host_unified_memory),
+        has_barriers_in_branches="pocl" not in device.platform.version.lower(),
     )
 
 
@@ -138,6 +129,7 @@ class Driver:
         self.queue = cl.CommandQueue(self.context)
         self.options = build_options(device)
         self.identity = f"{device.platform.version} {device.name} {device.driver_version} {self.options}"
+        self.alignment = device.mem_base_addr_align // 8  # Of a buffer that is part of another.
         self._programs: dict[str, Any] = {}
         self.sent_ahead: dict[int, DeviceArray] = {}  # By the id of the host's array, for as long as that lives.
         self._spare: dict[int, list[Buffer]] = defaultdict(list)
@@ -167,7 +159,8 @@ class Driver:
     def send_ahead(self, array: Array) -> None:
         """On a queue of its own, so that the copy goes on beside the kernels of the step before."""
         room = 1 << (array.nbytes - 1).bit_length()  # So that batches of many sizes share a few buffers.
-        copy = DeviceArray(self, array.dtype, array.shape, room, self._spare[room])
+        spare = self._spare[room]
+        copy = DeviceArray(self, array.dtype, array.shape, spare.pop() if spare else self.allocate(room), spare)
         cl.enqueue_copy(self._copying_queue, copy.buffer, _bytes_of(array))
         self._copying_queue.finish()
         self.sent_ahead[id(array)] = copy
@@ -177,23 +170,30 @@ class Driver:
         require_own_process()
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
 
-    def write(self, buffer: Buffer, array: Array) -> Any:
+    def holding(self, buffer: Buffer | None, nbytes: int) -> Buffer:
+        """`buffer`, or a new one if that is too small."""
+        return buffer if buffer is not None and buffer.size >= nbytes else self.allocate(nbytes)
+
+    def pinned_bytes(self, count: int) -> Array:
+        """Host memory that a GPU copies to and from by itself, without waiting for the driver to stage it."""
+        buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, count)
+        both_ways = cl.map_flags.READ | cl.map_flags.WRITE
+        memory: Array = cl.enqueue_map_buffer(self.queue, buffer, both_ways, 0, (count,), np.uint8)[0]
+        return memory
+
+    def write(self, buffer: Buffer, array: Array, wait: bool = False) -> Any:
         """Queues a copy. The event that it gives must be kept until the queue is finished."""
-        if array.size:
-            return cl._cl._enqueue_write_buffer(self.queue, buffer, _bytes_of(array), is_blocking=False)
-        return None
+        return cl.enqueue_copy(self.queue, buffer, _bytes_of(array), is_blocking=wait) if array.size else None
 
     def read(self, buffer: Buffer, array: Array, offset: int = 0, wait: bool = True) -> Any:
         require_own_process()
         if array.size:
-            return cl._cl._enqueue_read_buffer(self.queue, buffer, _bytes_of(array), offset, is_blocking=wait)
+            return cl.enqueue_copy(self.queue, _bytes_of(array), buffer, src_offset=offset, is_blocking=wait)
         return None
 
     def upload(self, array: Array) -> DeviceArray:
-        result = DeviceArray(self, array.dtype, array.shape, array.nbytes)
-        if event := self.write(result.buffer, array):
-            event.wait()
-        return result
+        self.write(buffer := self.allocate(array.nbytes), array, wait=True)
+        return DeviceArray(self, array.dtype, array.shape, buffer)
 
     def build(self, source: str) -> Any:
         """The program, from this process's own, or from the cache, or else compiled."""
@@ -211,21 +211,16 @@ class Driver:
         return self._programs[source]
 
     def compile(self, source: str) -> Any:
-        return self._built(cl._cl._Program(self.context, source))
+        return self._built(cl.Program(self.context, source))
 
     def _load(self, binary: bytes | None) -> Any:
         with contextlib.suppress(DriverError):  # It may be from another machine that shares the cache.
-            return self._built(cl._cl._Program(self.context, [self.device], [binary])) if binary else None
+            return self._built(cl.Program(self.context, [self.device], [binary])) if binary else None
         return None
 
     def _built(self, program: Any) -> Any:
         with warnings.catch_warnings(action="ignore"):  # pyopencl warns about any output of the compiler.
-            try:
-                program._build(self.options.encode(), [self.device])
-            except DriverError as error:
-                error.add_note(program.get_build_info(self.device, cl.program_build_info.LOG).strip())
-                raise
-        return program
+            return program.build(self.options, [self.device])
 
 
 _PATCH = """
@@ -245,15 +240,13 @@ class DeviceArray(Resident):
     __slots__ = ("buffer", "driver", "dtype", "shape", "spare")
 
     def __init__(
-        self, driver: Driver, dtype: DType, shape: Shape, nbytes: int, spare: list[Buffer] | None = None
+        self, driver: Driver, dtype: DType, shape: Shape, buffer: Buffer, spare: list[Buffer] | None = None
     ) -> None:
-        """Its buffer comes from `spare` and goes back there, so that a step that keeps the list allocates nothing."""
-        self.driver, self.dtype, self.shape, self.spare = driver, dtype, shape, spare
-        self.buffer = None
-        self.buffer = spare.pop() if spare else driver.allocate(nbytes)
+        """Its buffer goes to `spare` once it is dropped, so that a step that keeps the list allocates nothing."""
+        self.driver, self.dtype, self.shape, self.buffer, self.spare = driver, dtype, shape, buffer, spare
 
     def __del__(self) -> None:
-        if self.buffer is not None and self.spare is not None:
+        if self.spare is not None:
             self.spare.append(self.buffer)
 
     def to_host(self) -> Array:

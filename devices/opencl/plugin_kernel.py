@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfl.devices.compiler.emit.dialects import OpenCLKernels
+from tfl.devices.compiler.emit.dialects import OpenCL
 from tfl.devices.compiler.emit.operations import storage_type
 from tfl.devices.opencl.driver import DeviceArray, Driver, DriverError, cl
 from tfl.engine.graph.nodes import error_at
@@ -28,7 +28,7 @@ class PluggedKernel(Executable):
         made = {i.output: i.output.value if i.prim == "constant" else kernel_for(i)() for i in sources}
         self.constants = {tensor: driver.upload(np.asarray(value)) for tensor, value in made.items()}
         try:
-            self.kernel = cl._cl.Kernel(driver.build(_source(self.instr, callee)), callee.name)
+            self.kernel = cl.Kernel(driver.build(_source(self.instr, callee)), callee.name)
             if self.kernel.num_args != len(self.instr.inputs) + 1:
                 raise ValueError("it must take a pointer for each operand, and one for the result")
         except (DriverError, ValueError) as error:
@@ -41,7 +41,7 @@ class PluggedKernel(Executable):
             tensor: value if type(value) is DeviceArray and value.driver is driver else driver.upload(to_host(value))
             for tensor, value in zip(self.program.inputs, inputs, strict=True)
         }
-        result = DeviceArray(driver, like.dtype, like.shape, like.nbytes)
+        result = DeviceArray(driver, like.dtype, like.shape, driver.allocate(like.nbytes))
         for position, array in enumerate([*(operands[tensor] for tensor in self.instr.inputs), result]):
             self.kernel.set_arg(position, array.buffer)
         if like.size:
@@ -62,7 +62,7 @@ def _source(instr: Instr, callee: Callee) -> str:
         suffix = "" if instr.output.dtype == FLOAT64 else "f"
         return repr(value).upper().replace("INF", "INFINITY") if not np.isfinite(value) else f"{value!r}{suffix}"
 
-    macros = {"T": OpenCLKernels().native_type(storage_type(instr.output.dtype), 1)} | {
+    macros = {"T": OpenCL().native_type(storage_type(instr.output.dtype), 1)} | {
         name: f"({spelled(x)})" for name, x in callee.macros.items()
     }
     return "".join(f"#define {name} {text}\n" for name, text in macros.items()) + (callee.opencl or "")

@@ -141,7 +141,8 @@ class Probe:
                 self._child.kill()
                 output, errors = self._child.communicate()[0], "it hangs"
             reports = [json.loads(line.removeprefix("tfl ")) for line in output.splitlines() if line.startswith("tfl ")]
-            cause = (errors.strip().splitlines() or ["it ends the process"])[-1][:300]
+            lines = errors.strip().splitlines() or ["it ends the process"]
+            cause = next((line for line in lines if line.startswith("error: ")), lines[-1])[:300]
             latest = {index: Found(*found) for index, found in reports}
             devices += latest.values()
             if self._child.returncode == 0 or not latest:
@@ -171,7 +172,7 @@ def _try_devices(first: int) -> None:
         opened = driver.Driver(device)
         # Unlike any kernel before it, so that a driver's cache cannot hide a missing linker.
         token, values = int.from_bytes(os.urandom(3)) // 2, np.arange(16, dtype=np.float32)
-        kernel = driver.cl._cl.Kernel(opened.compile(_TEST_KERNEL.replace("TOKEN", f"{token}.0f")), "probe")
+        kernel = driver.cl.Kernel(opened.compile(_TEST_KERNEL.replace("TOKEN", f"{token}.0f")), "probe")
         result = opened.upload(-values)
         kernel.set_arg(0, result.buffer)
         driver.cl.enqueue_nd_range_kernel(opened.queue, kernel, (1,), (1,))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tfl.devices.compiler.memory import CACHE_LINE
+from tfl.devices.compiler.target import CACHE_LINE
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import Array
 

@@ -8,6 +8,7 @@ import pytest
 from support import assert_close, machine, placeholders, run, session_of
 from support.large_gpu import H100, WORKLOADS, compiled_for_gpu, workload
 from tfl.devices.compiler.loops.nests import Control
+from tfl.devices.opencl import queued
 
 _random = np.random.default_rng(0)
 
@@ -72,6 +73,31 @@ def test_small_launches_are_gathered():
     results = session.run(list(nodes), feeds)
     assert len(session.timings) == 1
     assert_close(list(results.values()), [np.tanh(x) * 2 for x in feeds.values()])
+
+
+def test_independent_products_share_a_launch_and_dependent_ones_do_not():
+    nodes = "nodes:\n  x: placeholder(float32, [256, 128])\n"
+    side_by_side = compiled_for_gpu(nodes + "  y: concat([dense(x, 128), dense(x, 128), dense(x, 128)], 0)")
+    in_turn = compiled_for_gpu(nodes + "  y: dense(dense(dense(x, 128), 128), 128)")
+    one = 2 * 256 * 128 * 128
+    assert [kernel.flops for kernel in side_by_side.commands if kernel.flops] == [3 * one]
+    assert [kernel.flops for kernel in in_turn.commands if kernel.flops] == [one] * 3
+
+
+@pytest.mark.parametrize("device", ["opencl", "gpu-schedule"])
+def test_steady_training_sets_no_argument_and_results_outlive_later_steps(device, monkeypatch):
+    nodes = {"x": "placeholder(float32, [4])", "w": "variable(zeros([4]))", "y": "assign_add(w, x) * 2"}
+    session, feeds, changes = session_of(nodes, device), {"x": np.arange(4, dtype=np.float32)}, []
+    results = [session.run(["y"], feeds)["y"] for _ in range(4)]
+
+    def watched(handles, argument, value, original=queued._Handles.set):
+        changes.append(handles._given.get(argument) is not value)
+        original(handles, argument, value)
+
+    monkeypatch.setattr(queued._Handles, "set", watched)
+    results += [session.run(["y"], feeds)["y"] for _ in range(4)]
+    assert changes and not any(changes)
+    assert np.array_equal(results, np.outer(np.arange(1, 9), [0, 2, 4, 6]))
 
 
 def test_a_kernel_that_cannot_have_a_whole_group_gets_a_smaller_one(monkeypatch):

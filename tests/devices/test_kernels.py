@@ -45,7 +45,7 @@ TARGETS = {
     "this machine": {},
     "AVX-512": {"vector_bytes": 64, "registers": 32, "units": 5},
     "NEON": {"vector_bytes": 16, "registers": 32, "units": 1},
-    "a CPU driver that is not PoCL": {"in_process": False, "local_bytes": 32768},
+    "a CPU driver with little local memory": {"local_bytes": 32768},
     "a small GPU": {"is_gpu": True, "group_size": 64, "local_bytes": 16384, "has_double": False},
 }
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import COMPILED, DEVICES, assert_close, session_of
+from support import DEVICES, assert_close, session_of
 from tfl.devices.cpu import prepared_weights
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 
@@ -45,8 +45,7 @@ def test_steps_share_their_constants_until_the_last_is_dropped(table, device):
     assert left() is None
 
 
-@pytest.mark.parametrize("device", COMPILED)
-def test_steps_share_packed_weights_and_pack_again_only_what_changes(table, device):
+def test_steps_share_packed_weights_and_pack_again_only_what_changes(table):
     def packed_for(fetch):
         w = session.values()["w"]
         assert_close(
@@ -55,7 +54,7 @@ def test_steps_share_packed_weights_and_pack_again_only_what_changes(table, devi
         return list(executable(session, fetch).prepared.values())
 
     gc.collect()
-    session, held = session_of(NODES, device), len(prepared_weights._shared)
+    session, held = session_of(NODES, "cpu"), len(prepared_weights._shared)
     first = packed_for("y")
     assert [a is b for a, b in zip(first, packed_for("z"), strict=True)] == [True, True]
     session.run(["doubled"])

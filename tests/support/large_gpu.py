@@ -14,7 +14,7 @@ from tfl.engine.training.job import training_mode
 
 WORKLOADS = ["mlp", "lenet", "resnet", "lstm", "gpt"]
 # As NVIDIA's driver describes an H100.
-H100 = Target(True, 132, 4, 16, local_bytes=49152, group_size=256, has_double=True, in_process=False)
+H100 = Target(True, 132, 4, 16, local_bytes=49152, group_size=256, has_double=True)
 
 
 class _Written(Exception):

@@ -9,6 +9,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from tfl.devices.compiler.emit.operations import storage_type
+from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.target import Target
 
 _OPENCL_TYPES = {
@@ -20,8 +22,11 @@ _OPENCL_TYPES = {
 class Dialect(ABC):
     library: str  # The file of its own functions.
     global_space: str  # What stands before the type of a pointer to a tensor.
-    item: str  # Which of its kernel's work-items this is, in the CPU schedule.
-    has_scratch: bool  # A kernel is a function, which is given `item` and memory for its local arrays.
+    scratch_space: str  # Likewise for a pointer to the memory of a kernel's local arrays.
+
+    def pointer(self, region: Region, name: str, is_written: bool) -> str:
+        """A kernel's parameter. `name` may begin with `restrict`."""
+        return f"{self.global_space}{'' if is_written else 'const '}{storage_type(region.dtype)} *{name}"
 
     @abstractmethod
     def native_type(self, scalar: str, lanes: int) -> str:
@@ -37,13 +42,13 @@ class Dialect(ABC):
     def unroll(self, times: int) -> str: ...
 
     @abstractmethod
-    def qualifiers(self, target: Target, group_size: int) -> str: ...
+    def qualifiers(self, target: Target) -> str: ...
 
 
-class OpenCLKernels(Dialect):
+class OpenCL(Dialect):
     """OpenCL C 1.2, for any driver."""
 
-    library, global_space, item, has_scratch = "opencl.inc", "global ", "get_group_id(0)", False
+    library, global_space, scratch_space = "opencl.inc", "global ", "local "
 
     def native_type(self, scalar: str, lanes: int) -> str:
         return _OPENCL_TYPES[scalar] + (str(lanes) if lanes > 1 else "")
@@ -57,16 +62,9 @@ class OpenCLKernels(Dialect):
     def unroll(self, times: int) -> str:
         return f"#pragma unroll {times}"
 
-    def qualifiers(self, target: Target, group_size: int) -> str:
-        return f"kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))"
-
-
-class OpenCLFunctions(OpenCLKernels):
-    """OpenCL C for a driver that runs in this process, where one launch calls all of a step's kernels."""
-
-    item, has_scratch = "item", True
-
-    def qualifiers(self, target: Target, group_size: int) -> str:
+    def qualifiers(self, target: Target) -> str:
+        if target.is_gpu:
+            return "static inline __attribute__((always_inline))"
         # Unless told the width, clang splits 64-byte vectors in two for Intel's CPUs, and tiles no longer fit.
         return f"static __attribute__((noinline, min_vector_width({8 * target.vector_bytes})))"
 
@@ -74,7 +72,7 @@ class OpenCLFunctions(OpenCLKernels):
 class PlainC(Dialect):
     """C11 with the vector types that gcc and clang share."""
 
-    library, global_space, item, has_scratch = "c.inc", "", "item", True
+    library, global_space, scratch_space = "c.inc", "", ""
 
     def native_type(self, scalar: str, lanes: int) -> str:
         kind, bits = scalar[0], int(scalar[1:])
@@ -90,11 +88,9 @@ class PlainC(Dialect):
     def unroll(self, times: int) -> str:
         return f"#pragma GCC unroll {times}"
 
-    def qualifiers(self, target: Target, group_size: int) -> str:
+    def qualifiers(self, target: Target) -> str:
         return f"static VECTORS_OF({8 * target.vector_bytes})"
 
 
 def dialect_of(target: Target) -> Dialect:
-    if target.language == "c":
-        return PlainC()
-    return OpenCLFunctions() if target.runs_in_process else OpenCLKernels()
+    return PlainC() if target.language == "c" else OpenCL()

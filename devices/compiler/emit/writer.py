@@ -14,7 +14,8 @@ from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr, Loaded, Region
 from tfl.devices.compiler.loops.index import Atom, Digit, Index, Var, is_long, number
 from tfl.devices.compiler.loops.nests import Store
-from tfl.devices.compiler.target import Kernel, Target
+from tfl.devices.compiler.target import CACHE_LINE, Kernel, Target
+from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import BOOL, DType
 from tfl.engine.program.open_sizes import (
     divides,
@@ -142,21 +143,20 @@ class Writer:
         self.lane = outer
 
     def work_item(self, count: int) -> Index:
-        """In the CPU schedule, which of the kernel's `count` work-items this is."""
-        return self.let(count, self.dialect.item)
+        """Which of the kernel's `count` pieces of work this is. On a GPU, each is a work-group."""
+        return self.let(count, "item")
+
+    def member(self, group_size: int) -> Index:
+        """On a GPU, which work-item of its group this is."""
+        return self.let(group_size, "member")
 
     def local_array(self, dtype: DType, size: int) -> Region:
-        region, name, c_type = Region(dtype, size), self.name("shared"), f.storage_type(dtype)
-        if self.dialect.has_scratch:
-            space = self.dialect.global_space
-            self.declarations.append(
-                f"  {space}{c_type} *{name} = ({space}{c_type} *)(scratch + {self.scratch_bytes});"
-            )
-            self.scratch_bytes += (region.nbytes // 64 + 1) * 64
-        else:
-            space = "local "
-            self.declarations.append(f"  local {c_type} {name}[{size}] __attribute__((aligned(64)));")
-        self._inner[region] = (name, space)
+        region, name = Region(dtype, size), self.name("shared")
+        c_type = self.dialect.scratch_space + f.storage_type(dtype)
+        self.declarations.append(f"  {c_type} *{name} = ({c_type} *)(scratch + {self.scratch_bytes});")
+        lines = ceil_div(region.nbytes, CACHE_LINE) if self.target.is_gpu else region.nbytes // CACHE_LINE + 1
+        self.scratch_bytes += lines * CACHE_LINE
+        self._inner[region] = (name, self.dialect.scratch_space)
         return region
 
     def offset_pointer(self, region: Region, offset: Index) -> Region:
@@ -328,16 +328,14 @@ class Writer:
     def finish(
         self, kind: str, groups: int, group_size: int, nodes: Mapping[str, None], flops: int = 0, schedule: str = ""
     ) -> Kernel:
-        space, qualifiers = self.dialect.global_space, self.dialect.qualifiers(self.target, group_size)
-        parameters = [
-            f"{space}{'' if region in self.written else 'const '}{f.storage_type(region.dtype)} *restrict {name}"
-            for region, name in self.regions.items()
-        ] + [f"const i64 counter{i}" for i in range(len(self.counters))]
-        if self.dialect.has_scratch:
-            parameters += ["const i64 item", f"{space}char *restrict scratch"]
-        source = "\n".join(
-            [f"{qualifiers} void KERNEL({', '.join(parameters)}) {{", *self.declarations, *self.lines, "}"]
-        )
+        # A GPU's kernel is inlined into an entry point that says `restrict`, and its work-items share their scratch.
+        alone = "" if self.target.is_gpu else "restrict "
+        parameters = [self.dialect.pointer(r, alone + name, r in self.written) for r, name in self.regions.items()]
+        parameters += [f"const i64 counter{i}" for i in range(len(self.counters))]
+        parameters += ["const i64 item", *["const i32 member"] * self.target.is_gpu]
+        parameters += [f"{self.dialect.scratch_space}char *{alone}scratch"]
+        header = f"{self.dialect.qualifiers(self.target)} void KERNEL({', '.join(parameters)}) {{"
+        source = "\n".join([header, *self.declarations, *self.lines, "}"])
         regions, writes = list(self.regions), [region for region in self.regions if region in self.written]
         return Kernel(
             kind,

@@ -14,9 +14,9 @@ from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr, Region
 from tfl.devices.compiler.loops.index import ZERO, Index, Var, extent, is_long, joint, number, spread, unflatten
 from tfl.devices.compiler.loops.nests import Store
-from tfl.devices.compiler.memory import CACHE_LINE
 from tfl.devices.compiler.schedules.contraction import Contraction, stride_of
 from tfl.devices.compiler.schedules.cpu_tiles import Tiling, count_vectors
+from tfl.devices.compiler.target import CACHE_LINE
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.open_sizes import (
     divides,

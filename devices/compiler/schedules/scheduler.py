@@ -20,8 +20,6 @@ from tfl.devices.compiler.schedules.cpu_few_rows import FewRowsSchedule, has_few
 from tfl.devices.compiler.schedules.cpu_maps import MapSchedule
 from tfl.devices.compiler.schedules.cpu_tiles import Tiling, tilings
 from tfl.devices.compiler.schedules.gpu import gpu_options
-from tfl.devices.compiler.schedules.gpu.batching import batched
-from tfl.devices.compiler.schedules.gpu.maps import schedule_batch
 from tfl.devices.compiler.schedules.scan_scatter import schedule_cpu_sweep
 from tfl.devices.compiler.target import Choose, Command, Kernel, Target
 
@@ -40,10 +38,7 @@ class Scheduler:
     ) -> list[Command]:
         """Inside a loop, `varying` is what the loop writes, and `before` is the list of commands that it will join."""
         commands: list[Command] = []
-        for statement in batched(statements) if self.target.is_gpu else statements:
-            if isinstance(statement, list):
-                commands.append(schedule_batch(statement, self.target))
-                continue
+        for statement in statements:
             if isinstance(statement, Control):
                 inner: list[Statement] = [statement, *all_statements(statement.bodies)]
                 written = {region.buffer for part in inner for region in part.writes}

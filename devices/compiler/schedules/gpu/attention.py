@@ -46,9 +46,9 @@ class _Pass:
         self.w = w = writer_for([g.nest], g.target)
         grid = [extent(outer), ceil_div(own.size, tile.rows)]
         self.groups = grid[0] * grid[1]
-        which, block = unflatten(w.let(self.groups, "get_group_id(0)"), grid)
+        which, block = unflatten(w.work_item(self.groups), grid)
         self.place, self.first = spread(which, outer), block * tile.rows
-        self.member = w.let(tile.items, "get_local_id(0)")
+        self.member = w.member(tile.items)
         self.results = {store: self._block(_covering(tile, g.depth_of(store).size)) for store in sums}
         staged = max(tile.staged, *(_DEPTH * pitch_of(block.tile.columns) for block in self.results.values()))
         self.stage = w.local_array(FLOAT32, staged)

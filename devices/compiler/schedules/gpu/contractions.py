@@ -49,8 +49,8 @@ def schedule_tiles(c: Contraction, target: Target, tile: Tile) -> Kernel:
     w = writer_for([c.nest], target)
     grid = [extent(c.batch), ceil_div(extent(c.rows), tile.rows), ceil_div(extent(c.columns), tile.columns)]
     groups = grid[0] * grid[1] * grid[2]
-    batch, down, across = unflatten(w.let(groups, "get_group_id(0)"), grid)
-    member, top, left = w.let(tile.items, "get_local_id(0)"), down * tile.rows, across * tile.columns
+    batch, down, across = unflatten(w.work_item(groups), grid)
+    member, top, left = w.member(tile.items), down * tile.rows, across * tile.columns
     a, b = x.substitute([c.a, c.b], spread(batch, c.batch))
     step = Var(ceil_div(extent(c.inner), tile.depth))
     array = w.local_array(c.dtype, tile.staged * (1 if same(step.size, 1) else 2))

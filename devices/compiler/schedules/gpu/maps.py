@@ -36,7 +36,8 @@ def teams_for(nest: Nest, target: Target) -> list[Team]:
     alone = [Team(size, 1) for size in sizes]
     if not found or (terms := typical(extent(found[0].data[1]))) < WARP:
         return alone
-    most = min(most, widest(max(1, target.local_bytes // (8 * len(found))), most))  # Each has an array of totals.
+    # Each has an array of totals. Half of the local memory is for those, since a driver keeps some for itself.
+    most = min(most, widest(max(1, target.local_bytes // 2 // (8 * len(found))), most))
     if contiguity(found[0].args, found[0].data[1][-1]) > 0 and not _reads_across(nest, found[0]):
         members = min(most, max(WARP, widest(terms // _TOGETHER, most)))
         counts = _fullest_first([n for n in (8, 4, 2, 1) if n * members <= most], count, target)
@@ -60,24 +61,12 @@ def _fullest_first(shares: Sequence[int], count: int, target: Target) -> list[in
 def schedule_map(nest: Nest, target: Target, team: Team) -> Kernel:
     nest = nest.merged()
     w, groups = writer_for([nest], target), ceil_div(extent(nest.axes), team.results)
-    group, size = w.let(groups, "get_group_id(0)"), team.results * team.members
+    group, size = w.work_item(groups), team.results * team.members
     if team.members == 1:
-        _write_alone(w, nest, group * size + w.let(size, "get_local_id(0)"))
+        _write_alone(w, nest, group * size + w.member(size))
     else:
         _write_shared(w, nest, group, team)
     return w.finish("reduce" if reductions_in(nest.exprs) else "map", groups, size, nest.nodes)
-
-
-def schedule_batch(nests: Sequence[Nest], target: Target) -> Kernel:
-    """One launch for small nests that need nothing from each other. Each has its own range of work-groups."""
-    w, size, groups = writer_for(nests, target), min(2 * WARP, target.group_size), 0
-    member = w.let(size, "get_local_id(0)")
-    for nest in map(Nest.merged, nests):
-        own = ceil_div(extent(nest.axes), size)
-        with w.block(f"{'else ' * bool(groups)}if (get_group_id(0) < {groups + own})"):
-            _write_alone(w, nest, w.let(own, f"get_group_id(0) - {groups}") * size + member)
-        groups += own
-    return w.finish("batch", groups, size, {name: None for nest in nests for name in nest.nodes})
 
 
 def _write_alone(w: Writer, nest: Nest, position: Index) -> None:
@@ -89,7 +78,7 @@ def _write_alone(w: Writer, nest: Nest, position: Index) -> None:
 
 
 def _write_shared(w: Writer, nest: Nest, group: Index, team: Team) -> None:
-    item, count = w.let(team.results * team.members, "get_local_id(0)"), extent(nest.axes)
+    item, count = w.member(team.results * team.members), extent(nest.axes)
     if team.along_terms:
         seat, member = unflatten(item, [team.results, team.members])
     else:

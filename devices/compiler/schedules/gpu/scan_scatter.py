@@ -42,16 +42,17 @@ def schedule_sweep(nest: Nest, target: Target) -> Kernel:
     else:
         size = min(2 * WARP, target.group_size)
         groups = ceil_div(count, size)
-        w.line(f"if (get_global_id(0) >= {w.size(count)}) return;")
-        write_sweep(w, nest, w.let(count, "get_global_id(0)"))
+        column = w.work_item(groups) * size + w.member(size)
+        with w.block(guard(w, (column, count))):
+            write_sweep(w, nest, w.let(count, w.index(column)))
     return w.finish("scatter" if sweep.target else "cumsum", groups, size, nest.nodes)
 
 
 def _running_sums(w: Writer, nest: Nest, along: Var) -> tuple[int, int]:
     """A work-group has one column, and goes along it a span at a time. Gives the number of groups and their size."""
     columns, size = columns_of(nest), max(WARP, widest(along.size // _EACH, w.target.group_size))
-    (store,) = moved(nest.stores, spread(w.let(extent(columns), "get_group_id(0)"), columns))
-    dtype, member = store.value.dtype, w.let(size, "get_local_id(0)")
+    (store,) = moved(nest.stores, spread(w.work_item(extent(columns)), columns))
+    dtype, member = store.value.dtype, w.member(size)
     c_type, me, zero = f.register_type(dtype), w.index(member), w.value(x.scalar(0, dtype))
     sums, before = w.pointer(w.local_array(f.register_dtype(dtype), size)), w.declare(c_type, zero, "total")
 
@@ -90,8 +91,8 @@ def _scatter(w: Writer, nest: Nest, sweep: Sweep, rows: Var) -> tuple[int, int]:
     strips = ceil_div(count, size)
     wanted = ceil_div(_GROUPS_IN_UNIT * target.units, typical(strips))
     owners = min(wanted, typical(along.size if sweep.is_sparse else rows.size)) | 1  # Rows often go in even steps.
-    owner, strip = unflatten(w.let(owners * strips, "get_group_id(0)"), [owners, strips])
-    member = w.let(size, "get_local_id(0)")
+    owner, strip = unflatten(w.work_item(owners * strips), [owners, strips])
+    member = w.member(size)
     votes, is_active = Votes(w, size), guard(w, (strip * size + member, count))
     (store,) = moved(nest.stores, spread(clamped(w, strip * size + member, count), columns))
     identity = x.scalar(reduction_identity(sweep.kind, store.value.dtype), store.value.dtype)
