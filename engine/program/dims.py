@@ -1,156 +1,60 @@
-"""Symbolic sizes.
+"""Symbolic sizes, on which a graph is checked before it is fed, and what ops ask about any size.
 
-Ops are checked on sizes such as `batch` and run on integers, by the same code. A Sym does an integer's
-arithmetic, so shapes are annotated as integers throughout. A question that a Sym cannot answer, such as
-`batch < 3`, raises NotKnownYet, and whatever asked is checked later, once the graph is fed.
+A question that a Sym cannot answer, such as `batch < 3`, raises NotKnownYet, and whatever asked is checked later, once
+the graph is fed. A dimension here may be 0.
 """
 
 from __future__ import annotations
 
 import functools
-import operator
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from tfl.engine.program.open_sizes import OpenSize, current_assumptions, names_in, surely_at_most
+from tfl.engine.program.open_sizes import current_assumptions, names_in, surely_at_most
+from tfl.engine.program.sizes import LONGEST, Formula, Size, exact_quotient, value_of
+from tfl.engine.program.sizes import NotKnownYet as NotKnownYet
 
 Shape = tuple[int, ...]
-_Terms = dict[tuple[str, ...], int]  # A polynomial: each product of names has a coefficient.
-_LONGEST = 2000  # A size whose formula outgrows this waits until it is fed, since formulas can double at each node.
 
 
-class NotKnownYet(Exception):
-    """The answer depends on something that has not been fed."""
+class Sym(Size):
+    puts_off = True
 
-
-class Formula(str):
-    """The name of a size that is no polynomial. It keeps its parts, so that an exported model can compute it."""
-
-    function: str
-    operands: tuple[Any, Any]
-
-
-class Sym:
-    __slots__ = ("terms",)
-
-    def __init__(self, terms: _Terms) -> None:
-        self.terms = terms
-
-    def __add__(self, other: Any) -> Any:
-        terms = dict(self.terms)
-        for names, coefficient in _terms(other).items():
-            terms[names] = terms.get(names, 0) + coefficient
-        return _size(terms)
-
-    def __mul__(self, other: Any) -> Any:
-        if sum(map(len, self.terms)) * sum(map(len, _terms(other))) > _LONGEST:
-            raise NotKnownYet
-        return sum(
-            _size({tuple(sorted(mine + theirs)): a * b})
-            for mine, a in self.terms.items()
-            for theirs, b in _terms(other).items()
-        )
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __neg__(self) -> Any:
-        return self * -1
-
-    def __sub__(self, other: Any) -> Any:
-        return self + other * -1
-
-    def __rsub__(self, other: Any) -> Any:
-        return -self + other
-
-    def __floordiv__(self, other: Any) -> Any:
-        quotient = _exact_quotient(self.terms, _terms(other))
-        return _formula("//", self, other) if quotient is None else quotient
-
-    def __rfloordiv__(self, other: Any) -> Any:
-        return _formula("//", other, self)
-
-    def __mod__(self, other: Any) -> Any:
-        return _formula("%", self, other) if _exact_quotient(self.terms, _terms(other)) is None else 0
-
-    def __rmod__(self, other: Any) -> Any:
-        return _formula("%", other, self)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sym) and self.terms == other.terms
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self.terms.items()))
-
-    def _unknown(self, *_: object) -> NoReturn:
+    def _put_off(self, *_: object) -> NoReturn:
         raise NotKnownYet
 
-    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __index__ = __int__ = __float__ = _unknown
-    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _unknown
+    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __index__ = _put_off
+
+    @staticmethod
+    def quotient(a: int, b: int) -> Any:
+        """As it was written, since users read it in shapes."""
+        return _formula("//", a, b) if b == 0 or (whole := exact_quotient(a, b)) is None else whole
+
+    @staticmethod
+    def remainder(a: int, b: int) -> Any:
+        return _formula("%", a, b) if b == 0 or exact_quotient(a, b) is None else 0
 
     def __repr__(self) -> str:
-        products = [
-            " * ".join(([str(coefficient)] if coefficient != 1 or not names else []) + list(names))
-            for names, coefficient in sorted(self.terms.items(), reverse=True)
-        ]
-        return " + ".join(products).replace("+ -", "- ")
-
-    @property
-    def name(self) -> str | None:
-        """The dimension's name, if this is nothing more."""
-        (names, coefficient), *others = self.terms.items()
-        return names[0] if not others and coefficient == 1 and len(names) == 1 else None
+        return self.spelled(sorted(self.terms, reverse=True))
 
 
 def symbol(name: str) -> Any:
-    if len(name) > _LONGEST and " " in name:
-        raise NotKnownYet
-    return Sym({(name,): 1})
+    return Sym.of({(name,): 1})
 
 
 def _formula(function: str, a: Any, b: Any) -> Any:
     left, right = (f"({size})" if is_symbolic(size) else size for size in (a, b))
-    name = Formula(f"{function}({a}, {b})" if function.isalpha() else f"{left} {function} {right}")
-    name.function, name.operands = function, (a, b)
-    return symbol(name)
+    text = f"{function}({a}, {b})" if function.isalpha() else f"{left} {function} {right}"
+    if len(text) > LONGEST:
+        raise NotKnownYet
+    return Sym.formula(text, function, a, b)
 
 
 def anonymous(owner: str, axis: int) -> Any:
     """The size of an axis declared `null`. It is shown as `?`."""
     return symbol(f"?<{owner}:{axis}>")
-
-
-def _terms(size: Any) -> _Terms:
-    if isinstance(size, Sym):
-        return size.terms
-    if isinstance(size, OpenSize):  # Nothing symbolic is ever run, so there is no need to fix it.
-        return {(size.text,): 1}
-    if isinstance(size, float):
-        raise NotKnownYet
-    return {(): operator.index(size)}
-
-
-def _size(terms: _Terms) -> Any:
-    terms = {names: coefficient for names, coefficient in terms.items() if coefficient}
-    return Sym(terms) if any(terms) else terms.get((), 0)
-
-
-def _exact_quotient(dividend: _Terms, divisor: _Terms) -> Any:
-    if dividend == divisor:
-        return 1
-    (factors, scale), *others = divisor.items()
-    quotient = {}
-    for names, coefficient in dividend.items():
-        left = list(names)
-        for factor in factors:
-            if factor not in left:
-                return None
-            left.remove(factor)
-        if others or scale == 0 or coefficient % scale:
-            return None
-        quotient[tuple(left)] = coefficient // scale
-    return _size(quotient)
 
 
 def is_symbolic(size: object) -> bool:
@@ -263,8 +167,9 @@ def resolve(shape: Shape, sizes: Mapping[str, int]) -> Shape:
     return tuple(sizes.get(dimension_name(size) or "", size) for size in shape)
 
 
-def format_shape(shape: Iterable[object]) -> str:
-    return re.sub(r"\?<.*?:\d+>", "?", f"[{', '.join(map(str, shape))}]")
+def value_at(size: int, sizes: Mapping[str, int]) -> int:
+    """For comparing sizes that are spelled differently. A large prime stands for any dimension that has no value."""
+    return value_of(size, defaultdict(lambda: 1009, sizes))
 
 
 def fix_sizes(sizes: Iterable[object]) -> None:
@@ -272,3 +177,7 @@ def fix_sizes(sizes: Iterable[object]) -> None:
     if (names := names_in(sizes)) and (assumptions := current_assumptions()):
         assumptions.fixed.update(names)
         raise NotKnownYet
+
+
+def format_shape(shape: Iterable[object]) -> str:
+    return re.sub(r"\?<.*?:\d+>", "?", f"[{', '.join(map(str, shape))}]")

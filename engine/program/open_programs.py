@@ -22,7 +22,8 @@ from tfl.engine.program.ir import (
     rewritten,
     with_bodies,
 )
-from tfl.engine.program.open_sizes import is_open, value_of
+from tfl.engine.program.open_sizes import is_open
+from tfl.engine.program.sizes import value_of
 
 
 def with_size_sources(program: Program) -> Program:

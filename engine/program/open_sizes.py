@@ -1,10 +1,9 @@
 """Sizes that are left open while a step is compiled, so that one compilation serves many of them.
 
-An OpenSize is a formula over dimensions, each of which is at least 1. It passes for an integer, so ops and compilers
-need no second version. A question about it, such as `length < 512`, gets the answer that holds for the feeds at
-hand, and that answer is noted as a condition. The compiled step is used again only where its conditions hold. So
-code that takes no care stays right, and merely causes more compiling. Code that only looks for a short cut should
-ask `same`, `surely_at_most` or `typical` instead, which note nothing.
+A question about an OpenSize, such as `length < 512`, gets the answer that holds for the feeds at hand, and that answer
+is noted as a condition. The compiled step is used again only where its conditions hold. So code that takes no care
+stays right, and merely causes more compiling. Code that only looks for a short cut should ask `same`, `surely_at_most`
+or `typical` instead, which note nothing. A dimension here is at least 1.
 
 There is one exception. `size == 1` is false without a condition, since an axis that is treated as long gives the right
 result when it is 1 too. An op whose meaning changes at 1 must ask `size < 2`.
@@ -16,89 +15,47 @@ import contextlib
 import functools
 import itertools
 import math
-import operator
 import re
-import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfl.engine.program.sizes import Formula, Size, exact_quotient, remembered, terms_of, value_of, whole_and_rest
+
 # Schedules are chosen for this value of every dimension, so that they do not depend on which feeds came first.
 TYPICAL = 96
-_REMEMBERED = 2**14  # Results of each operation. A model asks for the same few again in every layer.
 
 
-class Quotient(str):
-    """The text of a factor that is a quotient, rounded down, with its parts. The divisor is above 0."""
+class OpenSize(Size):
+    """Its only formulas are quotients, whose divisors are above 0."""
 
-    dividend: int
-    divisor: int
+    puts_off = False
+    __array_ufunc__ = None  # So that numpy's scalars defer to its operators.
+    __hash__ = Size.__hash__
 
+    @functools.cached_property
+    def text(self) -> str:
+        return self.spelled(self.terms)
 
-Terms = dict[tuple[str, ...], int]  # Each product of dimensions and quotients has a coefficient.
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """Its dimensions."""
+        factors = {factor for product in self.terms for factor in product}
+        return frozenset().union(*(names_in(f.operands) if isinstance(f, Formula) else [f] for f in factors))
 
+    @staticmethod
+    def quotient(a: int, b: int) -> Any:
+        return _quotient(a, b) if b > 0 else _quotient(-a, -b) if b else 1 // 0
 
-class OpenSize:
-    """Equal formulas are the same object."""
-
-    __slots__ = ("__weakref__", "names", "terms", "text")
-    __array_ufunc__ = None  # So that numpy's scalars defer to the operators below.
-    terms: Terms
-    names: frozenset[str]
-    text: str
-
-    def __add__(self, other: Any) -> Any:
-        return _sum(self, _whole(other)) if _is_whole(other) else _as_float(operator.add, self, other)
-
-    def __mul__(self, other: Any) -> Any:
-        if isinstance(other, list | tuple | str):
-            return other * int(self)
-        return _product(self, _whole(other)) if _is_whole(other) else _as_float(operator.mul, self, other)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __neg__(self) -> Any:
-        return self * -1
+    @staticmethod
+    def remainder(a: int, b: int) -> int:
+        return a - a // b * b
 
     def __abs__(self) -> Any:
         return self if self >= 0 else -self
-
-    def __sub__(self, other: Any) -> Any:
-        return self + other * -1 if _is_whole(other) else _as_float(operator.sub, self, other)
-
-    def __rsub__(self, other: Any) -> Any:
-        return -self + other
-
-    def __floordiv__(self, other: Any) -> Any:
-        return _divided(self, _whole(other)) if _is_whole(other) else _as_float(operator.floordiv, self, other)
-
-    def __rfloordiv__(self, other: Any) -> Any:
-        return _divided(_whole(other), self) if _is_whole(other) else other // int(self)
-
-    def __mod__(self, other: Any) -> Any:
-        return self - self // other * other
-
-    def __rmod__(self, other: Any) -> Any:
-        return other - other // self * self
-
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other
-
-    def __truediv__(self, other: Any) -> Any:
-        return _as_float(operator.truediv, self, other)
-
-    def __rtruediv__(self, other: Any) -> Any:
-        return other / int(self)
-
-    def __pow__(self, other: Any) -> Any:
-        return math.prod([self] * other) if type(other) is int and 0 <= other <= 4 else int(self) ** other
-
-    def __rpow__(self, other: Any) -> Any:
-        return other ** int(self)
 
     def __eq__(self, other: object) -> bool:
         if other is self:
@@ -108,9 +65,6 @@ class OpenSize:
         if type(other) is int and other == 1 and value_of(self, _assumed().values) != 1:
             return False
         return _assumed().is_zero(self - other)
-
-    def __hash__(self) -> int:
-        return hash(self.text)
 
     def __ge__(self, other: Any) -> bool:
         if isinstance(other, float):
@@ -148,83 +102,16 @@ class OpenSize:
     def __format__(self, specification: str) -> str:
         return repr(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _size, (self.terms,)
-
 
 def _is_whole(value: object) -> bool:
     return isinstance(value, int | OpenSize | np.integer)
-
-
-def _whole(value: SupportsIndex) -> Any:
-    return value if type(value) is OpenSize else operator.index(value)
-
-
-def _as_float(function: Callable[[Any, Any], Any], size: OpenSize, other: Any) -> Any:
-    """What is neither a number nor an array, such as a Tensor, gets its own turn."""
-    is_number = isinstance(other, int | float | OpenSize) or hasattr(other, "__array__")
-    return function(int(size), other) if is_number else NotImplemented
-
-
-_interned: weakref.WeakValueDictionary[str, OpenSize] = weakref.WeakValueDictionary()
-
-
-def _size(terms: Terms) -> Any:
-    terms = {factors: terms[factors] for factors in sorted(terms, key=_degree, reverse=True) if terms[factors]}
-    if not any(terms):
-        return terms.get((), 0)
-    products = [
-        " * ".join(factors if factors and scale == 1 else (str(scale), *factors)) for factors, scale in terms.items()
-    ]
-    text = " + ".join(products).replace("+ -", "- ")
-    size = _interned.get(text)
-    if size is None:
-        size = _interned[text] = OpenSize()
-        size.terms, size.text = terms, text
-        size.names = frozenset(name for factors in terms for factor in factors for name in _names_of(factor))
-    return size
-
-
-def _degree(factors: tuple[str, ...]) -> tuple[int, tuple[str, ...]]:
-    return len(factors), factors
-
-
-def _names_of(factor: str) -> Iterable[str]:
-    return names_in([factor.dividend, factor.divisor]) if isinstance(factor, Quotient) else [factor]
 
 
 def text_of(size: int) -> str:
     return size.text if isinstance(size, OpenSize) else str(size)
 
 
-def terms_of(size: int) -> Terms:
-    return size.terms if isinstance(size, OpenSize) else {(): size}
-
-
-@functools.lru_cache(_REMEMBERED)
-def _sum(a: Any, b: Any) -> Any:
-    terms = defaultdict(int, terms_of(a))
-    for factors, scale in terms_of(b).items():
-        terms[factors] += scale
-    return _size(terms)
-
-
-@functools.lru_cache(_REMEMBERED)
-def _product(a: Any, b: Any) -> Any:
-    terms: Terms = defaultdict(int)
-    for mine, one in terms_of(a).items():
-        for theirs, other in terms_of(b).items():
-            terms[tuple(sorted(mine + theirs))] += one * other
-    return _size(terms)
-
-
-def _divided(dividend: Any, divisor: Any) -> Any:
-    if divisor <= 0:
-        return _divided(-dividend, -divisor) if divisor else 1 // 0
-    return _quotient(dividend, divisor)
-
-
-@functools.lru_cache(_REMEMBERED)
+@remembered
 def _quotient(dividend: Any, divisor: Any) -> Any:
     """In a normal form, so that two ways to halve an image give the same formula."""
     whole, rest = whole_and_rest(dividend, divisor)
@@ -234,45 +121,14 @@ def _quotient(dividend: Any, divisor: Any) -> Any:
         return whole - _quotient(divisor - 1 - rest, divisor)
     common = math.gcd(*(scale for factors, scale in terms_of(rest).items() if factors), *terms_of(divisor).values())
     if common > 1:
-        return whole + _quotient(
-            _size({factors: scale // common for factors, scale in terms_of(rest).items()}), divisor // common
-        )
+        reduced = OpenSize.of({factors: scale // common for factors, scale in terms_of(rest).items()})
+        return whole + _quotient(reduced, divisor // common)
     for factors, scale in terms_of(rest).items():
-        if scale == 1 and len(factors) == 1 and isinstance(inner := factors[0], Quotient):
-            others = rest - _size({factors: 1})
-            return whole + _quotient(inner.dividend + others * inner.divisor, inner.divisor * divisor)
+        if scale == 1 and len(factors) == 1 and isinstance(inner := factors[0], Formula):
+            top, bottom = inner.operands
+            return whole + _quotient(top + (rest - dimension(inner)) * bottom, bottom * divisor)
     parts = (f"({text})" if " " in text else text for text in map(text_of, (rest, divisor)))
-    factor = Quotient(f"({' // '.join(parts)})")
-    factor.dividend, factor.divisor = rest, divisor
-    return whole + _size({(factor,): 1})
-
-
-def whole_and_rest(dividend: int, divisor: int) -> tuple[int, int]:
-    """`dividend` is `whole * divisor + rest`. The rest holds the terms that cannot be seen to divide."""
-    if not is_open(dividend) and not is_open(divisor):
-        return divmod(dividend, divisor)
-    return _long_division(dividend, divisor)
-
-
-@functools.lru_cache(_REMEMBERED)
-def _long_division(dividend: Any, divisor: Any) -> tuple[Any, Any]:
-    leading, unit = next(iter(terms_of(divisor).items()))
-    whole, rest, left = 0, 0, dividend
-    while not same(left, 0):
-        factors, scale = next(iter(terms_of(left).items()))
-        has_factors = Counter(leading) <= Counter(factors)
-        if has_factors and scale // unit and (scale % unit == 0 or not factors):
-            part = _size({tuple((Counter(factors) - Counter(leading)).elements()): scale // unit})
-            whole, left = whole + part, left - part * divisor
-        else:
-            rest, left = rest + _size({factors: scale}), left - _size({factors: scale})
-    return whole, rest
-
-
-def exact_quotient(dividend: int, divisor: int) -> int | None:
-    """`dividend / divisor`, if it is whole whatever is fed."""
-    whole, rest = whole_and_rest(dividend, divisor)
-    return whole if same(rest, 0) else None
+    return whole + OpenSize.formula(f"({' // '.join(parts)})", "//", rest, divisor)
 
 
 def divides(divisor: int, dividend: int) -> bool:
@@ -281,7 +137,7 @@ def divides(divisor: int, dividend: int) -> bool:
 
 
 def dimension(name: str) -> Any:
-    return _size({(name,): 1})
+    return OpenSize.of({(name,): 1})
 
 
 def dimension_in(size: object) -> str | None:
@@ -310,7 +166,7 @@ def surely_at_most(a: int, b: int) -> bool:
     return _never_negative(difference) if is_open(difference) else difference >= 0
 
 
-@functools.lru_cache(_REMEMBERED)
+@remembered
 def _never_negative(size: Any) -> bool:
     if not is_open(size):
         return bool(size >= 0)
@@ -319,39 +175,25 @@ def _never_negative(size: Any) -> bool:
     if None not in least.values():
         # Each factor is its least value and something more. If no coefficient is then negative, neither is the sum.
         shifted = sum(
-            math.prod((_size({(factor,): 1}) + least[factor] for factor in product), start=scale)
+            math.prod((dimension(factor) + least[factor] for factor in product), start=scale)
             for product, scale in size.terms.items()
         )
         if min(terms_of(shifted).values()) >= 0:
             return True
     for product, scale in size.terms.items():
-        if len(product) == 1 and isinstance(part := product[0], Quotient) and not is_open(part.divisor):
+        if len(product) == 1 and isinstance(part := product[0], Formula) and not is_open(part.operands[1]):
             # Rounding down loses less than 1. The size is whole, so it is enough that it is above -1.
-            lowest = part.dividend - (part.divisor - 1 if scale > 0 else 0)
-            return _never_negative((size - _size({product: scale}) + 1) * part.divisor + scale * lowest - 1)
+            dividend, divisor = part.operands
+            lowest = dividend - (divisor - 1 if scale > 0 else 0)
+            return _never_negative((size - dimension(part) * scale + 1) * divisor + scale * lowest - 1)
     return False
 
 
 def _least(factor: str) -> int | None:
-    if not isinstance(factor, Quotient):
+    if not isinstance(factor, Formula):
         return 1
-    return 1 if surely_at_most(factor.divisor, factor.dividend) else 0 if surely_at_most(0, factor.dividend) else None
-
-
-def value_of(size: int | OpenSize, values: Mapping[str, int]) -> int:
-    if not isinstance(size, OpenSize):
-        return size
-    total = 0
-    for factors, term in size.terms.items():
-        for f in factors:
-            term *= _value_of_quotient(f, values) if isinstance(f, Quotient) else values[f]
-        total += term
-    return total
-
-
-def _value_of_quotient(quotient: Quotient, values: Mapping[str, int]) -> int:
-    """Where the divisor is not above 0, a condition fails, and so the value does not matter."""
-    return value_of(quotient.dividend, values) // max(value_of(quotient.divisor, values), 1)
+    dividend, divisor = factor.operands
+    return 1 if surely_at_most(divisor, dividend) else 0 if surely_at_most(0, dividend) else None
 
 
 def typical(size: int) -> int:
@@ -359,7 +201,7 @@ def typical(size: int) -> int:
     return _typical(size) if is_open(size) else size
 
 
-@functools.lru_cache(_REMEMBERED)
+@remembered
 def _typical(size: Any) -> int:
     return value_of(size, dict.fromkeys(size.names, TYPICAL)) or 1
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from tfl.engine.program.dims import NotKnownYet, is_symbolic
 from tfl.engine.program.dtypes import DType
-from tfl.engine.program.open_sizes import exact_quotient, is_open
+from tfl.engine.program.open_sizes import is_open
+from tfl.engine.program.sizes import exact_quotient
 from tfl.graphio.data.tensors.floats import float_limits, is_float
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import pickle
 import re
 
 import numpy as np
@@ -11,6 +12,8 @@ from support import DEVICES, SCHEDULES, assert_close, graph_of, placeholders, ru
 from support.op_runs import differentiable, tolerance
 from support.op_table import ROWS
 from tfl.engine.program import open_sizes as o
+from tfl.engine.program.dims import NotKnownYet, never_negative, symbol
+from tfl.engine.program.sizes import value_of
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.graphio.diagnostics import TflError
 
@@ -45,10 +48,32 @@ def test_formulas_and_proofs_agree_with_integers(seed):
             a, b = (formula(o.dimension("m"), o.dimension("n")) for formula in (first, second))
             is_less, is_surely_at_most, is_multiple = a < b, o.surely_at_most(a, b), o.divides(3, a)
         for m, n in itertools.product((1, 2, 3, 5, 8, 13, 60), repeat=2):
-            assert o.value_of(a, {"m": m, "n": n}) == first(m, n)
+            assert value_of(a, {"m": m, "n": n}) == first(m, n)
             assert not is_surely_at_most or first(m, n) <= second(m, n)
             assert not is_multiple or first(m, n) % 3 == 0
             assert not assumptions.hold_for({"m": m, "n": n}) or is_less == (first(m, n) < second(m, n))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_symbolic_sizes_do_the_same_arithmetic_and_survive_pickling(seed):
+    random = np.random.default_rng(seed)
+    for _ in range(50):
+        formula = random_formula(random, int(random.integers(4)))
+        size = formula(symbol("m"), symbol("n"))
+        assert pickle.loads(pickle.dumps(size)) == size
+        for m, n in itertools.product((0, 1, 2, 5, 60), (1, 3, 8)):
+            assert value_of(size, {"m": m, "n": n}) == formula(m, n)
+            assert not never_negative(size) or formula(m, n) >= 0
+
+
+@pytest.mark.parametrize("question", [lambda n: n < 3, lambda n: n * 0.5, lambda n: 6 / n, bool, int], ids=range(5))
+def test_what_checking_puts_off_is_answered_for_the_feeds_when_compiling(question):
+    with o.assuming(assumptions := o.Assumptions({"n": 5})):
+        assert question(o.dimension("n") - 1) == question(4)
+        for unfed in (symbol("n"), o.dimension("n") + symbol("m")):
+            with pytest.raises(NotKnownYet):
+                question(unfed)
+    assert assumptions.hold_for({"n": 5}) and not assumptions.hold_for({"n": 1})
 
 
 def outcome(session, fetches, feeds):
