@@ -14,7 +14,7 @@ from tfl.devices.compiler.memory import Arena, Slot
 from tfl.devices.compiler.target import Command, Kernel, Target
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array
-from tfl.engine.program.open_sizes import value_of
+from tfl.engine.program.sizes import value_of
 from tfl.engine.runtime.device import Footprint
 
 

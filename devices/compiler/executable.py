@@ -12,7 +12,7 @@ from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.loops.index import Var
 from tfl.devices.compiler.loops.nests import Control
 from tfl.devices.compiler.target import Command, Kernel
-from tfl.engine.program.open_sizes import value_of as size_of
+from tfl.engine.program.sizes import value_of as size_of
 from tfl.engine.runtime.device import Executable, Footprint, Stored, Timing
 from tfl.engine.runtime.execution.memory_limits import lack_of_memory
 from tfl.graphio.diagnostics import TflError

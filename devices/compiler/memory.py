@@ -16,7 +16,7 @@ from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.open_sizes import (
     typical,
 )
-from tfl.engine.program.open_sizes import value_of as size_of
+from tfl.engine.program.sizes import value_of as size_of
 
 GAP_LINES = 5  # After each region, so that neighbours of a round size do not share cache sets.
 

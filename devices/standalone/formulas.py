@@ -7,7 +7,8 @@ import math
 from collections.abc import Sequence
 
 from tfl.devices.compiler.emit.operations import size_formula
-from tfl.engine.program.open_sizes import Assumptions, Quotient, dimension, terms_of
+from tfl.engine.program.open_sizes import Assumptions, dimension
+from tfl.engine.program.sizes import Formula, terms_of
 
 _FAR = 2**16
 
@@ -39,7 +40,7 @@ def _reach(size: int) -> int:
     """A formula without quotients, than which no number that computing `size` meets is larger."""
 
     def of_factor(factor: str) -> int:
-        return _reach(factor.dividend) + _reach(factor.divisor) if isinstance(factor, Quotient) else dimension(factor)
+        return sum(map(_reach, factor.operands)) if isinstance(factor, Formula) else dimension(factor)
 
     return sum(abs(scale) * math.prod(map(of_factor, factors)) for factors, scale in terms_of(size).items())
 

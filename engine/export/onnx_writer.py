@@ -13,9 +13,10 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 from tfl.engine.export.symbolic_program import Traced
 from tfl.engine.graph.nodes import Node
-from tfl.engine.program.dims import Formula, Sym, is_symbolic
+from tfl.engine.program.dims import Sym, is_symbolic
 from tfl.engine.program.dtypes import BOOL, INT64, Array
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies
+from tfl.engine.program.sizes import Formula
 from tfl.graphio.diagnostics import TflError
 
 Nodes = list[NodeProto]

@@ -9,10 +9,11 @@ from typing import Any
 from tfl.engine.graph.nodes import UNKNOWN, Graph, Node, Ref, is_automatic, needed_by, refs_in
 from tfl.engine.graph.warnings import roots
 from tfl.engine.ops.step import Variable
-from tfl.engine.program.dims import Formula, format_shape, is_symbolic
+from tfl.engine.program.dims import format_shape, is_symbolic
 from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.program.elementwise import settle
 from tfl.engine.program.ir import Known, Tensor
+from tfl.engine.program.sizes import Formula
 from tfl.engine.runtime.feeds import declared_dtype, declared_shape
 from tfl.engine.tools.node_costs import Costs, measure, totals
 from tfl.engine.tools.synthetic_inputs import dimension_sizes

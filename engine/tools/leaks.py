@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Node, Ref, error_at, in_order, needed_by, refs_in
-from tfl.engine.program.dims import dimension_name
+from tfl.engine.program.dims import dimension_name, value_at
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Tensor
 from tfl.engine.program.static_values import constant_value
@@ -19,7 +19,6 @@ from tfl.engine.runtime.device import to_host
 from tfl.engine.runtime.feeds import bind_dimensions, declared_shape
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.engine.tools.sizes import value_at
 from tfl.engine.tools.synthetic_inputs import dimension_sizes, generate_inputs
 from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import Diagnostic, TflError, suggest

@@ -13,8 +13,9 @@ from dataclasses import replace
 
 from tfl.engine.graph.build import expand
 from tfl.engine.graph.nodes import Graph
-from tfl.engine.program.dims import Formula, Sym
+from tfl.engine.program.dims import Sym
 from tfl.engine.program.ir import Tensor
+from tfl.engine.program.sizes import Formula
 from tfl.graphio.syntax.document import Document
 from tfl.graphio.syntax.expressions import Call, ListOf, Name
 

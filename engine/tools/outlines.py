@@ -10,13 +10,12 @@ import numpy as np
 
 from tfl.engine.graph.nodes import Body, Dimension, Graph, Node, Ref, Value, in_order
 from tfl.engine.graph.warnings import roots
-from tfl.engine.program.dims import format_shape
+from tfl.engine.program.dims import format_shape, value_at
 from tfl.engine.program.dtypes import Array, dtype_name
 from tfl.engine.program.elementwise import settle
 from tfl.engine.program.ir import Tensor
 from tfl.engine.program.static_values import constant_value
 from tfl.engine.runtime.feeds import declared_shape
-from tfl.engine.tools.sizes import value_at
 
 _SIZE_STEP = 10_007  # Between the values that stand for dimensions. No two formulas in use then come out equal.
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from tfl.devices.compiler.loops.expr import Expr, value_of
 from tfl.engine.program.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
-from tfl.engine.program.open_sizes import Quotient, terms_of
+from tfl.engine.program.sizes import Formula, terms_of
 from tfl.graphio.data.tensors.floats import is_float, is_half
 
 _OPERATORS = {
@@ -193,9 +193,9 @@ def size_formula(size: int, variable_of: Callable[[str], str]) -> str:
     """An open size, given the i64 variable that holds each dimension."""
 
     def factor_text(factor: str) -> str:
-        if not isinstance(factor, Quotient):
+        if not isinstance(factor, Formula):
             return variable_of(factor)
-        dividend, divisor = (size_formula(part, variable_of) for part in (factor.dividend, factor.divisor))
+        dividend, divisor = (size_formula(part, variable_of) for part in factor.operands)
         return f"floordiv_i64({dividend}, {divisor})"
 
     products = [

@@ -11,17 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tfl.engine.program.open_sizes import (
-    divides,
-    exact_quotient,
-    is_open,
-    same,
-    surely_at_most,
-    terms_of,
-    text_of,
-    typical,
-    whole_and_rest,
-)
+from tfl.engine.program.open_sizes import divides, is_open, same, surely_at_most, text_of, typical
+from tfl.engine.program.sizes import exact_quotient, terms_of, whole_and_rest
 
 
 class Atom(Protocol):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tfl.engine.optimizer.onnx.model import Model, Node
 from tfl.engine.optimizer.onnx.rules import Rules
-from tfl.engine.program.dims import Shape, Sym, is_symbolic
+from tfl.engine.program.dims import Shape, Sym, is_symbolic, symbol
 
 MOVEMENTS = Rules()
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -17,7 +17,7 @@ def _is_batch(m: Model, size: object) -> bool:
     """A number, or a multiple of the first size of an input."""
     if not isinstance(size, Sym):
         return size != 0
-    return len(size.terms) == 1 and all(Sym({(name,): 1}) in m.facts.leading for name in next(iter(size.terms)))
+    return len(size.terms) == 1 and all(symbol(name) in m.facts.leading for name in next(iter(size.terms)))
 
 
 def _spelled(m: Model, source: Shape, target: Shape, inferred: int | None = None) -> list[int] | None:

@@ -13,7 +13,8 @@ from tfl.engine.program.calls import callee_of
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, bodies
 from tfl.engine.program.open_programs import at_sizes
-from tfl.engine.program.open_sizes import assuming, current_assumptions, value_of
+from tfl.engine.program.open_sizes import assuming, current_assumptions
+from tfl.engine.program.sizes import value_of
 from tfl.engine.program.verifier import verified
 from tfl.engine.runtime.device import Device, Devices, Lifetimes, Remote, Stored, Timing
 from tfl.engine.runtime.execution.dataflow import Dataflow, Segment, Transfer

@@ -10,7 +10,8 @@ from typing import TypeVar
 from tfl.engine.graph.nodes import Ref
 from tfl.engine.program.dims import Shape, dimension_name, is_symbolic
 from tfl.engine.program.dtypes import Array
-from tfl.engine.program.open_sizes import Assumptions, assuming, dimension, is_open, names_in, terms_of
+from tfl.engine.program.open_sizes import Assumptions, assuming, dimension, is_open, names_in
+from tfl.engine.program.sizes import terms_of
 from tfl.engine.runtime.feeds import bind_dimensions, declared_shape
 from tfl.engine.runtime.lowering.stages import role_of
 

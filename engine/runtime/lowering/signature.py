@@ -12,7 +12,8 @@ import numpy as np
 from tfl.engine.program.checks import DETAIL, decoded
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import INT64, UINT32, Array, DType
-from tfl.engine.program.open_sizes import Assumptions, dimension_in, value_of
+from tfl.engine.program.open_sizes import Assumptions, dimension_in
+from tfl.engine.program.sizes import value_of
 from tfl.engine.program.storage_formats import Encoding
 from tfl.engine.runtime.device import Stored, to_host
 from tfl.engine.runtime.lowering.stages import Interlude
