@@ -4,19 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from tfl.devices.compiler.loops.storage import VIEWS
 from tfl.engine.program.calls import callee_of
-from tfl.engine.program.convolution import CONVOLUTIONS
 from tfl.engine.program.dtypes import FLOAT64
-from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, all_instrs
 from tfl.graphio.data.tensors.floats import is_half
 from tfl.graphio.diagnostics import TflError, listed
-
-_PRIMITIVES = frozenset({
-    *ELEMENTWISE, *VIEWS, *CONVOLUTIONS, "constant", "iota", "size", "pad", "concat", "take", "decode", "scatter",
-    "overlap_add", "reduce", "cumsum", "dot", "scan", "while", "cond",
-})  # fmt: skip
 
 
 def supports(instr: Instr, has_double: bool = True, runs_plugins: bool = True) -> bool:
@@ -25,7 +17,7 @@ def supports(instr: Instr, has_double: bool = True, runs_plugins: bool = True) -
         return False
     if callee := callee_of(instr):
         return runs_plugins and callee.opencl is not None and not any(map(is_half, types))
-    return instr.prim in _PRIMITIVES
+    return instr.prim.compiles
 
 
 def require_support(program: Program, has_double: bool = True) -> None:

@@ -13,15 +13,14 @@ import numpy as np
 
 from tfl.devices.host.cores import host_memory_bytes, usable_cores
 from tfl.devices.numpy.blas import is_worth_sharing, one_blas_thread, shared_matmul
-from tfl.devices.numpy.host_kernels import HOST_KERNELS
 from tfl.devices.numpy.threads import BLOCK, in_blocks
 from tfl.engine.graph.nodes import error_at
 from tfl.engine.program import cost
-from tfl.engine.program.calls import HOST, callee_of
-from tfl.engine.program.convolution import CONVOLUTIONS, expand_convolution
+from tfl.engine.program.convolution import expand_convolution
 from tfl.engine.program.dtypes import FLOAT32, FLOAT64, INT32, Array
-from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, ancestors, bodies, rewritten
-from tfl.engine.program.reference import Kernel, dot_kernel, kernel_for
+from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, ancestors, bodies, kernel_for, rewritten
+from tfl.engine.program.primitives import dot_kernel
+from tfl.engine.program.registry import Kernel, Kind
 from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Stored, Timing, to_host
 
 _SLOW_INTEGER_FLOPS = 100_000
@@ -45,7 +44,7 @@ class Interpreter(Executable):
     """Resolves each instruction to a function and to slots once; a run is then a plain loop."""
 
     def __init__(self, program: Program, device: str) -> None:
-        if any(instr.prim in CONVOLUTIONS for instr in program.instrs):
+        if any(instr.prim.is_convolution for instr in program.instrs):
             program = rewritten(program, expand_convolution)
         self.device = device
         self.peak_bytes = cost.peak_bytes(program)[0]
@@ -59,8 +58,7 @@ class Interpreter(Executable):
             slots.update(zip(instr.outputs, range(first, first + len(instr.outputs)), strict=True))
             self.blank += [output.value for output in instr.outputs]
             if instr.prim != "constant":
-                is_list = len(instr.outputs) > 1 or instr.prim in ("split", "scan", "while", "cond", "call")
-                target = slice(first, first + len(instr.outputs)) if is_list else first
+                target = slice(first, first + len(instr.outputs)) if instr.prim.gives_list else first
                 dead = [slots[tensor] for tensor in instr.inputs if last_use[tensor] is instr and tensor not in kept]
                 self.steps.append(
                     (instr, self._kernel(instr), [slots[tensor] for tensor in instr.inputs], target, dead)
@@ -70,12 +68,8 @@ class Interpreter(Executable):
         self.uses_blas = any(map(_is_large_linear_algebra, all_instrs(program)))
 
     def _kernel(self, instr: Instr) -> Kernel:
-        if instr.prim in _CONTROL:
-            return functools.partial(
-                _CONTROL[instr.prim], instr, *(Interpreter(body, self.device) for body in bodies(instr))
-            )
-        if callee := callee_of(instr):
-            return callee.kernels[HOST]
+        if bodies(instr):
+            return kernel_for(instr, bodies=[Interpreter(body, self.device).call for body in bodies(instr)])
         if instr.prim == "dot" and instr.output.dtype == INT32 and cost.contraction_flops(instr) > _SLOW_INTEGER_FLOPS:
             return dot_kernel(instr, _integer_matmul)
         if instr.prim == "dot" and is_worth_sharing(
@@ -84,7 +78,7 @@ class Interpreter(Executable):
             return dot_kernel(instr, shared_matmul)
         if instr.prim == "threefry" and instr.output.size > BLOCK:
             return functools.partial(in_blocks, kernel_for(instr), instr.output.dtype, instr.output.shape)
-        return functools.partial(HOST_KERNELS[instr.prim], instr) if instr.prim in HOST_KERNELS else kernel_for(instr)
+        return kernel_for(instr)
 
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
         with np.errstate(all="ignore"), one_blas_thread() if self.uses_blas else contextlib.nullcontext():
@@ -123,31 +117,5 @@ def _origin_of(instr: Instr) -> Origin | None:
 
 
 def _is_large_linear_algebra(instr: Instr) -> bool:
-    may_call_blas = instr.prim == "dot" or instr.prim in HOST_KERNELS
+    may_call_blas = instr.prim.kind in (Kind.DOT, Kind.DECOMPOSITION)
     return may_call_blas and any(x.size >= _UNTHREADED_ELEMENTS for x in (*instr.inputs, *instr.outputs))
-
-
-def _scan(instr: Instr, body: Interpreter, *operands: Array) -> list[Array]:
-    carried, varying = instr.attrs["carried"], instr.attrs["carried"] + instr.attrs["sliced"]
-    state = list(operands[:carried])
-    stacks = [np.empty(output.shape, output.dtype) for output in instr.outputs[carried:]]
-    for i in range(instr.attrs["length"])[:: -1 if instr.attrs["reverse"] else 1]:
-        results = body.call([*state, *(whole[i, ...] for whole in operands[carried:varying]), *operands[varying:]])
-        state = results[:carried]
-        for stack, result in zip(stacks, results[carried:], strict=True):
-            stack[i] = result
-    return state + stacks
-
-
-def _while(instr: Instr, body: Interpreter, *operands: Array) -> list[Array]:
-    state, count = list(operands[: instr.attrs["carried"]]), 0
-    while state[0] and count != instr.attrs["limit"]:
-        state, count = body.call([*state, *operands[len(state) :]]), count + 1
-    return state
-
-
-def _cond(instr: Instr, if_true: Interpreter, if_false: Interpreter, predicate: Array, *operands: Array) -> list[Array]:
-    return (if_true if predicate else if_false).call(operands)
-
-
-_CONTROL: dict[str, Kernel] = {"scan": _scan, "while": _while, "cond": _cond}

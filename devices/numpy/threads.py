@@ -13,7 +13,7 @@ import numpy as np
 from tfl.devices.host.cores import thread_count
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
-from tfl.engine.program.reference import Kernel
+from tfl.engine.program.registry import Kernel
 
 _T = TypeVar("_T")
 BLOCK = 2**17  # Elements. A few such arrays stay in a core's cache, and a pass over one repays taking turns in Python.

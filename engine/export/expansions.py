@@ -13,7 +13,7 @@ from tfl.engine.program.convolution import expand_convolution
 from tfl.engine.program.dtypes import BOOL, INT32, INT64, UINT64, reduction_identity
 from tfl.engine.program.elementwise import absolute, cast, elementwise, equal, exp, log, select
 from tfl.engine.program.ir import Instr, Tensor, constant, emit
-from tfl.engine.program.traits import Kind, names_of
+from tfl.engine.program.registry import Kind, names_of
 from tfl.graphio.data.tensors.floats import is_float
 
 _IN_ANY_TYPE = {"and", "or", "not", "cast"}

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from tfl.engine.export.onnx_primitives import onnx, scalar, sizes
 from tfl.engine.graph.nodes import Node
 from tfl.engine.program import primitives as p
-from tfl.engine.program.attributes import Composite, Sliding
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import FLOAT32
 from tfl.engine.program.elementwise import cast, maximum, minimum
 from tfl.engine.program.ir import Instr, Tensor, constant, copy_instr, emit
+from tfl.engine.program.primitives import Sliding
 from tfl.engine.program.static_values import constant_value
 from tfl.engine.program.storage_formats import decode
 from tfl.graphio.data.tensors.floats import is_float
@@ -31,7 +31,7 @@ def recognized(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
     if any(x.size == 0 for x in inputs):
         return None
     if instr.prim == "composite" and is_float(out.dtype):
-        composite = instr.typed(Composite)
+        composite = instr.attrs
         claim = _CLAIMS.get(composite["name"])
         return claim(out, *inputs[1:], **composite["settings"]) if claim else None
     is_clamping = isinstance(instr.origin, Node) and instr.origin.op.name not in _CHECKING_INDICES

@@ -14,10 +14,10 @@ import numpy as np
 
 from tfl.engine.export.onnx_primitives import applied, onnx, operand
 from tfl.engine.program import primitives as p
-from tfl.engine.program.attributes import Sliding
 from tfl.engine.program.channel_scales import swallows
 from tfl.engine.program.dims import at_least, is_symbolic
 from tfl.engine.program.ir import Instr, Program, Tensor, all_instrs, emit
+from tfl.engine.program.primitives import Sliding
 from tfl.engine.program.static_values import constant_value
 
 

@@ -17,7 +17,7 @@ from tfl.engine.program.dims import NotKnownYet, is_symbolic, resolve
 from tfl.engine.program.dtypes import STRING, Array
 from tfl.engine.program.elementwise import settle
 from tfl.engine.program.ir import Instr, Known, Origin, Program, Tensor, all_instrs, constant, on_behalf_of, replay
-from tfl.engine.program.traits import Kind
+from tfl.engine.program.registry import Kind
 from tfl.engine.runtime.session import Session
 from tfl.graphio.diagnostics import TflError, listed
 

@@ -10,12 +10,12 @@ import numpy as np
 from tfl.engine.ops.registry import op
 from tfl.engine.program import elementwise as e
 from tfl.engine.program.checks import fail_if
-from tfl.engine.program.derivatives import unless_idle
 from tfl.engine.program.dims import shapes_differ
 from tfl.engine.program.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, STRING, DType
 from tfl.engine.program.errors import OpError, require
 from tfl.engine.program.ir import Tensor
 from tfl.engine.program.primitives import composite
+from tfl.engine.program.primitives.functions import unless_idle
 from tfl.engine.program.static_values import constant_value, is_sizes
 from tfl.graphio.data.tensors.floats import is_float, is_half
 

@@ -8,7 +8,6 @@ from tfl.engine.ops.arguments import DataFormat, Ints, Padding, Sizes
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.shapes import padding_pairs
 from tfl.engine.program import primitives as p
-from tfl.engine.program.attributes import Sliding
 from tfl.engine.program.dims import (
     Shape,
     at_least,
@@ -23,6 +22,7 @@ from tfl.engine.program.dtypes import FLOATS, NUMBERS
 from tfl.engine.program.elementwise import same_type, settle_together
 from tfl.engine.program.errors import require, require_equal, require_rank
 from tfl.engine.program.ir import Tensor
+from tfl.engine.program.primitives import Sliding
 
 FAMILY = "Networks"
 

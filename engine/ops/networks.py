@@ -10,7 +10,6 @@ from tfl.engine.ops.arguments import Ints, Raw, Size
 from tfl.engine.ops.reductions import variance
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
-from tfl.engine.program.attributes import Composite
 from tfl.engine.program.dtypes import FLOAT32, FLOATS, NUMBERS
 from tfl.engine.program.elementwise import (
     absolute,
@@ -220,7 +219,7 @@ def _is_of_rows(statistic: Tensor, name: str, x: Tensor) -> bool:
     made_by = _unnamed(statistic).producer
     if made_by is None or made_by.prim != "composite" or statistic.rank != x.rank:
         return False
-    composite = made_by.typed(Composite)
+    composite = made_by.attrs
     is_along_last = composite["name"] == name and composite["settings"]["axes"] == (x.rank - 1,)
     return is_along_last and _unnamed(made_by.inputs[1]) is _unnamed(x)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfl.engine.program.ir import Instr, Tensor
+from tfl.engine.program.registry import Primitive, any_types
 
 HOST = "numpy"
 
@@ -22,6 +23,16 @@ class Callee:
 
 def call(callee: Callee, operands: Sequence[Tensor], like: Sequence[Tensor]) -> Sequence[Tensor]:
     return Instr("call", operands, [Tensor(x.dtype, x.shape) for x in like], {"callee": callee}).outputs
+
+
+Primitive(
+    "call",
+    attributes={"callee": Callee},
+    specialize=lambda instr: instr.attrs["callee"].kernels[HOST],
+    types_fit=any_types,
+    folds=False,
+    gives_list=True,
+)
 
 
 def callee_of(instr: Instr) -> Callee | None:

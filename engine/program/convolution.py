@@ -6,14 +6,12 @@ import math
 from collections.abc import Sequence
 
 from tfl.engine.program import primitives as p
-from tfl.engine.program.attributes import Convolution, Sliding
 from tfl.engine.program.ir import Instr, Tensor, copy_instr
 from tfl.engine.program.open_sizes import typical
-from tfl.engine.program.traits import Kind, names_of
+from tfl.engine.program.primitives import Sliding
 
 # Labels. Positions along spatial axis i are 10 + i, and filter taps 20 + i.
 _BATCH, _GROUP, _CHANNEL, _FILTER = range(4)
-CONVOLUTIONS = names_of(Kind.CONVOLUTION)
 
 
 def spatial_windows(
@@ -90,4 +88,4 @@ def expand_convolution(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
         return copy_instr(instr, inputs)
     if any(tensor.size == 0 for tensor in (*inputs, instr.output)):
         return [p.zeros_like(instr.output)]
-    return [_EXPANSIONS[instr.prim](inputs[0], inputs[1], instr.output.shape, instr.typed(Convolution)["sliding"])]
+    return [_EXPANSIONS[instr.prim](inputs[0], inputs[1], instr.output.shape, instr.attrs["sliding"])]

@@ -2,25 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
-from tfl.engine.program.attributes import Dot
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies, users_in
 from tfl.engine.program.open_sizes import typical
-from tfl.engine.program.traits import Kind
+from tfl.engine.program.registry import Kind
 
 
 def contraction_flops(instr: Instr) -> int:
-    if instr.prim == "dot":
-        left, right, _ = instr.typed(Dot)["labels"]
-        sizes = dict(zip(left + right, instr.inputs[0].shape + instr.inputs[1].shape, strict=True))
-        return 2 * math.prod(sizes.values())
-    match instr.prim, (*instr.inputs, instr.output):
-        case ("conv", (_, filters, result)) | ("conv_input_grad", (result, filters, _)):
-            return 2 * result.size * math.prod(filters.shape[:-1])
-        case "conv_filter_grad", (_, result, filters):
-            return 2 * result.size * math.prod(filters.shape[:-1])
-    return 0
+    count: int = instr.apply(instr.prim.flops) if instr.prim.flops else 0
+    return count
 
 
 def iterations(instr: Instr) -> int:

@@ -5,16 +5,21 @@ None of them fails: `solve` and `cholesky` give NaN for a matrix that they canno
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 
 from tfl.engine.program import primitives as p
 from tfl.engine.program.control import branch
 from tfl.engine.program.dims import Shape
+from tfl.engine.program.dtypes import Array
 from tfl.engine.program.elementwise import cast, equal, literal, select
 from tfl.engine.program.errors import OpError
-from tfl.engine.program.ir import Instr, Tensor
+from tfl.engine.program.ir import Gradients, Instr, Tensor
+from tfl.engine.program.registry import Kernel, Kind, Primitive
 
-Gradients = Sequence[Tensor | None]
 _mm, _t = p.matmul, p.matrix_transpose
 
 
@@ -74,12 +79,12 @@ def _safe_reciprocal(x: Tensor) -> Tensor:
     return select(equal(x, 0), 0, x / (x * x + select(equal(x, 0), cast(literal(1), x.dtype), 1e-20)))
 
 
-def _solve(g: Tensor, out: Tensor, matrix: Tensor, right: Tensor) -> Gradients:
+def _solve_gradient(g: Tensor, out: Tensor, matrix: Tensor, right: Tensor) -> Gradients:
     at_right = solve(_t(matrix), g)
     return -_mm(at_right, _t(out)), at_right
 
 
-def _det(g: Tensor, out: Tensor, matrix: Tensor) -> Gradients:
+def _det_gradient(g: Tensor, out: Tensor, matrix: Tensor) -> Gradients:
     """By the inverse, which is quick. Only where there is none, by singular values."""
     g, out = (p.reshape(x, (*x.shape, 1, 1)) for x in (g, out))
     is_singular = equal(out, 0)
@@ -99,15 +104,15 @@ def _cofactors(matrix: Tensor) -> Tensor:
     return sign * _mm(u * _as_row(p.product_of_others(values, (values.rank - 1,))), _t(v))
 
 
-def _cholesky(g: Tensor, lower: Tensor, matrix: Tensor) -> Gradients:
+def _cholesky_gradient(g: Tensor, lower: Tensor, matrix: Tensor) -> Gradients:
     inverted = inverse(lower)
     result = _mm(_mm(_t(inverted), _lower_with_half_diagonal(_mm(_t(lower), g))), inverted)
     return [(result + _t(result)) * 0.5]
 
 
-def _qr(gs: Gradients, outs: Sequence[Tensor], matrix: Tensor) -> Gradients:
+def _qr_gradient(gs: Gradients, outs: Sequence[Tensor], matrix: Tensor) -> Gradients:
     (q, r), (rows, columns) = outs, matrix.shape[-2:]
-    gq, gr = (g or p.zeros_like(out) for g, out in zip(gs, outs, strict=True))
+    gq, gr = p.or_zeros(gs, outs)
     if q.shape[-1] > columns:
         raise OpError("cannot go through qr with full_matrices", code="argument")
     if rows >= columns:
@@ -122,7 +127,7 @@ def _tall_qr(q: Tensor, r: Tensor, gq: Tensor, gr: Tensor) -> Tensor:
     return _t(solve(r, _t(gq + _mm(q, lower + _t(lower)))))
 
 
-def _eigh(gs: Gradients, outs: Sequence[Tensor], matrix: Tensor) -> Gradients:
+def _eigh_gradient(gs: Gradients, outs: Sequence[Tensor], matrix: Tensor) -> Gradients:
     values, vectors = outs
     middle = _eye(matrix) * _as_row(gs[0] or p.zeros_like(values))
     if gs[1]:
@@ -131,7 +136,7 @@ def _eigh(gs: Gradients, outs: Sequence[Tensor], matrix: Tensor) -> Gradients:
     return [_lower_with_half_diagonal(result + _t(result))]  # Only the lower triangle was read.
 
 
-def _svd(gs: Gradients, outs: Sequence[Tensor], matrix: Tensor) -> Gradients:
+def _svd_gradient(gs: Gradients, outs: Sequence[Tensor], matrix: Tensor) -> Gradients:
     values, row = outs[0], _as_row(outs[0])
     count = values.shape[-1]
     if any(g and out.shape[-1] != count for g, out in zip(gs[1:], outs[1:], strict=True)):
@@ -149,11 +154,41 @@ def _svd(gs: Gradients, outs: Sequence[Tensor], matrix: Tensor) -> Gradients:
     return [result + _t(through(gs[2], v, u)) if gs[2] else result]
 
 
-DERIVATIVES: dict[str, Callable[..., Gradients]] = {
-    "solve": _solve,
-    "det": _det,
-    "cholesky": _cholesky,
-    "qr": _qr,
-    "eigh": _eigh,
-    "svd": _svd,
-}
+def _svd(outs: Sequence[Tensor], matrix: Array) -> list[Array]:
+    u, s, vh = np.linalg.svd(_finite(matrix), full_matrices=outs[1].shape[-1] != outs[2].shape[-1])
+    return [s, u, vh.swapaxes(-1, -2)]
+
+
+def _qr(outs: Sequence[Tensor], matrix: Array) -> Any:
+    return np.linalg.qr(matrix, "complete" if outs[0].shape[-1] > matrix.shape[-1] else "reduced")
+
+
+def _finite(matrix: Array) -> Array:
+    if not np.isfinite(matrix).all():
+        raise np.linalg.LinAlgError
+    return matrix
+
+
+def _declare(name: str, lapack: Kernel, gradient: Callable[..., Gradients], gives_list: bool = False) -> None:
+    def reference(out: Any, *operands: Array) -> Any:
+        """NaN for each matrix that LAPACK cannot handle."""
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return lapack(out, *operands)
+        results = [np.full(like.shape, np.nan, like.dtype) for like in (out if gives_list else [out])]
+        for index in np.ndindex(operands[0].shape[:-2]):
+            with contextlib.suppress(np.linalg.LinAlgError):
+                parts = lapack(out, *(x[index] for x in operands))
+                for result, part in zip(results, parts if gives_list else [parts], strict=True):
+                    result[index] = part
+        return results if gives_list else results[0]
+
+    # Only the numpy device holds LAPACK to one thread, so folding would give bits that depend on the machine.
+    Primitive(name, Kind.DECOMPOSITION, reference=reference, gradient=gradient, folds=False, gives_list=gives_list)
+
+
+_declare("solve", lambda out, matrix, right: np.linalg.solve(matrix, right), _solve_gradient)
+_declare("det", lambda out, matrix: np.linalg.det(matrix), _det_gradient)
+_declare("cholesky", lambda out, matrix: np.linalg.cholesky(matrix), _cholesky_gradient)
+_declare("qr", _qr, _qr_gradient, gives_list=True)
+_declare("svd", _svd, _svd_gradient, gives_list=True)
+_declare("eigh", lambda outs, matrix: np.linalg.eigh(_finite(matrix)), _eigh_gradient, gives_list=True)

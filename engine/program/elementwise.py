@@ -1,9 +1,10 @@
-"""Elementwise primitives, and the rules by which types and shapes meet."""
+"""Emits elementwise primitives, by the rules by which types and shapes meet."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
@@ -26,11 +27,11 @@ from tfl.engine.program.dtypes import (
 from tfl.engine.program.errors import OpError, require_family, type_name
 from tfl.engine.program.ir import Operand, Tensor, bodies, constant, emit
 from tfl.engine.program.open_sizes import same
+from tfl.engine.program.registry import PRIMITIVES
 from tfl.engine.program.static_values import constant_value
-from tfl.engine.program.traits import PRIMITIVES, Kind, names_of
-from tfl.graphio.data.tensors.floats import is_float, kind_of
+from tfl.graphio.data.tensors.floats import is_float, is_half, kind_of
 
-ELEMENTWISE = names_of(Kind.ELEMENTWISE)
+_P = ParamSpec("_P")
 
 
 def elementwise(name: str, *operands: Operand) -> Tensor:
@@ -118,6 +119,19 @@ def cast(x: Tensor, dtype: DType, weak: bool = False) -> Tensor:
     result = emit("cast", (x,), dtype, x.shape, weak)
     result.origin = x.origin
     return result
+
+
+def in_float32(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Concatenate[Tensor, _P], Tensor]:
+    """Makes `function` compute 16-bit floats in float32, so that sums do not round at every term."""
+
+    @functools.wraps(function)
+    def widened(x: Tensor, /, *args: _P.args, **keywords: _P.kwargs) -> Tensor:
+        if not is_half(x.dtype):
+            return function(x, *args, **keywords)
+        wide: Any = [cast(a, FLOAT32) if isinstance(a, Tensor) and a.dtype == x.dtype else a for a in (x, *args)]
+        return cast(function(*wide, **keywords), x.dtype)
+
+    return widened
 
 
 def identity(x: Tensor) -> Tensor:
@@ -230,6 +244,13 @@ def broadcast_shape(tensors: Sequence[Tensor]) -> Shape:
     if shape is None:
         raise OpError("cannot broadcast these shapes together", *tensors)
     return shape
+
+
+def broadcasts_to(out: Tensor, *operands: Tensor) -> bool:
+    """For the verifier, which sees only numbers."""
+    rank = max(x.rank for x in operands)
+    axes = zip(*((1,) * (rank - x.rank) + x.shape for x in operands), strict=True)
+    return [set(sizes) - {1} for sizes in axes] == [{size} - {1} for size in out.shape]
 
 
 def broadcast_pair(a: Shape, b: Shape) -> Shape | None:

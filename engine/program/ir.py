@@ -7,20 +7,21 @@ outputs. Instructions are numbered as they are made, which is always a valid ord
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from enum import IntEnum
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tfl.engine.program.dims import Shape, format_shape, is_symbolic
-from tfl.engine.program.dtypes import Array, DType, dtype_name
+from tfl.engine.program.dtypes import STRING, Array, DType, dtype_name
 from tfl.engine.program.open_sizes import names_in
-from tfl.engine.program.traits import Primitive, primitive
+from tfl.engine.program.registry import Kernel, Primitive, primitive
 from tfl.graphio.diagnostics import Location
 
 
@@ -116,7 +117,7 @@ def has_symbolic_size(tensor: Tensor) -> bool:
 
 
 Operand = Tensor | float
-_Attributes = TypeVar("_Attributes")
+Gradients = Sequence[Tensor | None]
 _serials = itertools.count()
 current_origin: ContextVar[Origin | None] = ContextVar("current_origin", default=None)
 
@@ -147,9 +148,9 @@ class Instr:
     def output(self) -> Tensor:
         return self.outputs[0]
 
-    def typed(self, attributes: type[_Attributes]) -> _Attributes:
-        """`attrs`, as the class from `attributes.py` that this primitive has in the table."""
-        return cast(_Attributes, self.attrs)
+    def apply(self, rule: Callable[..., Any], *first: Any) -> Any:
+        """Calls one of its primitive's rules."""
+        return rule(*first, self.outputs if self.prim.gives_list else self.outputs[0], *self.inputs, **self.attrs)
 
     @property
     def carried(self) -> int:
@@ -187,6 +188,25 @@ def on_behalf_of(origin: Origin | None) -> Iterator[None]:
 
 def emit(prim: str, inputs: Sequence[Tensor], dtype: DType, shape: Shape, weak: bool = False, **attrs: Any) -> Tensor:
     return Instr(prim, inputs, [Tensor(dtype, tuple(shape), weak)], attrs).output
+
+
+def emit_like(prim: str, x: Tensor, shape: Sequence[int], *others: Tensor, **attrs: Any) -> Tensor:
+    """An instruction whose result has the type of its first operand."""
+    return emit(prim, (x, *others), x.dtype, tuple(shape), x.weak, **attrs)
+
+
+def kernel_for(instr: Instr, **replaced: Any) -> Kernel:
+    """Its primitive's reference, as a function of the operands' values. Some attributes may be `replaced`."""
+    prim = instr.prim
+    if prim.specialize:
+        kernel = prim.specialize(instr)
+    else:
+        assert prim.reference, prim
+        out = instr.outputs if prim.gives_list else instr.output
+        kernel = functools.partial(prim.reference, out, **instr.attrs | replaced)
+    if instr.output.dtype.kind == "T" and not prim.gives_list:  # numpy would hand back a bare str.
+        return lambda *values: np.asarray(kernel(*values), STRING)
+    return kernel
 
 
 def constant(value: Any, dtype: DType | None = None, weak: bool = False) -> Tensor:

@@ -11,10 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tfl.engine.program import primitives as p
-from tfl.engine.program.convolution import CONVOLUTIONS
-from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, Tensor, copy_instr, emit, rewritten
 from tfl.engine.program.open_sizes import same
+from tfl.engine.program.registry import Kind, names_of
 
 Order = tuple[int, ...]
 
@@ -29,7 +28,8 @@ class _Deferred(NamedTuple):
 def has_channels_first(program: Program) -> bool:
     """Whether a convolution's result is transposed straight away, or only rounded to float16 first."""
     moved = [instr.inputs[0].producer for instr in program.instrs if instr.prim == "transpose"]
-    return any((by.inputs[0].prim if by.prim == "cast" else by.prim) in CONVOLUTIONS for by in moved if by)
+    makers = [by.inputs[0].prim if by.prim == "cast" else by.prim for by in moved if by]
+    return any(prim and prim.is_convolution for prim in makers)
 
 
 def defer_transposes(program: Program) -> Program:
@@ -123,7 +123,7 @@ def _reshape(instr: Instr, bases: list[Tensor], order: Order) -> _Deferred | Non
 
 
 _RULES: dict[str, Callable[[Instr, list[Tensor], Order], _Deferred | None]] = {
-    **dict.fromkeys(ELEMENTWISE, _again),
+    **dict.fromkeys(names_of(Kind.ELEMENTWISE), _again),
     **dict.fromkeys(("concat", "slice", "cumsum"), _along_axis),
     "pad": _pad,
     "reduce": _reduce,

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfl.engine.program import primitives as p
-from tfl.engine.program.attributes import Sliding
 from tfl.engine.program.dtypes import INT64
 from tfl.engine.program.elementwise import cast
 from tfl.engine.program.ir import (
@@ -23,6 +22,7 @@ from tfl.engine.program.ir import (
     with_bodies,
 )
 from tfl.engine.program.open_sizes import is_open
+from tfl.engine.program.primitives import Sliding
 from tfl.engine.program.sizes import value_of
 
 

@@ -3,8 +3,7 @@ drops those that do nothing. No rule here changes where a NaN or an infinity app
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,15 +20,15 @@ from tfl.engine.program.ir import (
     bodies,
     constant,
     current_origin,
+    kernel_for,
     replay,
     rewritten,
     with_bodies,
 )
 from tfl.engine.program.layout import defer_transposes, has_channels_first
 from tfl.engine.program.open_sizes import same
-from tfl.engine.program.primitives import slice_axis
-from tfl.engine.program.reference import REFERENCE, kernel_for
-from tfl.engine.program.traits import primitive
+from tfl.engine.program.primitives import slice_axis, starts_of
+from tfl.engine.program.registry import primitive
 from tfl.graphio.data.tensors.floats import kind_of
 
 _SMALL = 64  # Folding may make a constant this large out of smaller ones.
@@ -52,10 +51,8 @@ def _unmark_and_slice(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
     return [slice_axis(inputs[0], axis, start, part.shape[axis]) for part, start in _parts(instr)]
 
 
-def _parts(split: Instr) -> list[tuple[Tensor, int]]:
-    """Each with where it starts."""
-    starts = itertools.accumulate((part.shape[split.attrs["axis"]] for part in split.outputs), initial=0)
-    return list(zip(split.outputs, starts, strict=False))
+def _parts(split: Instr) -> Iterable[tuple[Tensor, int]]:
+    return zip(split.outputs, starts_of(split.outputs, split.attrs["axis"]), strict=True)
 
 
 def _unmark(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -130,7 +127,7 @@ class Simplifier:
             return self.grown(self.make("reshape", [source], Tensor(like.dtype, ())), like.shape)
         if (rule := _RULES.get(prim)) and (simpler := rule(self, inputs, like, **attrs)):
             return self.grown(simpler, like.shape)
-        if inputs and prim in REFERENCE and all(tensor.prim == "constant" for tensor in inputs):
+        if inputs and primitive(prim).folds and all(tensor.prim == "constant" for tensor in inputs):
             instr = Instr(prim, inputs, [like.like()], attrs)
             # Large weights of 8 or 16 bits stay that narrow.
             widens = (

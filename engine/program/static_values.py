@@ -12,9 +12,8 @@ import numpy as np
 from tfl.engine.program import ratios
 from tfl.engine.program.dims import NotKnownYet, anonymous, at_least, is_symbolic, never_negative
 from tfl.engine.program.dtypes import INT32, INT64, Array, DType, highest, lowest
-from tfl.engine.program.ir import Instr, Known, Tensor, ancestors, next_serial
+from tfl.engine.program.ir import Instr, Known, Tensor, ancestors, kernel_for, next_serial
 from tfl.engine.program.open_sizes import current_assumptions, is_open, names_in, typical
-from tfl.engine.program.reference import REFERENCE, kernel_for
 from tfl.graphio.data.tensors.floats import is_float, is_half
 
 MOST_FOLDED = 2**22
@@ -62,7 +61,7 @@ def evaluate(tensor: Tensor, may_fix_sizes: bool = True) -> Array | None:
     if tensor.known == Known.WHEN_RUN:
         return None
     instrs, assumptions = ancestors([tensor], _HasValue()), current_assumptions()
-    if any(instr.prim not in REFERENCE or typical(instr.output.size) > MOST_FOLDED for instr in instrs):
+    if any(not instr.prim.folds or typical(instr.output.size) > MOST_FOLDED for instr in instrs):
         return None
     for instr in instrs:
         try:
@@ -158,7 +157,7 @@ def _run(instr: Instr) -> list[Array]:
         return _run_symbolic(instr, values)
     with np.errstate(all="ignore"):
         results = kernel_for(instr)(*values)
-    return [np.asarray(result) for result in (results if instr.prim == "split" else [results])]
+    return [np.asarray(result) for result in (results if instr.prim.gives_list else [results])]
 
 
 def _run_symbolic(instr: Instr, values: list[Array]) -> list[Array]:
@@ -179,7 +178,7 @@ def _run_symbolic(instr: Instr, values: list[Array]) -> list[Array]:
         results = np.frompyfunc(_COMPARING[instr.prim], 2, 1)(*values)
     else:
         results = kernel_for(instr)(*values)
-    return [_plain_if_possible(result, dtype) for result in (results if instr.prim == "split" else [results])]
+    return [_plain_if_possible(result, dtype) for result in (results if instr.prim.gives_list else [results])]
 
 
 def _plain_if_possible(result: Any, dtype: DType) -> Array:

@@ -17,6 +17,7 @@ from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import Shape, ceil_div
 from tfl.engine.program.dtypes import FLOAT32, INT32, Array, dtype_called
 from tfl.engine.program.ir import Tensor, emit
+from tfl.engine.program.registry import Kind, Primitive, any_types
 
 LANES = 16  # The widest vector.
 GROUP = 32  # Weights that share a scale.
@@ -163,3 +164,14 @@ def decode(words: Array, name: str, shape: Shape) -> Array:
     else:
         values = words.view(dtype_called(name)).astype(FLOAT32)
     return np.asarray(values.reshape(len(words), -1)[: shape[0], : shape[1]])
+
+
+Primitive(
+    "decode",
+    Kind.COPY,
+    {"format": str},
+    reference=lambda out, words, format: decode(words, format, out.shape),
+    types_fit=any_types,
+    compiles=True,
+    folds=False,  # That would store the weight wide again.
+)

@@ -7,7 +7,6 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tfl.engine.program.attributes import Convolution, Dot
 from tfl.engine.program.dtypes import FLOAT32, INT32, Array
 from tfl.engine.program.elementwise import cast
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies, constant, copy_instr, emit, replay, users_in
@@ -35,10 +34,10 @@ def _uses(x: Tensor, axes: Sequence[Collection[int]], users: _Users) -> Iterator
     for instr in users[x]:
         position = instr.inputs.index(x)
         if instr.prim == "dot":
-            *operands, result = instr.typed(Dot)["labels"]
+            *operands, result = instr.attrs["labels"]
             inner = [own for own, label in zip(axes, operands[position], strict=True) if label not in result]
             yield _Use(frozenset().union(*inner))
-        elif instr.prim == "conv" and position == 1 and instr.typed(Convolution)["sliding"].groups == 1:
+        elif instr.prim == "conv" and position == 1 and instr.attrs["sliding"].groups == 1:
             yield _Use(frozenset().union(*axes[:-1]))
         elif instr.prim == "take" and position == 0:
             yield _Use(frozenset())

@@ -9,7 +9,7 @@ import pytest
 from support import machine, with_target
 from tfl.engine.program.elementwise import cast, elementwise
 from tfl.engine.program.ir import Program, Tensor
-from tfl.engine.program.traits import PRIMITIVES
+from tfl.engine.program.registry import PRIMITIVES
 from tfl.engine.runtime.device import Lifetimes
 
 FLOATS = ["float16", "float32", "float64"]

@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 
 from support import graph_of, session_of
+from tfl.devices.compiler.support import require_support
 from tfl.engine.graph.tracer import Tracer
-from tfl.engine.program.derivatives import DERIVATIVES
 from tfl.engine.program.dtypes import BOOL, FLOAT32
-from tfl.engine.program.ir import Program, Tensor, emit
+from tfl.engine.program.ir import Program, Tensor, emit, emit_like
 from tfl.engine.program.printer import program_text
-from tfl.engine.program.reference import REFERENCE
+from tfl.engine.program.registry import PRIMITIVES, Kind, Primitive, primitive
 from tfl.engine.program.simplify import simplify
-from tfl.engine.program.traits import PRIMITIVES, Kind, names_of, primitive
 from tfl.engine.program.verifier import MalformedProgram, verify_program
 from tfl.engine.runtime.lowering.signature import WHOLE
 from tfl.engine.runtime.lowering.step_program import Mode, lower
+from tfl.graphio.diagnostics import TflError
 
 
 def program_of(text, **feeds):
@@ -62,8 +62,8 @@ def _malformed():
         "wrong shapes": emit("exp", [x], FLOAT32, (3, 2)),
         "slice.*wrong shapes": emit("slice", [x], FLOAT32, (2, 2), axis=1, start=2, step=1),
         "scan.*wrong shapes": emit("scan", [x], FLOAT32, (2, 2), **loop),
-        "which are no Reduce": emit("reduce", [x], FLOAT32, (2,), kind="mean", axes=(1,)),
-        "which are no Transpose": emit("transpose", [x], FLOAT32, (3, 2), order=[1, 0]),
+        "reduce.*attributes.*mean": emit("reduce", [x], FLOAT32, (2,), kind="mean", axes=(1,)),
+        r"transpose.*attributes.*\[1, 0\]": emit("transpose", [x], FLOAT32, (3, 2), order=[1, 0]),
     }
 
 
@@ -77,10 +77,30 @@ def test_the_verifier_names_a_fault(fault):
 def test_a_primitive_is_its_name_and_every_one_has_a_kernel_and_a_derivative():
     add = pickle.loads(pickle.dumps(primitive("add")))
     assert add is PRIMITIVES["add"] and {"add": 1}[add] == 1 and repr(add) == "'add'"
-    run_elsewhere = names_of(Kind.CONTROL, Kind.CONVOLUTION, Kind.DECOMPOSITION, Kind.CALL) | {"decode"}
-    assert PRIMITIVES.keys() - run_elsewhere == REFERENCE
-    on_floats = {name for name, row in PRIMITIVES.items() if row.accepts and "f" in row.accepts.kinds}
-    assert {name for name in on_floats if not PRIMITIVES[name].compares} <= DERIVATIVES.keys() <= PRIMITIVES.keys()
+    declared = [prim for prim in PRIMITIVES.values() if prim.attributes is not None]
+    assert all(prim.reference or prim.specialize or prim.is_convolution for prim in declared)
+    on_floats = [prim for prim in declared if prim.accepts and "f" in prim.accepts.kinds and not prim.compares]
+    assert len(on_floats) > 30 and all(prim.gradient for prim in on_floats)
+
+
+def test_one_declaration_makes_a_primitive_run_fold_differentiate_and_fall_back(monkeypatch):
+    monkeypatch.setitem(PRIMITIVES, "roll", None)  # So that it is forgotten afterwards.
+    monkeypatch.setattr("tfl.engine.program.primitives.cumsum", lambda x, axis: roll(x, 1))
+
+    def roll(x, by):
+        return emit_like("roll", x, x.shape, by=by)
+
+    rules = {"reference": lambda out, x, by: np.roll(x, by), "gradient": lambda g, out, x, by: [roll(g, -by)]}
+    Primitive("roll", Kind.ALONG_AXES, {"by": int}, **rules)
+    nodes = {"x": "placeholder(float32, [3])", "y": "cumsum(x) * cumsum([1.0, 2.0, 3.0])", "slope": "gradients(y, x)"}
+    for device in ("numpy", "cpu"):
+        results = session_of(nodes, device).run(["y", "slope"], {"x": [1, 10, 100]})
+        assert results["y"].tolist() == [300, 1, 20] and results["slope"].tolist() == [1, 2, 3]
+    with pytest.raises(TflError, match=r"only numpy has: cumsum \(y/cumsum_1\)$"):
+        require_support(program_of(nodes, x=np.ones(3, np.float32)))
+    Primitive("roll", Kind.ALONG_AXES, {"by": int}, reference=rules["reference"])
+    with pytest.raises(TflError, match="cannot go through roll, which has no derivative"):
+        session_of(nodes).run(["slope"], {"x": [1, 10, 100]})
 
 
 def test_a_plan_keeps_its_signature_as_plain_data_and_lets_its_tracer_go():

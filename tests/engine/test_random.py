@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from support import assert_close, run, session_of
-from tfl.engine.program.ir import Instr, Tensor
-from tfl.engine.program.reference import kernel_for
+from tfl.engine.program.ir import Instr, Tensor, kernel_for
 
 COUNT = 40_000
 

@@ -1,0 +1,210 @@
+"""The primitives that combine or order elements along axes, and those that look rows up and scatter them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from tfl.engine.program.dims import Shape
+from tfl.engine.program.dtypes import FLOAT64, INT32, Array, DType, reduction_identity
+from tfl.engine.program.elementwise import cast, equal, in_float32, maximum, select
+from tfl.engine.program.ir import Gradients, Tensor, emit, emit_like
+from tfl.engine.program.primitives.movement import (
+    broadcast,
+    flip,
+    inverse_order,
+    pad_axis,
+    reshape,
+    slice_axis,
+    transpose,
+)
+from tfl.engine.program.registry import Kind, Primitive, any_types, keeps_shape
+from tfl.graphio.data.tensors.floats import is_float
+
+_Combining = Literal["add", "multiply", "maximum", "minimum"]
+
+
+@in_float32
+def reduce(x: Tensor, kind: str, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+    """Combines along `axes` by `add`, `multiply`, `maximum` or `minimum`."""
+    if not axes:
+        return x
+    axes = tuple(sorted(axis % x.rank for axis in axes))
+    result = emit_like("reduce", x, [size for i, size in enumerate(x.shape) if i not in axes], kind=kind, axes=axes)
+    return reshape(result, kept_shape(x.shape, axes)) if keepdims else result
+
+
+def _reduce(out: Tensor, x: Array, kind: str, axes: tuple[int, ...]) -> Any:
+    function = getattr(np, kind)
+    terms = math.prod(x.shape[axis] for axis in axes)
+    if 1 < terms <= 9 and x.size > 4096:  # A pool's few taps: whole-array passes beat numpy's short inner loops.
+        taps = np.moveaxis(x, axes, range(len(axes)))
+        return functools.reduce(function, (taps[tap] for tap in np.ndindex(taps.shape[: len(axes)])))
+    # numpy sums pairwise only along memory. Across it, long float32 sums would drift.
+    drifts = kind == "add" and is_float(x.dtype) and terms > 4096 and terms != x.size
+    initial = x.dtype.type(reduction_identity(kind, x.dtype))
+    return function.reduce(x, axes, FLOAT64 if drifts else x.dtype, initial=initial).astype(x.dtype)
+
+
+def _reduce_gradient(g: Tensor, out: Tensor, x: Tensor, kind: str, axes: tuple[int, ...]) -> Gradients:
+    kept = kept_shape(x.shape, axes)
+    if kind == "add":
+        return [broadcast(reshape(g, kept), x.shape)]
+    if kind == "multiply":
+        return [reshape(g, kept) * product_of_others(x, axes)]
+    winners = cast(equal(x, reshape(out, kept)), x.dtype)
+    return [winners * (reshape(g, kept) / total(winners, axes, keepdims=True))]
+
+
+Primitive(
+    "reduce",
+    Kind.ALONG_AXES,
+    {"kind": _Combining, "axes": tuple[int, ...]},
+    reference=_reduce,
+    gradient=_reduce_gradient,
+    shapes_fit=lambda out, x, kind, axes: out.shape == tuple(size for i, size in enumerate(x.shape) if i not in axes),
+    compiles=True,
+)
+
+
+def kept_shape(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def total(x: Tensor, axes: Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    return reduce(x, "add", range(x.rank) if axes is None else axes, keepdims)
+
+
+@in_float32
+def mean(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+    return total(x, axes, keepdims) / math.prod(x.shape[axis] for axis in axes)
+
+
+def sum_to(x: Tensor, shape: Shape) -> Tensor:
+    """The transpose of `broadcast`."""
+    padded = (1,) * (x.rank - len(shape)) + shape
+    return reshape(total(x, [axis for axis in range(x.rank) if padded[axis] == 1 != x.shape[axis]]), shape)
+
+
+def product_of_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """For each element, the product of the others, by running products from both ends. No division, so zeros
+    are no special case, at any order."""
+    order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
+    moved = transpose(x, order)
+    count = math.prod(x.shape[axis] for axis in axes)
+    rows = reshape(moved, (math.prod(moved.shape[: -len(axes)]), count))
+
+    def shifted(values: Tensor, by: int) -> Tensor:
+        return slice_axis(pad_axis(values, 1, by, 0, 1), 1, 0, count)
+
+    def product_before(values: Tensor) -> Tensor:
+        values = shifted(values, 1)
+        for level in range(max(count - 1, 0).bit_length()):
+            values = values * shifted(values, 2**level)
+        return values
+
+    others = product_before(rows) * flip(product_before(flip(rows, 1)), 1)
+    return transpose(reshape(others, moved.shape), inverse_order(order))
+
+
+@in_float32
+def cumsum(x: Tensor, axis: int) -> Tensor:
+    return emit_like("cumsum", x, x.shape, axis=axis)
+
+
+Primitive(
+    "cumsum",
+    Kind.ALONG_AXES,
+    {"axis": int},
+    reference=lambda out, x, axis: np.cumsum(x, axis, x.dtype),
+    gradient=lambda g, out, x, axis: [flip(cumsum(flip(g, axis), axis), axis)],
+    shapes_fit=keeps_shape,
+    compiles=True,
+)
+
+
+def argsort(x: Tensor, descending: bool) -> Tensor:
+    """A stable order along the last axis, with NaN as the largest value."""
+    return emit("argsort", (x,), INT32, x.shape, descending=descending)
+
+
+def _argsort(out: Tensor, x: Array, descending: bool) -> Array:
+    if not descending:
+        return np.argsort(x, kind="stable").astype(INT32)
+    return np.asarray(x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1], INT32)
+
+
+Primitive(
+    "argsort", Kind.ALONG_AXES, {"descending": bool}, reference=_argsort, shapes_fit=keeps_shape, types_fit=any_types
+)
+
+
+def take(x: Tensor, indices: Tensor) -> Tensor:
+    """The rows of `x` at `indices`, which are clamped into range."""
+    return emit_like("take", x, indices.shape + x.shape[1:], indices)
+
+
+@in_float32
+def scatter(updates: Tensor, indices: Tensor, rows: int, kind: str) -> Tensor:
+    """Each row is the reduction, by `kind`, of the updates whose index names it."""
+    return emit_like("scatter", updates, (rows, *updates.shape[indices.rank :]), indices, kind=kind)
+
+
+def scatter_add(updates: Tensor, indices: Tensor, rows: int) -> Tensor:
+    """The transpose of `take`."""
+    return scatter(updates, indices, rows, "add")
+
+
+def _rows(indices: Array, count: int) -> Array:
+    return np.asarray(np.clip(indices.astype(np.int64), 0, count - 1))
+
+
+def _scatter(out: Tensor, updates: Array, indices: Array, kind: str) -> Array:
+    result = np.full(out.shape, reduction_identity(kind, updates.dtype), updates.dtype)
+    if result.size:
+        getattr(np, kind).at(result, _rows(indices, len(result)), updates)
+    return result
+
+
+def _scatter_gradient(g: Tensor, out: Tensor, updates: Tensor, indices: Tensor, kind: str) -> Gradients:
+    def over_row(values: Tensor, kind: str = "add") -> Tensor:
+        return take(scatter(values, indices, out.shape[0], kind), indices)
+
+    g = take(g, indices)
+    if kind == "multiply":
+        is_zero = equal(updates, 0)
+        safe, zeros = select(is_zero, 1, updates), cast(is_zero, g.dtype)
+        return [select(equal(over_row(zeros), zeros), g * over_row(safe, kind) / safe, 0)]
+    if kind == "add":
+        return [g]
+    wins = equal(updates, take(out, indices))
+    return [select(wins, g / maximum(over_row(cast(wins, g.dtype)), 1), 0)]
+
+
+def _is_indexed(out: DType, values: DType, indices: DType) -> bool:
+    return values == out and indices.kind in "iu"
+
+
+Primitive(
+    "take",
+    Kind.COPY,
+    reference=lambda out, x, indices: np.take(x, _rows(indices, len(x)), 0) if len(x) else np.zeros(out.shape, x.dtype),
+    gradient=lambda g, out, x, indices: [scatter_add(g, indices, x.shape[0])],
+    shapes_fit=lambda out, x, indices: out.shape == indices.shape + x.shape[1:],
+    types_fit=_is_indexed,
+    compiles=True,
+)
+Primitive(
+    "scatter",
+    Kind.ALONG_AXES,
+    {"kind": _Combining},
+    reference=_scatter,
+    gradient=_scatter_gradient,
+    shapes_fit=lambda out, updates, indices, kind: updates.shape == indices.shape + out.shape[1:],
+    types_fit=_is_indexed,
+    compiles=True,
+)
