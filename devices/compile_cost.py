@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tfl.engine.program import cost
 from tfl.engine.program.ir import Program, bodies
-from tfl.engine.program.traits import Kind, names_of
+from tfl.engine.program.registry import Kind, names_of
 
 _NO_PASS = names_of(Kind.SOURCE, Kind.VIEW, Kind.DOT)  # These make no pass over memory of their own.
 _UNKNOWN_ITERATIONS = 100  # Of a while loop.

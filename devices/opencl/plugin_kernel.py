@@ -13,8 +13,7 @@ from tfl.devices.opencl.driver import DeviceArray, Driver, DriverError, cl
 from tfl.engine.graph.nodes import error_at
 from tfl.engine.program.calls import Callee
 from tfl.engine.program.dtypes import FLOAT64
-from tfl.engine.program.ir import Instr, Program
-from tfl.engine.program.reference import kernel_for
+from tfl.engine.program.ir import Instr, Program, kernel_for
 from tfl.engine.runtime.device import Executable, Stored, Timing, to_host
 
 

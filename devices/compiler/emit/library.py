@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfl.devices.compiler.emit.dialects import Dialect
-from tfl.engine.program.reference import THREEFRY_PARITY, THREEFRY_ROTATIONS
+from tfl.engine.program.primitives.functions import THREEFRY_PARITY, THREEFRY_ROTATIONS
 
 _TYPE = r"([fiu](?:8|16|32|64))(?:x(\d+))?"
 _CALL = re.compile(rf"\b(\w+?)_{_TYPE}\(")

@@ -24,10 +24,9 @@ from tfl.devices.compiler.loops.index import (
     unflatten,
 )
 from tfl.devices.compiler.loops.nests import Control, Home, Nest, Product, Statement, Store, Sweep, dense_home
-from tfl.devices.compiler.loops.storage import PRODUCTS, VIEWS, behind_views, choose_stored, taps
+from tfl.devices.compiler.loops.storage import ELEMENTWISE, PRODUCTS, VIEWS, behind_views, choose_stored, taps
 from tfl.devices.compiler.loops.transforms import transform_nest
 from tfl.engine.program.dtypes import BOOL, reduction_identity
-from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies
 from tfl.engine.program.open_sizes import (
     is_open,

@@ -7,15 +7,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tfl.devices.compiler.loops.attention_nests import ATTENTION, has_few_queries
-from tfl.engine.program.elementwise import ELEMENTWISE
 from tfl.engine.program.ir import Instr, Program, Tensor, users_in
 from tfl.engine.program.open_sizes import (
     same,
     typical,
 )
-from tfl.engine.program.traits import Kind, names_of
+from tfl.engine.program.registry import Kind, names_of
 
-VIEWS = names_of(Kind.VIEW)
+ELEMENTWISE, VIEWS = names_of(Kind.ELEMENTWISE), names_of(Kind.VIEW)
 PRODUCTS = ("dot", "dot4")
 _CHEAP = frozenset({
     "add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "select", "cast",
@@ -66,11 +65,7 @@ def is_padded_input(tensor: Tensor) -> bool:
 def _can_inline(instr: Instr) -> bool:
     if instr.prim == "overlap_add":
         return same(taps(instr), 1)  # An open count leaves a sum, which cannot stand inside another.
-    return (
-        instr.prim in ELEMENTWISE
-        or instr.prim in VIEWS
-        or instr.prim in ("pad", "concat", "take", "decode", "iota", "size", "constant")
-    )
+    return instr.prim.kind in (Kind.SOURCE, Kind.ELEMENTWISE, Kind.VIEW, Kind.COPY)
 
 
 def choose_stored(program: Program) -> set[Tensor]:

@@ -18,12 +18,12 @@ from tfl.devices.compiler.loops.attention_nests import DEPTH, FEW_QUERIES, SHORT
 from tfl.devices.compiler.loops.index import is_long
 from tfl.devices.compiler.target import Target
 from tfl.engine.program import primitives as p
-from tfl.engine.program.attributes import Labels
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import FLOAT32
 from tfl.engine.program.elementwise import select
 from tfl.engine.program.ir import Instr, Program, Tensor, emit, on_behalf_of, substituted, users_in
 from tfl.engine.program.open_sizes import divides, is_open, same, typical
+from tfl.engine.program.primitives import Labels
 
 _LEAST_KEYS = 32  # Fewer scores than this lie in a cache anyway.
 _MOST_STEPS = 48  # Elementwise ones on the grid, forward and backward, which bounds the kernel's size.

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from tfl.devices.compiler.loops.index import is_long
 from tfl.engine.program import primitives as p
-from tfl.engine.program.attributes import Dot, Labels
 from tfl.engine.program.dtypes import INT32
 from tfl.engine.program.ir import Instr, Tensor, constant, copy_instr, emit
 from tfl.engine.program.open_sizes import is_open
+from tfl.engine.program.primitives import Labels
 
 _PER_WORD = 4
 _LEAST_TERMS = 16  # Fewer do not repay packing the bytes.
@@ -62,7 +62,7 @@ def _spread(x: Tensor, labels: Labels, result: Labels) -> Tensor:
 def with_byte_products(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
     if instr.prim != "dot" or instr.output.dtype != INT32:
         return copy_instr(instr, inputs)
-    left, right, result = instr.typed(Dot)["labels"]
+    left, right, result = instr.attrs["labels"]
     inner = {label: size for label, size in zip(left, inputs[0].shape, strict=True) if label not in result}
     if len(inner) != 1 or not result or result[-1] in left or not is_long(instr.output.shape[-1]):
         return copy_instr(instr, inputs)

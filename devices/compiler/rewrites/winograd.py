@@ -17,12 +17,12 @@ from tfl.devices.compiler.loops.storage import behind_views
 from tfl.devices.compiler.loops.transforms import Matrix, transformed
 from tfl.devices.compiler.target import Target
 from tfl.engine.program import primitives as p
-from tfl.engine.program.attributes import Convolution, Padding, Sliding
 from tfl.engine.program.convolution import spatial_windows
 from tfl.engine.program.dims import Shape, ceil_div
 from tfl.engine.program.dtypes import FLOAT32
 from tfl.engine.program.ir import Instr, Tensor, copy_instr
 from tfl.engine.program.open_sizes import is_open
+from tfl.engine.program.primitives import Padding, Sliding
 
 # By a square's side: where its polynomials are evaluated, besides infinity. These keep the rounding errors lowest of
 # those whose powers float32 holds exactly.
@@ -93,7 +93,7 @@ def _choice(filters: Shape, results: Shape, groups: int, is_steady: bool, lanes:
 def with_winograd(instr: Instr, inputs: list[Tensor], steady: Collection[Tensor], target: Target) -> Sequence[Tensor]:
     if not instr.prim.is_convolution or instr.output.dtype != FLOAT32 or instr.output.rank != 4:
         return copy_instr(instr, inputs)
-    (a, b), shape, sliding = inputs, instr.output.shape, instr.typed(Convolution)["sliding"]
+    (a, b), shape, sliding = inputs, instr.output.shape, instr.attrs["sliding"]
     filters = shape if instr.prim == "conv_filter_grad" else b.shape
     is_plain = {*sliding.strides, *sliding.dilations} == {1} and behind_views(b).prim != "decode"
     sizes = [size for x in (a, b, instr.output) for size in x.shape[1:]]
