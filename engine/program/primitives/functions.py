@@ -13,6 +13,7 @@ from tfl.engine.program.dtypes import (
     ANYTHING,
     BOOL,
     BOOLEANS,
+    FLOAT32,
     FLOAT64,
     FLOATS,
     INT32,
@@ -92,7 +93,7 @@ def _cast(x: Array, dtype: DType) -> Array:
     """A cast. Floats saturate at the ends of a 32- or 64-bit integer's range, and NaN becomes 0."""
     if is_bfloat16(dtype):  # Always through float32, as in kernels.
         return x.astype(np.float32).astype(dtype)
-    x = without_bfloat16(x)
+    x = without_bfloat16(np.asarray(x))  # numpy gives a scalar for a result of rank 0.
     if not is_float(x.dtype) or dtype.kind not in "iu":
         return x.astype(dtype)
     wide = dtype if dtype.itemsize >= 4 else INT32
@@ -149,7 +150,7 @@ def _function(
 
     def specialize(instr: Instr) -> Kernel:
         if any(is_bfloat16(x.dtype) for x in instr.inputs):
-            return lambda *values: np.asarray(kernel(*map(without_bfloat16, values))).astype(instr.output.dtype)
+            return lambda *values: np.asarray(kernel(*(_cast(x, FLOAT32) for x in values))).astype(instr.output.dtype)
         return kernel
 
     def types_fit(out: DType, x: DType, *others: DType) -> bool:
