@@ -1,27 +1,23 @@
-"""Lays out contractions as ONNX wants them: matrices for MatMul, and channels first for convolutions and pools.
-
-A convolution's result is transposed back to channels last. That transpose moves down past elementwise work,
-paddings and the like, until it meets the next convolution's and cancels it.
-"""
+"""Lays out contractions as ONNX wants them: matrices for MatMul, and channels first for convolutions and pools."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from tfl.engine.export.onnx_primitives import applied, onnx, operand
+from tfl.engine.export.onnx_primitives import applied, onnx
 from tfl.engine.program import primitives as p
-from tfl.engine.program.channel_scales import swallows
+from tfl.engine.program.channel_scales import fold_scales
 from tfl.engine.program.dims import at_least, is_symbolic
-from tfl.engine.program.ir import Instr, Program, Tensor, all_instrs, emit
+from tfl.engine.program.ir import Instr, Program, Tensor, all_instrs, bodies, emit, operand, rewritten, with_bodies
+from tfl.engine.program.layout import defer_transposes, to_channels_first
 from tfl.engine.program.primitives import Sliding
-from tfl.engine.program.static_values import constant_value
 
 
 def laid_out(program: Program) -> Program:
+    program = fold_scales(program)
     uses = Counter([*program.outputs, *(tensor for instr in all_instrs(program) for tensor in instr.inputs)])
 
     def rule(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
@@ -36,11 +32,22 @@ def laid_out(program: Program) -> Program:
                 return _last(
                     emit("onnx", [_first(inputs[0])], instr.output.dtype, _first_shape(instr.output), **instr.attrs)
                 )
-        if not any(_is_moved(x) and x.rank == max(x.rank for x in inputs) for x in inputs):
-            return None
-        return (uses[instr.inputs[0]] == 1 and _folded(instr, inputs)) or _on_channels_first(instr, inputs)
+            case "add" if instr.inputs[0].prim == "conv" and uses[instr.inputs[0]] == 1:
+                return _with_bias(*inputs) if inputs[0].shape == instr.output.shape else None
+        return None
 
-    return applied(program, rule)
+    return _staying_channels_first(applied(program, rule))
+
+
+def _staying_channels_first(program: Program) -> Program:
+    def rewrite(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
+        return with_bodies(instr, inputs, list(map(_staying_channels_first, bodies(instr))))
+
+    return defer_transposes(
+        rewritten(program, rewrite),
+        lambda rank: p.inverse_order(to_channels_first(rank)),
+        lambda instr: instr.prim.is_elementwise or instr.attrs.get("op") in ("Relu", "Reciprocal"),
+    )
 
 
 def _product(instr: Instr, a: Tensor, b: Tensor) -> Tensor:
@@ -64,13 +71,8 @@ def _product(instr: Instr, a: Tensor, b: Tensor) -> Tensor:
     return p.transpose(p.reshape(product, [size[label] for label in made]), [made.index(label) for label in result])
 
 
-def _is_moved(x: Tensor) -> bool:
-    """Whether it is a transpose from channels first."""
-    return x.rank > 2 and x.producer is not None and x.producer.attrs.get("order") == (0, *range(2, x.rank), 1)
-
-
 def _first(x: Tensor) -> Tensor:
-    return operand(x) if _is_moved(x) else p.move_axis(x, -1, 1)
+    return p.move_axis(x, -1, 1)
 
 
 def _last(x: Tensor) -> Tensor:
@@ -103,51 +105,10 @@ def _transposed_convolution(x: Tensor, filters: Tensor, shape: tuple[int, ...], 
     return result
 
 
-def _folded(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
-    """Takes a bias, or a batch norm's shift or scale, into the convolution before it."""
-    if instr.prim not in ("add", "subtract", "multiply") or not _is_moved(inputs[0]):
+def _with_bias(images: Tensor, bias: Tensor) -> Tensor | None:
+    """The Conv behind `images` again, if it can add `bias` itself."""
+    conv, channels = operand(images).producer, images.shape[-1]
+    if conv is None or bias.prim != "constant" or bias.shape not in ((), (1,) * (bias.rank - 1) + (channels,)):
         return None
-    (images, number), convolution = inputs, operand(inputs[0]).producer
-    if not convolution or convolution.attrs.get("op") != "Conv" or images.shape != instr.output.shape:
-        return None
-    if (
-        number.prim != "constant"
-        or math.prod(number.shape[:-1]) != 1
-        or not np.isfinite(np.asarray(number.value)).all()
-    ):
-        return None
-    x, filters, *bias = convolution.inputs
-    if bias and not _joins_bias(bias[0], number, is_added=instr.prim != "multiply"):
-        return None
-    vector = p.broadcast(p.reshape(number, (number.size,)), images.shape[-1:])
-    if instr.prim == "multiply":
-        filters, bias = (
-            filters * p.reshape(vector, p.kept_shape(filters.shape, range(1, x.rank))),
-            [b * vector for b in bias],
-        )
-    else:
-        bias = [sum(bias, vector if instr.prim == "add" else -vector)]
-    return _last(emit("onnx", [x, filters, *bias], x.dtype, convolution.output.shape, **convolution.attrs))
-
-
-def _joins_bias(bias: Tensor, number: Tensor, is_added: bool) -> bool:
-    """A scalar after a bias belongs to a formula, whose order matters. So does an addend that it would swallow."""
-    total = constant_value(bias)
-    return number.size > 1 and not (is_added and (total is None or swallows(total, np.ravel(np.asarray(number.value)))))
-
-
-def _on_channels_first(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
-    out, attrs, rank = instr.output, instr.attrs, max(x.rank for x in inputs)
-    order = [0, rank - 1, *range(1, rank - 1)]
-    if instr.prim == "reduce":
-        kept = [axis for axis in order if axis not in attrs["axes"]]
-        reduced = p.reduce(_first(inputs[0]), attrs["kind"], [order.index(axis) for axis in attrs["axes"]])
-        return p.transpose(reduced, [kept.index(axis) for axis in sorted(kept)])
-    if instr.prim in ("concat", "slice"):
-        attrs = {**attrs, "axis": order.index(attrs["axis"])}
-    elif instr.prim == "pad":
-        attrs = {**attrs, "before": tuple(attrs["before"][axis] for axis in order)}
-    elif not instr.prim.is_elementwise and attrs.get("op") not in ("Relu", "Reciprocal"):
-        return None
-    operands = [_first(p.reshape(x, (1,) * (rank - x.rank) + x.shape)) if x.rank else x for x in inputs]
-    return _last(emit(instr.prim, operands, out.dtype, _first_shape(out), **attrs))
+    operands = [*conv.inputs, p.broadcast(p.reshape(bias, (bias.size,)), (channels,))]
+    return _last(emit("onnx", operands, images.dtype, conv.output.shape, **conv.attrs))

@@ -11,7 +11,18 @@ import numpy as np
 from tfl.engine.program.dead_results import prune_loops
 from tfl.engine.program.dims import Shape, is_symbolic
 from tfl.engine.program.dtypes import INT64, DType
-from tfl.engine.program.ir import Instr, Program, Tensor, bodies, constant, emit, rewritten, with_bodies
+from tfl.engine.program.ir import (
+    Instr,
+    Program,
+    Tensor,
+    bodies,
+    constant,
+    copy_instr,
+    emit,
+    rewritten,
+    rewritten_throughout,
+    with_bodies,
+)
 from tfl.engine.program.primitives import reshape
 from tfl.engine.program.simplify import Simplifier
 
@@ -33,19 +44,9 @@ def scalar(size: int) -> Tensor:
     return reshape(sizes([size]), ()) if is_symbolic(size) else constant(size, INT64)
 
 
-def operand(x: Tensor, index: int = 0) -> Tensor:
-    assert x.producer
-    return x.producer.inputs[index]
-
-
 def applied(program: Program, rule: Rule) -> Program:
     """Applies a rule inside loops and branches too."""
-
-    def rewrite(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
-        result = None if bodies(instr) else rule(instr, inputs)
-        return [result] if result else with_bodies(instr, inputs, [applied(body, rule) for body in bodies(instr)])
-
-    return rewritten(program, rewrite)
+    return rewritten_throughout(program, lambda instr, xs: [y] if (y := rule(instr, xs)) else copy_instr(instr, xs))
 
 
 class _SymbolicSimplifier(Simplifier):

@@ -16,7 +16,18 @@ from tfl.engine.ops.step import Step
 from tfl.engine.program.dims import NotKnownYet, is_symbolic, resolve
 from tfl.engine.program.dtypes import STRING, Array
 from tfl.engine.program.elementwise import settle
-from tfl.engine.program.ir import Instr, Known, Origin, Program, Tensor, all_instrs, constant, on_behalf_of, replay
+from tfl.engine.program.ir import (
+    Instr,
+    Known,
+    Origin,
+    Program,
+    Tensor,
+    all_instrs,
+    behind,
+    constant,
+    on_behalf_of,
+    replay,
+)
 from tfl.engine.program.registry import Kind
 from tfl.engine.runtime.session import Session
 from tfl.graphio.diagnostics import TflError, listed
@@ -156,9 +167,7 @@ def _named_results(tracer: Tracer, name: str, ref: Ref, refused: Refused) -> dic
 
 def _is_looked_up(texts: Tensor) -> bool:
     """Whether they are only chosen from a constant, as the names of classes are."""
-    while texts.producer and texts.prim in ("take", "reshape", "identity"):
-        texts = texts.producer.inputs[0]
-    return texts.producer is not None and texts.prim == "constant"
+    return behind(texts, "take", "reshape", "identity").prim == "constant"
 
 
 def _find_refusals(program: Program, refused: Refused) -> None:

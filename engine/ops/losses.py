@@ -78,11 +78,8 @@ def log_poisson_loss(targets: Tensor, log_input: Tensor, compute_full_loss: bool
 
 
 @op
+@p.in_float32
 def l2_loss(t: Tensor) -> Tensor:
     """Half the sum of the squares."""
-    return _half_of_squares(typed(t, FLOATS))
-
-
-@p.in_float32
-def _half_of_squares(x: Tensor) -> Tensor:
+    x = typed(t, FLOATS)
     return p.total(x * x) * 0.5

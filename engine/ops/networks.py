@@ -27,7 +27,7 @@ from tfl.engine.program.elementwise import (
     typed,
 )
 from tfl.engine.program.errors import normalize_axes, normalize_axis, require, require_equal, require_rank
-from tfl.engine.program.ir import Operand, Tensor
+from tfl.engine.program.ir import Operand, Tensor, behind
 from tfl.engine.program.open_sizes import same
 from tfl.engine.program.static_values import constant_value
 from tfl.graphio.data.tensors.floats import is_half
@@ -66,9 +66,15 @@ def elu(features: Tensor) -> Tensor:
 
 
 @op
+@p.in_float32
 def gelu(features: Tensor, approximate: bool = False) -> Tensor:
     """`features` times the normal distribution function, or its approximation by `tanh`."""
-    return _gelu(typed(features, FLOATS), approximate)
+    x = typed(features, FLOATS)
+    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u).
+        return p.composite(
+            "approximate_gelu", x * sigmoid(x * (_GELU_SCALE * (1 + _GELU_CUBIC * (x * x)))), [x], _gelu_gradient
+        )
+    return 0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5)))
 
 
 def _gelu_gradient(g: Tensor, out: Tensor, x: Tensor) -> list[Tensor]:
@@ -76,15 +82,6 @@ def _gelu_gradient(g: Tensor, out: Tensor, x: Tensor) -> list[Tensor]:
     curve = x * (x * (_GELU_SCALE * _GELU_CUBIC))
     gate = sigmoid(x * (_GELU_SCALE + curve))
     return [g * (gate + x * gate * (1 - gate) * (_GELU_SCALE + 3 * curve))]
-
-
-@p.in_float32
-def _gelu(x: Tensor, approximate: bool) -> Tensor:
-    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u).
-        return p.composite(
-            "approximate_gelu", x * sigmoid(x * (_GELU_SCALE * (1 + _GELU_CUBIC * (x * x)))), [x], _gelu_gradient
-        )
-    return 0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5)))
 
 
 @op
@@ -160,27 +157,21 @@ def bias_add(value: Tensor, bias: Tensor) -> Tensor:
 
 
 @op
+@p.in_float32
 def l2_normalize(x: Tensor, axis: Ints | None = None, epsilon: Operand = 1e-12) -> Tensor:
     """Scales to length 1 along `axis`, or as a whole."""
-    return _unit_length(typed(x, FLOATS), normalize_axes(axis, x), epsilon)
-
-
-@p.in_float32
-def _unit_length(x: Tensor, axes: Ints, epsilon: Operand) -> Tensor:
+    x, axes = typed(x, FLOATS), normalize_axes(axis, x)
     return x * rsqrt(maximum(p.total(x * x, axes, keepdims=True), epsilon))
 
 
 @op
+@p.in_float32
 def local_response_normalization(
     input: Tensor, depth_radius: Size = 5, bias: Operand = 1, alpha: Operand = 1, beta: Operand = 0.5
 ) -> Tensor:
     """Divides by `(bias + alpha * s) ** beta`, where `s` sums the squares of the channels within `depth_radius`."""
     require_rank(input, 4, "the input")
-    return _locally_normalized(typed(input, FLOATS), depth_radius, bias, alpha, beta)
-
-
-@p.in_float32
-def _locally_normalized(x: Tensor, depth_radius: int, bias: Operand, alpha: Operand, beta: Operand) -> Tensor:
+    x = typed(input, FLOATS)
     nearby = p.windows(p.pad_axis(x * x, 3, depth_radius, depth_radius), 3, x.shape[3], 2 * depth_radius + 1, 1)
     base = bias + alpha * p.total(nearby, [4])
     known = constant_value(beta) if isinstance(beta, Tensor) else np.asarray(beta)
@@ -190,19 +181,13 @@ def _locally_normalized(x: Tensor, depth_radius: int, bias: Operand, alpha: Oper
 
 
 @op
+@p.in_float32
 def batch_normalization(
     x: Tensor, mean: Tensor, variance: Tensor, offset: Tensor | None, scale: Tensor | None, variance_epsilon: Tensor
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + variance_epsilon) * scale + offset`. With `float16` for `x`, the others may be
     `float32`."""
-    return _normalized(x, mean, variance, offset, scale, variance_epsilon)
-
-
-@p.in_float32
-def _normalized(
-    x: Tensor, mean: Tensor, variance: Tensor, offset: Tensor | None, scale: Tensor | None, epsilon: Tensor
-) -> Tensor:
-    x, mean, variance, epsilon = same_type(x, mean, variance, epsilon, family=FLOATS)
+    x, mean, variance, epsilon = same_type(x, mean, variance, variance_epsilon, family=FLOATS)
     factor = rsqrt(variance + epsilon)
     if scale and same(scale.shape, factor.shape):  # One factor a channel.
         result = (x - mean) * (factor * scale)
@@ -216,18 +201,12 @@ def _normalized(
 
 def _is_of_rows(statistic: Tensor, name: str, x: Tensor) -> bool:
     """Whether it is the composite `name` of each row of `x` along the last axis, with that axis kept."""
-    made_by = _unnamed(statistic).producer
+    made_by = behind(statistic, "identity").producer
     if made_by is None or made_by.prim != "composite" or statistic.rank != x.rank:
         return False
     composite = made_by.attrs
     is_along_last = composite["name"] == name and composite["settings"]["axes"] == (x.rank - 1,)
-    return is_along_last and _unnamed(made_by.inputs[1]) is _unnamed(x)
-
-
-def _unnamed(x: Tensor) -> Tensor:
-    while x.producer and x.prim == "identity":
-        x = x.producer.inputs[0]
-    return x
+    return is_along_last and behind(made_by.inputs[1], "identity") is behind(x, "identity")
 
 
 @op

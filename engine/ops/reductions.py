@@ -93,14 +93,10 @@ def reduce_variance(input_tensor: Tensor, axis: Ints | None = None, keepdims: bo
 
 
 @op
+@p.in_float32
 def reduce_std(input_tensor: Tensor, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """The square root of the variance."""
-    return _deviation(typed(input_tensor, FLOATS), normalize_axes(axis, input_tensor), keepdims)
-
-
-@p.in_float32
-def _deviation(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
-    return root(variance(x, axes, keepdims), 2)
+    return root(reduce_variance(input_tensor, axis, keepdims), 2)
 
 
 def root(total: Tensor, order: float) -> Tensor:
@@ -114,13 +110,10 @@ def root(total: Tensor, order: float) -> Tensor:
 
 
 @op
+@p.in_float32
 def reduce_logsumexp(input_tensor: Tensor, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """`log(reduce_sum(exp(x)))`, without overflow."""
-    return _log_of_total(typed(input_tensor, FLOATS), normalize_axes(axis, input_tensor), keepdims)
-
-
-@p.in_float32
-def _log_of_total(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
+    x, axes = typed(input_tensor, FLOATS), normalize_axes(axis, input_tensor)
     top = stop_gradient(p.reduce(x, "maximum", axes, keepdims=True))
     top = select(is_finite(top), top, 0)
     logged = log(p.total(exp(x - top), axes, keepdims))
@@ -169,14 +162,9 @@ def cumsum(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = Fa
 def cumprod(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """The running product."""
     axis = normalize_axis(axis, typed(x, NUMBERS))
-    length = x.shape[axis]
-
-    def shifted(values: Tensor, by: int) -> Tensor:
-        return p.slice_axis(p.pad_axis(values, axis, by, 0, 1), axis, 0, length)
-
-    x = shifted(p.flip(x, axis) if reverse else x, int(exclusive))
-    for level in range(0 if only_shape_matters(length) else max(length - 1, 0).bit_length()):
-        x = x * shifted(x, 2**level)
+    if only_shape_matters(x.shape[axis]):
+        return x
+    x = p.cumprod(p.flip(x, axis) if reverse else x, axis, exclusive)
     return p.flip(x, axis) if reverse else x
 
 

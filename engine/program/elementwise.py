@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -121,15 +121,21 @@ def cast(x: Tensor, dtype: DType, weak: bool = False) -> Tensor:
     return result
 
 
-def in_float32(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Concatenate[Tensor, _P], Tensor]:
-    """Makes `function` compute 16-bit floats in float32, so that sums do not round at every term."""
+def in_float32(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+    """Makes `function` compute in float32 if its first argument is a 16-bit float, so that sums do not round at every
+    term. Other arguments of that type are widened too."""
+    first = function.__code__.co_varnames[0]
 
     @functools.wraps(function)
-    def widened(x: Tensor, /, *args: _P.args, **keywords: _P.kwargs) -> Tensor:
+    def widened(*args: _P.args, **keywords: _P.kwargs) -> Tensor:
+        x: Any = args[0] if args else keywords[first]
         if not is_half(x.dtype):
-            return function(x, *args, **keywords)
-        wide: Any = [cast(a, FLOAT32) if isinstance(a, Tensor) and a.dtype == x.dtype else a for a in (x, *args)]
-        return cast(function(*wide, **keywords), x.dtype)
+            return function(*args, **keywords)
+
+        def wide(value: Any) -> Any:
+            return cast(value, FLOAT32) if isinstance(value, Tensor) and value.dtype == x.dtype else value
+
+        return cast(function(*map(wide, args), **{name: wide(value) for name, value in keywords.items()}), x.dtype)
 
     return widened
 

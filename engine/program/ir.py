@@ -220,6 +220,19 @@ def constant(value: Any, dtype: DType | None = None, weak: bool = False) -> Tens
     return tensor
 
 
+def operand(x: Tensor) -> Tensor:
+    """The first operand of the instruction that made it."""
+    assert x.producer
+    return x.producer.inputs[0]
+
+
+def behind(x: Tensor, *prims: str) -> Tensor:
+    """Follows first operands back for as long as one of `prims` made the tensor."""
+    while x.prim in prims:
+        x = operand(x)
+    return x
+
+
 def ancestors(outputs: Iterable[Tensor], stop: Container[Tensor] = (), since: int = -1) -> list[Instr]:
     """The instructions that `outputs` need, in order, but none behind `stop` or numbered below `since`."""
     found: dict[int, Instr] = {}

@@ -2,6 +2,7 @@
 
 A convolution of channels-first images is a transpose, a convolution and a transpose back. This pass puts the second
 transpose off: what follows works on the tensor as it lies, until the next convolution's own transpose cancels it.
+The exporter uses it the other way round, since ONNX's convolutions are channels-first.
 """
 
 from __future__ import annotations
@@ -11,9 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tfl.engine.program import primitives as p
+from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.ir import Instr, Program, Tensor, copy_instr, emit, rewritten
 from tfl.engine.program.open_sizes import same
-from tfl.engine.program.registry import Kind, names_of
 
 Order = tuple[int, ...]
 
@@ -32,18 +33,27 @@ def has_channels_first(program: Program) -> bool:
     return any(prim and prim.is_convolution for prim in makers)
 
 
-def defer_transposes(program: Program) -> Program:
-    """The transposes that this leaves side by side are for `simplify` to cancel."""
+def to_channels_first(rank: int) -> Order:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+def defer_transposes(
+    program: Program,
+    unwanted: Callable[[int], Order] = to_channels_first,
+    is_elementwise: Callable[[Instr], bool] = lambda instr: instr.prim.is_elementwise,
+) -> Program:
+    """Puts off the transposes whose order is `unwanted` for their rank. `simplify` cancels those that then meet."""
     deferred: dict[Tensor, _Deferred] = {}
 
     def rewrite(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
+        rule = _again if is_elementwise(instr) else _RULES.get(instr.prim)
         lead = next((deferred[x] for x in _deciding(instr, inputs) if x in deferred), None)
         moved = None
         if lead and instr.prim == "take":
             moved = _take(lead, inputs[1])
-        elif lead and instr.prim in _RULES:
-            moved = _RULES[instr.prim](instr, [_lying_like(x, lead.order, deferred) for x in inputs], lead.order)
-        elif instr.prim == "transpose" and instr.attrs["order"] == _to_channels_first(instr.output.rank):
+        elif lead and rule:
+            moved = rule(instr, [_lying_like(x, lead.order, deferred) for x in inputs], lead.order)
+        elif instr.prim == "transpose" and instr.attrs["order"] == unwanted(instr.output.rank):
             moved = _Deferred(inputs[0], instr.attrs["order"])
         if moved is None:
             return copy_instr(instr, inputs)
@@ -53,10 +63,6 @@ def defer_transposes(program: Program) -> Program:
         return [result]
 
     return rewritten(program, rewrite)
-
-
-def _to_channels_first(rank: int) -> Order:
-    return (0, rank - 1, *range(1, rank - 1))
 
 
 def _deciding(instr: Instr, inputs: list[Tensor]) -> list[Tensor]:
@@ -105,7 +111,7 @@ def _take(x: _Deferred, indices: Tensor) -> _Deferred | None:
 def _reshape(instr: Instr, bases: list[Tensor], order: Order) -> _Deferred | None:
     """Possible where each run of axes that is cut anew lies together in the base, as in a shuffle of channels."""
     old, new = instr.inputs[0].shape, instr.output.shape
-    if 0 in old:
+    if 0 in old or any(map(is_symbolic, old + new)):
         return None
     long = [axis for axis, size in enumerate(old) if size > 1]
     place = {axis: i for i, axis in enumerate(sorted(long, key=order.__getitem__))}
@@ -123,7 +129,6 @@ def _reshape(instr: Instr, bases: list[Tensor], order: Order) -> _Deferred | Non
 
 
 _RULES: dict[str, Callable[[Instr, list[Tensor], Order], _Deferred | None]] = {
-    **dict.fromkeys(names_of(Kind.ELEMENTWISE), _again),
     **dict.fromkeys(("concat", "slice", "cumsum"), _along_axis),
     "pad": _pad,
     "reduce": _reduce,

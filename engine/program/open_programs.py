@@ -13,13 +13,11 @@ from tfl.engine.program.ir import (
     Program,
     Tensor,
     all_instrs,
-    bodies,
     constant,
     copy_instr,
     emit,
     replay,
-    rewritten,
-    with_bodies,
+    rewritten_throughout,
 )
 from tfl.engine.program.open_sizes import is_open
 from tfl.engine.program.primitives import Sliding
@@ -32,7 +30,7 @@ def with_size_sources(program: Program) -> Program:
 
     def rewrite(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
         if not _holds_sizes(instr):
-            return with_bodies(instr, inputs, [rewritten(body, rewrite) for body in bodies(instr)])
+            return copy_instr(instr, inputs)
         like = instr.output
         assert like.value is not None
         parts = [
@@ -41,7 +39,7 @@ def with_size_sources(program: Program) -> Program:
         ]
         return [p.reshape(p.concat(parts, 0), like.shape)]
 
-    return rewritten(program, rewrite) if any(map(_holds_sizes, all_instrs(program))) else program
+    return rewritten_throughout(program, rewrite) if any(map(_holds_sizes, all_instrs(program))) else program
 
 
 def _holds_sizes(instr: Instr) -> bool:

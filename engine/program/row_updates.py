@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from tfl.engine.program import primitives as p
 from tfl.engine.program.elementwise import cast, select
-from tfl.engine.program.ir import Tensor
+from tfl.engine.program.ir import Tensor, behind
 from tfl.engine.program.open_sizes import same
+
+_UNCHANGING = ("identity", "stop_gradient", "reshape")
 
 
 class Rows(NamedTuple):
@@ -31,16 +33,10 @@ def as_update(result: Tensor, x: Tensor, rows: Rows) -> Tensor:
     return p.composite("update", result, [x, *rows])
 
 
-def _unmarked(x: Tensor) -> Tensor:
-    while x.producer and x.prim in ("identity", "stop_gradient", "reshape"):
-        x = x.producer.inputs[0]
-    return x
-
-
 def updates_behind(x: Tensor) -> tuple[Tensor, list[Rows]]:
     """The tensor from which a chain of updates leads to `x`, and their rows, first to last."""
     chain: list[Rows] = []
-    while (made := (x := _unmarked(x)).producer) and made.prim == "composite" and made.attrs["name"] == "update":
+    while (made := (x := behind(x, *_UNCHANGING)).producer) and made.attrs.get("name") == "update":
         x = made.inputs[1]
         chain.insert(0, Rows(*made.inputs[2:]))
     return x, chain

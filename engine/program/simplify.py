@@ -19,10 +19,13 @@ from tfl.engine.program.ir import (
     Tensor,
     bodies,
     constant,
+    copy_instr,
     current_origin,
     kernel_for,
+    operand,
     replay,
     rewritten,
+    rewritten_throughout,
     with_bodies,
 )
 from tfl.engine.program.layout import defer_transposes, has_channels_first
@@ -38,9 +41,9 @@ _LEAST_NARROW = 256  # Elements.
 def simplify(program: Program, optimize: bool = True) -> Program:
     """Without `optimize`, only the marks of differentiation go."""
     if not optimize:
-        return prune_loops(rewritten(program, _unmark))
+        return prune_loops(rewritten_throughout(program, _unmark))
     if has_channels_first(program):
-        program = defer_transposes(rewritten(program, _unmark_and_slice))
+        program = defer_transposes(rewritten_throughout(program, _unmark_and_slice))
     return prune_loops(fold_scales(rewritten(program, Simplifier().rewrite)))
 
 
@@ -56,9 +59,7 @@ def _parts(split: Instr) -> Iterable[tuple[Tensor, int]]:
 
 
 def _unmark(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
-    if instr.prim.is_marker:
-        return inputs[:1]
-    return with_bodies(instr, inputs, [rewritten(body, _unmark) for body in bodies(instr)])
+    return inputs[:1] if instr.prim.is_marker else copy_instr(instr, inputs)
 
 
 def _value(tensor: Tensor) -> Array | None:
@@ -97,10 +98,10 @@ class Simplifier:
             inner = Simplifier()
             parameters = [tensor.like() for tensor in body.inputs]
             arguments = [
-                inner.constant(operand.value)
-                if i >= fixed and _value(operand) is not None and operand.size == 1
+                inner.constant(given.value)
+                if i >= fixed and _value(given) is not None and given.size == 1
                 else parameter
-                for i, (operand, parameter) in enumerate(zip(operands, parameters, strict=True))
+                for i, (given, parameter) in enumerate(zip(operands, parameters, strict=True))
             ]
             new_bodies.append(Program(parameters, replay(body, arguments, inner.rewrite)))
         return with_bodies(instr, inputs, new_bodies)
@@ -117,11 +118,11 @@ class Simplifier:
         """The simplest tensor that equals `prim` of `inputs`, which has the type and shape of `like`."""
         if primitive(prim).is_elementwise and any(tensor.prim == "broadcast" for tensor in inputs):
             # Work on the few distinct values, and repeat the result instead.
-            inputs = [_operand(tensor) if tensor.prim == "broadcast" else tensor for tensor in inputs]
+            inputs = [operand(tensor) if tensor.prim == "broadcast" else tensor for tensor in inputs]
             return self.grown(self.make(prim, inputs, Tensor(like.dtype, broadcast_shape(inputs))), like.shape)
         if (
             primitive(prim).is_view
-            and (source := _operand(inputs[0]) if inputs[0].prim == "broadcast" else None)
+            and (source := operand(inputs[0]) if inputs[0].prim == "broadcast" else None)
             and source.size == 1
         ):
             return self.grown(self.make("reshape", [source], Tensor(like.dtype, ())), like.shape)
@@ -163,21 +164,16 @@ class Simplifier:
         return self.seen[key]
 
 
-def _operand(tensor: Tensor) -> Tensor:
-    assert tensor.producer
-    return tensor.producer.inputs[0]
-
-
 def _cast(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
     (x,) = inputs
-    if x.prim == "cast" and can_skip_cast(_operand(x).dtype, x.dtype, like.dtype):
-        return s.make("cast", [_operand(x)], like)
+    if x.prim == "cast" and can_skip_cast(operand(x).dtype, x.dtype, like.dtype):
+        return s.make("cast", [operand(x)], like)
     return x if x.dtype == like.dtype else None
 
 
 def _reshape(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
     (x,) = inputs
-    return x if same(x.shape, like.shape) else s.make("reshape", [_operand(x)], like) if x.prim == "reshape" else None
+    return x if same(x.shape, like.shape) else s.make("reshape", [operand(x)], like) if x.prim == "reshape" else None
 
 
 def _transpose(s: Simplifier, inputs: Sequence[Tensor], like: Tensor, order: tuple[int, ...]) -> Tensor | None:
@@ -186,13 +182,13 @@ def _transpose(s: Simplifier, inputs: Sequence[Tensor], like: Tensor, order: tup
     if moved == sorted(moved):
         return s.make("reshape", inputs, like)
     if x.producer and x.prim == "transpose":
-        return s.make("transpose", [_operand(x)], like, order=tuple(x.producer.attrs["order"][axis] for axis in order))
+        return s.make("transpose", [operand(x)], like, order=tuple(x.producer.attrs["order"][axis] for axis in order))
     return None
 
 
 def _broadcast(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
     (x,) = inputs
-    return x if same(x.shape, like.shape) else _operand(x) if x.prim == "broadcast" else None
+    return x if same(x.shape, like.shape) else operand(x) if x.prim == "broadcast" else None
 
 
 def _select(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
@@ -222,8 +218,8 @@ def _neutral(number: float, kinds: str = "fiub") -> Callable[..., Tensor | None]
 # A rule gives something simpler, which may still need broadcasting, or None.
 _RULES: dict[str, Callable[..., Tensor | None]] = {
     "cast": _cast,
-    "negative": lambda s, inputs, like: _operand(inputs[0]) if inputs[0].prim == "negative" else None,
-    "not": lambda s, inputs, like: _operand(inputs[0]) if inputs[0].prim == "not" else None,
+    "negative": lambda s, inputs, like: operand(inputs[0]) if inputs[0].prim == "negative" else None,
+    "not": lambda s, inputs, like: operand(inputs[0]) if inputs[0].prim == "not" else None,
     "reshape": _reshape,
     "transpose": _transpose,
     "broadcast": _broadcast,

@@ -90,6 +90,19 @@ def sum_to(x: Tensor, shape: Shape) -> Tensor:
     return reshape(total(x, [axis for axis in range(x.rank) if padded[axis] == 1 != x.shape[axis]]), shape)
 
 
+def cumprod(x: Tensor, axis: int, exclusive: bool) -> Tensor:
+    """The running product, in passes that each double how far it reaches."""
+    length = x.shape[axis]
+
+    def shifted(values: Tensor, by: int) -> Tensor:
+        return slice_axis(pad_axis(values, axis, by, 0, 1), axis, 0, length)
+
+    x = shifted(x, int(exclusive))
+    for level in range(max(length - 1, 0).bit_length()):
+        x = x * shifted(x, 2**level)
+    return x
+
+
 def product_of_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """For each element, the product of the others, by running products from both ends. No division, so zeros
     are no special case, at any order."""
@@ -97,17 +110,7 @@ def product_of_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     moved = transpose(x, order)
     count = math.prod(x.shape[axis] for axis in axes)
     rows = reshape(moved, (math.prod(moved.shape[: -len(axes)]), count))
-
-    def shifted(values: Tensor, by: int) -> Tensor:
-        return slice_axis(pad_axis(values, 1, by, 0, 1), 1, 0, count)
-
-    def product_before(values: Tensor) -> Tensor:
-        values = shifted(values, 1)
-        for level in range(max(count - 1, 0).bit_length()):
-            values = values * shifted(values, 2**level)
-        return values
-
-    others = product_before(rows) * flip(product_before(flip(rows, 1)), 1)
+    others = cumprod(rows, 1, True) * flip(cumprod(flip(rows, 1), 1, True), 1)
     return transpose(reshape(others, moved.shape), inverse_order(order))
 
 
