@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tfl.devices.compiler.loops.attention_nests import ATTENTION, has_few_queries
-from tfl.engine.program.ir import Instr, Program, Tensor, users_in
+from tfl.engine.program.ir import Instr, Program, Tensor, behind, users_in
 from tfl.engine.program.open_sizes import (
     same,
     typical,
@@ -39,9 +39,7 @@ def _size(tensor: Tensor) -> int:
 
 
 def behind_views(tensor: Tensor) -> Tensor:
-    while tensor.producer and tensor.prim in VIEWS:
-        tensor = tensor.producer.inputs[0]
-    return tensor
+    return behind(tensor, *VIEWS)
 
 
 def taps(instr: Instr) -> int:

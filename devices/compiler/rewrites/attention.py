@@ -21,7 +21,7 @@ from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import FLOAT32
 from tfl.engine.program.elementwise import select
-from tfl.engine.program.ir import Instr, Program, Tensor, emit, on_behalf_of, substituted, users_in
+from tfl.engine.program.ir import Instr, Program, Tensor, behind, emit, on_behalf_of, substituted, users_in
 from tfl.engine.program.open_sizes import divides, is_open, same, typical
 from tfl.engine.program.primitives import Labels
 
@@ -83,12 +83,6 @@ def _operands(x: Tensor, prim: str) -> Sequence[Tensor]:
     return x.producer.inputs if x.producer and x.prim == prim else ()
 
 
-def _behind(x: Tensor, *prims: str) -> Tensor:
-    while x.producer and x.prim in prims:
-        x = x.producer.inputs[0]
-    return x
-
-
 def _is_of_rows(x: Tensor, kind: str, terms: Tensor) -> bool:
     """Whether it is a reduction of `terms` along their last axis."""
     attrs = {"kind": kind, "axes": (terms.rank - 1,)}
@@ -110,7 +104,7 @@ def _softmax(instr: Instr) -> _Softmax | None:
     for shifted in _operands(powers, "exp"):
         logits, largest = _operands(shifted, "subtract") or (shifted, shifted)
         if all(same(x.shape, p.kept_shape(logits.shape, [logits.rank - 1])) for x in (largest, total)):
-            largest, total = _behind(largest, "reshape"), _behind(total, "reshape")
+            largest, total = behind(largest, "reshape"), behind(total, "reshape")
             if _is_of_rows(largest, "maximum", logits) and _is_of_rows(total, "add", powers):
                 return _Softmax(logits, largest, powers, total, instr.output)
     return None
@@ -122,7 +116,7 @@ def _keeps_the_grid(instr: Instr, x: Tensor) -> bool:
     return is_alike and (instr.prim.is_elementwise or instr.prim == "reshape")
 
 
-def _product_behind(logits: Tensor) -> Instr | None:
+def _productbehind(logits: Tensor) -> Instr | None:
     pending = [logits]
     for _ in range(_MOST_STEPS):
         if pending and (made := pending.pop(0).producer):
@@ -222,7 +216,7 @@ class _Forward(NamedTuple):
 
 
 def _forward(softmax: _Softmax, users: _Users) -> _Forward | None:
-    product = _product_behind(softmax.logits)
+    product = _productbehind(softmax.logits)
     if not product or typical(softmax.logits.shape[-1]) < _LEAST_KEYS or typical(product.output.size) == 0:
         return None
     grid = _long(product.output.shape)
@@ -231,10 +225,10 @@ def _forward(softmax: _Softmax, users: _Users) -> _Forward | None:
     if not sides or not mixing:
         return None
     queries, keys = sorted(sides, key=lambda side: len(grid) - 1 in side.labels)
-    weight = _behind(mixing.weight, "reshape", "cast")
+    weight = behind(mixing.weight, "reshape", "cast")
     found = _Forward(softmax, grid, product.output, queries, keys, mixing, _without_nan(weight) is not None)
     mixes_keys = len(queries.labels) == len(grid) and len(grid) - 1 in mixing.operand.labels and found.fits(mixing)
-    is_softmax = _behind(_without_nan(weight) or weight, "reshape", "cast") is softmax.result
+    is_softmax = behind(_without_nan(weight) or weight, "reshape", "cast") is softmax.result
     return found if mixes_keys and is_softmax and len(grid) - 1 not in queries.labels else None
 
 
@@ -297,7 +291,7 @@ def _for_slope(
     over their depth, which needs no scores."""
     found = {slope: _scores(sides, grid, slope)}
     for instr in exits:
-        factors = {_behind(x, "reshape", "cast") for x in _operands(instr.inputs[0], "multiply")}
+        factors = {behind(x, "reshape", "cast") for x in _operands(instr.inputs[0], "multiply")}
         if factors == {slope, softmax.result} and _is_of_rows(instr.output, "add", instr.inputs[0]):
             total = p.dot(sides[0].squeezed, result.tensor, sides[0].labels, result.labels, range(len(grid) - 1))
             found[instr.output] = p.reshape(total, instr.output.shape)
