@@ -10,14 +10,15 @@ import numpy as np
 from tfl.engine.export.onnx_primitives import onnx, scalar
 from tfl.engine.program import primitives as p
 from tfl.engine.program.convolution import expand_convolution
-from tfl.engine.program.dtypes import BOOL, INT32, INT64, UINT64, reduction_identity
+from tfl.engine.program.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, reduction_identity
 from tfl.engine.program.elementwise import absolute, cast, elementwise, equal, exp, log, select
 from tfl.engine.program.ir import Instr, Tensor, constant, emit
 from tfl.engine.program.registry import Kind, names_of
+from tfl.engine.program.static_values import constant_value
 from tfl.graphio.data.tensors.floats import is_float
 
 _IN_ANY_TYPE = {"and", "or", "not", "cast"}
-_COMPUTING = {*names_of(Kind.ELEMENTWISE, Kind.ALONG_AXES, Kind.DOT), "pad"} - _IN_ANY_TYPE
+_COMPUTING = {*names_of(Kind.ELEMENTWISE, Kind.ALONG_AXES, Kind.DOT), "pad", "onnx", "pool"} - _IN_ANY_TYPE
 # Their results on uint64 have other bits than on int64.
 _SIGNED = ("less", "less_equal", "maximum", "minimum", "floordiv", "floormod", "abs", "sign", "argsort", "right_shift")
 
@@ -48,22 +49,24 @@ def window_places(instr: Instr, windows: Tensor) -> Tensor:
 
 
 def widened(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
-    """Computes with booleans and the rarer integers in int32 or int64, which wrap to the same bits."""
+    """Computes bfloat16 in float32, rounding each result as tfl does. Computes with booleans and the rarer integers in
+    int32 or int64, which wrap to the same bits."""
     if instr.prim not in _COMPUTING:
         return None
     at = int(instr.prim == "select")
-    dtype, out = inputs[at].dtype, instr.output
-    if is_float(dtype) or dtype in (INT32, INT64):
+    dtype, out, kind = inputs[at].dtype, instr.output, instr.attrs.get("kind")
+    if dtype in (FLOAT16, FLOAT32, FLOAT64, INT32, INT64) or (dtype == UINT64 and (kind or instr.prim) in _SIGNED):
         return None
-    if dtype == UINT64 and instr.attrs.get("kind", instr.prim) in _SIGNED:
-        return None
-    wide = INT32 if dtype.itemsize < 4 else INT64
+    wide = FLOAT32 if is_float(dtype) else INT32 if dtype.itemsize < 4 else INT64
     operands = inputs[:at] + [cast(x, wide) if x.dtype == dtype else x for x in inputs[at:]]
     attrs = instr.attrs
     if instr.prim == "pad":
         attrs = {**attrs, "value": np.array(attrs["value"], dtype).astype(wide).item()}
     keeps_type = instr.prim == "argsort" or instr.prim.compares
-    return cast(emit(instr.prim, operands, out.dtype if keeps_type else wide, out.shape, **attrs), out.dtype)
+    result = emit(instr.prim, operands, out.dtype if keeps_type else wide, out.shape, **attrs)
+    if kind in ("maximum", "minimum") and not is_float(dtype):  # Of no elements, it must give the narrow type's end.
+        result = elementwise(kind, result, int(reduction_identity(kind, dtype)))
+    return cast(result, out.dtype)
 
 
 def _node(op: str, *operands: Tensor, **attributes: int | str) -> Tensor:
@@ -130,14 +133,33 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring, since runtimes compute Pow in floats, which neither wrap around nor hold 64 bits."""
+    known, result = constant_value(exponent), constant(1, base.dtype)
+    bits = 8 * base.dtype.itemsize if known is None or known.min() < 0 else int(known.max()).bit_length()
+    for bit in range(max(bits, 1)):
+        is_clear = equal(elementwise("bitwise_and", exponent, cast(constant(1 << bit, UINT64), base.dtype)), 0)
+        result, base = result * select(is_clear, 1, base), base * base
+    return result
+
+
 def expanded(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
     if instr.prim in _FUNCTIONS:
         return _FUNCTIONS[instr.prim](*inputs)
+    if instr.prim == "pow" and not is_float(instr.output.dtype):
+        return _integer_power(*inputs)
     if instr.prim == "reduce" and instr.attrs["kind"] in ("maximum", "minimum") and is_float(instr.output.dtype):
         # ONNX does not say what a NaN does to these.
         x, axes = inputs[0], instr.attrs["axes"]
         nans = p.total(select(onnx("IsNaN", [x], BOOL, x.shape), x, 0), axes)
         return p.reduce(x, instr.attrs["kind"], axes) + nans
+    if instr.prim == "reduce" and instr.attrs["kind"] == "multiply" and not is_float(instr.output.dtype):
+        # Runtimes compute ReduceProd in floats too, so scatter every factor into one row.
+        x, axes = inputs[0], instr.attrs["axes"]
+        factors = p.transpose(x, [*axes, *(axis for axis in range(x.rank) if axis not in axes)])
+        return p.reshape(
+            p.scatter(factors, p.full(factors.shape[: len(axes)], 0, INT64), 1, "multiply"), instr.output.shape
+        )
     if instr.prim == "argsort" and is_float(inputs[0].dtype):
         return _order_with_nan_largest(inputs[0], instr.attrs["descending"])
     return None

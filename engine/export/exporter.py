@@ -6,17 +6,17 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from onnx import ModelProto, helper
+from onnx import ModelProto, TensorProto, defs, helper
 from onnx.external_data_helper import set_external_data
 
 from tfl.engine.export.expansions import expanded, widened, without_windows
 from tfl.engine.export.layouts import laid_out
 from tfl.engine.export.onnx_primitives import applied, simplified
-from tfl.engine.export.onnx_writer import GraphWriter
+from tfl.engine.export.onnx_writer import GraphWriter, onnx_type
 from tfl.engine.export.operators import as_onnx
-from tfl.engine.export.symbolic_program import trace_graph
+from tfl.engine.export.symbolic_program import refusal, trace_graph
 from tfl.engine.program.dims import NotKnownYet
-from tfl.engine.program.ir import Program
+from tfl.engine.program.ir import Instr, Program, all_instrs, bodies
 from tfl.engine.runtime.session import Session
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import atomic_file
@@ -53,7 +53,17 @@ def _translated(program: Program) -> Program:
     program = simplified(laid_out(simplified(program)))
     for _ in range(2):  # A rule may use other primitives, whose own rules use only `reshape`.
         program = simplified(applied(program, as_onnx))
-    return applied(program, as_onnx)
+    program = applied(program, as_onnx)
+    if lacking := [instr.origin for instr in all_instrs(program) if not _is_valid(instr)]:
+        raise refusal({"need an operator that ONNX lacks, or lacks in their type": list(filter(None, lacking))})
+    return program
+
+
+def _is_valid(instr: Instr) -> bool:
+    if instr.prim != "onnx":
+        return instr.prim in ("constant", "sizes") or bool(bodies(instr))
+    operands = zip(instr.inputs, defs.get_schema(instr.attrs["op"], OPSET).inputs, strict=False)
+    return all(f"tensor({TensorProto.DataType.Name(onnx_type(x)).lower()})" in formal.types for x, formal in operands)
 
 
 def write_model(model: ModelProto, path: Path, most_bytes: int = _MOST_BYTES) -> Path | None:

@@ -23,6 +23,10 @@ Nodes = list[NodeProto]
 _SMALL = 64  # Equal constants up to this size are written once.
 
 
+def onnx_type(x: Tensor) -> int:
+    return TensorProto.STRING if x.dtype.kind == "T" else helper.np_dtype_to_tensor_dtype(x.dtype)
+
+
 def _declared(name: str, x: Tensor) -> ValueInfoProto:
     """A size that is a dimension of the inputs has its name. Any other formula is left open."""
 
@@ -35,8 +39,7 @@ def _declared(name: str, x: Tensor) -> ValueInfoProto:
             else re.sub(r"^\?<(.*):(\d+)>$", r"\1_\2", size.name)
         )
 
-    kind = TensorProto.STRING if x.dtype.kind == "T" else helper.np_dtype_to_tensor_dtype(x.dtype)
-    return helper.make_tensor_value_info(name, kind, list(map(size, x.shape)))
+    return helper.make_tensor_value_info(name, onnx_type(x), list(map(size, x.shape)))
 
 
 def _graph(nodes: Nodes, name: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> GraphProto:

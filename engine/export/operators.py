@@ -11,9 +11,10 @@ from tfl.engine.export.expansions import window_places
 from tfl.engine.export.onnx_primitives import onnx, scalar, sizes
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import Shape, is_symbolic
-from tfl.engine.program.dtypes import INT64, lowest, reduction_identity
+from tfl.engine.program.dtypes import FLOAT32, INT64, lowest, reduction_identity
 from tfl.engine.program.elementwise import cast
 from tfl.engine.program.ir import Instr, Tensor, constant
+from tfl.graphio.data.tensors.floats import is_bfloat16
 
 _NAMESAKES = """Abs Acos Add And Asin Atan Ceil Cos Cosh Det Equal Erf Exp Floor Less Log Not Or Pow Round Sigmoid Sign
     Sin Sinh Sqrt Tan Tanh"""
@@ -70,6 +71,11 @@ def _argsort(out: Tensor, x: Tensor, descending: bool) -> Tensor:
     return cast(outputs[1], out.dtype)
 
 
+def _broadcast(out: Tensor, x: Tensor) -> Tensor:
+    wide = cast(x, FLOAT32) if is_bfloat16(x.dtype) else x  # onnxruntime has no Expand for bfloat16.
+    return cast(onnx("Expand", [wide, sizes(out.shape)], wide.dtype, out.shape), out.dtype)
+
+
 def _iota(out: Tensor) -> Tensor:
     return cast(onnx("Range", list(map(scalar, (0, out.size, 1))), INT64, out.shape), out.dtype)
 
@@ -80,7 +86,7 @@ _RULES: dict[str, Callable[..., Tensor]] = {
     "cast": lambda out, x: _like(out, "Cast", x, to=np_dtype_to_tensor_dtype(out.dtype)),
     "reshape": lambda out, x: _like(out, "Reshape", x, _target(out.shape), allowzero=1),
     "transpose": lambda out, x, order: _like(out, "Transpose", x, perm=list(order)),
-    "broadcast": lambda out, x: _like(out, "Expand", x, sizes(out.shape)),
+    "broadcast": _broadcast,
     "slice": _slice,
     "pad": _pad,
     "concat": lambda out, *parts, axis: _like(out, "Concat", *parts, axis=axis),

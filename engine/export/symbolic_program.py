@@ -87,13 +87,13 @@ def _trace(session: Session, refs: dict[str, Ref], sizes: Mapping[str, int], def
             with on_behalf_of(ref.node):
                 results |= _named_results(tracer, name, ref, refused)
     if undecided := [node for node in step.inquiry.undecided if not _is_ruled_out(node)]:
-        raise _refusal(refused | {"have a size that the data decides": undecided})
+        raise refusal(refused | {"have a size that the data decides": undecided})
     placeholders = {tensor: node for tensor, node in step.unfed.items() if isinstance(node, Node)}
     placeholders |= {tensor: ref.node for ref, tensor in optional.items()}
     inputs = sorted(placeholders, key=lambda tensor: placeholders[tensor].order)
     program = _for_inference(session, step, inputs, list(results.values()), refused)
     if refused:
-        raise _refusal(refused)
+        raise refusal(refused)
     names = [placeholders[tensor].name for tensor in inputs]
     return Traced(program, names, list(results), {ref.name: value for ref, value in defaults.items()})
 
@@ -194,7 +194,7 @@ def _has_open_form(convolution: Instr) -> bool:
     return any(map(is_symbolic, (ungrouped, *sliding.strides, *sliding.dilations)))
 
 
-def _refusal(refused: Refused) -> TflError:
+def refusal(refused: Refused) -> TflError:
     def described(origin: Origin) -> str:
         return f"{origin.owner} ({origin.op.name})" if isinstance(origin, Node) else origin.name
 

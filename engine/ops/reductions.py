@@ -9,7 +9,7 @@ from tfl.engine.ops.registry import op
 from tfl.engine.ops.step import only_shape_matters
 from tfl.engine.program import primitives as p
 from tfl.engine.program.checks import DETAIL, fail_if
-from tfl.engine.program.dims import is_negative
+from tfl.engine.program.dims import at_least, is_negative
 from tfl.engine.program.dtypes import (
     BOOLEANS,
     FLOATS,
@@ -64,7 +64,7 @@ def reduce_mean(input_tensor: Tensor, axis: Ints | None = None, keepdims: bool =
         p.total(cast(x, INT64) if x.dtype.itemsize < 8 else x, axes, keepdims),
         math.prod(x.shape[i] for i in axes),
     )
-    return cast(elementwise("sign", total) * (absolute(total) // count), x.dtype, x.weak)
+    return cast(elementwise("sign", total) * (absolute(total) // at_least(count, 1)), x.dtype, x.weak)
 
 
 _reduction("reduce_prod", "multiply", NUMBERS, "The product.")

@@ -95,6 +95,42 @@ def test_the_op_table(row, whole):
             assert "--dim" in error.first.help or error.first.code == "shape"
 
 
+def check_in_type(dtype, expressions, tolerance=0, **feeds):
+    """The casts are part of the graph, since onnxruntime takes no bfloat16 from numpy."""
+    nodes = {f"fed_{name}": f"placeholder({a.dtype}, {list(a.shape)})" for name, a in feeds.items()}
+    nodes |= {name: f"cast(fed_{name}, {dtype})" for name in feeds}
+    nodes["out"] = f"[{', '.join(f'cast({expression}, float32)' for expression in expressions)}]"
+    check(nodes, {f"fed_{name}": a for name, a in feeds.items()}, fetch=["out"], tolerance=tolerance)
+
+
+def test_bfloat16_is_computed_in_float32_and_rounded_after_each_op():
+    exact = ["(x + 300) - 300", "round(x * x)", "relu(x)", "sort(x)", "max_pool(x, 2)", "tile(x, [1, 2, 1, 1])"]
+    exact += ["where(x > 0, x, 1)", "pad(x, [[0, 0], [1, 1], [0, 0], [0, 0]])", "gradients(reduce_max(x), x)"]
+    check_in_type("bfloat16", exact, x=floats(2, 4, 4, 3))
+    close = [
+        "cos(x)",
+        "atan(x)",
+        "sin(reduce_sum(x))",
+        "softmax(x)",
+        "conv2d(x, ones([2, 2, 3, 1], bfloat16), 1, SAME)",
+    ]
+    check_in_type("bfloat16", close, 1e-2, x=floats(2, 4, 4, 3))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint32", "int64"])
+def test_integers_wrap_and_have_their_own_ends(dtype):
+    segments = [f"unsorted_segment_{kind}(x, [0, 0, 2, 2], 4)" for kind in ("max", "min")]
+    powers = ["x ** y % 101", "x ** 39 % 101", "x ** 0", "reduce_prod(tile(x, [9])) % 101"]
+    check_in_type(
+        dtype, [*segments, *powers, "reduce_mean(x[:0])"], x=np.int32([-3, 3, 7, 90]), y=np.int32([5, 39, 0, 21])
+    )
+
+
+def test_what_has_no_operator_is_refused_by_name():
+    with pytest.raises(TflError, match=r"an operator that ONNX lacks.*: bits \(bitcast\)"):
+        check({"x": "placeholder(float32, [3])", "bits": "bitcast(x, int32)"})
+
+
 @pytest.mark.parametrize("seed", [*range(30), *(pytest.param(n, marks=pytest.mark.slow) for n in range(30, 600))])
 def test_random_graphs(seed):
     text, feeds, *_ = random_graph(seed)
