@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
+from tfl.engine.export.assertions import EXPORTED_CHECKS, after, all_passed
 from tfl.engine.export.layers import recognized
 from tfl.engine.export.onnx_primitives import applied, simplified
 from tfl.engine.graph.nodes import UNKNOWN, Node, Ref, in_order, needed_by, unfed
 from tfl.engine.graph.tracer import Tracer, dependencies
 from tfl.engine.ops.arguments import to_tensor
 from tfl.engine.ops.step import Step
+from tfl.engine.program.checks import Checks, collecting_checks
 from tfl.engine.program.dims import NotKnownYet, is_symbolic, resolve
 from tfl.engine.program.dtypes import STRING, Array
 from tfl.engine.program.elementwise import settle
@@ -78,11 +80,12 @@ def _trace(session: Session, refs: dict[str, Ref], sizes: Mapping[str, int], def
     tracer.fed, step = optional, tracer.step
     refused: Refused = defaultdict(list)
     results: dict[str, Tensor] = {}
+    checks = Checks(codes=EXPORTED_CHECKS)
     with tracer.active():
-        _trace_nodes(tracer, list(refs.values()), refused)
+        statuses = _trace_nodes(tracer, list(refs.values()), checks, refused)
         # A dimension may be used where the placeholder that names it is not.
         sources = [session.graph.dimensions[name] for name in sorted(step.unsized)]
-        _trace_nodes(tracer, [Ref(node) for node in sources], refused)
+        _trace_nodes(tracer, [Ref(node) for node in sources], checks, refused)
         for name, ref in refs.items():
             with on_behalf_of(ref.node):
                 results |= _named_results(tracer, name, ref, refused)
@@ -91,11 +94,16 @@ def _trace(session: Session, refs: dict[str, Ref], sizes: Mapping[str, int], def
     placeholders = {tensor: node for tensor, node in step.unfed.items() if isinstance(node, Node)}
     placeholders |= {tensor: ref.node for ref, tensor in optional.items()}
     inputs = sorted(placeholders, key=lambda tensor: placeholders[tensor].order)
-    program = _for_inference(session, step, inputs, list(results.values()), refused)
+    program = _for_inference(session, step, inputs, [*results.values(), *statuses], refused)
     if refused:
         raise refusal(refused)
     names = [placeholders[tensor].name for tensor in inputs]
-    return Traced(program, names, list(results), {ref.name: value for ref, value in defaults.items()})
+    outputs, simple = program.outputs[: len(results)], program.outputs[len(results) :]
+    if zero := all_passed(list(zip(simple, statuses.values(), strict=True)), checks.described):
+        outputs = [x if name in names else after(zero, x) for name, x in zip(results, outputs, strict=True)]
+    return Traced(
+        Program(program.inputs, outputs), names, list(results), {ref.name: value for ref, value in defaults.items()}
+    )
 
 
 def _for_inference(
@@ -121,15 +129,21 @@ def _for_inference(
     return program
 
 
-def _trace_nodes(tracer: Tracer, fetches: list[Ref], refused: Refused) -> None:
+def _trace_nodes(tracer: Tracer, fetches: list[Ref], checks: Checks, refused: Refused) -> dict[Tensor, str]:
+    """Gives the status of each node that has checks, with their messages. A loop has those of its body."""
+    statuses = {}
     running = tracer.running = set(needed_by(fetches, tracer.fed))
     for node in in_order(unfed(fetches, tracer.fed), lambda node: dependencies(node, tracer.fed)):
         if node in tracer.values:
             continue
         tracer.step.types_only = node not in running or node.body is not None
-        is_first_unknown = tracer.trace(node) is UNKNOWN and not any(
-            tracer.values[other] is UNKNOWN for other in dependencies(node, tracer.fed)
-        )
+        first, checks.statuses = len(checks.described), []
+        with collecting_checks(None if tracer.step.types_only else checks):
+            is_unknown = tracer.trace(node) is UNKNOWN
+        if status := checks.status():
+            messages = dict.fromkeys(check.message for check in checks.described[first:])
+            statuses[status] = f"{node.owner}: {', or '.join(messages)}"
+        is_first_unknown = is_unknown and all(tracer.values[x] is not UNKNOWN for x in dependencies(node, tracer.fed))
         if _is_ruled_out(node):
             continue
         if is_first_unknown:
@@ -138,6 +152,7 @@ def _trace_nodes(tracer: Tracer, fetches: list[Ref], refused: Refused) -> None:
             refused["write a variable"].append(node)
         elif node in running and node.op.name == "global_step":
             refused[_COUNTING].append(node)
+    return statuses
 
 
 def _is_ruled_out(node: Origin) -> bool:

@@ -8,11 +8,12 @@ nothing of it.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import INT64
 from tfl.engine.program.elementwise import cast, maximum, minimum, not_equal, select
 from tfl.engine.program.ir import Origin, Tensor, constant, current_origin
@@ -33,10 +34,10 @@ class Check(NamedTuple):
 @dataclass
 class Checks:
     described: list[Check] = field(default_factory=list)  # Shared by a program and its bodies.
-    ranges: list[tuple[Tensor, int, Origin | None]] = field(
-        default_factory=list
-    )  # Indices and their bounds. Shared likewise.
+    # Indices and their bounds. Shared likewise.
+    ranges: list[tuple[Tensor, int, Origin | None]] = field(default_factory=list)
     statuses: list[Tensor] = field(default_factory=list)
+    codes: Container[str] | None = None  # Makes only the checks that have one of these error codes.
 
     def status(self) -> Tensor | None:
         return first_failure(self.statuses) if self.statuses else None
@@ -54,13 +55,14 @@ current_checks: ContextVar[Checks | None] = ContextVar("current_checks", default
 def fail_if(bad: Tensor, message: str, detail: Tensor | None = None, code: str = "run") -> None:
     """Fails the step if any element of `bad` is true."""
     checks = current_checks.get()
-    if checks is None or bad.size == 0:
+    if checks is None or bad.size == 0 or (checks.codes is not None and code not in checks.codes):
         return
     checks.described.append(Check(message, current_origin.get(), code, detail is not None))
     failure = constant((len(checks.described) << DETAIL_BITS) + _DETAIL_OFFSET, INT64)
     if detail is not None:
         failure = failure + maximum(minimum(cast(detail, INT64), _DETAIL_OFFSET - 1), -_DETAIL_OFFSET)
-    checks.statuses.append(reduce(select(bad, failure, 0), "maximum", range(bad.rank)))
+    status = reduce(select(bad, failure, 0), "maximum", range(bad.rank))
+    checks.statuses.append(maximum(status, 0) if is_symbolic(bad.size) else status)  # An export may be fed no rows.
 
 
 def check_range(indices: Tensor, count: int, what: str = "index") -> None:
@@ -96,6 +98,6 @@ def collecting_checks(checks: Checks | None) -> Iterator[None]:
 def separate_checks() -> Iterator[Checks]:
     """Keeps apart the checks of a body, which count only if it runs."""
     outer = current_checks.get()
-    inner = Checks(outer.described, outer.ranges) if outer else Checks()
+    inner = replace(outer, statuses=[]) if outer else Checks()
     with collecting_checks(inner if outer else None):
         yield inner

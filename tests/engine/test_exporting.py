@@ -272,6 +272,51 @@ def test_sizes_that_must_be_known():
     assert len(check(nodes, {"x": floats(3, 1)}, sizes={"n": 3}).graph.input) == 1
 
 
+GUARDED = """
+blocks:
+  step(total, row):
+    small: assert_that(total < 5, 'the total is too large')
+    return: add(total, reduce_sum(row), after=[small])
+  logged(x):
+    return: check_numerics(log(x - 0.5))
+nodes:
+  x: placeholder(float32, [n, 2])
+  limit: variable(9.0)
+  sane: assert_that(limit > 0, 'the limit must be positive')
+  positive: assert_that(x > 0, 'x must be positive')
+  idle: assert_that(x > 100)
+  doubled: multiply(x, 2, after=[positive, sane])
+  totals: scan(step, x, 0.0)
+  chosen: cond(reduce_sum(x) > 3, logged, tanh, x)
+  plain: multiply(gather(x, [0]), limit, after=[sane])
+"""
+
+
+@pytest.mark.parametrize(
+    ("fetch", "bad", "message"),
+    [
+        ("doubled", [[1, -1]], "positive: x must be positive"),
+        ("totals", [[3, 3], [-9, 0], [1, 1]], "totals: the total is too large"),
+        ("chosen", [[4, 0.25]], "chosen: .* holds NaN"),
+    ],
+)
+def test_a_model_fails_where_the_graph_asserts(fetch, bad, message):
+    good = [np.float32([[1, 0.25]]), np.float32([[1, 1], [2, 3]]), np.zeros((0, 2), np.float32)]
+    run = runner(check(GUARDED, *({"x": x} for x in good), fetch=[fetch]))
+    with pytest.raises(Exception, match=f"{message}.*out of data bounds"):
+        run({"x": np.float32(bad)})
+
+
+def test_assertions_that_the_export_settles(tfl):
+    assert ops_of(check(GUARDED, {"x": floats(2, 2)}, fetch=["plain"])) == {"Gather": 1, "Mul": 1}
+    convert = ["convert", "g.yaml", "-o", "m.onnx", "--fetch", "doubled"]
+    refused = tfl(*convert, "--set", "limit=-1.0", graph=GUARDED)
+    assert refused.code == 1 and "would fail: the limit must be positive" in refused.err
+    for flags, code in ((), 1), (("--set", "positive=true"), 0):
+        assert tfl(*convert, *flags).code == 0
+        assert tfl("run", "m.onnx", "--feed", "x=[[1, -1]]").code == code
+
+
 def test_what_onnx_cannot_say_is_listed_at_once(tfl):
     graph = """
     nodes:
