@@ -10,10 +10,10 @@ from typing import Any
 
 from tfl.engine.graph.nodes import UNKNOWN, Body, Dimension, Graph, Node, Ref, Value, error_at, in_order, refs_in
 from tfl.engine.ops.arguments import CONVERTERS, Tensors, to_tensor
-from tfl.engine.ops.checks import fail_if_narrowed, fail_unless_finite, is_open_literal
+from tfl.engine.ops.checks import fail_if_narrowed, is_open_literal
 from tfl.engine.ops.kernels import mark_kernels
 from tfl.engine.ops.step import Step, Variable, Writes, active_step, merge_writes
-from tfl.engine.program.checks import current_checks
+from tfl.engine.program.checks import current_checks, fail_unless_finite
 from tfl.engine.program.dims import NotKnownYet, Shape, format_shape, is_symbolic, multiple_of
 from tfl.engine.program.elementwise import identity, settle
 from tfl.engine.program.errors import OpError, require

@@ -14,6 +14,7 @@ from tfl.engine.ops.registry import op
 from tfl.engine.ops.step import Variable, current_step
 from tfl.engine.program import elementwise as e
 from tfl.engine.program import primitives as p
+from tfl.engine.program.checks import current_checks, fail_unless_finite
 from tfl.engine.program.dtypes import FLOATS
 from tfl.engine.program.errors import OpError, require, require_family
 from tfl.engine.program.gradients import backpropagate
@@ -99,4 +100,7 @@ def minimize(loss: Tensor, optimizer: OptimizerName = "sgd", variables: Raw = No
     found = dict(zip(trained, _gradients([loss], trained), strict=True))
     step.without_gradient += [variable for variable, gradient in found.items() if gradient is None]
     apply_wrapped(optimizer, values, wrapping, {v: gradient or p.zeros_like(v.start) for v, gradient in found.items()})
+    if (checks := current_checks.get()) and checks.of_gradients:
+        for variable in trained:
+            fail_unless_finite(step.read(variable), f"the update of {variable.name} makes", [variable.start])
     return loss

@@ -6,21 +6,12 @@ from collections.abc import Sequence
 
 from tfl.engine.ops.registry import op
 from tfl.engine.program import primitives as p
-from tfl.engine.program.checks import DETAIL, fail_if
+from tfl.engine.program.checks import DETAIL, fail_if, fail_unless_finite
 from tfl.engine.program.dtypes import BOOLEANS, FLOATS
-from tfl.engine.program.elementwise import cast, is_finite, not_equal, settle, typed
+from tfl.engine.program.elementwise import cast, not_equal, settle, typed
 from tfl.engine.program.ir import Known, Tensor, ancestors
 
 FAMILY = "Checks"
-
-
-def fail_unless_finite(x: Tensor, subject: str, sources: Sequence[Tensor] = ()) -> None:
-    """An infinity is let through if one of `sources` has one too, as a mask of -inf does."""
-    fail_if(not_equal(x, x), f"{subject} NaN", code="not-finite")
-    infinite = ~is_finite(x)
-    for source in sources:
-        infinite = infinite & p.reduce(is_finite(settle(source)), "minimum", range(source.rank))
-    fail_if(infinite, f"{subject} an infinity", code="not-finite")
 
 
 def fail_if_narrowed(results: Sequence[Tensor], since: int) -> None:

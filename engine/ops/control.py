@@ -17,7 +17,7 @@ from tfl.engine.ops.shapes import unstack
 from tfl.engine.ops.step import current_step
 from tfl.engine.program import control
 from tfl.engine.program import primitives as p
-from tfl.engine.program.checks import Checks, first_failure, report, separate_checks
+from tfl.engine.program.checks import Checks, report, separate_checks
 from tfl.engine.program.dims import NotKnownYet, anonymous, format_shape, may_be_same, shapes_differ
 from tfl.engine.program.dtypes import BOOL, INT32, INT64
 from tfl.engine.program.elementwise import adapt, cast, equal, literal, same_type, select, settled_type
@@ -124,11 +124,6 @@ def _iteration(counter: Tensor) -> Iterator[None]:
         step.iterations = outer
 
 
-def _carried_status(status: Tensor | None) -> control.Carried:
-    before = Tensor(INT64, ())
-    return control.Carried(constant(0, INT64), before, first_failure([before, status]) if status else before)
-
-
 @op
 def repeat(block: Body, n: Size, x: Raw) -> Tensors:
     """Chains `n` calls of `block`, each with variables of its own, under `NODE.0`, `NODE.1`, ...."""
@@ -181,7 +176,7 @@ def _compiled_scan(
     with _trial(key):
         body = trace_body(iterate)
     following, checks = body.result
-    carried = [*map(control.Carried, state.initial, parameters, following), _carried_status(checks.status())]
+    carried = [*map(control.Carried, state.initial, parameters, following), control.carried_status(checks.status())]
     final, stacked = control.scan([*carried, *body.variables.values()], [counter, *slices], following, length, since)
     if checks.statuses:
         report(final[len(following)])
@@ -239,7 +234,7 @@ def _compiled_while(loop: Loop) -> list[Tensor]:
     with _trial(loop.key):
         traced = trace_body(iterate)
     following, going, checks = traced.result
-    status = _carried_status(checks.status())
+    status = control.carried_status(checks.status())
     carried = [
         control.Carried(
             loop.starting, loop.starting.like(), going & equal(status.next, 0) if checks.statuses else going

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import INT64
-from tfl.engine.program.elementwise import cast, maximum, minimum, not_equal, select
+from tfl.engine.program.elementwise import cast, is_finite, maximum, minimum, not_equal, select, settle
 from tfl.engine.program.ir import Origin, Tensor, constant, current_origin
 from tfl.engine.program.primitives import counting_to, reduce
 
@@ -38,6 +38,7 @@ class Checks:
     ranges: list[tuple[Tensor, int, Origin | None]] = field(default_factory=list)
     statuses: list[Tensor] = field(default_factory=list)
     codes: Container[str] | None = None  # Makes only the checks that have one of these error codes.
+    of_gradients: bool = False  # Fails on a gradient that is not finite, and blames the node that made it so.
 
     def status(self) -> Tensor | None:
         return first_failure(self.statuses) if self.statuses else None
@@ -63,6 +64,15 @@ def fail_if(bad: Tensor, message: str, detail: Tensor | None = None, code: str =
         failure = failure + maximum(minimum(cast(detail, INT64), _DETAIL_OFFSET - 1), -_DETAIL_OFFSET)
     status = reduce(select(bad, failure, 0), "maximum", range(bad.rank))
     checks.statuses.append(maximum(status, 0) if is_symbolic(bad.size) else status)  # An export may be fed no rows.
+
+
+def fail_unless_finite(x: Tensor, subject: str, sources: Sequence[Tensor] = ()) -> None:
+    """An infinity is let through if one of `sources` has one too, as a mask of -inf does."""
+    fail_if(not_equal(x, x), f"{subject} NaN", code="not-finite")
+    infinite = ~is_finite(x)
+    for source in sources:
+        infinite = infinite & reduce(is_finite(settle(source)), "minimum", range(source.rank))
+    fail_if(infinite, f"{subject} an infinity", code="not-finite")
 
 
 def check_range(indices: Tensor, count: int, what: str = "index") -> None:

@@ -21,11 +21,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfl.engine.program import primitives as p
-from tfl.engine.program.dtypes import Array
+from tfl.engine.program.checks import first_failure, report, separate_checks
+from tfl.engine.program.dtypes import INT64, Array
 from tfl.engine.program.elementwise import identity
 from tfl.engine.program.errors import OpError
 from tfl.engine.program.gradients import backpropagate, reached_operands
-from tfl.engine.program.ir import Gradients, Instr, Program, Tensor, ancestors, bodies, copy_instr, next_serial, replay
+from tfl.engine.program.ir import (
+    Gradients,
+    Instr,
+    Program,
+    Tensor,
+    ancestors,
+    bodies,
+    constant,
+    copy_instr,
+    next_serial,
+    replay,
+)
 from tfl.engine.program.registry import Kind, Primitive, any_types
 
 # Too costly to compute again for a gradient, so a scan keeps them. Unused ones are dropped later.
@@ -45,6 +57,12 @@ class Sliced(NamedTuple):
 
 def slice_of(whole: Tensor) -> Sliced:
     return Sliced(whole, Tensor(whole.dtype, whole.shape[1:], whole.weak))
+
+
+def carried_status(status: Tensor | None) -> Carried:
+    """Carries the first failure of a body's checks out of its loop."""
+    before = Tensor(INT64, ())
+    return Carried(constant(0, INT64), before, first_failure([before, status]) if status else before)
 
 
 def _loop_body(parameters: Sequence[Tensor], results: Sequence[Tensor], since: int) -> tuple[list[Instr], list[Tensor]]:
@@ -146,9 +164,14 @@ def _cond_gradient(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gra
     def backward(taken: bool) -> list[Tensor]:
         inputs = [identity(tensor) for tensor in instr.body_operands]
         targets = list(compress(inputs, wanted[1:]))
-        return p.or_zeros(backpropagate(replay(bodies(instr)[not taken], inputs), incoming, targets), targets)
+        with separate_checks() as checks:
+            gradients = backpropagate(replay(bodies(instr)[not taken], inputs), incoming, targets)
+        return [*p.or_zeros(gradients, targets), *([checks.status() or constant(0, INT64)] * checks.of_gradients)]
 
-    return _spread(branch(instr.inputs[0], backward), wanted)
+    results = branch(instr.inputs[0], backward)
+    for status in results[sum(wanted[1:]) :]:
+        report(status)
+    return _spread(results, wanted)
 
 
 def _while_gradient(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gradients:
@@ -182,9 +205,10 @@ def _scan_gradient(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gra
         sliced += [slice_of(gradient)] if gradient else []
         seeds.append(sliced[-1].parameter if gradient else None)
     asked = flowing + wanted[carried:]
-    gradients = _spread(backpropagate(outputs, seeds, list(compress(inputs, asked))), asked)
+    with separate_checks() as checks:
+        gradients = _spread(backpropagate(outputs, seeds, list(compress(inputs, asked))), asked)
 
-    loop: dict[int, Carried] = {}
+    loop: dict[int | str, Carried] = {"status": carried_status(checks.status())} if checks.statuses else {}
     stacked: dict[Tensor, None] = {}
     for i, (tensor, gradient) in enumerate(zip(inputs, gradients, strict=True)):
         if i < carried and (seed := seeds[i]):
@@ -199,6 +223,8 @@ def _scan_gradient(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gra
     length, reverse = instr.attrs["length"], not instr.attrs["reverse"]
     finals, stacks = scan(list(loop.values()), sliced, list(stacked), length, since, reverse)
     final, stack = dict(zip(loop, finals, strict=True)), dict(zip(stacked, stacks, strict=True))
+    if checks.statuses:
+        report(final["status"])
     return [
         final[i] if i in final else gradient and (stack[gradient] if i < varying else _summed_product(gradient, stack))
         for i, gradient in enumerate(gradients)

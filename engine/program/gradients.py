@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any
 
 from tfl.engine.program import primitives as p
-from tfl.engine.program.elementwise import cast
+from tfl.engine.program.checks import current_checks, fail_unless_finite, first_failure, report, separate_checks
+from tfl.engine.program.elementwise import cast, equal, select
 from tfl.engine.program.errors import OpError
 from tfl.engine.program.ir import Gradients, Instr, Program, Tensor, ancestors, bodies, current_origin, on_behalf_of
 from tfl.graphio.data.tensors.floats import is_float
@@ -22,12 +24,16 @@ def backpropagate(outputs: Sequence[Tensor], seeds: Gradients, targets: Sequence
         if instr.prim != "stop_gradient" and not active.isdisjoint(instr.inputs):
             active.update(output for output in instr.outputs if is_float(output.dtype))
     found: dict[Tensor, Tensor] = {}
+    blames: dict[Tensor, Tensor] = {}
+    is_checked = (checks := current_checks.get()) and checks.of_gradients
 
-    def accumulate(tensors: Sequence[Tensor], gradients: Gradients) -> None:
-        for tensor, gradient in zip(tensors, gradients, strict=False):
-            if gradient is not None and tensor in active:
-                gradient = cast(p.sum_to(gradient, tensor.shape), tensor.dtype)  # Undoes broadcasting.
-                found[tensor] = found[tensor] + gradient if tensor in found else gradient
+    def accumulate(tensors: Sequence[Tensor], gradients: Gradients) -> list[Tensor]:
+        """Gives the tensors that got one."""
+        pairs = [(x, gradient) for x, gradient in zip(tensors, gradients, strict=False) if gradient and x in active]
+        for tensor, gradient in pairs:
+            gradient = cast(p.sum_to(gradient, tensor.shape), tensor.dtype)  # Undoes broadcasting.
+            found[tensor] = found[tensor] + gradient if tensor in found else gradient
+        return [tensor for tensor, _ in pairs]
 
     accumulate(outputs, seeds)
     with on_behalf_of(None):
@@ -36,8 +42,31 @@ def backpropagate(outputs: Sequence[Tensor], seeds: Gradients, targets: Sequence
             wanted = [tensor in active for tensor in instr.inputs]
             if any(wanted) and any(incoming):
                 current_origin.set(instr.origin)
-                accumulate(instr.inputs, _differentiate(instr, incoming, wanted))
+                with separate_checks() if is_checked else contextlib.nullcontext() as inner:
+                    reached = accumulate(instr.inputs, _differentiate(instr, incoming, wanted))
+                if inner:
+                    _pass_blame(blames, instr, {tensor: found[tensor] for tensor in reached}, inner.statuses)
+    for status in filter(None, map(blames.get, targets)):
+        report(status)
     return [found.get(target) for target in targets]
+
+
+def _pass_blame(
+    blames: dict[Tensor, Tensor], instr: Instr, gradients: Mapping[Tensor, Tensor], in_bodies: Sequence[Tensor]
+) -> None:
+    """A tensor's blame is a status that names the node that made its gradient NaN or infinite, or 0 if it is finite.
+    Only the targets' are reported, so an infinity that a later `where` drops is no error, and is blamed for none."""
+    op = getattr(getattr(instr.origin, "op", None), "name", instr.prim)
+    for tensor, gradient in gradients.items():
+        causes = [*(blames[x] for x in (tensor, *instr.outputs) if x in blames), *in_bodies]
+        # Gradients are looked at where they leave a node, which takes far fewer checks than at each instruction.
+        if tensor.origin or not tensor.producer or tensor.producer.origin is not instr.origin:
+            with separate_checks() as own:
+                fail_unless_finite(gradient, f"the gradient of {op} makes")
+            if status := own.status():
+                causes = [select(equal(status, 0), 0, first_failure([*causes, status]))]
+        if causes:
+            blames[tensor] = first_failure(list(dict.fromkeys(causes)))
 
 
 def _differentiate(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Any:

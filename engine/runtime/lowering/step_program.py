@@ -241,6 +241,7 @@ def _set_up(
     tracer.marks_kernels = True
     tracer.step.replicas = Replicas(mode.replicas, tracer.step.weight) if mode.replicas else None
     lowered = Lowered(graph, tracer, {ref: tensor for ref, tensor in tensors.items() if not role_of(ref)})
+    lowered.checks.of_gradients = mode.check_numerics
     tracer.fed = {
         ref: _fed_variable(tracer, ref, tensor) if ref.node.is_variable else tensor
         for ref, tensor in lowered.feeds.items()
