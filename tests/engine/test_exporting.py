@@ -186,7 +186,7 @@ def test_one_model_serves_every_size(expression):
 def test_trained_samples(tfl, name, feed, expected):
     file, flags = SAMPLES / f"{name}.yaml", []
     if feed == "image":
-        np.savez("d.npz", image=floats(8, 28, 28, 1) * 99, label=np.arange(8))
+        np.savez("d.npz", image=np.random.default_rng(0).uniform(-198, 198, (8, 28, 28, 1)), label=np.arange(8))
         flags = [
             word
             for key in ("image", "label")
