@@ -18,6 +18,7 @@ from tfl.engine.program.dims import Shape, ceil_div
 from tfl.engine.program.dtypes import FLOAT32, INT32, Array, dtype_called
 from tfl.engine.program.ir import Tensor, emit
 from tfl.engine.program.registry import Kind, Primitive, any_types
+from tfl.graphio.data.tensors.floats import float_limits
 
 LANES = 16  # The widest vector.
 GROUP = 32  # Weights that share a scale.
@@ -26,6 +27,8 @@ BLOCK = 2 * GROUP
 
 class Format(NamedTuple):
     bits: int
+    limit: float  # It takes only weights that are smaller than this.
+    many: int = 8  # Of a group's weights, far more than the format rounds to 0 in a trained model.
     # For integers: where a group's largest weight may land, in steps. The one that gives the least error is taken.
     reaches: tuple[float, ...] = ()
 
@@ -42,17 +45,15 @@ class Format(NamedTuple):
         return BLOCK // self.per_word + self.is_scaled
 
 
+_MASK = 20  # Trained weights are smaller. A mask, or data in its own units, would round its neighbours coarsely.
 FORMATS = {
-    "int8": Format(8, (127,)),
+    "int8": Format(8, _MASK, reaches=(127,)),
     # There is one more integer below 0 than above, so the largest weight goes to that side.
-    "int4": Format(4, (-8, -7, -7.5, -8.5, -9)),
-    "bfloat16": Format(16),
-    "float16": Format(16),
+    "int4": Format(4, _MASK, many=28, reaches=(-8, -7, -7.5, -8.5, -9)),
+    "bfloat16": Format(16, 3.38e38),
+    "float16": Format(16, 65504),
 }
-
-
-class Unstorable(Exception):
-    """Says what a weight holds that its format cannot."""
+MOST_SPOILED = 0.01
 
 
 class Encoding(NamedTuple):
@@ -90,18 +91,29 @@ class Encoding(NamedTuple):
         return p.reshape(p.matrix_transpose(matrix) if self.inner_first else matrix, self.shape)
 
 
+def spoiled_share(matrix: Array, name: str) -> float:
+    """The share of the groups that would have many of their weights rounded to 0. It is infinite if the matrix holds
+    what the format must not round at all. A weight whose share is above MOST_SPOILED stays as it is."""
+    if matrix.dtype.name == name:
+        return 0
+    format, sizes = FORMATS[name], np.abs(_padded(matrix, 1, GROUP).astype(FLOAT32)).reshape(-1, GROUP).T.copy()
+    largest = sizes.max(axis=0)
+    if not largest.max() < format.limit:
+        return math.inf
+    least = largest / 2**format.bits if format.is_scaled else float_limits(dtype_called(name)).tiny / 64
+    return float(np.mean(((sizes > 0) & (sizes < least)).sum(axis=0) >= format.many))
+
+
 def quantized(matrix: Array, name: str) -> tuple[Array, Array]:
     """int8 codes [outputs, groups, GROUP] and float32 scales [outputs, groups, 1], whose products are near `matrix`.
 
     The last group is filled up with zeros.
     """
-    bits, reaches = FORMATS[name]
+    bits, reaches = FORMATS[name].bits, FORMATS[name].reaches
     groups = _padded(matrix, 1, GROUP).astype(FLOAT32).reshape(len(matrix), -1, GROUP)
     groups = np.ascontiguousarray(np.moveaxis(groups, -1, 0))  # numpy is slow along a short last axis.
     lowest, highest = groups.min(axis=0), groups.max(axis=0)
     largest = np.where(-lowest > highest, lowest, highest)
-    if not np.isfinite(lowest + 0 * highest).all():
-        raise Unstorable("NaN or an infinity")
 
     def codes_for(scales: Array) -> Array:
         codes = groups / np.where(scales == 0, 1, scales)
@@ -129,13 +141,7 @@ def _padded(matrix: Array, outputs: int, inner: int) -> Array:
 
 
 def as_half(matrix: Array, name: str) -> Array:
-    if matrix.dtype.name == name:
-        return matrix
-    with np.errstate(all="ignore"):
-        halves = matrix.astype(FLOAT32).astype(dtype_called(name))
-        if (np.isinf(halves) & np.isfinite(matrix)).any():
-            raise Unstorable(f"a number too large for {name}")
-    return halves
+    return matrix if matrix.dtype.name == name else matrix.astype(FLOAT32).astype(dtype_called(name))
 
 
 def _words(fields: Array, blocks: int) -> Array:

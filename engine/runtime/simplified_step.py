@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from tfl.engine.ops.step import Variable
@@ -28,9 +28,15 @@ class Simplified(NamedTuple):
 
 
 def simplified(
-    lowered: Lowered, program: Program, optimize: bool, quantize: str | None = None, in_place: bool = False
+    lowered: Lowered,
+    program: Program,
+    optimize: bool,
+    quantize: str | None = None,
+    in_place: bool = False,
+    kept: Container[str] = (),
 ) -> Simplified:
-    """With `in_place`, a variable of which only a few rows change is not written whole."""
+    """With `in_place`, a variable of which only a few rows change is not written whole. The variables that are
+    `kept` get no storage format."""
     step, fetched = lowered.tracer.step, len(lowered.fetched)
     finals = dict(zip(lowered.written, verified(program).outputs[fetched:], strict=False))
     patches = {v: patch for v, final in finals.items() if in_place and (patch := patch_between(v.start, final))}
@@ -51,7 +57,8 @@ def simplified(
     read = {variable: tensor for variable, tensor, is_used in pairs if is_used or variable in patches}
     program.inputs[first:] = read.values()
     steady = {tensor: variable.name for variable, tensor in read.items() if variable not in step.latest}
-    encodings = choose_encodings(program, steady, quantize) if optimize or quantize else {}
+    candidates = [x for x, name in steady.items() if name not in kept]
+    encodings = choose_encodings(program, candidates, quantize) if optimize or quantize else {}
     variables = Variables(
         {first + i: variable.start.origin for i, variable in enumerate(read)},
         {fetched + len(places) + i: variable.start.origin for i, variable in enumerate(written)},
@@ -66,9 +73,7 @@ def simplified(
 
 
 def _with_words(program: Program, encodings: Mapping[Tensor, Encoding]) -> Program:
-    constants = {
-        x: encoded(x.producer.origin.name if x.producer.origin else "a constant", x.value, encoding)
-        for x, encoding in encodings.items()
-        if x.producer and x.value is not None
-    }
+    found = {x: encoded(x.value, encoding) for x, encoding in encodings.items() if x.producer and x.value is not None}
+    constants = {x: words for x, words in found.items() if words is not None}
+    encodings = {x: encoding for x, encoding in encodings.items() if x in constants or x not in found}
     return with_encodings(program, encodings, constants) if encodings else program

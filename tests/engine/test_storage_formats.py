@@ -1,12 +1,14 @@
 """Weights in fewer bits: what the formats lose, and that every device computes with exactly what they keep."""
 
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from support import assert_close, machine, placeholders, run, session_of, with_target
 from tfl.engine.program.storage_formats import FORMATS, decode, encode
-from tfl.graphio.diagnostics import TflError
+from tfl.engine.tools.lone_step import lone_step
 
 RANDOM = np.random.default_rng(5)
 
@@ -105,9 +107,76 @@ def test_a_weight_that_is_written_is_encoded_again():
     assert session.run(["y"])["y"][0, 0] == 128
 
 
-@pytest.mark.parametrize(("name", "value", "cause"), [("int8", "nan", "NaN"), ("float16", "1e9", "too large")])
-def test_what_a_format_cannot_hold_is_an_error(name, value, cause):
-    session = session_of({"w": f"variable(fill([64, 64], {value}))", "y": "ones([1, 64]) @ w"})
-    session.quantize = name
-    with pytest.raises(TflError, match=f"w cannot be stored as {name}, since it holds.*{cause}"):
-        session.run(["y"])
+def masked(value, share):
+    return np.where(RANDOM.random((96, 64)) < share, np.float32(value), normal(96, 64))
+
+
+SPOILED = {
+    "a mask": ("int8", masked(-1e4, 0.5)),
+    "a rare and mild mask": ("int8", masked(-30, 0.001)),
+    "nearly all masked": ("int4", masked(-1e9, 0.97)),
+    "an infinite mask": ("int4", masked(-np.inf, 0.2)),
+    "NaN": ("int8", masked(np.nan, 0.001)),
+    "the lowest float": ("bfloat16", masked(np.finfo(np.float32).min, 0.2)),
+    "too large": ("float16", masked(1e9, 0.01)),
+    "too small": ("float16", normal(96, 64) * np.float32(1e-8)),
+    "six decades": ("int8", (10 ** RANDOM.uniform(-6, 0, (96, 64))).astype(np.float32)),
+    "one column in other units": ("int4", normal(96, 64) * np.float32([1] + [1e-4] * 63)),
+}
+LOOKUP = """
+nodes:
+  row: placeholder(int32, [3])
+  table: {table}
+  w: {w}
+  looked_up: gather(table, row)
+  product: gather(w, row)
+outputs: [looked_up, product]
+"""
+
+
+def lookup_files(table, kind="{}"):
+    """Gives the ordinary weight that stands beside the table."""
+    np.save("table.npy", table)
+    np.save("w.npy", w := normal(96, 64))
+    Path("g.yaml").write_text(LOOKUP.format(table=kind.format("load('table.npy')"), w=kind.format("load('w.npy')")))
+    return w
+
+
+def check_lookup(tfl, model, table, w, *flags):
+    assert tfl("run", model, "--feed", "row=[5, 40, 95]", "-o", "y.npz", *flags).code == 0
+    with np.load("y.npz") as results:
+        np.testing.assert_array_equal(results["looked_up"], table[[5, 40, 95]])
+        assert 0 < np.abs(results["product"] - w[[5, 40, 95]]).max() < 0.5
+
+
+@pytest.mark.parametrize("kind", ["{}", "variable({})"])
+@pytest.mark.parametrize("case", SPOILED)
+def test_a_weight_that_its_format_would_spoil_stays_as_it_is(tfl, case, kind):
+    name, table = SPOILED[case]
+    check_lookup(tfl, "g.yaml", table, lookup_files(table, kind), "--quantize", name)
+
+
+@pytest.mark.parametrize("suffix", ["yaml", "onnx"])
+def test_optimize_leaves_a_mask_too(tfl, suffix):
+    w = lookup_files(table := masked(-1e4, 0.5))
+    assert suffix == "yaml" or tfl("convert", "g.yaml", "-o", "g.onnx").code == 0
+    assert tfl("optimize", f"g.{suffix}", "--quantize", "int8", "-o", f"small.{suffix}").code == 0
+    check_lookup(tfl, f"small.{suffix}", table, w)
+
+
+def test_compile_leaves_a_mask_too(folder):
+    lookup_files(table := masked(-1e4, 0.5), "variable({})")
+    session = session_of(Path("g.yaml").read_text())
+    session.quantize = "int8"
+    weights = [x for x in lone_step(session, session.graph.outputs, {}, [], {}, False).values.values() if x.ndim > 1]
+    assert sorted(x.dtype.name for x in weights) == ["float32", "int32"]
+    assert any(np.array_equal(x, table) for x in weights)
+
+
+def test_a_variable_that_becomes_a_mask_is_no_longer_rounded():
+    nodes = {"w": "variable(ones([64, 64]) / 3)", "y": "gather(w, 0)", "mask": "assign(w, w - 1e4 * eye(64))"}
+    session = session_of(nodes)
+    session.quantize = "int8"
+    assert session.run(["y"])["y"][1] != np.float32(1 / 3)
+    session.run(["mask"])
+    assert session.run(["y"])["y"][1] == np.float32(1 / 3)
