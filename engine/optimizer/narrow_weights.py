@@ -30,12 +30,12 @@ def quantize(optimized: Optimized, format: str, dims: Mapping[str, int]) -> int:
         if value.size >= LEAST_QUANTIZED
     }
     encodings = _encodings(optimized, outputs, weights, format, dims) if weights else {}
+    stored = {node: words for node, how in encodings.items() if (words := encoded(weights[node], how)) is not None}
     with r.tracer.active():
-        for node in r.sweep():
-            if encoding := encodings.get(node):
-                words = r.make(node, "constant", value=encoded(node.name, weights[node], encoding), dtype="int32")
-                r.become(node, "dequantize", words=words, **encoding._asdict() | {"shape": list(encoding.shape)})
-    return len(encodings)
+        for node in (node for node in r.sweep() if node in stored):
+            settings = encodings[node]._asdict() | {"shape": list(encodings[node].shape)}
+            r.become(node, "dequantize", words=r.make(node, "constant", value=stored[node], dtype="int32"), **settings)
+    return len(stored)
 
 
 def _encodings(

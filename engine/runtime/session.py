@@ -27,7 +27,7 @@ from tfl.engine.runtime.lowering.signature import SETTINGS, WHOLE, Share, Signat
 from tfl.engine.runtime.lowering.step_program import Lowered, Mode, lower
 from tfl.engine.runtime.lowering.traces import Traced, Traces
 from tfl.engine.runtime.simplified_step import Simplified, simplified
-from tfl.engine.runtime.state.encoded_weights import EncodedWeights
+from tfl.engine.runtime.state.encoded_weights import EncodedWeights, Unstorable
 from tfl.engine.runtime.state.sharded_optimizer import take_parts
 from tfl.engine.runtime.state.sparse_updates import apply_patch
 from tfl.engine.runtime.state.variable_bindings import Reads
@@ -154,7 +154,13 @@ class Session:
             missing = [slot.name for slot in signature.read if slot.name not in self.variables]
             lowered = fresh[1] if fresh and fresh[0] is prepared else None
             self._initialize_for(fetches, feeds, mode, missing, lowered)
-        read = reads.from_variables(self.variables, lambda ways: self._encoded.of(ways, self.variables, self.traces))
+        try:
+            read = reads.from_variables(self.variables, lambda how: self._encoded.of(how, self.variables, self.traces))
+        except Unstorable:  # Values are first seen here, after the step was compiled.
+            if self.devices.world.size > 1:  # The other ranks would not compile it again.
+                raise
+            self.forget_plans()
+            return self._run_stage(fetches, feeds, mode, share)
         arguments = signature.arguments(self.step, self.seed, share, by_name(feeds), read)
         start = time.perf_counter()
         results = plan.run(arguments, self.timings)
@@ -208,7 +214,7 @@ class Session:
             self._check_variables(fresh[1])
             return _traced(fresh[1], openings)
 
-        manner = self.optimize, self.quantize, self.devices.world.size == 1
+        manner = self.optimize, self.quantize, self.devices.world.size == 1, self._encoded.kept
         opening = Opening.DATA_DEPENDENT if mode.split_dimensions else self.opening
         opening = Opening.STATIC if self.placer or self.devices.world.size > 1 else opening
         # A size that is fed is compiled in only for a single step, where that saves a stage.

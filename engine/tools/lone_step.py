@@ -48,6 +48,7 @@ def lone_step(
     further_inputs: Sequence[Ref],
     dims: Mapping[str, int],
     training: bool,
+    unquantized: Sequence[str] = (),
 ) -> LoneStep:
     """Its inputs are the placeholders that have no default and are not `fixed`, then the `further_inputs`."""
     graph, mode = session.graph, Mode(training, sizes=tuple(dims.items()))
@@ -62,7 +63,8 @@ def lone_step(
         return np.broadcast_to(np.ones((), declared_dtype(ref)), shape)
 
     def trace(shapes: Mapping[Ref, Shape]) -> Simplified:
-        return simplified(*lower(graph, refs, feeds, mode, shapes, asks_from=None), session.optimize, session.quantize)
+        traced = lower(graph, refs, feeds, mode, shapes, asks_from=None)
+        return simplified(*traced, session.optimize, session.quantize, kept=unquantized)
 
     openings, trials = Openings(), list(_TRIAL_SIZES)
     openings.keep_fixed(dims, fixed)
@@ -86,11 +88,11 @@ def lone_step(
     session.initialize(
         lower(graph, refs, feeds, mode, asks_from=None)[0], [slot.name for slot in step.signature.read], feeds
     )
-    values, encodings = (
-        {slot.name: session.variables[slot.name] for slot in step.signature.read},
-        step.signature.encodings,
-    )
-    values |= {name: encoded(name, to_host(values[name]), encoding) for name, encoding in encodings.items()}
+    words = {name: encoded(to_host(session.variables[name]), how) for name, how in step.signature.encodings.items()}
+    if spoiled := [name for name, stored in words.items() if stored is None]:
+        return lone_step(session, fetches, fixed, further_inputs, dims, training, spoiled)
+    values = {slot.name: session.variables[slot.name] for slot in step.signature.read}
+    values |= {name: stored for name, stored in words.items() if stored is not None}
     everything = step.signature.arguments(session.step, session.seed, WHOLE, by_name(feeds), list(values.values()))
     first_variable = len(everything) - len(step.read)
     inputs = {ref.name: first_variable - len(feeds) + i for i, ref in enumerate(given)}

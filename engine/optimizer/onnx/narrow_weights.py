@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 from tfl.engine.optimizer.onnx.model import Model, Node
 from tfl.engine.program.dtypes import Array, dtype_called
-from tfl.engine.program.storage_formats import FORMATS, GROUP, Unstorable, as_half, quantized
+from tfl.engine.program.storage_formats import FORMATS, GROUP, MOST_SPOILED, as_half, quantized, spoiled_share
 from tfl.engine.program.weight_uses import LEAST_QUANTIZED
 from tfl.graphio.diagnostics import TflError
 
@@ -40,18 +40,20 @@ def quantize(m: Model, format: str) -> None:
         if weight is not None and weight.size >= LEAST_QUANTIZED and weight.ndim > 1 and not m.is_output(name):
             # A table that is both a model's first layer and its last loses far more than the others.
             is_tied = len({user.op == "Gather" for user in uses}) > 1
-            try:
-                widening += _stored(m, name, weight, "int8" if is_tied and format == "int4" else format, uses[0])
-            except Unstorable as error:
-                message = f"{name} cannot be stored as {format}, since it holds {error}"
-                raise TflError(message, help="use another format, or leave --quantize out", code="quantize") from None
-            del m.constants[name]
-            m.changes += 1
+            if nodes := _stored(m, name, weight, "int8" if is_tied and format == "int4" else format, uses[0]):
+                widening += nodes
+                del m.constants[name]
+                m.changes += 1
     m.top.nodes[:0] = widening
 
 
 def _stored(m: Model, name: str, weight: Array, format: str, user: Node) -> list[Node]:
-    """The nodes that give `name` from its narrow form."""
+    """The nodes that give `name` from its narrow form. There are none if that would spoil it."""
+    # Weights share a scale with those that are summed with them.
+    is_turned = weight.ndim == 2 and user.input(1) == name and user.op in ("MatMul", "Gemm") and not user.get("transB")
+    turned = weight.T if is_turned else weight
+    if spoiled_share(turned.reshape(1, -1), format) > MOST_SPOILED:
+        return []
     nodes: list[Node] = []
 
     def node(op: str, *inputs: str, **attributes: Any) -> str:
@@ -65,11 +67,6 @@ def _stored(m: Model, name: str, weight: Array, format: str, user: Node) -> list
     if not FORMATS[format].is_scaled:
         widened(format, as_half(weight, format))
     else:
-        # Weights share a scale with those that are summed with them.
-        is_turned = (
-            weight.ndim == 2 and user.input(1) == name and user.op in ("MatMul", "Gemm") and not user.get("transB")
-        )
-        turned = weight.T if is_turned else weight
         codes, scales = (part[0] for part in quantized(turned.reshape(1, -1), format))
         if FORMATS[format].bits == 4:  # A byte holds a weight of each half of its group, counted from -8.
             low, high = np.split((codes + 8).astype(np.uint8), 2, 1)
