@@ -22,25 +22,21 @@ from tfl.graphio.data.tensors.floats import is_float, is_half
 FAMILY = "Arithmetic"
 
 
-def _binary(name: str, doc: str, also: str | None = None) -> None:
+def binary_op(name: str, doc: str, also: str = "") -> None:
+    @op(name=name, also=also, adapts=True, doc=doc)
     def function(x: Tensor, y: Tensor) -> Tensor:
         return e.elementwise(name, x, y)
 
-    function.__doc__ = doc
-    op(name=name, also=also, adapts=True)(function)
-
 
 def _unary(name: str, doc: str, keeps_integers: bool = False) -> None:
+    @op(name=name, adapts=True, doc=doc)
     def function(x: Tensor) -> Tensor:
         return x if keeps_integers and x.dtype.kind in "iu" else e.elementwise(name, x)
 
-    function.__doc__ = doc
-    op(name=name, adapts=True)(function)
 
-
-_binary("add", "`x + y`. Strings are joined.")
-_binary("subtract", "`x - y`.", "sub")
-_binary("multiply", "`x * y`.", "mul")
+binary_op("add", "`x + y`. Strings are joined.")
+binary_op("subtract", "`x - y`.", "sub")
+binary_op("multiply", "`x * y`.", "mul")
 
 
 @op(adapts=True, also="div")
@@ -184,8 +180,8 @@ _unary("erf", "The Gauss error function.")
 _unary("floor", "Rounds down.", keeps_integers=True)
 _unary("ceil", "Rounds up.", keeps_integers=True)
 _unary("round", "Rounds to the nearest integer, and halves to the even one.", keeps_integers=True)
-_binary("maximum", "The larger of `x` and `y`. NaN is passed on.")
-_binary("minimum", "The smaller of `x` and `y`. NaN is passed on.")
+binary_op("maximum", "The larger of `x` and `y`. NaN is passed on.")
+binary_op("minimum", "The smaller of `x` and `y`. NaN is passed on.")
 
 
 @op(adapts=True)

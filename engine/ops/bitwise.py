@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tfl.engine.ops.arithmetic import binary_op
 from tfl.engine.ops.registry import op
 from tfl.engine.program import elementwise as e
 from tfl.engine.program.dtypes import INTEGERS, DType, highest
@@ -10,23 +11,9 @@ from tfl.engine.program.ir import Tensor, emit
 
 FAMILY = "Arithmetic"
 
-
-@op(adapts=True)
-def bitwise_and(x: Tensor, y: Tensor) -> Tensor:
-    """The bits that are set in both."""
-    return e.elementwise("bitwise_and", x, y)
-
-
-@op(adapts=True)
-def bitwise_or(x: Tensor, y: Tensor) -> Tensor:
-    """The bits that are set in either."""
-    return e.elementwise("bitwise_or", x, y)
-
-
-@op(adapts=True)
-def bitwise_xor(x: Tensor, y: Tensor) -> Tensor:
-    """The bits that are set in exactly one."""
-    return e.elementwise("bitwise_xor", x, y)
+binary_op("bitwise_and", "The bits that are set in both.")
+binary_op("bitwise_or", "The bits that are set in either.")
+binary_op("bitwise_xor", "The bits that are set in exactly one.")
 
 
 @op(adapts=True)

@@ -126,6 +126,7 @@ def conv1d(
 
 
 def _convolution(name: str, rank: int, doc: str) -> None:
+    @op(name=name, doc=doc)
     def function(
         input: Tensor,
         filters: Tensor,
@@ -135,9 +136,6 @@ def _convolution(name: str, rank: int, doc: str) -> None:
         dilations: Ints | None = None,
     ) -> Tensor:
         return _convolve(rank, input, filters, strides, padding, data_format, dilations)
-
-    function.__doc__ = doc
-    op(name=name)(function)
 
 
 _convolution(
@@ -167,6 +165,7 @@ def depthwise_conv2d(
 
 
 def _transposed_convolution(rank: int, doc: str) -> None:
+    @op(name=f"conv{rank - 2}d_transpose", doc=doc)
     def function(
         input: Tensor,
         filters: Tensor,
@@ -184,9 +183,6 @@ def _transposed_convolution(rank: int, doc: str) -> None:
         fits = groups > 0 and not shapes_differ(x.shape, (result.shape[0], *counts, w.shape[-1]))
         require(fits, f"cannot give {format_shape(output_shape)} with these strides and padding", input, filters)
         return layout.outward(p.convolution(x, w, "conv_input_grad", result.shape, sliding._replace(groups=groups)))
-
-    function.__doc__ = doc
-    op(name=f"conv{rank - 2}d_transpose")(function)
 
 
 _transposed_convolution(3, "The transpose of `conv1d`. The filters are [width, out, in].")

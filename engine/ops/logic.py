@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
 
 from tfl.engine.ops.registry import op
 from tfl.engine.program import elementwise as e
@@ -15,52 +17,20 @@ from tfl.engine.program.static_values import constant_value
 FAMILY = "Logic"
 
 
-@op
-def equal(x: Tensor, y: Tensor) -> Tensor:
-    """`x == y`, on strings too."""
-    return e.equal(x, y)
+def _predicate(name: str, apply: Callable[[Tensor, Tensor], Tensor], doc: str) -> None:
+    @op(name=name, doc=doc)
+    def function(x: Tensor, y: Tensor) -> Tensor:
+        return apply(x, y)
 
 
-@op
-def not_equal(x: Tensor, y: Tensor) -> Tensor:
-    """`x != y`."""
-    return e.not_equal(x, y)
-
-
-@op
-def less(x: Tensor, y: Tensor) -> Tensor:
-    """`x < y`."""
-    return x < y
-
-
-@op
-def less_equal(x: Tensor, y: Tensor) -> Tensor:
-    """`x <= y`."""
-    return x <= y
-
-
-@op
-def greater(x: Tensor, y: Tensor) -> Tensor:
-    """`x > y`."""
-    return x > y
-
-
-@op
-def greater_equal(x: Tensor, y: Tensor) -> Tensor:
-    """`x >= y`."""
-    return x >= y
-
-
-@op
-def logical_and(x: Tensor, y: Tensor) -> Tensor:
-    """`x & y`."""
-    return x & y
-
-
-@op
-def logical_or(x: Tensor, y: Tensor) -> Tensor:
-    """`x | y`."""
-    return x | y
+_predicate("equal", e.equal, "`x == y`, on strings too.")
+_predicate("not_equal", e.not_equal, "`x != y`.")
+_predicate("less", operator.lt, "`x < y`.")
+_predicate("less_equal", operator.le, "`x <= y`.")
+_predicate("greater", operator.gt, "`x > y`.")
+_predicate("greater_equal", operator.ge, "`x >= y`.")
+_predicate("logical_and", operator.and_, "`x & y`.")
+_predicate("logical_or", operator.or_, "`x | y`.")
 
 
 @op

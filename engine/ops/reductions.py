@@ -44,11 +44,9 @@ FAMILY = "Reductions"
 
 
 def _reduction(name: str, kind: str, family: Family, doc: str) -> None:
+    @op(name=name, adapts=True, doc=doc)
     def function(input_tensor: Tensor, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
         return p.reduce(typed(input_tensor, family), kind, normalize_axes(axis, input_tensor), keepdims)
-
-    function.__doc__ = doc
-    op(name=name, adapts=True)(function)
 
 
 _reduction("reduce_sum", "add", NUMBERS, "The sum along `axis`, or of everything.")

@@ -101,12 +101,12 @@ ALIASES: dict[str, str] = {}
 @overload
 def op(function: _F, /) -> _F: ...
 @overload
-def op(*, name: str | None = None, also: str | None = None, **traits: Any) -> Callable[[_F], _F]: ...
-def op(function: Any = None, /, *, name: str | None = None, also: str | None = None, **traits: Any) -> Any:
+def op(*, name: str = "", also: str = "", doc: str = "", **traits: Any) -> Callable[[_F], _F]: ...
+def op(function: Any = None, /, *, name: str = "", also: str = "", doc: str = "", **traits: Any) -> Any:
     """Registers a function as an op. A trailing underscore, which avoids a builtin's name, is dropped."""
 
     def register(function: _F) -> _F:
-        op_name = name or function.__name__.rstrip("_")
+        op_name, function.__doc__ = name or function.__name__.rstrip("_"), doc or function.__doc__
         OPS[op_name] = Op(op_name, function, getattr(sys.modules[function.__module__], "FAMILY", "Plugins"), **traits)
         if also:
             ALIASES[also] = op_name

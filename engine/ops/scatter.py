@@ -37,12 +37,10 @@ def _updated(tensor: Tensor, depth: int, rows: Tensor, updates: Tensor, kind: st
 
 
 def _tensor_scatter(name: str, kind: str, doc: str) -> None:
+    @op(name=f"tensor_scatter_nd_{name}", doc=doc)
     def function(tensor: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
         rows = rows_to_update(tensor, indices, updates)
         return _updated(tensor, indices.shape[-1], rows, updates, kind)
-
-    function.__doc__ = doc
-    op(name=f"tensor_scatter_nd_{name}")(function)
 
 
 _tensor_scatter("update", "replace", "`tensor` with `updates` at `indices`. Of two for one place, the later wins.")

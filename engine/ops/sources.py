@@ -39,7 +39,6 @@ from tfl.engine.program.elementwise import (
     settle,
     settled_type,
 )
-from tfl.engine.program.elementwise import literal as weak_literal
 from tfl.engine.program.errors import OpError, normalize_axis, require, require_family
 from tfl.engine.program.ir import Known, Operand, Tensor, constant
 from tfl.engine.program.open_sizes import is_open
@@ -112,7 +111,7 @@ def setting(file: str, key: Static, default: Tensor | None = None) -> Tensor:
     require(bool(keys) and all(isinstance(part, str) for part in keys), "needs a key in quotes, or a list of them")
     value = current_step().setting(file, keys)
     if value is not None:
-        return constant(value) if value.dtype.kind == "T" else weak_literal(value)
+        return constant(value) if value.dtype.kind == "T" else literal(value)
     if default is None:
         raise OpError(f"finds no {'.'.join(keys)} in {file}", help="add it there, or give a default", code="data")
     return default
