@@ -8,11 +8,11 @@ from collections.abc import Callable
 from tfl.engine.export.onnx_primitives import onnx, scalar, sizes
 from tfl.engine.graph.nodes import Node
 from tfl.engine.program import primitives as p
+from tfl.engine.program.convolution import Sliding
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import FLOAT32
 from tfl.engine.program.elementwise import cast, maximum, minimum
 from tfl.engine.program.ir import Instr, Tensor, constant, copy_instr, emit
-from tfl.engine.program.primitives import Sliding
 from tfl.engine.program.static_values import constant_value
 from tfl.engine.program.storage_formats import decode
 from tfl.graphio.data.tensors.floats import is_float

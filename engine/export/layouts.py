@@ -10,10 +10,10 @@ from typing import Any
 from tfl.engine.export.onnx_primitives import applied, onnx
 from tfl.engine.program import primitives as p
 from tfl.engine.program.channel_scales import fold_scales
+from tfl.engine.program.convolution import Sliding
 from tfl.engine.program.dims import at_least, is_symbolic
 from tfl.engine.program.ir import Instr, Program, Tensor, all_instrs, bodies, emit, operand, rewritten, with_bodies
 from tfl.engine.program.layout import defer_transposes, to_channels_first
-from tfl.engine.program.primitives import Sliding
 
 
 def laid_out(program: Program) -> Program:

@@ -8,6 +8,7 @@ from tfl.engine.ops.arguments import DataFormat, Ints, Padding, Sizes
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.shapes import padding_pairs
 from tfl.engine.program import primitives as p
+from tfl.engine.program.convolution import Sliding, convolution
 from tfl.engine.program.dims import (
     Shape,
     at_least,
@@ -22,7 +23,6 @@ from tfl.engine.program.dtypes import FLOATS, NUMBERS
 from tfl.engine.program.elementwise import same_type, settle_together
 from tfl.engine.program.errors import require, require_equal, require_rank
 from tfl.engine.program.ir import Tensor
-from tfl.engine.program.primitives import Sliding
 
 FAMILY = "Networks"
 
@@ -109,7 +109,7 @@ def _convolve(
     message = "needs the filters' input depth to divide the images' channels into equal groups"
     require(groups > 0, message, images, filters)
     sliding, counts = layout.sliding(x, w.shape[:-2], strides, padding, dilations)
-    return layout.outward(p.convolution(x, w, "conv", (x.shape[0], *counts, count), sliding._replace(groups=groups)))
+    return layout.outward(convolution(x, w, "conv", (x.shape[0], *counts, count), sliding._replace(groups=groups)))
 
 
 @op
@@ -182,7 +182,7 @@ def _transposed_convolution(rank: int, doc: str) -> None:
         groups = _groups(result.shape[-1], w)
         fits = groups > 0 and not shapes_differ(x.shape, (result.shape[0], *counts, w.shape[-1]))
         require(fits, f"cannot give {format_shape(output_shape)} with these strides and padding", input, filters)
-        return layout.outward(p.convolution(x, w, "conv_input_grad", result.shape, sliding._replace(groups=groups)))
+        return layout.outward(convolution(x, w, "conv_input_grad", result.shape, sliding._replace(groups=groups)))
 
 
 _transposed_convolution(3, "The transpose of `conv1d`. The filters are [width, out, in].")

@@ -1,17 +1,62 @@
-"""Convolutions written as windows and contractions, for devices that have no convolution of their own."""
+"""The convolution primitives, and how they are written as `windows` and `dot`."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tfl.engine.program import primitives as p
-from tfl.engine.program.ir import Instr, Tensor, copy_instr
+from tfl.engine.program.dims import Shape
+from tfl.engine.program.ir import Gradients, Instr, Tensor, copy_instr, emit_like
 from tfl.engine.program.open_sizes import typical
-from tfl.engine.program.primitives import Sliding
+from tfl.engine.program.registry import Kind, Primitive
 
+Padding = tuple[tuple[int, int], ...]
 # Labels. Positions along spatial axis i are 10 + i, and filter taps 20 + i.
 _BATCH, _GROUP, _CHANNEL, _FILTER = range(4)
+
+
+class Sliding(NamedTuple):
+    """How a filter moves over images laid out as [batch, *spatial, channels]."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    padding: Padding
+    groups: int = 1
+
+
+@p.in_float32
+def convolution(a: Tensor, b: Tensor, prim: str, shape: Shape, sliding: Sliding) -> Tensor:
+    """`conv` of images and filters, `conv_input_grad` of a gradient and filters, or `conv_filter_grad` of images
+    and a gradient. Each is linear in both operands, and the three are one another's derivatives."""
+    return emit_like(prim, a, shape, b, sliding=sliding)
+
+
+def _conv_gradient(g: Tensor, out: Tensor, x: Tensor, w: Tensor, sliding: Sliding) -> Gradients:
+    return convolution(g, w, "conv_input_grad", x.shape, sliding), convolution(
+        x, g, "conv_filter_grad", w.shape, sliding
+    )
+
+
+def _input_grad_gradient(g: Tensor, out: Tensor, dy: Tensor, w: Tensor, sliding: Sliding) -> Gradients:
+    return convolution(g, w, "conv", dy.shape, sliding), convolution(g, dy, "conv_filter_grad", w.shape, sliding)
+
+
+def _filter_grad_gradient(g: Tensor, out: Tensor, x: Tensor, dy: Tensor, sliding: Sliding) -> Gradients:
+    return convolution(dy, g, "conv_input_grad", x.shape, sliding), convolution(x, g, "conv", dy.shape, sliding)
+
+
+def _conv_flops(result: Tensor, filters: Tensor) -> int:
+    return 2 * result.size * math.prod(filters.shape[:-1])
+
+
+# These have no reference, since each device first rewrites them with `expand_convolution`.
+_conv = functools.partial(Primitive, kind=Kind.CONVOLUTION, attributes={"sliding": Sliding}, compiles=True)
+_conv("conv", gradient=_conv_gradient, flops=lambda y, x, w, sliding: _conv_flops(y, w))
+_conv("conv_input_grad", gradient=_input_grad_gradient, flops=lambda dx, dy, w, sliding: _conv_flops(dy, w))
+_conv("conv_filter_grad", gradient=_filter_grad_gradient, flops=lambda dw, x, dy, sliding: _conv_flops(dy, dw))
 
 
 def spatial_windows(

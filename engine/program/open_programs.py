@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfl.engine.program import primitives as p
+from tfl.engine.program.convolution import Sliding
 from tfl.engine.program.dtypes import INT64
 from tfl.engine.program.elementwise import cast
 from tfl.engine.program.ir import (
@@ -20,7 +21,6 @@ from tfl.engine.program.ir import (
     rewritten_throughout,
 )
 from tfl.engine.program.open_sizes import is_open
-from tfl.engine.program.primitives import Sliding
 from tfl.engine.program.sizes import value_of
 
 

@@ -17,12 +17,11 @@ from tfl.devices.compiler.loops.storage import behind_views
 from tfl.devices.compiler.loops.transforms import Matrix, transformed
 from tfl.devices.compiler.target import Target
 from tfl.engine.program import primitives as p
-from tfl.engine.program.convolution import spatial_windows
+from tfl.engine.program.convolution import Padding, Sliding, spatial_windows
 from tfl.engine.program.dims import Shape, ceil_div
 from tfl.engine.program.dtypes import FLOAT32
 from tfl.engine.program.ir import Instr, Tensor, copy_instr
 from tfl.engine.program.open_sizes import is_open
-from tfl.engine.program.primitives import Padding, Sliding
 
 # By a square's side: where its polynomials are evaluated, besides infinity. These keep the rounding errors lowest of
 # those whose powers float32 holds exactly.

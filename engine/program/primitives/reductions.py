@@ -1,18 +1,18 @@
-"""The primitives that combine or order elements along axes, and those that look rows up and scatter them."""
+"""The primitives that sum, multiply out or order elements along axes, and those that look rows up and scatter them."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from tfl.engine.program.dims import Shape
+from tfl.engine.program.dims import Shape, broadcast_size
 from tfl.engine.program.dtypes import FLOAT64, INT32, Array, DType, reduction_identity
 from tfl.engine.program.elementwise import cast, equal, in_float32, maximum, select
-from tfl.engine.program.ir import Gradients, Tensor, emit, emit_like
+from tfl.engine.program.ir import Gradients, Instr, Tensor, emit, emit_like
 from tfl.engine.program.primitives.movement import (
     broadcast,
     flip,
@@ -22,9 +22,10 @@ from tfl.engine.program.primitives.movement import (
     slice_axis,
     transpose,
 )
-from tfl.engine.program.registry import Kind, Primitive, any_types, keeps_shape
+from tfl.engine.program.registry import Kernel, Kind, Primitive, any_types, keeps_shape
 from tfl.graphio.data.tensors.floats import is_float
 
+Labels = tuple[int, ...]
 _Combining = Literal["add", "multiply", "maximum", "minimum"]
 
 
@@ -209,5 +210,74 @@ Primitive(
     gradient=_scatter_gradient,
     shapes_fit=lambda out, updates, indices, kind: updates.shape == indices.shape + out.shape[1:],
     types_fit=_is_indexed,
+    compiles=True,
+)
+
+
+@in_float32
+def dot(a: Tensor, b: Tensor, a_labels: Sequence[int], b_labels: Sequence[int], labels: Sequence[int]) -> Tensor:
+    """An einsum of two operands, in which each label stands in at least two of the three lists, once in each."""
+    sizes: dict[int, Any] = {}
+    for label, size in zip((*a_labels, *b_labels), a.shape + b.shape, strict=True):
+        sizes[label] = broadcast_size(sizes.get(label, 1), size)  # An open size may be a 1 that is then dropped.
+    # Numbered as they first appear, so that equal contractions have equal attributes.
+    number = {label: i for i, label in enumerate(dict.fromkeys((*a_labels, *b_labels)))}
+    canonical = tuple(tuple(number[label] for label in group) for group in (a_labels, b_labels, labels))
+    return emit_like("dot", a, [sizes[label] for label in labels], b, labels=canonical)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The product of matrices whose leading axes agree."""
+    batch = range(3, a.rank + 1)
+    return dot(a, b, (*batch, 0, 1), (*batch, 1, 2), (*batch, 0, 2))
+
+
+def dot_kernel(instr: Instr, matmul: Kernel = np.matmul) -> Kernel:
+    """Lays both operands out as stacks of matrices, for BLAS."""
+    left, right, result = instr.attrs["labels"]
+    if (left, right, result) == ((0, 1), (1, 2), (0, 2)):
+        return matmul
+    sizes = dict(zip(left + right, instr.inputs[0].shape + instr.inputs[1].shape, strict=True))
+    batch = [label for label in result if label in left and label in right]
+    rows = [label for label in result if label not in right]
+    columns = [label for label in result if label not in left]
+    inner = [label for label in left if label not in result]
+
+    def as_matrices(labels: tuple[int, ...], first: list[int], second: list[int]) -> Callable[[Array], Array]:
+        # Keep the axis that is contiguous in memory last: BLAS takes a transposed matrix as it is.
+        swapped = bool(labels) and labels[-1] in first
+        groups = (batch, second, first) if swapped else (batch, first, second)
+        order = [labels.index(label) for group in groups for label in group]
+        shape = [math.prod(sizes[label] for label in group) for group in groups]
+        return lambda x: x.transpose(order).reshape(shape).swapaxes(1, 2 if swapped else 1)
+
+    of_a, of_b, made = as_matrices(left, rows, inner), as_matrices(right, inner, columns), batch + rows + columns
+    shape, order = [sizes[label] for label in made], [made.index(label) for label in result]
+    return lambda x, y: matmul(of_a(x), of_b(y)).reshape(shape).transpose(order)
+
+
+def _dot_gradient(g: Tensor, out: Tensor, a: Tensor, b: Tensor, labels: tuple[Labels, ...]) -> Gradients:
+    left, right, result = labels
+    return dot(g, b, result, right, left), dot(a, g, left, result, right)
+
+
+def _dot_flops(out: Tensor, a: Tensor, b: Tensor, labels: tuple[Labels, ...]) -> int:
+    return 2 * math.prod(dict(zip(labels[0] + labels[1], a.shape + b.shape, strict=True)).values())
+
+
+def _dot_fits(out: Tensor, a: Tensor, b: Tensor, labels: tuple[Labels, ...]) -> bool:
+    every, sizes = sum(labels, ()), a.shape + b.shape + out.shape
+    is_paired = len(every) == len(sizes) and all(every.count(label) > 1 for label in every)
+    return is_paired and len(set(zip(every, sizes, strict=True))) == len(set(every))
+
+
+Primitive(
+    "dot",
+    Kind.DOT,
+    {"labels": tuple[Labels, ...]},  # Of the two operands' axes, and of the result's.
+    specialize=dot_kernel,
+    gradient=_dot_gradient,
+    flops=_dot_flops,
+    shapes_fit=_dot_fits,
     compiles=True,
 )
