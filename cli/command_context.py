@@ -11,44 +11,66 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tfl.cli.cluster.ranks import current_world
-from tfl.cli.model_settings import ModelSettings
-from tfl.cli.output.terminal import note
-from tfl.engine.program.world import ALONE, World
-from tfl.graphio.diagnostics import listed
+from tfl.cli.output.terminal import note, warn
+from tfl.devices.loading import Runtime
+from tfl.engine.model.model import Model, ModelFiles, ModelOptions
+from tfl.graphio.diagnostics import TflError, listed, warning
 
 if TYPE_CHECKING:
     from tfl.engine.graph.nodes import Graph
     from tfl.engine.runtime.execution.partition import Plan
     from tfl.engine.runtime.session import Session
-    from tfl.graphio.data.checkpoints import Checkpoint
+    from tfl.engine.training.job import Overrides
     from tfl.graphio.syntax.data_source import Source
 
 
 @dataclass
-class Shared(ModelSettings):
+class Shared:
     """The shared options' values. Those that a command lacks keep these defaults."""
 
     as_json: bool = False
+    replacements: dict[str, str] = field(default_factory=dict)
+    roots: Sequence[Path] = ()
+    restore: Path | None = None
+    restore_skip: Sequence[str] = ()
+    seed: int | None = None
+    device: str = "auto"
+    device_list: Sequence[str] = ()
+    no_optimize: bool = False
+    quantize: str | None = None
+    verbose: bool = False
     feeds: Sequence[str] = ()
     fetches: Sequence[str] = ()
     dims: dict[str, int] = field(default_factory=dict)
     training: bool = False
-    verbose: bool = False
     data: dict[str, str] = field(default_factory=dict)
     validation: dict[str, str] = field(default_factory=dict)
     data_dir: Path | None = None
 
     def __post_init__(self) -> None:
-        if self.restore_skip and self.restore is None:
-            raise click.UsageError("--restore-skip needs --restore")
         context = click.get_current_context(silent=True)
         sources = [context.get_parameter_source(name) for name in ("device", "devices")] if context else []
         if self.device_list and click.core.ParameterSource.COMMANDLINE in sources:
             raise click.UsageError("give --device or --devices, not both")
 
-    def fetched(self, graph: Graph) -> list[str]:
-        from tfl.graphio.diagnostics import TflError
+    def files(self, path: str) -> ModelFiles:
+        files = ModelFiles(
+            path, ModelOptions(self.replacements, self.roots, self.restore, self.restore_skip, self.seed)
+        )
+        if self.restore_skip and files.weights_path is None:
+            raise click.UsageError("--restore-skip needs --restore")
+        return files
 
+    def runtime(self, device: str | None = None) -> Runtime:
+        describe = _describe if self.verbose else lambda plan: None
+        return Runtime(
+            device or self.device, self.device_list, not self.no_optimize, self.quantize, current_world(), describe
+        )
+
+    def start(self, model: Model, device: str | None = None, **options: Any) -> Session:
+        return self.runtime(device).start(model, **options)
+
+    def fetched(self, graph: Graph) -> list[str]:
         if names := list(dict.fromkeys(self.fetches)) or graph.outputs:
             return names
         raise TflError(
@@ -57,20 +79,7 @@ class Shared(ModelSettings):
             code="format",
         )
 
-    def replicas(self, graph: Graph) -> World:
-        """The ranks that share each batch: all, unless a device's name has a worker, which splits the graph instead."""
-        names = {*self.device_list, *(node.device or "" for node in graph.nodes)}
-        return ALONE if any(name.lower().startswith("worker:") for name in names) else current_world()
-
-    def session(
-        self, graph: Graph, checkpoint: Checkpoint | None, device: str | None = None, replicas: World = ALONE
-    ) -> Session:
-        session = super().session(graph, checkpoint, device, replicas)
-        if self.verbose:
-            session.on_compile = _describe
-        return session
-
-    def feed_values(self, graph: Graph, checkpoint: Checkpoint | None, in_batches: bool = False) -> dict[str, Any]:
+    def feed_values(self, model: Model, in_batches: bool = False) -> dict[str, Any]:
         """The files come first, so that NAME=VALUE can replace one of their entries.
 
         With `in_batches`, pictures and texts are left to be read a batch at a time.
@@ -87,12 +96,17 @@ class Shared(ModelSettings):
         values: dict[str, Any] = {name: a.get(name) for a in map(read_archive, files) for name in a.entries}
         for name, text in (text.split("=", 1) for text in self.feeds if text not in files):
             if text.startswith("@"):
-                values |= _read_feed(graph, name.strip(), text[1:], in_batches)
+                values |= _read_feed(model, name.strip(), text[1:], in_batches)
             else:
-                values[name.strip()] = parse_feed(graph, name.strip(), text)
+                values[name.strip()] = parse_feed(model.graph, name.strip(), text)
         return values
 
-    def sources(self, key: str) -> dict[str, Source]:
+    def overrides(self, **given: int | None) -> Overrides:
+        from tfl.engine.training.job import Overrides
+
+        return Overrides(self._sources("data"), self._sources("validation"), self.data_dir, **given)
+
+    def _sources(self, key: str) -> dict[str, Source]:
         return {name: self.source(text, f"--{key} {name}") for name, text in getattr(self, key).items()}
 
     def source(self, text: str, origin: str = "SOURCE") -> Source:
@@ -101,12 +115,17 @@ class Shared(ModelSettings):
         return parse_source(text.removeprefix("@"), origin)
 
 
-def _read_feed(graph: Graph, name: str, text: str, in_batches: bool) -> dict[str, Any]:
-    from tfl.engine.model.inputs import ModelInputs
+def warn_of_random_weights(model: Model, fetches: Sequence[str], flag: str = "--restore") -> None:
+    if names := model.random_weights(model.graph.require(name, "--fetch") for name in fetches):
+        message = f"the variables have their initial values, and those of {listed(names, most=3)} are random"
+        warn(warning(message, help=f"for trained ones, name a training folder, or pass {flag} PATH", code="untrained"))
+
+
+def _read_feed(model: Model, name: str, text: str, in_batches: bool) -> dict[str, Any]:
     from tfl.graphio.data.examples import in_memory
     from tfl.graphio.data.sources import parse_source
 
-    found = ModelInputs(graph).read(name, parse_source(text, f"--feed {name}"))
+    found = model.recipe.read(name, parse_source(text, f"--feed {name}"))
     return {name: values if in_batches else in_memory(values) for name, values in found.items()}
 
 

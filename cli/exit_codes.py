@@ -6,6 +6,8 @@ import signal
 import sys
 from typing import NamedTuple
 
+from tfl.graphio.signals import ending_signals
+
 FAILED, CHECK_FAILED, BROKEN_PIPE = 1, 3, 141
 _interruption = 128 + signal.SIGINT
 _RETRY_SECONDS = 0.01  # Long enough for a destructor to end.
@@ -26,7 +28,7 @@ def interrupted() -> Ending:
 
 
 def exit_on_signals() -> None:
-    """SIGTERM and SIGINT raise an exception. Python drops one that meets a destructor, so the signal is sent again."""
+    """They raise an exception. Python drops one that meets a destructor, so the signal is sent again."""
 
     def terminate(number: int, frame: object) -> None:
         global _interruption
@@ -39,7 +41,9 @@ def exit_on_signals() -> None:
         else:
             sys.__unraisablehook__(dropped)
 
-    signal.signal(signal.SIGTERM, terminate)
+    for number in ending_signals():
+        if number != signal.SIGINT:
+            signal.signal(number, terminate)
     sys.unraisablehook = on_dropped
 
 

@@ -7,7 +7,7 @@ import importlib
 import io
 import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -56,9 +56,10 @@ class _LazyGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> object:
         from tfl.cli.output.terminal import showing_notices
+        from tfl.graphio.input_watch import watching_inputs
 
         try:
-            with showing_notices():
+            with showing_notices(), watching_inputs():
                 return super().invoke(ctx)
         except BrokenPipeError:  # click would turn it into the exit code 1.
             _drop_output()
@@ -141,13 +142,35 @@ def invoke(arguments: list[str]) -> int:
     return code
 
 
+class _Messages(io.FileIO):
+    """Standard error. A terminal that has hung up must not keep a job from saving its work."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data) or 0
+        except OSError:
+            return len(data)
+
+
+def _open_standard_streams() -> None:
+    """A daemon may start a job with some of them closed, and a file that got such a number would be printed into."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            setattr(sys, name, open(number, "w" if number else "r", closefd=False))  # noqa: SIM115
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if os.name == "posix":
+        sys.stderr = io.TextIOWrapper(
+            _Messages(2, "w", closefd=False), sys.stderr.encoding, "backslashreplace", write_through=True
+        )
+
+
 def main() -> NoReturn:
     # A graph is many small objects that all stay alive, so collecting often would only cost time.
     gc.set_threshold(200_000, 20, 50)
     configure_blas()
     exit_on_signals()
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    _open_standard_streams()
     code = invoke(sys.argv[1:])
     gc.freeze()  # Spares the interpreter's last collection.
     sys.exit(code)

@@ -154,7 +154,7 @@ def on_workers(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def check_graph_output(output: str | None, suffixes: Sequence[str] = (".yaml", ".json")) -> None:
-    from tfl.graphio.files import require_writable
+    from tfl.graphio.writer import require_writable
 
     if output not in (None, "-") and Path(output or "").suffix.lower() not in (*suffixes, ".yml"):
         raise click.BadParameter(f"it must end in {' or '.join(suffixes)}", param_hint="-o")

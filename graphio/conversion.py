@@ -6,9 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tfl.graphio.data.tensors.readers import read_archive
+from tfl.graphio.data.outputs.results import contents_of
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.formats import WEIGHTS
+from tfl.graphio.input_watch import is_input
 from tfl.graphio.syntax.data_source import split_key
 from tfl.graphio.syntax.document import FORMAT_VERSION, Document
 from tfl.graphio.syntax.printer import moved_path, plain_data, with_paths_moved
@@ -18,11 +19,15 @@ _READERS = ("load", "setting")
 _LOAD = re.compile(r"""\b(load|setting)\(\s*(?:file\s*=\s*)?(['"])(.*?)\2""")
 
 
-def tensor_file_beside(target: Path, mark: str, spared: Path | None = None) -> str:
-    """A name for a graph's tensors that is not that of someone's weights: a new one, or one that carries `mark`."""
-    for name in (f"{target.stem}.safetensors", f"{target.stem}.constants.safetensors"):
+def tensor_file_beside(target: Path, mark: str) -> str:
+    """A name for a graph's tensors that is not that of someone's weights: a new one, or one that `target` owns.
+
+    The file's metadata holds its owner's name under `mark`. Before release 0.3 it held 1.
+    """
+    for name in (f"{target.stem}.safetensors", f"{target.stem}.constants.safetensors", f"{target.name}.safetensors"):
         path = target.with_name(name)
-        if not path.exists() or (mark in read_archive(path).metadata and not (spared and path.samefile(spared))):
+        owner = old[1].get(mark) if (old := contents_of(path)) else None
+        if not path.exists() or (not is_input(path) and (owner == target.name or (owner == "1" and target.exists()))):
             return name
     raise TflError(f"{path} exists, and this command did not write it", help="choose another name for -o", code="file")
 

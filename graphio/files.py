@@ -1,4 +1,4 @@
-"""Reading files, writing them whole, and keeping graphs inside their folders."""
+"""Reading files, and keeping graphs inside their folders."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from tfl.graphio.diagnostics import TflError, did_you_mean
-
-PARTIAL_SUFFIX = ".partial"
+from tfl.graphio.input_watch import note_input
 
 
 def _check_file_name(name: str) -> None:
@@ -29,6 +28,7 @@ def _check_file_name(name: str) -> None:
 def reading(path: str | Path) -> Iterator[None]:
     """Turns the system's refusal to read `path` into an error for users."""
     _check_file_name(str(path))
+    note_input(path)
     try:
         yield
     except FileNotFoundError:
@@ -43,75 +43,11 @@ def reading(path: str | Path) -> Iterator[None]:
 def read_bytes(path: str | Path, most: int = -1) -> bytes:
     """The first `most` bytes of a file, or of standard input for `-`."""
     if str(path) == "-":
+        note_input(path)
         return sys.stdin.buffer.read(most)
     with reading(path), open(path, "rb") as file:
         fits = os.path.isfile(path) and 0 < os.path.getsize(path) <= most
         return file.read(-1 if fits else most)  # Python sets aside all that it is asked for.
-
-
-@contextlib.contextmanager
-def writing(path: str | Path) -> Iterator[None]:
-    """Turns the system's refusal to write `path` into an error for users."""
-    try:
-        yield
-    except BrokenPipeError:  # The reader has had enough, which is no fault.
-        raise
-    except OSError as error:
-        help = "check that its folder exists, can be written to and has free space"
-        raise TflError(f"cannot write {path}: {error.strerror or error}", help=help, code="file") from None
-
-
-@contextlib.contextmanager
-def atomic_file(path: str | Path) -> Iterator[BinaryIO]:
-    """A file that appears under `path` only once it is whole and on disk. `-` is standard output."""
-    if str(path) == "-":
-        sys.stdout.flush()
-        yield sys.stdout.buffer
-        sys.stdout.buffer.flush()
-        return
-    with writing(path):
-        if os.path.exists(path) and not os.path.isfile(path):
-            with open(path, "wb") as stream:  # A pipe or device is written to, not replaced.
-                yield stream
-            return
-        target = Path(os.path.realpath(path))
-        partial = target.with_name(f".{target.name[:50]}.{os.getpid()}{PARTIAL_SUFFIX}")
-        try:
-            with open(partial, "wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, target)
-        finally:
-            with contextlib.suppress(OSError):
-                partial.unlink()
-        _sync_folder(target.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows and some network file systems cannot.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def require_writable(path: str | Path | None) -> None:
-    """Finds out before the work, and not after it, that its result has nowhere to go."""
-    if path is None or str(path) == "-":
-        return
-    with writing(path):
-        if os.path.isdir(path):
-            raise IsADirectoryError("it is a folder")
-        is_replaced = os.path.isfile(path) or not os.path.exists(path)
-        if is_replaced and not os.access(Path(os.path.realpath(path)).parent, os.W_OK):
-            raise PermissionError("its folder is missing or read-only")
-
-
-def write_text(path: str | Path, text: str) -> None:
-    with atomic_file(path) as file:
-        file.write(text.encode(errors="backslashreplace"))  # A file's name in it need not be Unicode.
 
 
 def _find_file(name: str, folder: Path) -> Path:

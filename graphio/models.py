@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from tfl.graphio.diagnostics import SourceFile, TflError
+from tfl.graphio.diagnostics import SourceFile
 from tfl.graphio.importers.formats import WEIGHTS, Imported, import_model, is_model_file
 from tfl.graphio.importers.other_formats import refuse_other_formats
 from tfl.graphio.syntax.document import Document, parse_document, read_graph_file
@@ -14,9 +14,6 @@ from tfl.graphio.syntax.printer import json_text
 
 def read_document(path: str | Path, roots: Sequence[Path] = (), trainable: bool = False) -> Document:
     refuse_other_formats(Path(path))
-    if Path(path, "metrics.jsonl").is_file() and not is_model_file(path):
-        help = f"name the graph that was trained, and add --restore {path}"
-        raise TflError(f"{path} is a training folder, which holds weights and no graph", help=help, code="file")
     if not is_model_file(path):
         return read_graph_file(path, roots)
     return imported_document(import_model(Path(path), tuple(roots), trainable), path)

@@ -1,4 +1,4 @@
-# hf download HuggingFaceTB/SmolLM2-135M-Instruct config.json model.safetensors tokenizer.json --local-dir .
+# hf download HuggingFaceTB/SmolLM2-135M-Instruct config.json generation_config.json model.safetensors tokenizer.json --local-dir .
 # tfl run llama.yaml --restore model.safetensors --text 'tokens=Gravity is' --decode next --carry tokens=next --until finished
 # The sizes come from config.json. The one that comes with this sample is of a tiny model, to try with random weights.
 description: A Llama language model, such as the published SmolLM2, which streams text from a prompt
@@ -85,6 +85,7 @@ nodes:
     (setting('config.json', 'model_type') == constant('llama'))
     & (setting('config.json', 'hidden_act', constant('silu')) == constant('silu'))
     & ~setting('config.json', 'attention_bias', false) & ~setting('config.json', 'mlp_bias', false)
+    & (setting('config.json', ['quantization_config', 'quant_method'], constant('')) == constant(''))
     & ((rope_type == constant('default')) | (rope_type == constant('llama3')))
   supported: assert_that(is_llama, 'config.json describes a model that this graph does not compute')
 
@@ -104,5 +105,6 @@ nodes:
   lm_head: model[1] if setting('config.json', 'tie_word_embeddings', false) else matrix(vocabulary, width)
   logits: scored(model[0], lm_head)  # Of what follows the last token. `logits.all` has those after each token.
   next: argmax(logits) if temperature == 0 else categorical(logits / temperature if top_p == 1 else nucleus(logits / temperature))
-  finished: reduce_any(next[0] == setting('config.json', 'eos_token_id')) | (count == window)
+  ends: setting('generation_config.json', 'eos_token_id', setting('config.json', 'eos_token_id'), optional=true)
+  finished: reduce_any(next[0] == ends) | (count == window)
 outputs: [next, finished]

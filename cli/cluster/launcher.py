@@ -20,6 +20,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.signals import handling_endings
 
 _ADDRESS = "TFL_LAUNCHER"
 MPI_HELP = 'install the extra, in the folder of tfl\'s source: pip install ".[mpi]"'
@@ -113,19 +114,13 @@ class _Watch:
         self.signal = 0
 
     def until_ended(self, process: subprocess.Popen[bytes]) -> None:
-        previous = {number: signal.signal(number, self._pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
-        selector = selectors.DefaultSelector()
-        selector.register(self.listener, selectors.EVENT_READ)
-        try:
+        with handling_endings(self._pass_on), selectors.DefaultSelector() as selector:
+            selector.register(self.listener, selectors.EVENT_READ)
             while (events := selector.select(0.05)) or process.poll() is None:
                 for key, _ in events:
                     self._serve(key.fileobj, selector)  # type: ignore[arg-type]
                 if self.code is None and self.lost:
                     break
-        finally:
-            selector.close()
-            for number, handler in previous.items():
-                signal.signal(number, handler)
         self.code = 128 + self.signal if self.code is None and self.signal else self.code
 
     def _serve(self, ready: socket.socket, selector: selectors.BaseSelector) -> None:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 
 from tfl.cli.cluster.ranks import current_world
 from tfl.cli.command_context import Shared
@@ -17,13 +14,10 @@ from tfl.cli.exit_codes import CHECK_FAILED
 from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, on_workers, shared_options
 from tfl.cli.output.terminal import fitted, note, print_json, print_table, terminal_width
 from tfl.devices.discovery import compiling_devices
-from tfl.engine.graph.objective import build_objective
-from tfl.engine.program.world import ALONE, World
-from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
 from tfl.engine.tools.benchmark import Benchmark
 from tfl.engine.tools.peaks import measure_peaks
-from tfl.engine.tools.synthetic_inputs import dimension_sizes, generate_inputs
+from tfl.engine.training.generated_steps import generated_step
 from tfl.graphio.diagnostics import TflError, byte_size, counted, listed
 from tfl.graphio.files import read_bytes
 from tfl.graphio.text import decode_text
@@ -35,7 +29,7 @@ _LEAST_SECONDS_FOR_PEAKS = 1  # Whoever asks for less wants a quick answer, and 
 
 
 @click.command("bench")
-@click.argument("file")
+@click.argument("file", metavar="MODEL")
 @click.option(
     "--device", "devices", metavar="D", multiple=True, envvar="TFL_DEVICE", help="Repeatable. Default: every device."
 )
@@ -81,16 +75,15 @@ def bench_command(
       tfl bench model.yaml --train --device cpu --profile
     """
     shared = Shared(**options)
-    graph, checkpoint, before = shared.graph(file), shared.checkpoint(), _read_baseline(baseline) if baseline else {}
-    feeds = shared.feed_values(graph, checkpoint)
+    model, before = shared.files(file).open(), _read_baseline(baseline) if baseline else {}
+    feeds, fetches = shared.feed_values(model), None if train else shared.fetched(model.graph)
     results: list[dict[str, Any]] = []
-    world, replicas = current_world(), shared.replicas(graph) if train else ALONE
+    world = current_world()
     if tune and (world.size > 1 or shared.device_list):
         raise click.UsageError("--tune works on one device at a time, so it cannot have --devices or several workers")
     for device in ["numpy"] if shared.device_list else devices or world.broadcast(("numpy", *compiling_devices())):
-        session = shared.session(graph, checkpoint, device, replicas)
-        session.expected_steps = _EXPECTED_STEPS
-        benchmark = Benchmark(session, generated_step(session, shared, feeds, train, replicas), world)
+        session = shared.start(model, device, shares_batches=train, expected_steps=_EXPECTED_STEPS)
+        benchmark = Benchmark(session, generated_step(session, fetches, feeds, shared.dims, shared.training), world)
         if tune:
             note(f"{device}: tuning found faster schedules for {counted(benchmark.tune(seconds), 'kernel')}")
         result = benchmark.measure(seconds)
@@ -112,33 +105,6 @@ def bench_command(
             f"than its baseline of {result['baseline_ms']:.3f} ms"
         )
     return CHECK_FAILED if slower else 0
-
-
-def generated_step(
-    session: Session, shared: Shared, feeds: dict[str, Any], train: bool, replicas: World = ALONE
-) -> Callable[[], object]:
-    """A step on the feeds, with made-up values for the other placeholders."""
-    graph = session.graph
-    if train:
-        from tfl.engine.training.data import share_of
-        from tfl.engine.training.job import training_mode
-        from tfl.engine.training.steps import TrainingStep, shared_out
-
-        mode = training_mode(objective := build_objective(graph, check_loss=False))
-        batch = generate_inputs(graph, objective.all_fetches, session.conformed(feeds), shared.dims, mode, session.seed)
-        step = TrainingStep(session, objective, shared_out(mode, batch, replicas))
-        if replicas.size == 1:
-            return functools.partial(step, batch)
-        rows, share = share_of(np.arange(next((len(x) for x in batch.values() if x.ndim), 1)), replicas)
-        return functools.partial(step, {ref: x[rows] if x.ndim else x for ref, x in batch.items()}, share)
-    fetches = [graph.require(name, "--fetch") for name in shared.fetched(graph)]
-    mode = Mode(shared.training, sizes=tuple(dimension_sizes(graph, shared.dims).items()))
-    return functools.partial(
-        session.evaluate,
-        fetches,
-        generate_inputs(graph, fetches, session.conformed(feeds), shared.dims, mode, session.seed),
-        mode,
-    )
 
 
 def _shares_of_peaks(result: dict[str, Any], session: Session, seconds: float) -> dict[str, float]:

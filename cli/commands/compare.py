@@ -13,6 +13,7 @@ from tfl.cli.options import GRAPH, RESTORING, SESSION, shared_options
 from tfl.cli.output.terminal import print_diagnostics, print_json, printable
 from tfl.devices.discovery import usable_cpu, usable_opencl
 from tfl.engine.graph.nodes import error_at
+from tfl.engine.model.model import Model
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session, on_this_worker
 from tfl.engine.tools.comparison import Difference, Tolerance, first_difference, output_difference
@@ -20,10 +21,10 @@ from tfl.engine.tools.synthetic_inputs import dimension_sizes, generate_inputs
 from tfl.graphio.diagnostics import Diagnostic
 
 
-def in_one_process(session: Session) -> Session:
-    session.device_of = on_this_worker
-    session.graph.makes_up_classes = True
-    return session
+def in_one_process(shared: Shared, model: Model, device: str | None = None) -> Session:
+    """For a step on made-up inputs."""
+    model.graph.makes_up_classes = True
+    return shared.start(model, device, device_of=on_this_worker)
 
 
 def explained(difference: Difference, between: str) -> Diagnostic:
@@ -72,18 +73,16 @@ def compare_command(
         pair = list((devices or (os.environ.get("TFL_DEVICE", "auto"),)) * 2)[:2]
     else:
         pair = ["numpy", "cpu" if not usable_opencl() and usable_cpu() else "opencl"]
-    graph, checkpoint = shared.graph(first), shared.checkpoint()
-    sessions = [
-        in_one_process(shared.session(one, checkpoint, device))
-        for one, device in zip((graph, shared.graph(second) if second else graph), pair, strict=True)
-    ]
+    model = shared.files(first).open()
+    graph, other = model.graph, shared.files(second).open(may_ignore=True) if second else model  # B may be frozen.
+    sessions = [in_one_process(shared, one, device) for one, device in zip((model, other), pair, strict=True)]
     outputs, mode = (
         shared.fetched(graph),
         Mode(shared.training, sizes=tuple(dimension_sizes(graph, shared.dims).items())),
     )
     fetches, given = (
         [graph.require(name, "--fetch") for name in outputs],
-        sessions[0].conformed(shared.feed_values(graph, checkpoint)),
+        sessions[0].conformed(shared.feed_values(model)),
     )
     feeds = {
         ref.name: value

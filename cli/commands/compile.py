@@ -7,19 +7,18 @@ from typing import Any
 
 import click
 
-from tfl.cli.command_context import Shared
+from tfl.cli.command_context import Shared, warn_of_random_weights
 from tfl.cli.options import GRAPH, PATH, RESTORING, shared_options
-from tfl.cli.output.terminal import note, print_json, warn
+from tfl.cli.output.terminal import note, print_json
 from tfl.devices.cpu.vector_units import c_target, unit_named
 from tfl.devices.host.cores import thread_count
 from tfl.devices.standalone.model_source import CModel, c_model
-from tfl.engine.model.restoring import class_lists
 from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.program.open_sizes import is_open
 from tfl.engine.runtime.feeds import feed_target
 from tfl.engine.tools.lone_step import lone_step
-from tfl.graphio.diagnostics import listed, warning
-from tfl.graphio.files import atomic_file, require_writable, write_text
+from tfl.graphio.diagnostics import listed
+from tfl.graphio.writer import atomic_file, require_writable, together, write_text
 
 
 @click.command("compile")
@@ -39,24 +38,23 @@ def compile_command(
 
     \b
     Example:
-      tfl compile model.yaml --restore runs/model -o model.c --main
+      tfl compile runs/model -o model.c --main
     """
     shared = Shared(**options)
     if output.suffix != ".c":
         raise click.BadParameter("it must end in .c", param_hint="-o")
+    unit, source = unit_named(target), shared.files(file).open()
+    graph, session = source.graph, shared.start(source, "numpy")
+    fixed, fetches = session.conformed(shared.feed_values(source)), shared.fetched(graph)
     require_writable(output)
-    unit, graph, checkpoint = unit_named(target), shared.graph(file), shared.checkpoint()
-    session = shared.session(graph, checkpoint, "numpy")
-    session.step = checkpoint.state.get("step", 0) if checkpoint else 0
-    fixed = session.conformed(shared.feed_values(graph, checkpoint))
     inputs = [feed_target(graph, name, "--input") for name in further]
-    step = lone_step(session, shared.fetched(graph), fixed, inputs, shared.dims, shared.training)
-    model = c_model(step, output.stem, c_target(unit, thread_count()), class_lists(graph, checkpoint), with_main)
-    if graph.document.train and shared.restore is None:
-        warn(warning("the variables have their initial values", help="compile trained ones with --restore PATH"))
+    step = lone_step(session, fetches, fixed, inputs, shared.dims, shared.training)
+    model = c_model(step, output.stem, c_target(unit, thread_count()), source.recipe.classes, with_main)
+    warn_of_random_weights(source, fetches)
     _report(model, _write(model, output), unit, shared.as_json)
 
 
+@together()
 def _write(model: CModel, output: Path) -> dict[str, str]:
     files = {"source": output, "header": output.with_suffix(".h")}
     if model.weights.need_a_file:

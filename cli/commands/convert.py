@@ -9,20 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tfl.cli.command_context import Shared
+from tfl.cli.command_context import Shared, warn_of_random_weights
 from tfl.cli.options import GRAPH, RESTORING, check_graph_output, shared_options
-from tfl.cli.output.terminal import note, print_json, warn
+from tfl.cli.output.terminal import note, print_json
 from tfl.engine.graph.build import build_graph
 from tfl.engine.graph.unsupported_nodes import require_supported
 from tfl.engine.graph.warnings import roots
+from tfl.engine.model.model import ModelFiles
 from tfl.graphio.conversion import document_data, tensor_file_beside
 from tfl.graphio.data.outputs.results import write_safetensors
-from tfl.graphio.diagnostics import warning
-from tfl.graphio.files import write_text
 from tfl.graphio.importers.formats import WEIGHTS, import_with_extra, is_model_file
-from tfl.graphio.models import read_document
 from tfl.graphio.syntax.document import Document
 from tfl.graphio.syntax.printer import graph_text
+from tfl.graphio.writer import together, write_text
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -46,20 +45,24 @@ def convert_command(file: str, output: str, trainable: bool, **options: Any) -> 
     \b
     Example:
       tfl convert model.onnx -o model.yaml --trainable
-      tfl convert model.yaml -o model.onnx --restore runs/model
+      tfl convert runs/model -o model.onnx
     """
     shared = Shared(**options)
     check_graph_output(output, (".yaml", ".json", ".onnx"))
+    files = shared.files(file)
     if output.lower().endswith(".onnx"):
         if trainable:
             raise click.UsageError("--trainable needs OUT to be a .yaml or .json file")
-        _report(shared, output, _export(shared, file, Path(output)))
+        _report(shared, output, _export(shared, files, Path(output)))
+        return
+    if files.folder:
+        _freeze(shared, files, output)
         return
     if shared.fetches or shared.replacements or shared.dims or shared.restore:
         raise click.UsageError("--fetch, --set, --dim and --restore need OUT to be a .onnx file")
     if trainable and not is_model_file(file):
         raise click.UsageError("--trainable needs a .onnx, .pb or .pbtxt file, or a SavedModel")
-    graph = build_graph(document := read_document(file, shared.roots, trainable))
+    graph = build_graph(document := files.as_written(trainable))
     require_supported(graph, roots(graph))
     if output == "-":
         if document.unsaved.get(WEIGHTS):
@@ -76,38 +79,53 @@ def _report(shared: Shared, output: str, weights: Path | None) -> None:
         note(f"wrote {output}" + (f" and {weights}" if weights else ""))
 
 
-def _export(shared: Shared, file: str, target: Path) -> Path | None:
+def _freeze(shared: Shared, files: ModelFiles, output: str) -> None:
+    """A training folder's graph alone would have lost its weights."""
+    from tfl.cli.output.graph_file import GraphOutput
+    from tfl.devices.discovery import Machine
+    from tfl.engine.optimizer.passes import Setting, optimize
+    from tfl.engine.runtime.session import HostOnly
+
+    model = files.open(files.graph(shared.fetches))
+    model.graph.document.seed = model.seed
+    frozen = optimize(model.graph, [], Setting(HostOnly(Machine("numpy").host), {}), dict(model.weights))
+    if (written := GraphOutput(frozen, output)).is_file:
+        _report(shared, output, written.write())
+    else:
+        sys.stdout.write(written.text)
+
+
+def _export(shared: Shared, files: ModelFiles, target: Path) -> Path | None:
     """Gives the file of weights, if they need one."""
     exporter = import_with_extra("tfl.engine.export.exporter", "onnx", f"writing {target}")
-    weights: Path | None = exporter.write_model(exported(shared, file, shared.dims, "--restore"), target)
+    weights: Path | None = exporter.write_model(exported(shared, files, shared.dims, "--restore"), target)
     return weights
 
 
-def exported(shared: Shared, file: str, fixed: Mapping[str, int], restoring_flag: str) -> ModelProto:
+def exported(shared: Shared, files: ModelFiles, fixed: Mapping[str, int], restoring_flag: str) -> ModelProto:
     from tfl.engine.export.exporter import export_model
-    from tfl.engine.model.restoring import class_lists
     from tfl.engine.tools.synthetic_inputs import check_dimensions
     from tfl.graphio.importers.onnx.protos import read_model
 
-    graph = shared.graph(file)
-    graph.document.classes = class_lists(graph, shared.checkpoint())
+    source, file = files.open(), files.given_path
+    graph = source.graph
     check_dimensions(graph, shared.dims)
     require_supported(graph, [graph.require(name, "--fetch") for name in shared.fetched(graph)])
-    model = export_model(shared.session(graph, shared.checkpoint(), "numpy"), shared.fetched(graph), fixed)
-    if graph.document.train and shared.restore is None:
-        warn(warning("the variables have their initial values", help=f"export trained ones with {restoring_flag} PATH"))
+    model = export_model(shared.start(source, "numpy"), shared.fetched(graph), fixed)
+    warn_of_random_weights(source, shared.fetched(graph), restoring_flag)
     if Path(file).suffix.lower() == ".onnx":
         own = {entry.key for entry in model.metadata_props}
         model.metadata_props.extend(entry for entry in read_model(Path(file)).metadata_props if entry.key not in own)
     return model
 
 
+@together()
 def _write_graph(document: Document, target: Path) -> Path | None:
     """Gives the file of weights, if it wrote one."""
     tensors = document.unsaved.get(WEIGHTS)
     name = tensor_file_beside(target, _MARK) if tensors else WEIGHTS
     text = graph_text(document_data(document, target.parent, name), target.suffix.lower() == ".json")
     if tensors:
-        write_safetensors(target.with_name(name), tensors, {_MARK: "1"})
+        write_safetensors(target.with_name(name), tensors, {_MARK: target.name})
     write_text(target, text)
     return target.with_name(name) if tensors else None

@@ -42,7 +42,7 @@ def diff_command(first: str, second: str, style: str, check: bool, **options: An
       tfl diff old.onnx new.onnx --format markdown
     """
     shared = Shared(**options)
-    graphs = [shared.graph(file) for file in (first, second)]
+    graphs = [shared.files(file).graph() for file in (first, second)]
     for graph in graphs:
         warn_of_gaps(graph)
     changes, renamed = differences(*graphs)

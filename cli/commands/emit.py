@@ -13,24 +13,25 @@ from tfl.devices.cpu.vector_units import c_target, unit_named
 from tfl.devices.discovery import Machine
 from tfl.devices.host.cores import thread_count
 from tfl.engine.graph.objective import build_objective
+from tfl.engine.model.model import Model
 from tfl.engine.program.ir import Origin
 from tfl.engine.program.printer import program_text
 from tfl.engine.runtime.lowering.step_program import Mode, lower
 from tfl.engine.runtime.simplified_step import simplified
 from tfl.engine.tools.synthetic_inputs import blank_inputs, dimension_sizes
-from tfl.engine.training.job import training_mode
+from tfl.engine.training.steps import training_mode
 from tfl.graphio.diagnostics import TflError
 
 
 def stage_text(shared: Shared, file: str, stage: str, train: bool, unit: str) -> str:
-    graph = shared.graph(file)
+    model = Model(graph := shared.files(file).graph())
     if train:
         objective = build_objective(graph, check_loss=False)
         fetches, mode = objective.all_fetches, training_mode(objective)
     else:
         fetches = [graph.require(name, "--fetch") for name in shared.fetched(graph)]
         mode = Mode(sizes=tuple(dimension_sizes(graph, shared.dims).items()))
-    feeds = shared.session(graph, None, "numpy").conformed(shared.feed_values(graph, None))
+    feeds = shared.start(model, "numpy").conformed(shared.feed_values(model))
     feeds |= blank_inputs(graph, fetches, feeds, shared.dims)
     step = simplified(*lower(graph, fetches, feeds, mode), optimize=True)
     for name, tensor in zip(step.signature.input_names, step.program.inputs, strict=True):

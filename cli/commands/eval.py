@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
 from typing import Any
 
 import click
 
+from tfl.cli.cluster.ranks import current_world
 from tfl.cli.command_context import Shared
-from tfl.cli.commands.train import overrides_of
 from tfl.cli.options import DATA, GRAPH, POSITIVE, RESTORING, SESSION, on_workers, shared_options
-from tfl.cli.output.terminal import format_measures, print_json, print_table, printable, warn
+from tfl.cli.output.terminal import format_measures, print_json, print_table, printable
 from tfl.engine.graph.nodes import Graph, needed_by
 from tfl.engine.graph.objective import require_train_section
-from tfl.engine.model.run_record import compare_training, record_of
+from tfl.engine.inference.evaluation import measures
 from tfl.engine.program.dtypes import Array
-from tfl.engine.runtime.lowering.step_program import Mode
-from tfl.engine.training.job import batch_size_for, check_data, evaluation_data, measures
-from tfl.engine.training.steps import evaluate, shared_out
+from tfl.engine.training.held_out import evaluate_model
 from tfl.graphio.diagnostics import TflError, counted
-from tfl.graphio.files import require_writable, write_text
 from tfl.graphio.reports.confusion import draw_confusion
+from tfl.graphio.writer import require_writable, write_text
 
 _MOST_CLASSES_PRINTED = 40  # More would fit no terminal.
 
 
 @click.command("eval")
-@click.argument("file")
+@click.argument("file", metavar="MODEL")
 @click.argument("source", required=False)
 @click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
 @click.option("-o", "--output", metavar="FILE", help="Draw the confusion matrix among the metrics as .svg.")
@@ -38,25 +35,18 @@ def eval_command(file: str, source: str | None, batch_size: int | None, output: 
 
     \b
     Example:
-      tfl eval model.yaml test.csv --restore runs/model
+      tfl eval runs/model test.csv
     """
     shared = Shared(**options)
-    if shared.restore is None:
-        raise click.UsageError("eval needs --restore PATH, the trained model to evaluate")
+    if (files := shared.files(file)).weights_path is None:
+        raise click.UsageError("eval needs a training folder, or --restore PATH, the trained model to evaluate")
     if output and Path(output).suffix.lower() != ".svg":
         raise click.BadParameter("it must end in .svg", param_hint="-o")
+    model = files.open()
+    graph, section, session = model.graph, require_train_section(model.graph), shared.start(model, shares_batches=True)
     require_writable(output)
-    graph, checkpoint = shared.graph(file), shared.checkpoint()
-    section, replicas, mode = require_train_section(graph), shared.replicas(graph), Mode(shared.training)
-    session = shared.session(graph, checkpoint, replicas=replicas)
-    data = evaluation_data(graph, overrides_of(shared), shared.source(source) if source else None)
-    if section.held_out_share and not (source or shared.data or shared.validation):
-        compare_training(record_of(checkpoint), {"data": data.fingerprints()})  # Other examples would be held out.
-    batch_size = batch_size_for(graph, data, batch_size, warn)
-    check_data(graph, data, list(measures(graph).values()), batch_size, mode)
-    session.step = checkpoint.state.get("step", 0) if checkpoint else 0
-    session.expected_steps = math.ceil(len(data) / batch_size)
-    examples, figures, tables = evaluate(session, data, batch_size, shared_out(mode, data.columns, replicas))
+    overrides, whole = shared.overrides(batch_size=batch_size), shared.source(source) if source else None
+    examples, figures, tables = evaluate_model(model, session, overrides, whole, shared.training)
     matrices = {
         name: (counts, _class_names(graph, name, len(counts)))
         for name, counts in tables.items()
@@ -71,7 +61,7 @@ def eval_command(file: str, source: str | None, batch_size: int | None, output: 
     if output and not matrices:
         help = "add a node confusion_matrix(label, probabilities), and list it under metrics"
         raise TflError("-o draws a confusion matrix, and the metrics hold none", section.location, help, "output")
-    if output and not replicas.rank:
+    if output and not current_world().rank:
         write_text(output, draw_confusion({name: (m.tolist(), names) for name, (m, names) in matrices.items()}))
 
 

@@ -10,8 +10,8 @@ import click
 from tfl.cli.options import PATH, shared_options
 from tfl.cli.output.terminal import print_json, print_table
 from tfl.graphio.diagnostics import TflError, suggest
-from tfl.graphio.files import atomic_file, writing
 from tfl.graphio.models import read_document
+from tfl.graphio.writer import atomic_file, together, writing
 from tfl.samples import sample_files, sample_graphs
 
 
@@ -41,11 +41,12 @@ def new_command(name: str | None, folder: Path | None, as_json: bool) -> None:
     for copy in copies:
         if copy.exists():
             raise TflError(f"{copy} already exists", help=f"name another folder: tfl new {name} FOLDER", code="file")
-    for copy, content in copies.items():
-        with writing(copy.parent):
-            copy.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(copy) as file:
-            file.write(content)
+    with together():
+        for copy, content in copies.items():
+            with writing(copy.parent):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_file(copy) as file:
+                file.write(content)
     graph = folder / graphs[name].name
     if as_json:
         print_json({"graph": str(graph), "files": [str(copy) for copy in copies]})

@@ -21,7 +21,7 @@ from tfl.devices.discovery import Machine
 from tfl.engine.graph.build import build_graph
 from tfl.engine.graph.unsupported_nodes import require_supported
 from tfl.engine.graph.warnings import roots
-from tfl.engine.model.restoring import class_lists, restored_variables
+from tfl.engine.model.model import ModelFiles
 from tfl.engine.optimizer.narrow_weights import quantize
 from tfl.engine.optimizer.passes import PASSES, Setting, optimize
 from tfl.engine.runtime.session import HostOnly
@@ -30,6 +30,7 @@ from tfl.engine.tools.node_costs import totals
 from tfl.engine.tools.synthetic_inputs import dimension_sizes
 from tfl.graphio.diagnostics import Diagnostic, suggest, warning
 from tfl.graphio.importers.formats import import_with_extra
+from tfl.graphio.writer import require_writable
 
 
 def _chosen_passes(text: str | None, fast_math: bool) -> list[str]:
@@ -45,7 +46,7 @@ def _chosen_passes(text: str | None, fast_math: bool) -> list[str]:
 
 
 @click.command("optimize")
-@click.argument("file")
+@click.argument("file", metavar="MODEL")
 @click.option(
     "-o",
     "--output",
@@ -59,7 +60,7 @@ def _chosen_passes(text: str | None, fast_math: bool) -> list[str]:
 @click.option("--fast-math", is_flag=True, help="Allow rewrites that can change NaN, infinity or more than rounding.")
 @click.option("--verify", "verifies", is_flag=True, help="Run both graphs, and exit 3 if they differ.")
 @click.option("--check", is_flag=True, help="Write nothing, and exit 3 if a node that the file names would go.")
-@shared_options("fetch", "feed", *GRAPH, "dim", "device", "seed", "quantize")
+@shared_options("fetch", "feed", *GRAPH, "dim", "restore-skip", "device", "seed", "quantize")
 def optimize_command(
     file: str,
     output: str | None,
@@ -78,14 +79,14 @@ def optimize_command(
       tfl optimize model.onnx -o small.onnx --verify
     """
     format = options.pop("quantize")  # The sessions that verify must not apply it again.
-    shared, chosen = Shared(**options), _chosen_passes(passes, fast_math)
+    shared, chosen = Shared(**options, restore=freeze), _chosen_passes(passes, fast_math)
     check_graph_output(output, (".yaml", ".json", ".onnx"))
-    shared.restore = freeze  # So that the run's --set values and seed apply.
+    files = shared.files(file)
     if output and output.lower().endswith(".onnx") and not check:
         module = import_with_extra("tfl.cli.commands.optimize_onnx", "onnx", f"writing {output}")
-        outcome: Outcome = module.optimize_to_onnx(shared, file, Path(output), chosen, format, verifies)
+        outcome: Outcome = module.optimize_to_onnx(shared, files, Path(output), chosen, format, verifies)
     else:
-        outcome = _optimize_to_graph(shared, file, output, chosen, format, verifies, check)
+        outcome = _optimize_to_graph(shared, files, output, chosen, format, verifies, check)
     if format and not outcome.changes.get("quantize"):
         help = "it takes large float32 constants of products and tables; --freeze makes constants of variables"
         warn(warning("--quantize found no weight to store in fewer bits", help=help))
@@ -101,22 +102,22 @@ def optimize_command(
 
 def _optimize_to_graph(
     shared: Shared,
-    file: str,
+    files: ModelFiles,
     output: str | None,
     passes: Sequence[str],
     format: str | None,
     verifies: bool,
     check: bool,
 ) -> Outcome:
-    document, checkpoint, freeze = untied(shared.document(file), True), shared.checkpoint(), shared.restore
+    document, freeze = untied(files.document(), True), files.weights_path
     document.keep_only(shared.fetches)
     graph = build_graph(document)
     require_supported(graph, roots(graph))
-    original = build_graph(copy.copy(document)) if verifies or format else graph
-    frozen = restored_variables(graph, checkpoint, freeze) if checkpoint and freeze else None
-    document.classes = class_lists(graph, checkpoint)
-    if freeze and shared.seed is not None:
-        document.seed = shared.seed
+    require_writable(None if check else output)
+    original = files.open(build_graph(copy.copy(document)) if verifies or format else graph)
+    frozen = dict(original.weights) if freeze else None
+    if freeze:
+        document.seed = original.seed
     before = totals(graph, shared.dims)
     setting = Setting(HostOnly(Machine("numpy").host), dimension_sizes(graph, shared.dims))
     optimized = optimize(graph, passes, setting, frozen)
@@ -124,13 +125,13 @@ def _optimize_to_graph(
     for name, at in optimized.removed.items() if check else ():
         outcome.findings.append(Diagnostic(f"{name} would be removed or merged", at, code="removable", node=name))
 
-    written = GraphOutput(optimized, output, freeze)
+    written = GraphOutput(optimized, output)
     result = build_graph(written.document())  # Reading it back checks it, and counts it as the next reader will.
-    outcome.findings += checked(shared, original, result, frozen or {}, frozen is not None) if verifies else []
+    outcome.findings += checked(shared, original, result, frozen is not None) if verifies else []
     if format:
         outcome.changes["quantize"] = quantize(optimized, format, shared.dims)
-        result = build_graph((written := GraphOutput(optimized, output, freeze)).document())
-        outcome.errors = output_errors(shared, original, result, frozen or {})
+        result = build_graph((written := GraphOutput(optimized, output)).document())
+        outcome.errors = output_errors(shared, original, result)
     outcome.after = totals(result, {name: size for name, size in shared.dims.items() if name in result.dimensions})
     if not check and not outcome.findings:
         if written.is_file:

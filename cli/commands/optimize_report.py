@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfl.cli.command_context import Shared
 from tfl.cli.commands.compare import explained, in_one_process
 from tfl.cli.output.terminal import print_table, printable
 from tfl.engine.graph.nodes import Graph
+from tfl.engine.model.model import Model
 from tfl.engine.optimizer.passes import PASSES
 from tfl.engine.optimizer.verification import OutputError, measure_errors, verify
-from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.session import Session
 from tfl.graphio.diagnostics import Diagnostic, byte_size
 
@@ -50,22 +49,16 @@ class Outcome:
             print(printable(f"error of {name}: {error}"))
 
 
-def _sessions(shared: Shared, original: Graph, result: Graph, frozen: Mapping[str, Array]) -> list[Session]:
-    sessions = [in_one_process(shared.session(graph, None)) for graph in (original, result)]
-    sessions[0].variables, sessions[0].optimize = dict(frozen), False
-    return sessions
+def _sessions(shared: Shared, original: Model, result: Graph) -> tuple[Session, Session]:
+    as_written = replace(shared, no_optimize=True)
+    result.document.given_seed = original.seed
+    return in_one_process(as_written, replace(original, step=0)), in_one_process(shared, Model(result))
 
 
-def checked(
-    shared: Shared, original: Graph, result: Graph, frozen: Mapping[str, Array], is_frozen: bool
-) -> list[Diagnostic]:
-    before, after = _sessions(shared, original, result, frozen)
-    difference = verify(before, after, shared.feed_values(original, None), shared.dims, is_frozen)
+def checked(shared: Shared, original: Model, result: Graph, is_frozen: bool) -> list[Diagnostic]:
+    difference = verify(*_sessions(shared, original, result), shared.feed_values(original), shared.dims, is_frozen)
     return [explained(difference, "after optimizing")] if difference else []
 
 
-def output_errors(
-    shared: Shared, original: Graph, result: Graph, frozen: Mapping[str, Array]
-) -> dict[str, OutputError]:
-    before, after = _sessions(shared, original, result, frozen)
-    return measure_errors(before, after, shared.feed_values(original, None), shared.dims)
+def output_errors(shared: Shared, original: Model, result: Graph) -> dict[str, OutputError]:
+    return measure_errors(*_sessions(shared, original, result), shared.feed_values(original), shared.dims)

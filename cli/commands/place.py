@@ -12,7 +12,6 @@ from typing import Any
 import click
 
 from tfl.cli.command_context import Shared
-from tfl.cli.commands.bench import generated_step
 from tfl.cli.options import GRAPH, PATH, POSITIVE, check_graph_output, shared_options
 from tfl.cli.output.graph_file import GraphOutput
 from tfl.cli.output.terminal import note, print_json, print_table, printable
@@ -20,6 +19,7 @@ from tfl.devices.cluster.topology import cluster_topology, every_device, open_to
 from tfl.devices.discovery import Machine
 from tfl.engine.graph.nodes import Graph, Node, is_automatic
 from tfl.engine.graph.objective import build_objective
+from tfl.engine.model.model import Model
 from tfl.engine.optimizer.passes import Setting, optimize
 from tfl.engine.placement.crossings import Wiring, choices_by_node, gradient_crossings, set_devices
 from tfl.engine.placement.measurements import measure_site
@@ -28,7 +28,8 @@ from tfl.engine.runtime.lowering.step_program import Mode, lower
 from tfl.engine.runtime.session import HostOnly, Session
 from tfl.engine.runtime.simplified_step import simplified
 from tfl.engine.tools.synthetic_inputs import blank_inputs, dimension_sizes
-from tfl.engine.training.job import training_mode
+from tfl.engine.training.generated_steps import generated_step
+from tfl.engine.training.steps import training_mode
 from tfl.graphio.diagnostics import TflError, byte_size, counted, listed
 from tfl.graphio.syntax.cluster_file import read_cluster
 
@@ -66,14 +67,17 @@ def place_command(
             "--cluster says what the devices are, so it cannot have --devices, --workers or --measure"
         )
     check_graph_output(output)
-    graph, machine = shared.graph(file), Machine("numpy")
+    if (files := shared.files(file)).folder and output:
+        raise click.UsageError(f"-o writes a graph without weights, so name the graph that {file} was trained from")
+    model, machine = Model(files.graph()), Machine("numpy")
+    graph = model.graph
     if cluster:
         topology = cluster_topology(read_cluster(cluster))
     else:
         topology = open_topology(
             shared.device_list or every_device(graph, count), machine, workers_are_like_this_one=True
         )
-    placer, feeds = Placer(graph, topology), shared.feed_values(graph, None)
+    placer, feeds = Placer(graph, topology), shared.feed_values(model)
     for site in placer.listed if measure else ():
         _measure(graph, placer, site, shared, feeds, train)
     _place_steps(Session(graph, machine), placer, shared, feeds, train)
@@ -107,9 +111,9 @@ def place_command(
 
 def _measure(graph: Graph, placer: Placer, site: int, shared: Shared, feeds: dict[str, Any], train: bool) -> None:
     name = placer.topology.sites[site].name
-    session = Session(graph, Machine(name.local))
+    session, fetches = Session(graph, Machine(name.local)), None if train else shared.fetched(graph)
     try:
-        measure_site(placer, site, session, generated_step(session, shared, feeds, train))
+        measure_site(placer, site, session, generated_step(session, fetches, feeds, shared.dims, shared.training))
     except TflError as error:
         if error.first.code != "memory":
             raise

@@ -10,11 +10,11 @@ import click
 from tfl.cli.command_context import Shared
 from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, shared_options
 from tfl.cli.output.terminal import note, print_json
-from tfl.engine.inference.predictions import Prediction, outputs_by_example
+from tfl.engine.inference.predictions import Prediction
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.graphio.data.outputs.rows import ROW_SUFFIXES, RowWriter
 from tfl.graphio.diagnostics import counted, listed
-from tfl.graphio.files import atomic_file, require_writable
+from tfl.graphio.writer import atomic_file, require_writable
 
 
 @click.command("predict")
@@ -31,25 +31,21 @@ def predict_command(
 
     \b
     Example:
-      tfl predict model.yaml new.csv --restore runs/model --keep id -o answers.csv
+      tfl predict runs/model new.csv --keep id -o answers.csv
     """
     shared, output = Shared(**options), None if output == "-" else output
     suffix = Path(output).suffix.lower() if output else ".jsonl" if shared.as_json else ".csv"
     if suffix not in ROW_SUFFIXES:
         raise click.BadParameter(f"it must end in {listed(ROW_SUFFIXES, 'or')}", param_hint="-o")
-    require_writable(output)
-    place = shared.source(source)
+    place, files = shared.source(source), shared.files(file)
     if output and place.file and Path(output).resolve() == Path(place.file).resolve():
         raise click.BadParameter("it would replace SOURCE", param_hint="-o")
-    session, checkpoint = shared.open_for_running(file), shared.checkpoint()
-    graph = session.graph
-    if graph.document.train and checkpoint is None:
-        raise click.UsageError(f"{file} is not trained, so predict needs --restore RUN")
-    session.step, session.opening = checkpoint.state.get("step", 0) if checkpoint else 0, Opening.ALL
-    fetches = list(dict.fromkeys(shared.fetches)) or outputs_by_example(graph)
-    prediction = Prediction(
-        session, fetches, session.conformed(shared.feed_values(graph, checkpoint)), keep, batch_size
-    )
+    model = shared.runtime().open(files)
+    if model.graph.document.train and files.weights_path is None:
+        raise click.UsageError(f"{file} is not trained, so predict needs --restore RUN, or RUN in its place")
+    session = shared.start(model, opening=Opening.ALL)
+    prediction = Prediction(model, session, shared.fetches, shared.feed_values(model), keep, batch_size)
+    require_writable(output)
     with atomic_file(output or "-") as stream:
         writer = RowWriter(stream, suffix)
         for rows in prediction.rows(place):

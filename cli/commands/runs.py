@@ -9,8 +9,8 @@ import click
 from tfl.cli.options import PATH, shared_options
 from tfl.cli.output.terminal import print_json, print_table, printable
 from tfl.engine.training.run_summaries import RunSummary, differing_settings, find_runs, summarize_run
-from tfl.graphio.files import require_writable, write_text
 from tfl.graphio.reports.curves import Points, draw_curves
+from tfl.graphio.writer import require_writable, write_text
 
 
 @click.command("runs")

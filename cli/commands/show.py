@@ -11,25 +11,25 @@ import click
 
 from tfl.cli.command_context import Shared
 from tfl.cli.options import GRAPH, PATH, shared_options
-from tfl.cli.output.terminal import note, print_json, print_table, printable, warn
-from tfl.engine.graph.build import build_graph
+from tfl.cli.output.terminal import note, print_json, print_table, printable
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.graph.unsupported_nodes import warn_of_gaps
-from tfl.engine.model.restoring import open_checkpoint
+from tfl.engine.model.training_folder import open_checkpoint, saved_graph
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.tools.description import drawn_nodes, drawn_roots, summarize
 from tfl.graphio.data.checkpoints import Checkpoint
-from tfl.graphio.data.sources import TABLE_SUFFIXES, read_contents
+from tfl.graphio.data.sources import read_contents
+from tfl.graphio.data.tables.parts import TABLE_SUFFIXES
 from tfl.graphio.data.tensors.readers import format_suffix, holds_tensors
 from tfl.graphio.diagnostics import byte_size, counted
-from tfl.graphio.files import require_writable, write_text, writing
 from tfl.graphio.importers.formats import is_model_file
 from tfl.graphio.importers.other_formats import refuse_other_formats
 from tfl.graphio.reports.drawing.graphviz import dot_text, run_dot
 from tfl.graphio.reports.drawing.page import page_text
 from tfl.graphio.reports.drawing.picture import picture_of
 from tfl.graphio.reports.drawing.profiles import read_profile, timed
+from tfl.graphio.writer import require_writable, write_text, writing
 
 _DRAWINGS = (".html", ".svg", ".dot")
 _STAGES = ("program", "loops", "source")
@@ -53,7 +53,7 @@ def show_command(
     target: str,
     **options: Any,
 ) -> None:
-    """Summarize or draw a graph, or list the tensors in a checkpoint or result file.
+    """Summarize or draw a graph or a training folder, or list the tensors in a checkpoint or result file.
 
     \b
     Example:
@@ -70,11 +70,12 @@ def show_command(
         raise click.UsageError("--train and --feed need --emit")
     refuse_other_formats(path)
     is_data = os.path.isdir(path) or holds_tensors(path) or format_suffix(path) in TABLE_SUFFIXES
-    if is_data and not is_model_file(path):
+    if is_data and not is_model_file(path) and not saved_graph(path):
         if output or logdir or stage:
             raise click.UsageError(f"{file} holds tensors, and only a graph can be drawn or compiled")
         contents = {} if os.path.isdir(path) else read_contents(path)
-        _show_tensors(Checkpoint(contents) if contents else open_checkpoint(path, warn), shared.as_json)
+        checkpoint = Checkpoint(contents) if contents else open_checkpoint(path)
+        print_json(_listed(checkpoint)) if shared.as_json else _print_tensors(checkpoint)
         return
     if stage:
         from tfl.cli.commands.emit import stage_text
@@ -82,18 +83,18 @@ def show_command(
         text = stage_text(shared, file, stage, train, target)
         print_json({"stage": stage, "text": text}) if shared.as_json else print(printable(text.rstrip()))
         return
+    graph = (files := shared.files(file)).graph(shared.fetches)
     require_writable(output)
-    document = shared.document(file)
-    document.keep_only(shared.fetches)
-    graph = build_graph(document)
     warn_of_gaps(graph)
     summary = summarize(graph, shared.dims)
     if output or logdir:
         _draw(graph, shared, output, logdir, profile)
     if shared.as_json:
-        print_json(summary)
+        print_json(summary | (_listed(files.checkpoint) if files.checkpoint else {}))
     elif not output and not logdir:
         _print_summary(summary)
+        if files.checkpoint:
+            print(f"saved after step {files.checkpoint.state.get('step', 0)}")
 
 
 def _draw(graph: Graph, shared: Shared, output: Path | None, logdir: Path | None, profile: Path | None) -> None:
@@ -144,14 +145,16 @@ def _print_summary(summary: dict[str, Any]) -> None:
         )
 
 
-def _show_tensors(checkpoint: Checkpoint, as_json: bool) -> None:
-    tensors: list[dict[str, Any]] = [
+def _listed(checkpoint: Checkpoint) -> dict[str, Any]:
+    tensors = [
         {"name": name, "dtype": dtype_name(array.dtype), "shape": list(array.shape), "bytes": array.nbytes}
         for name, array in sorted(checkpoint.tensors.items())
     ]
-    if as_json:
-        print_json({"tensors": tensors, "state": checkpoint.state})
-        return
+    return {"tensors": tensors, "state": checkpoint.state}
+
+
+def _print_tensors(checkpoint: Checkpoint) -> None:
+    tensors = _listed(checkpoint)["tensors"]
     print_table(
         ["name", "type", "shape", "size"], [[*_row(tensor), byte_size(tensor["bytes"])] for tensor in tensors], [3]
     )

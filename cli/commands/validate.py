@@ -14,6 +14,7 @@ from tfl.cli.exit_codes import CHECK_FAILED, FAILED
 from tfl.cli.options import DATA, GRAPH, RESTORING, shared_options
 from tfl.cli.output.terminal import github_annotation, note, print_diagnostics, print_json, printable
 from tfl.engine.graph.nodes import Graph
+from tfl.engine.model.model import Model
 from tfl.engine.runtime.lowering.validation import collecting, validate
 from tfl.graphio.diagnostics import Diagnostic, counted
 
@@ -101,14 +102,12 @@ def _diagnose(
     diagnostics: list[Diagnostic] = []
     graph = None
     with collecting(diagnostics):
-        document = shared.document(file)
-        document.keep_only(shared.fetches)
-        graph, found = validate(document)
+        graph, found = validate((files := shared.files(file)).document(shared.fetches))
         found = [diagnostic for diagnostic in found if not (shared.fetches and diagnostic.code == "unused-node")]
         diagnostics += found
-    if graph and shared.restore:
-        with collecting(diagnostics):
-            shared.session(graph, shared.checkpoint(), "numpy")
+    model = None
+    with collecting(diagnostics):
+        model = graph and files.open(graph)
     if graph and train:
         with collecting(diagnostics):
             _check_training(graph, shared, diagnostics)
@@ -119,30 +118,28 @@ def _diagnose(
             diagnostics += over_budget(graph, limits, shared.dims)
     for is_causal, dimension in isolations.items():
         with collecting(diagnostics):
-            diagnostics += _leaks(graph, shared, dimension, is_causal) if graph and dimension else []
+            diagnostics += _leaks(model, shared, dimension, is_causal) if model and dimension else []
     return diagnostics
 
 
-def _leaks(graph: Graph, shared: Shared, dimension: str, is_causal: bool) -> list[Diagnostic]:
+def _leaks(model: Model, shared: Shared, dimension: str, is_causal: bool) -> list[Diagnostic]:
     from tfl.engine.graph.warnings import roots
     from tfl.engine.runtime.session import anywhere
     from tfl.engine.tools.leaks import find_leak
     from tfl.engine.tools.synthetic_inputs import check_dimensions
 
-    check_dimensions(graph, shared.dims)
-    session = shared.session(graph, shared.checkpoint(), "numpy")
-    session.device_of = anywhere
+    check_dimensions(graph := model.graph, shared.dims)
+    session = shared.start(model, "numpy", device_of=anywhere)
     ends = [graph.require(name, "--fetch") for name in shared.fetches]
     ends = ends or [ref for ref in roots(graph) if ref.node.body is None and not ref.node.collections]
-    feeds = session.conformed(shared.feed_values(graph, shared.checkpoint()))
+    feeds = session.conformed(shared.feed_values(model))
     leak = find_leak(session, ends, dimension, is_causal, feeds, shared.dims, shared.training)
     return [leak] if leak else []
 
 
 def _check_training(graph: Graph, shared: Shared, diagnostics: list[Diagnostic]) -> None:
-    from tfl.cli.commands.train import overrides_of
     from tfl.engine.graph.objective import build_objective
     from tfl.engine.training.job import plan_job
 
-    job = plan_job(graph, build_objective(graph), overrides_of(shared), diagnostics.append)
-    diagnostics += job.unreached("error")
+    job = plan_job(graph, build_objective(graph), shared.overrides(), diagnostics.append)
+    diagnostics += job.unreached("error") + job.faults()

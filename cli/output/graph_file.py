@@ -9,20 +9,19 @@ from tfl.engine.optimizer.passes import Optimized
 from tfl.graphio.conversion import tensor_file_beside
 from tfl.graphio.data.outputs.results import write_safetensors
 from tfl.graphio.diagnostics import SourceFile
-from tfl.graphio.files import write_text
 from tfl.graphio.syntax.document import Document, parse_document
 from tfl.graphio.syntax.printer import graph_text
+from tfl.graphio.writer import together, write_text
 
 _MARK = "tfl_constants"
 
 
 class GraphOutput:
-    def __init__(self, optimized: Optimized, output: str | None, in_use: Path | None = None) -> None:
-        """`in_use` is a file that the constants must not replace."""
+    def __init__(self, optimized: Optimized, output: str | None) -> None:
         self.is_file = output not in (None, "-")
         self.path = Path(output if output and self.is_file else "<stdout>.yaml")
         is_json = self.path.suffix.lower() == ".json"
-        self._tensor_file = tensor_file_beside(self.path, _MARK, in_use) if self.is_file else None
+        self._tensor_file = tensor_file_beside(self.path, _MARK) if self.is_file else None
         listing = Listing(optimized, is_json, self.path.parent, self._tensor_file)
         self.text, self._tensors = graph_text(listing.data(), is_json), listing.tensors
 
@@ -32,7 +31,11 @@ class GraphOutput:
         document.unsaved = {self._tensor_file: self._tensors} if self._tensor_file else {}
         return document
 
-    def write(self) -> None:
-        if self._tensor_file and self._tensors:
-            write_safetensors(self.path.with_name(self._tensor_file), self._tensors, {_MARK: "1"})
+    @together()
+    def write(self) -> Path | None:
+        """Gives the file of constants, if there is one."""
+        beside = self.path.with_name(self._tensor_file) if self._tensor_file and self._tensors else None
+        if beside:
+            write_safetensors(beside, self._tensors, {_MARK: self.path.name})
         write_text(self.path, self.text)
+        return beside

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -51,6 +52,9 @@ class _Log:
 
     def __call__(self, progress: Progress) -> None:
         step, steps, now = progress.step, progress.steps, time.monotonic()
+        if self.start is None:
+            gc.freeze()  # The graph and its plans stay for good. What steps leave behind should go promptly.
+            gc.set_threshold(2000)
         self.validation, self.start = progress.validation or self.validation, self.start or (step, now)
         if step * _LOG_LINES // steps == (step - 1) * _LOG_LINES // steps and now - self.written < _LOG_SECONDS:
             return

@@ -15,6 +15,7 @@ from tfl.devices.cache.fingerprints import code_version, start_file_digest
 from tfl.devices.cache.store import outlasts_process, recall, remember
 from tfl.graphio.diagnostics import Diagnostic, TflError, notify, recording_notices
 from tfl.graphio.files import Lookup, confined_path, watching_lookups
+from tfl.graphio.input_watch import note_input
 from tfl.graphio.limits import allow_deep_expressions
 
 if TYPE_CHECKING:
@@ -32,7 +33,6 @@ _State = tuple[str, bytes]  # A file's real path and digest.
 
 class Opened(NamedTuple):
     graph: Graph
-    seed: int | None  # To use in place of the file's.
     token: str | None = None  # Names this entry of the cache, to which traced steps belong.
 
 
@@ -44,10 +44,10 @@ class _Entry(NamedTuple):
     token: str
 
 
-def open_graph(file: str, options: object, read: Callable[[], tuple[Graph, int | None]]) -> Opened:
+def open_graph(file: str, options: object, read: Callable[[], Graph]) -> Opened:
     """What `read` gives. `options` is whatever decides that apart from the files, and has a `repr` that says it all."""
     if file == "-" or not os.path.isfile(file) or not outlasts_process():
-        return Opened(*read())
+        return Opened(read())
     key = repr((code_version(), list(map(_installed, _READERS)), file, os.path.abspath(file), options))
     if stored := recall("graph", key):
         # Only tfl writes this folder, and it holds machine code anyway. Users' files are never unpickled.
@@ -64,24 +64,24 @@ def _installed(package: str) -> object:
     return spec and spec.origin and (spec.origin, os.stat(spec.origin).st_ctime_ns)
 
 
-def _read_and_remember(file: str, key: str, read: Callable[[], tuple[Graph, int | None]]) -> Opened:
+def _read_and_remember(file: str, key: str, read: Callable[[], Graph]) -> Opened:
     from tfl.engine.runtime.lowering.pickles import NOT_PLAIN_DATA, graph_to_bytes
 
     witness = _Witness(Path(file))
     with watching_lookups(witness.look_at), recording_notices() as notices:
-        graph, seed = read()
+        graph = read()
     # `load` maps a large file without reading it, so a small graph around a large table starts sooner as it is.
     pays = graph.document.unsaved or witness.large_bytes <= _BYTES_A_NODE * len(graph.nodes)
     if pays and (files := witness.states()):
         with contextlib.suppress(*NOT_PLAIN_DATA):
-            data, arrays = graph_to_bytes(graph, seed)
+            data, arrays = graph_to_bytes(graph)
             places = store_arrays(arrays)
             entry = _Entry(files, notices, data, places or [], os.urandom(16).hex())
             # Going on with the cache's copy frees the weights that were read, and makes the first run like later ones.
             if places is not None and (opened := _unless_stale(entry)):
                 remember("graph", key, pickle.dumps(entry))
                 return opened
-    return Opened(graph, seed)
+    return Opened(graph)
 
 
 class _Witness:
@@ -96,7 +96,7 @@ class _Witness:
             self.digested[lookup] = None
             with watching_lookups(None), contextlib.suppress(*_UNREADABLE):
                 path = confined_path(*lookup)
-                if (status := path.stat()).st_size > _QUICK_BYTES:
+                if path.exists() and (status := path.stat()).st_size > _QUICK_BYTES:
                     self.large[lookup] = path, status
                 else:
                     self.digested[lookup] = _start_state(lookup)()
@@ -128,14 +128,17 @@ def _unless_stale(entry: _Entry) -> Opened | None:
     if (arrays := mapped_arrays(entry.places)) is None:
         return None
     allow_deep_expressions()
-    graph, seed = graph_from_bytes(entry.data, arrays)
-    return Opened(graph, seed, entry.token) if {s: wait() for s, wait in states.items()} == entry.files else None
+    graph = graph_from_bytes(entry.data, arrays)
+    return Opened(graph, entry.token) if {s: wait() for s, wait in states.items()} == entry.files else None
 
 
 def _start_state(source: _Source) -> Callable[[], _State | None]:
     """A name is looked up afresh, since it may now lead to another file, or to one that is out of bounds."""
     try:
         path = source if isinstance(source, Path) else confined_path(*source)
+        if not path.exists():  # A file of optional settings, which may yet appear.
+            return lambda: ("", b"")
+        note_input(path)
         if not fits_in_cache(path.stat().st_size):
             return lambda: None
         digest = start_file_digest(path)

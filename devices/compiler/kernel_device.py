@@ -40,7 +40,10 @@ class KernelDevice(Device):
         """An array of numbers on the device. One that is read-only need not be copied."""
 
     def keep(self, array: Array) -> Stored:
-        return array if array.dtype.kind == "T" else self.resident(array)
+        """A model's weights are read-only, and all the states that hold them share one copy."""
+        if array.dtype.kind == "T":
+            return array
+        return self.resident(array) if array.flags.writeable or not all(array.strides) else self._constant(array)
 
     def _constant(self, array: Array) -> Resident:
         place = (array.ctypes.data, array.dtype, array.shape, array.strides)

@@ -190,6 +190,7 @@ TFL_VISIBLE tfl_pool *tfl_pool_open(int threads) {
   for (int thread = 0; thread < threads; thread++) pool->members[thread] = (tfl_member){.pool = pool};
   sigset_t all, before; /* Signals are for the program's own threads. */
   sigfillset(&all);
+  sigdelset(&all, SIGBUS); /* Only the thread that reads a shortened file can take it. Blocked, it kills. */
   pthread_sigmask(SIG_SETMASK, &all, &before);
   for (tfl_member *member = pool->members + 1; member < pool->members + threads; member++) {
     if (pthread_create(&member->thread, NULL, tfl_serve, member)) break;

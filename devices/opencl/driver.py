@@ -193,7 +193,9 @@ class Driver:
 
     def upload(self, array: Array) -> DeviceArray:
         self.write(buffer := self.allocate(array.nbytes), array, wait=True)
-        return DeviceArray(self, array.dtype, array.shape, buffer)
+        uploaded = DeviceArray(self, array.dtype, array.shape, buffer)
+        uploaded.is_read_only = not array.flags.writeable
+        return uploaded
 
     def build(self, source: str) -> Any:
         """The program, from this process's own, or from the cache, or else compiled."""
@@ -237,13 +239,14 @@ def _bytes_of(array: Array) -> Array:
 
 
 class DeviceArray(Resident):
-    __slots__ = ("buffer", "driver", "dtype", "shape", "spare")
+    __slots__ = ("buffer", "driver", "dtype", "is_read_only", "shape", "spare")
 
     def __init__(
         self, driver: Driver, dtype: DType, shape: Shape, buffer: Buffer, spare: list[Buffer] | None = None
     ) -> None:
         """Its buffer goes to `spare` once it is dropped, so that a step that keeps the list allocates nothing."""
         self.driver, self.dtype, self.shape, self.buffer, self.spare = driver, dtype, shape, buffer, spare
+        self.is_read_only = False  # It stands for a weight that other states may ask for.
 
     def __del__(self) -> None:
         if self.spare is not None:
@@ -255,7 +258,7 @@ class DeviceArray(Resident):
         return array
 
     def patched(self, indices: Array, rows: Array, in_place: bool) -> Stored:
-        if not in_place or not rows.size:
+        if not in_place or self.is_read_only or not rows.size:
             return super().patched(indices, rows, in_place) if rows.size else self
         places, last = np.unique(indices[::-1], return_index=True)  # Work-items must not race for a row.
         driver, rows = self.driver, rows[::-1][last]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tfl.engine.export.onnx_primitives import onnx, sizes
 from tfl.engine.graph.nodes import error_at
 from tfl.engine.program.checks import Check, decoded
-from tfl.engine.program.dtypes import INT64
+from tfl.engine.program.dtypes import BOOL, INT64, STRING
 from tfl.engine.program.elementwise import cast
 from tfl.engine.program.ir import Origin, Tensor, on_behalf_of
 
@@ -34,4 +34,6 @@ def all_passed(statuses: Sequence[tuple[Tensor, str]], described: Sequence[Check
 
 def after(zero: Tensor, x: Tensor) -> Tensor:
     """`x`, computed from `zero` so that no runtime can drop the checks as unused."""
+    if x.dtype == STRING:  # onnxruntime gathers only single strings.
+        return onnx("Where", [cast(zero, BOOL), x, x], x.dtype, x.shape)
     return onnx("Gather", [onnx("Unsqueeze", [x, sizes([0])], x.dtype, (1, *x.shape)), zero], x.dtype, x.shape)

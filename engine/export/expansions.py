@@ -10,7 +10,7 @@ import numpy as np
 from tfl.engine.export.onnx_primitives import onnx, scalar
 from tfl.engine.program import primitives as p
 from tfl.engine.program.convolution import expand_convolution
-from tfl.engine.program.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, reduction_identity
+from tfl.engine.program.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, STRING, UINT64, reduction_identity
 from tfl.engine.program.elementwise import absolute, cast, elementwise, equal, exp, log, select
 from tfl.engine.program.ir import Instr, Tensor, constant, emit
 from tfl.engine.program.registry import Kind, names_of
@@ -51,7 +51,7 @@ def window_places(instr: Instr, windows: Tensor) -> Tensor:
 def widened(instr: Instr, inputs: list[Tensor]) -> Tensor | None:
     """Computes bfloat16 in float32, rounding each result as tfl does. Computes with booleans and the rarer integers in
     int32 or int64, which wrap to the same bits."""
-    if instr.prim not in _COMPUTING:
+    if instr.prim not in _COMPUTING or instr.output.dtype == STRING:
         return None
     at = int(instr.prim == "select")
     dtype, out, kind = inputs[at].dtype, instr.output, instr.attrs.get("kind")

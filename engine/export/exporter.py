@@ -19,8 +19,8 @@ from tfl.engine.program.dims import NotKnownYet
 from tfl.engine.program.ir import Instr, Program, all_instrs, bodies
 from tfl.engine.runtime.session import Session
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.files import atomic_file
 from tfl.graphio.syntax.classes import ONNX_KEYS
+from tfl.graphio.writer import atomic_file, together
 
 OPSET, _IR_VERSION = 18, 8
 _MOST_BYTES = 2**31 - 2**26  # A protobuf message holds 2 GiB, and the nodes need some of it.
@@ -66,6 +66,7 @@ def _is_valid(instr: Instr) -> bool:
     return all(f"tensor({TensorProto.DataType.Name(onnx_type(x)).lower()})" in formal.types for x, formal in operands)
 
 
+@together()
 def write_model(model: ModelProto, path: Path, most_bytes: int = _MOST_BYTES) -> Path | None:
     """Weights that do not fit in the file go to one beside it, which it gives."""
     beside = None

@@ -184,43 +184,56 @@ blocks:
 
   # Counts over the whole set, with a row for each true class and a column for each chosen one. `probabilities` is [batch, classes], or one number an example: that of class 1.
   confusion_matrix(labels, probabilities):
+    truth, chosen, classes: _choices(labels, probabilities)
+    counts: scatter_nd((truth * classes + chosen)[:, None], ones_like(truth, int64), [classes * classes])
+    return: sum_batches(reshape(counts, [classes, classes]))
+  _choices(labels, probabilities):
     count: shape(probabilities)[-1] if rank(probabilities) > 1 else 1
     rows: reshape(probabilities, [-1, count])
     fits: assert_that((count > 1) | ~((rows < 0) | (rows > 1)), 'it needs probabilities; apply sigmoid to the logits')
     classes: maximum(count, 2)
     chosen: where(count > 1, argmax(rows), cast(rows[:, 0] > 0.5, int32), after=[fits])
-    cells: _class_numbers(labels, classes) * classes + chosen
-    counts: scatter_nd(cells[:, None], ones_like(cells, int64), [classes * classes])
-    return: sum_batches(reshape(counts, [classes, classes]))
+    return: _class_numbers(labels, classes), chosen, classes
   # Looking them up fails on a label that is out of range.
   _class_numbers(labels, classes):
     return: gather(range(classes), cast(reshape(labels, [-1]), int32))
 
-  # Over the whole set, the share of the examples chosen for a class that belong to it. That of class `positive` if there are two, and else the mean over classes; `average` may say `'macro'`, `'weighted'` or `'micro'`.
-  precision(labels, probabilities, average=null, positive=1):
-    counts: cast(confusion_matrix(labels, probabilities), float64)
-    return: _class_score(counts, reduce_sum(counts, 0), average, positive)
+  # Over the whole set, the share of the examples chosen for a class that belong to it. That of class `positive`, which of two classes defaults to 1. Otherwise the mean over classes; `average` may say `'macro'`, `'weighted'` or `'micro'`.
+  precision(labels, probabilities, average=null, positive=null):
+    counts: _class_counts(labels, probabilities)
+    return: _class_score(counts, counts[2], average, positive)
 
   # Over the whole set, the share of a class's examples that are chosen for it. Classes are averaged as in `precision`.
-  recall(labels, probabilities, average=null, positive=1):
-    counts: cast(confusion_matrix(labels, probabilities), float64)
-    return: _class_score(counts, reduce_sum(counts, 1), average, positive)
+  recall(labels, probabilities, average=null, positive=null):
+    counts: _class_counts(labels, probabilities)
+    return: _class_score(counts, counts[1], average, positive)
 
   # Over the whole set, the harmonic mean of each class's precision and recall. Classes are averaged as in `precision`.
-  f1_score(labels, probabilities, average=null, positive=1):
-    counts: cast(confusion_matrix(labels, probabilities), float64)
-    return: _class_score(counts, (reduce_sum(counts, 0) + reduce_sum(counts, 1)) / 2, average, positive)
+  f1_score(labels, probabilities, average=null, positive=null):
+    counts: _class_counts(labels, probabilities)
+    return: _class_score(counts, (counts[1] + counts[2]) / 2, average, positive)
+  # For each class: how often it was chosen rightly, how often it occurs, and how often it was chosen.
+  _class_counts(labels, probabilities):
+    truth, chosen, classes: _choices(labels, probabilities)
+    hits: scatter_nd(truth[:, None], cast(truth == chosen, int64), [classes])
+    members: scatter_nd(truth[:, None], ones_like(truth, int64), [classes])
+    choices: scatter_nd(chosen[:, None], ones_like(truth, int64), [classes])
+    return: cast(sum_batches(stack([hits, members, choices])), float64)
   _class_score(counts, out_of, average, positive):
-    classes: shape(counts)[0]
-    hits: reduce_sum(counts * eye(classes, dtype=float64), 0)
-    occurs: sign(reduce_sum(counts, 0) + reduce_sum(counts, 1))
+    classes: range(shape(counts)[1])
+    occurs: sign(counts[1] + counts[2])
     weights: >-
-      where(classes == 2, one_hot(positive, classes, dtype=float64), occurs) if average == null else
-      reduce_sum(counts, 1) if average == 'weighted' else out_of if average == 'micro' else occurs
+      cast(classes == positive, float64) if positive != null else
+      where(size(classes) == 2, cast(classes == 1, float64), occurs) if average == null else
+      counts[1] if average == 'weighted' else out_of if average == 'micro' else occurs
     is_known: >-
       assert_that(true if average == null else (average == 'macro') | (average == 'weighted') | (average == 'micro'),
       'average must be macro, weighted or micro')
-    return: identity(reduce_sum(weights * hits / where(out_of > 0, out_of, 1)) / reduce_sum(weights), after=[is_known])
+    is_a_class: >-
+      assert_that(true if positive == null else (positive >= 0) & (positive < size(classes)) & (average == null),
+      'positive must be the number of a class, and cannot go with average')
+    score: reduce_sum(weights * counts[0] / where(out_of > 0, out_of, 1)) / reduce_sum(weights)
+    return: identity(score, after=[is_known, is_a_class])
 
   # The area under the ROC curve, exactly, over the whole set. Of more than two classes, the mean of each one against the rest.
   auc(labels, probabilities):

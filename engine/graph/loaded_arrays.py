@@ -31,12 +31,15 @@ class LoadedArrays:
             self.arrays[source, file, key] = read_constant(path, key)
         return self.arrays[source, file, key]
 
-    def setting(self, node: Node, file: str, keys: Sequence[str]) -> Array | None:
+    def setting(self, node: Node, file: str, keys: Sequence[str], optional: bool) -> Array | None:
         from tfl.graphio.data.tensors.settings import read_settings, setting_in
 
         source = self._source_of(node)
         if (source, file) not in self.settings:
-            self.settings[source, file] = read_settings(confined_path(file, Path(source).parent, self.document.roots))
+            path = confined_path(file, Path(source).parent, self.document.roots)
+            if optional and not path.exists():
+                return None
+            self.settings[source, file] = read_settings(path)
         return setting_in(self.settings[source, file], keys, file)
 
     def _source_of(self, node: Node) -> str:

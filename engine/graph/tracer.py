@@ -37,7 +37,7 @@ class Tracer:
     def __init__(self, graph: Graph, **step: Any) -> None:
         self.step = Step(
             lambda file, key: graph.load(self._node(), file, key),
-            lambda file, keys: graph.load.setting(self._node(), file, keys),
+            lambda file, keys, optional: graph.load.setting(self._node(), file, keys, optional),
             **step,
         )
         self.step.classes, self.step.makes_up_classes = graph.document.classes, graph.makes_up_classes

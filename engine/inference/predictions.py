@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Ref, error_at, needed_by
-from tfl.engine.model.inputs import ModelInputs, noting_lessons
+from tfl.engine.inference.batches import map_batches
+from tfl.engine.inference.dataset import Batch, Column, Dataset, columns_of, dataset_of
+from tfl.engine.model.model import Model
+from tfl.engine.model.recipe import Recipe
 from tfl.engine.program.dims import ceil_div, format_shape
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_shape
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.engine.runtime.lowering.signature import WHOLE
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.engine.training.data import Batch, Column, Dataset, Position, columns_of, dataset_of, made_ahead
 from tfl.graphio.data.examples import Examples
 from tfl.graphio.data.folders import kind_of
 from tfl.graphio.data.outputs.rows import Rows
-from tfl.graphio.data.sources import Reader, is_table
+from tfl.graphio.data.sources import Reader
 from tfl.graphio.data.tables.grid import Grid
-from tfl.graphio.data.tables.parts import table_parts
 from tfl.graphio.data.tables.table import read_table
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.syntax.data_source import Source
 from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE
 
 ALL_COLUMNS = "*"
+_FAILED_CHECKS = ("run", "assertion", "not-finite")  # The codes of a step that the values make fail.
 _ROWS_A_BATCH = 2048  # Of a table. With fewer, the time goes to Python.
 _FEED_BYTES = 2**19  # Of a batch of numbers, since a model's activations may be a thousand times its input.
 
@@ -46,44 +51,65 @@ def outputs_by_example(graph: Graph) -> list[str]:
     return names
 
 
-@dataclass
-class Prediction:
-    session: Session
-    fetches: Sequence[str]
-    feeds: Mapping[Ref, Array]  # The same for every batch.
-    keep: Sequence[str]
-    batch_size: int | None
+def records_source(records: object) -> Source:
+    """A list of mappings of raw cells, or a DataFrame."""
+    return Source("the records", records=records)
 
-    def rows(self, place: Source) -> Iterator[Rows]:
-        graph, reader, inputs = self.session.graph, Reader(Path()), ModelInputs(self.session.graph)
-        sources = self._sources(inputs, place)
-        needs = {ref: inputs.need(ref) for ref in sources}
+
+class Prediction:
+    def __init__(
+        self,
+        model: Model,
+        session: Session,
+        fetches: Sequence[str] = (),
+        feeds: Mapping[str, Any] | None = None,
+        keep: Sequence[str] = (),
+        batch_size: int | None = None,
+    ) -> None:
+        """`feeds` are the same for every batch."""
+        self.model, self.session, self.keep, self.batch_size = model, session, keep, batch_size
+        self.fetches = list(dict.fromkeys(fetches)) or outputs_by_example(model.graph)
+        self.refs = [model.graph.require(name, "--fetch") for name in self.fetches]
+        self.feeds = session.conformed(feeds or {})
+        model.require_trained(self.refs, [*session.state.written, *(ref.name for ref in self.feeds)])
+
+    def rows(self, place: Source, roots: Sequence[Path] | None = None) -> Iterator[Rows]:
+        """`roots` confines the files that are read, as it does for a `Reader`."""
+        graph, reader, recipe = self.model.graph, Reader(Path(), roots), self.model.recipe
+        sources = self._sources(recipe, place, reader)
+        needs = {ref: recipe.need(ref) for ref in sources}
         first = next(iter(sources.values()))
-        if self.keep and not is_table(first):
+        is_table = reader.is_table(first)
+        if self.keep and not is_table:
             raise TflError(f"--keep names a table's columns, and {place} is no table", code="data")
         looks_back = any(source.window or source.fill == "previous" for source in sources.values())
-        for grid in table_parts(reader.path(first.file), first, looks_back) if is_table(first) else [None]:
+        done = 0
+        for grid in reader.table_parts(first, looks_back) if is_table else [None]:
             columns: dict[Ref, Column] = {}
             for ref, source in sources.items():
-                with noting_lessons(ref, source, needs[ref]):
-                    columns |= columns_of(graph, ref, source, reader.open(source, needs[ref], grid))
+                columns |= columns_of(graph, ref, source, reader.open(source, needs[ref], grid))
             data = dataset_of(columns)
             kept = self._kept(grid, list(sources.values()), len(data)) if grid and self.keep else {}
-            names = {} if kept else _names_of_examples(data, reader, is_table(first))
+            names = {} if kept else _names_of_examples(data, reader, is_table)
             if clash := [name for name in (*kept, *names) if name in self.fetches]:
                 raise TflError(f"two columns would be called {clash[0]}", help="rename that output", code="output")
-            for rows, results in self._results(data):
+            for rows, results in self._results(data, place, done):
                 own = {name: cells[rows].tolist() for name, cells in kept.items()}
                 yield Rows(own, {name: cells[rows] for name, cells in names.items()} | results)
+            done += len(data)
 
-    def _sources(self, inputs: ModelInputs, place: Source) -> dict[Ref, Source]:
-        graph = self.session.graph
-        refs = [graph.require(name, "--fetch") for name in self.fetches]
+    def records(self, place: Source, roots: Sequence[Path] | None = None) -> list[dict[str, Any]]:
+        if place.records is not None and not len(place.records):
+            return []
+        return [record for rows in self.rows(place, roots) for record in rows.records()]
+
+    def _sources(self, recipe: Recipe, place: Source, reader: Reader) -> dict[Ref, Source]:
+        graph, refs = self.model.graph, self.refs
         required = graph.placeholders(refs, self.feeds)
-        known = [n for n in needed_by(refs, self.feeds) if n.op.name == "placeholder" and inputs.settings(n.name)]
+        known = [n for n in needed_by(refs, self.feeds) if n.op.name == "placeholder" and recipe.settings(n.name)]
         names = [node.name for node in sorted({*required, *known}, key=lambda node: node.order)]
         names = [name for name in names if name not in place.companions]
-        sources = {name: inputs.moved(name, place) for name in names}
+        sources = {name: recipe.moved(name, place, reader) for name in names}
         fed_beside = {other for source in sources.values() for other in source.companions}
         sources = {name: source for name, source in sources.items() if name not in fed_beside}
         if not sources:
@@ -91,8 +117,8 @@ class Prediction:
         if len(sources) > 1 and (place.columns or place.key):
             message = f"the model reads {listed(sources)}, so one choice of columns cannot serve it"
             raise TflError(message, place.location, "give the columns the names that they had in training", "data")
-        for name in (name for name in sources if len(sources) > 1 and inputs.settings(name) is None):
-            sources[name] = replace(place, columns=(name,)) if is_table(place) else replace(place, key=name)
+        for name in (name for name in sources if len(sources) > 1 and recipe.settings(name) is None):
+            sources[name] = replace(place, columns=(name,)) if reader.is_table(place) else replace(place, key=name)
             if not place.file or kind_of(place.file):
                 message, help = (
                     f"nothing says what {name} takes from {place}",
@@ -126,21 +152,36 @@ class Prediction:
             usual if lazy else max(usual, min(_ROWS_A_BATCH, _FEED_BYTES // max(data.example_bytes, 1)))
         )
 
-    def _results(self, data: Dataset) -> Iterator[tuple[Array, dict[str, Array]]]:
-        session, size = self.session, self._batch_size(data)
-        refs = [session.graph.require(name, "--fetch") for name in self.fetches]
-        session.expected_steps = ceil_div(len(data), size)
+    def _batch(self, data: Dataset, rows: Array) -> Batch:
+        return Batch(self.feeds | data.take(np.resize(rows, data.fixed_batch_size or len(rows))), WHOLE, rows)
 
-        def batches() -> Iterator[Batch]:
-            for start in range(0, len(data), size):
-                rows = data.rows[start : start + size]
-                yield Batch(data.take(np.resize(rows, data.fixed_batch_size or len(rows))), WHOLE, rows, Position())
+    def _results(self, data: Dataset, place: Source, earlier: int) -> Iterator[tuple[Array, dict[str, Array]]]:
+        size, done = self._batch_size(data), 0
+        batches = (self._batch(data, data.rows[start : start + size]) for start in range(0, len(data), size))
+        try:
+            for batch, results in self._mapped(batches, ceil_div(len(data), size)):
+                for ref, result in zip(self.refs, results, strict=True):
+                    _check_by_example(ref, result, data.fixed_batch_size or len(batch.rows))
+                done += len(batch.rows)
+                yield batch.rows, {name: x[: len(batch.rows)] for name, x in zip(self.fetches, results, strict=True)}
+        except TflError as error:
+            if error.first.code in _FAILED_CHECKS:
+                row = self._first_failing(data, data.rows[done : done + size])
+                error.first.notes += (f"for example {earlier + row + 1:,} of {place}",)
+            raise
 
-        for batch in made_ahead(batches()):
-            results = session.evaluate(refs, {**self.feeds, **batch.feeds}, commit=False)
-            for ref, result in zip(refs, results, strict=True):
-                _check_by_example(ref, result, data.fixed_batch_size or len(batch.rows))
-            yield batch.rows, {name: x[: len(batch.rows)] for name, x in zip(self.fetches, results, strict=True)}
+    def _mapped(self, batches: Iterator[Batch], steps: int) -> Iterator[tuple[Batch, list[Any]]]:
+        return map_batches(self.session, self.refs, batches, Mode(), steps, Opening.ALL)
+
+    def _first_failing(self, data: Dataset, rows: Array) -> int:
+        while len(rows) > 1:
+            first, second = np.array_split(rows, 2)
+            try:
+                list(self._mapped(iter([self._batch(data, first)]), 1))
+                rows = second
+            except TflError:
+                rows = first
+        return int(rows[0])
 
 
 def _check_by_example(ref: Ref, result: object, count: int) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from tfl.engine.ops.indexing import gather
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.step import Variable, current_step
 from tfl.engine.program import dims
+from tfl.engine.program.checks import fail_if
 from tfl.engine.program.dtypes import BOOL, INT32, INT64, NUMBERS, STRING
-from tfl.engine.program.elementwise import cast, same_type, typed
+from tfl.engine.program.elementwise import cast, not_equal, same_type, typed
 from tfl.engine.program.errors import OpError, require
-from tfl.engine.program.ir import Tensor, constant, emit
+from tfl.engine.program.ir import Known, Tensor, ancestors, constant, emit
+from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.syntax.classes import COLUMN_NAMES
 
 FAMILY = "Data sets"
@@ -58,11 +62,28 @@ def _name(label: Tensor) -> str:
     return label.origin.name if label.origin else ""
 
 
+class _Floats:
+    def __contains__(self, tensor: Any) -> bool:
+        return is_float(tensor.dtype)
+
+
+def _chosen_from(index: Tensor) -> list[Tensor]:
+    """The floats that were compared to choose it. None if the graph looks out for NaN itself."""
+    instrs = ancestors([index], _Floats())
+    if any(getattr(getattr(instr.origin, "op", None), "name", None) in ("is_nan", "is_finite") for instr in instrs):
+        return []
+    compared = dict.fromkeys(x for instr in instrs for x in instr.inputs if is_float(x.dtype))
+    return [x for x in compared if x.known != Known.ALWAYS]
+
+
 @op(type_of="label")
 def class_name(index: Tensor, label: Tensor, column: int = 0) -> Tensor:
-    """The name of class `index` of the placeholder `label`, which need not be fed."""
+    """The name of class `index` of the placeholder `label`, which need not be fed. The step fails if the class was
+    chosen from NaN."""
     index = cast(index, INT32) if index.dtype == BOOL else index
     require(index.dtype.kind in "iu", "needs class numbers", index, help="take the argmax of the scores")
+    for scores in _chosen_from(index):
+        fail_if(not_equal(scores, scores), "its scores hold NaN, so there is no class to name", code="not-finite")
     if found := _class_lists(label, column):
         return gather(constant(np.array(found[0], STRING)), index)
     return emit("unknown", [index], STRING, index.shape)

@@ -104,12 +104,12 @@ def load(file: str, key: str | None = None) -> Tensor:
 
 
 @op(adapts=True)
-def setting(file: str, key: Static, default: Tensor | None = None) -> Tensor:
+def setting(file: str, key: Static, default: Tensor | None = None, optional: bool = False) -> Tensor:
     """The value of `key` in a JSON file, or `default` if it is missing or null. A list of keys leads into nested
-    mappings. A number is a literal."""
+    mappings. A number is a literal. An `optional` file may be missing too."""
     keys = key if isinstance(key, list) else [key]
     require(bool(keys) and all(isinstance(part, str) for part in keys), "needs a key in quotes, or a list of them")
-    value = current_step().setting(file, keys)
+    value = current_step().setting(file, keys, optional)
     if value is not None:
         return constant(value) if value.dtype.kind == "T" else literal(value)
     if default is None:

@@ -51,7 +51,7 @@ def merge_writes(a: Writes, b: Writes) -> Writes:
 @dataclass(eq=False)
 class Step:
     load: Callable[[str, str | None], Array]
-    setting: Callable[[str, Sequence[str]], Array | None]
+    setting: Callable[[str, Sequence[str], bool], Array | None]
     classes: Mapping[str, Mapping[str, list[str]]] = field(default_factory=dict)  # By placeholder and column.
     makes_up_classes: bool = False
     training: bool | None = None  # None while a graph is checked for either use.

@@ -67,7 +67,7 @@ class Listing:
             settings = [
                 {key: self._value(v, "Tensor", None) for key, v in values.items()} for values in self.r.graph.settings
             ]
-            data["train"] = train_data(document.train, settings, document.folder, self.folder)
+            data["train"] = train_data(document.train, settings, document.data_folder, self.folder)
         return {key: value for key, value in data.items() if value or key == "outputs"}
 
     def _data(self, expression: e.Expression) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -30,7 +29,7 @@ def verify(
     before: Session, after: Session, feeds: Mapping[str, Array], dims: Mapping[str, int], frozen: bool
 ) -> Difference | None:
     """Compares whole steps at the usual sizes, and then the outputs at others, where a wrong rewrite may show."""
-    if found := _compare_steps(_afresh(before), _afresh(after), feeds, dims, frozen):
+    if found := _compare_steps(before.fork(), after.fork(), feeds, dims, frozen):
         return found
     for sizes in _other_sizes(before.graph, dims):
         if found := _compare_outputs(before, after, feeds, sizes):
@@ -73,13 +72,6 @@ def _error(expected: Array, found: Array) -> OutputError:
     return OutputError(float(gaps.max()), float(relative), float(np.mean(~is_same)))
 
 
-def _afresh(session: Session) -> Session:
-    """A session of its own for each set of sizes, since those may shape the variables."""
-    other = copy.copy(session)
-    other.variables = dict(session.variables)
-    return other
-
-
 def _other_sizes(graph: Graph, dims: Mapping[str, int]) -> list[dict[str, int]]:
     """The open sizes all different, each of them 1 in turn, and each of them alone not 1. Those given stay."""
     usual = open_sizes(graph, dimension_sizes(graph, dims))
@@ -114,12 +106,12 @@ def _compare_outputs(
     outputs = [graph.require(name, "outputs") for name in graph.outputs]
     try:
         made = _inputs_for_outputs(before, feeds, sizes, mode)
-        _afresh(before).evaluate(outputs, made, mode)
+        before.fork().evaluate(outputs, made, mode)
     except TflError:  # The graph as written does not take these sizes.
         return None
     inputs = {ref.name: value for ref, value in made.items()}
     try:
-        found = first_difference([_afresh(before), _afresh(after)], graph.outputs, inputs, mode, _TOLERANCE, True)
+        found = first_difference([before.fork(), after.fork()], graph.outputs, inputs, mode, _TOLERANCE, True)
     except TflError as error:
         found = Difference(graph.outputs[0], outputs[0].node, f"the new graph fails: {error.first.message}")
     shapes = listed(f"{name} of {format_shape(value.shape)}" for name, value in inputs.items())

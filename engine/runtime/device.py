@@ -161,6 +161,7 @@ class Devices(ABC):
 
     host: Device  # Supports everything.
     world: World = ALONE  # The ranks that a step may be split over.
+    replicas: World = ALONE  # Those that each compute a share of a batch.
 
     @abstractmethod
     def preferred(self, job: Job) -> Choice:

@@ -1,10 +1,13 @@
-"""The Session: it owns the variables, caches a plan for each kind of step, and commits the steps that succeed."""
+"""The Session: it keeps a plan for each kind of step, and commits the steps that succeed to its State."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import math
+import threading
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -30,9 +33,11 @@ from tfl.engine.runtime.simplified_step import Simplified, simplified
 from tfl.engine.runtime.state.encoded_weights import EncodedWeights, Unstorable
 from tfl.engine.runtime.state.sharded_optimizer import take_parts
 from tfl.engine.runtime.state.sparse_updates import apply_patch
+from tfl.engine.runtime.state.state import State
 from tfl.engine.runtime.state.variable_bindings import Reads
 from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import Diagnostic, TflError, byte_size
+from tfl.graphio.input_watch import require_unchanged
 
 _MOST_PLANS = 32
 _MOST_SINGLES = 16  # Runs in a row with an open size of 1, as in generating text, before it gets its own kernels.
@@ -74,29 +79,59 @@ class Session:
         self,
         graph: Graph,
         devices: Devices,
+        state: State | None = None,
+        *,
         seed: int | None = None,
         optimize: bool = True,
         expected_steps: int | None = 1,
+        opening: Opening = Opening.DATA_DEPENDENT,
+        quantize: str | None = None,
+        traces: Traces | None = None,
+        placer: Placer | None = None,
+        device_of: Callable[[Origin | None], str | None] = asked_device,
+        on_compile: Callable[[Plan], None] = lambda plan: None,
+        timings: list[Timing] | None = None,
     ) -> None:
-        self.graph = graph
-        self.devices = devices
-        self.optimize = optimize
-        self.expected_steps = expected_steps  # None in a session or a stream.
+        self.graph, self.devices, self.state = graph, devices, state or State()
         self.seed = graph.document.seed if seed is None else seed
-        self.step = 0
-        self.variables: dict[str, Stored] = {}
+        self.optimize, self.opening = optimize, opening
+        self.expected_steps = expected_steps  # None in a session or a stream.
+        self.quantize = quantize  # The storage format of the large weights that a step does not write.
+        self.traces = traces or Traces()  # A placer, a plugin's kernels and `Mode.frozen` need one that keeps nothing.
+        self.placer, self.device_of, self.on_compile = placer, device_of, on_compile
+        self.timings = timings  # If it is a list, every kernel's run is added to it.
         self.device: Device | None = None  # Chosen when the first step is compiled.
-        self.placer: Placer | None = None
-        self.device_of: Callable[[Origin | None], str | None] = asked_device
-        self.timings: list[Timing] | None = None  # Set it to a list to record every kernel's run.
-        self.on_compile: Callable[[Plan], None] = lambda plan: None
-        self.opening = Opening.DATA_DEPENDENT
-        self.quantize: str | None = None  # The storage format of the large weights that a step does not write.
+        self.lock = threading.RLock()  # A plan has one set of buffers, so steps take turns.
         self._encoded = EncodedWeights()
-        self.traces = Traces()  # A placer, a plugin's kernels and `Mode.frozen` need the one that keeps nothing.
         self._kinds: dict[Hashable, _Kind] = {}
         # The step that was compiled last, until a step runs. Its variables' initial values need its trace.
         self._fresh: tuple[Prepared, Lowered] | None = None
+
+    def fork(self, with_locals: bool = True) -> Session:
+        """A session with a state of its own, which shares this one's compiled steps and its copy of the weights."""
+        with self.lock:
+            other = copy.copy(self)
+            other.state = self.state.fork(() if with_locals else self._local_names())
+        return other
+
+    def reset_locals(self) -> None:
+        """The variables tagged `local_variables`, such as a conversation's cache, start afresh."""
+        with self.lock:
+            self.state = self.state.fork(self._local_names())
+
+    def _local_names(self) -> set[str]:
+        return {name for name, node in self.graph.variables.items() if "local_variables" in node.collections}
+
+    @contextlib.contextmanager
+    def expecting(self, steps: int | None, opening: Opening | None) -> Iterator[None]:
+        """For the steps inside, which are part of a longer job, or have other sizes than this session's usual ones."""
+        with self.lock:
+            usual = self.expected_steps, self.opening
+            self.expected_steps, self.opening = usual[0] and (steps or usual[0]), opening or usual[1]
+            try:
+                yield
+            finally:
+                self.expected_steps, self.opening = usual
 
     @property
     def device_name(self) -> str:
@@ -107,8 +142,9 @@ class Session:
     ) -> dict[str, Any]:
         """Runs one step. Each result is an array, a list of them for an op with several, or None for a group."""
         refs = [self.graph.require(name, "--fetch") for name in fetches]
-        results = self.evaluate(refs, self.conformed(feeds or {}), mode)
-        self.step += 1
+        with self.lock:
+            results = self.evaluate(refs, self.conformed(feeds or {}), mode)
+            self.state.step += 1
         return dict(zip(fetches, results, strict=True))
 
     def conformed(self, feeds: Mapping[str, Any]) -> dict[Ref, Array]:
@@ -126,17 +162,19 @@ class Session:
         for ref, fed in feeds.items() if mode.check_numerics else ():
             if is_float(fed.dtype) and not np.isfinite(fed).all():
                 raise error_at(ref.node, f"{ref.name}: it was fed NaN or an infinity", code="not-finite")
-        while True:
-            signature, results = self._run_stage(fetches, feeds, mode, share)
-            if signature.interlude is None:
-                break
-            feeds, facts = signature.interlude.next_stage(signature.fetches(results), feeds, mode.facts)
-            mode = mode._replace(facts=facts)
-        if commit:
-            self.variables.update(signature.writes(results))
-            for name, indices, rows in signature.patches(results):
-                apply_patch(self.variables, name, indices, rows)
-        return signature.fetches(results)
+        with self.lock:
+            while True:
+                signature, results = self._run_stage(fetches, feeds, mode, share)
+                if signature.interlude is None:
+                    break
+                feeds, facts = signature.interlude.next_stage(signature.fetches(results), feeds, mode.facts)
+                mode = mode._replace(facts=facts)
+            if commit and (signature.written or signature.patched):
+                self.state.variables.update(writes := signature.writes(results))
+                self.state.written.update(writes, signature.patched)
+                for name, indices, rows in signature.patches(results):
+                    apply_patch(self.state.variables, name, indices, rows)
+            return signature.fetches(results)
 
     def _run_stage(
         self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode, share: Share
@@ -148,23 +186,26 @@ class Session:
         signature, plan = prepared.signature, prepared.plan
         fresh, self._fresh = self._fresh, None
         reads = prepared.reads = prepared.reads or Reads(signature, plan)
-        if mode.replicas and not self.variables.keys() >= reads.names:  # Restored state may only need cutting up.
-            take_parts(self.variables, reads.names, mode.replicas)
-        if not self.variables.keys() >= reads.names:
-            missing = [slot.name for slot in signature.read if slot.name not in self.variables]
+        if mode.replicas and not self.state.variables.keys() >= reads.names:  # Restored state may only need cutting up.
+            take_parts(self.state.variables, reads.names, mode.replicas)
+        if not self.state.variables.keys() >= reads.names:
+            missing = [slot.name for slot in signature.read if slot.name not in self.state.variables]
             lowered = fresh[1] if fresh and fresh[0] is prepared else None
             self._initialize_for(fetches, feeds, mode, missing, lowered)
         try:
-            read = reads.from_variables(self.variables, lambda how: self._encoded.of(how, self.variables, self.traces))
+            read = reads.from_variables(
+                self.state.variables, lambda how: self._encoded.of(how, self.state.variables, self.traces)
+            )
         except Unstorable:  # Values are first seen here, after the step was compiled.
             if self.devices.world.size > 1:  # The other ranks would not compile it again.
                 raise
             self.forget_plans()
             return self._run_stage(fetches, feeds, mode, share)
-        arguments = signature.arguments(self.step, self.seed, share, by_name(feeds), read)
+        arguments = signature.arguments(self.state.step, self.seed, share, by_name(feeds), read)
         start = time.perf_counter()
         results = plan.run(arguments, self.timings)
         prepared.trial_seconds -= time.perf_counter() - start
+        require_unchanged()
         _raise_failure(signature.failure(results, plan.sizes), mode.replicas or ALONE)
         return signature, results
 
@@ -237,8 +278,8 @@ class Session:
         return prepared
 
     def _choice(self, step: Traced, mode: Mode) -> Choice:
-        if self.device and any(isinstance(value, Resident) for value in self.variables.values()):
-            return Choice(self.device)  # Or they would be copied to and fro.
+        if self.device and any(isinstance(value, Resident) for value in self.state.variables.values()):
+            return Choice(self.device)  # Stay on the device that holds the variables.
         trains = mode.training or step.trains
         is_repeatable = trains or self.devices.world.size > 1
         steps = _LONG_JOB if self.expected_steps is None and is_repeatable else self.expected_steps
@@ -276,8 +317,8 @@ class Session:
                 raise error_at(variable.start.origin, message, "use a smaller shape", "memory")
 
     def initialize(self, lowered: Lowered, needed: Sequence[str], feeds: Mapping[Ref, Array]) -> None:
-        if missing := [name for name in needed if name not in self.variables]:
-            self.variables.update(self._initial_values(self._initializer(lowered, missing), feeds))
+        if missing := [name for name in needed if name not in self.state.variables]:
+            self.state.variables.update(self._initial_values(self._initializer(lowered, missing), feeds))
 
     def _initialize_for(
         self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode, missing: list[str], trace: Lowered | None
@@ -287,16 +328,21 @@ class Session:
         def afresh() -> Traced:
             return self._initializer(trace or lower(self.graph, fetches, feeds, mode)[0], missing)
 
-        key = (_key_of(fetches, feeds, mode), [fed.shape for fed in feeds.values()], missing, list(self.variables))
+        key = (
+            _key_of(fetches, feeds, mode),
+            [fed.shape for fed in feeds.values()],
+            missing,
+            list(self.state.variables),
+        )
         initializer = self.traces.found_or(key, by_name(feeds), afresh)
         if initializer.signature.fixed or any(initializer.program.used_inputs()[len(SETTINGS) :]):
             values = self._initial_values(initializer, feeds)
         else:  # They depend on the seed alone.
             values = self.traces.values_or((key, self.seed), lambda: self._initial_values(initializer, feeds))
-        self.variables.update(values)
+        self.state.variables.update(values)
 
     def _initializer(self, lowered: Lowered, missing: Sequence[str]) -> Traced:
-        program, signature = lowered.initializer(missing, self.variables)
+        program, signature = lowered.initializer(missing, self.state.variables)
         return Traced(simplify(program), signature)
 
     def _initial_values(self, initializer: Traced, feeds: Mapping[Ref, Array]) -> dict[str, Array]:
@@ -310,7 +356,7 @@ class Session:
 
     def _on_host(self, names: Sequence[str]) -> dict[str, Array]:
         """Where a step is split over ranks they must all ask together, since each holds only its own variables."""
-        world, values = self.devices.world, {name: self.variables[name] for name in names}
+        world, values = self.devices.world, {name: self.state.variables[name] for name in names}
         elsewhere = {name: value.rank for name, value in values.items() if isinstance(value, Remote)}
         holders = {name: rank for part in world.gather(elsewhere) for name, rank in part.items()}
         here = {name: to_host(value) for name, value in values.items() if name not in elsewhere}
@@ -320,11 +366,14 @@ class Session:
 
     def values(self) -> dict[str, Array]:
         """Every variable of the graph, and any optimizer state. Those that no step has needed are initialised."""
-        missing = [Ref(node) for name, node in self.graph.variables.items() if name not in self.variables]
-        if missing and not self._try_to_initialize(missing):
-            for ref in missing:
-                self._try_to_initialize([ref])
-        return self._on_host(list(self.variables))
+        with self.lock:
+            missing = [Ref(node) for name, node in self.graph.variables.items() if name not in self.state.variables]
+            if missing and not self._try_to_initialize(missing):
+                for ref in missing:
+                    self._try_to_initialize([ref])
+            values = self._on_host(list(self.state.variables))
+        require_unchanged()
+        return values
 
     def _try_to_initialize(self, variables: list[Ref]) -> bool:
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -139,9 +138,7 @@ def first_difference(
         return next((Difference(name, a.require(name, "--fetch").node, text) for name, text in found if text), None)
 
     # Fetching every node keeps a device from fusing them, so the outputs are also computed alone, as a real run would.
-    rewound = [copy.copy(session) for session in sessions]
-    for session in rewound:
-        session.variables = dict(session.variables)
+    rewound = [session.fork() for session in sessions]
     in_outputs = compare(sessions, outputs)
     if only_if_outputs_differ and in_outputs is None:
         return None

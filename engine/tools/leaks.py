@@ -170,9 +170,11 @@ class _Trial:
     def _wake_variables(self) -> None:
         """A weight that starts at 0 would hide what lies behind it until it is trained."""
         generator = np.random.default_rng(self.session.seed)
-        for name, stored in self.session.variables.items():
+        for name, stored in self.session.state.variables.items():
             if is_float((value := to_host(stored)).dtype) and not value.any():
-                self.session.variables[name] = np.asarray(generator.uniform(0.05, 0.2, value.shape)).astype(value.dtype)
+                self.session.state.variables[name] = np.asarray(generator.uniform(0.05, 0.2, value.shape)).astype(
+                    value.dtype
+                )
 
     def changes(self, positions: slice) -> _Values:
         """Which elements of each tensor notice other inputs at `positions`."""

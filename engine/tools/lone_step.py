@@ -88,12 +88,16 @@ def lone_step(
     session.initialize(
         lower(graph, refs, feeds, mode, asks_from=None)[0], [slot.name for slot in step.signature.read], feeds
     )
-    words = {name: encoded(to_host(session.variables[name]), how) for name, how in step.signature.encodings.items()}
+    words = {
+        name: encoded(to_host(session.state.variables[name]), how) for name, how in step.signature.encodings.items()
+    }
     if spoiled := [name for name, stored in words.items() if stored is None]:
         return lone_step(session, fetches, fixed, further_inputs, dims, training, spoiled)
-    values = {slot.name: session.variables[slot.name] for slot in step.signature.read}
+    values = {slot.name: session.state.variables[slot.name] for slot in step.signature.read}
     values |= {name: stored for name, stored in words.items() if stored is not None}
-    everything = step.signature.arguments(session.step, session.seed, WHOLE, by_name(feeds), list(values.values()))
+    everything = step.signature.arguments(
+        session.state.step, session.seed, WHOLE, by_name(feeds), list(values.values())
+    )
     first_variable = len(everything) - len(step.read)
     inputs = {ref.name: first_variable - len(feeds) + i for i, ref in enumerate(given)}
     written = {variable: len(lowered.fetched) + i for i, variable in enumerate(lowered.written)}

@@ -36,8 +36,7 @@ def measure_peaks(device: Device, devices: Devices, seconds: float) -> Peaks:
         "stream": f"group(assign(column, reduce_mean(table @ column) / {_ROW} + zeros_like(column)))",
     }
     graph = build_graph(parse_document(SourceFile("peaks", json.dumps({"nodes": nodes}))))
-    session = Session(graph, devices)
-    session.device_of = lambda origin: device.name
+    session = Session(graph, devices, device_of=lambda origin: device.name)
     return Peaks(
         2 * side**3 / _best_time(session, "multiply", seconds / 2) / 1e9,
         4 * rows * _ROW / _best_time(session, "stream", seconds / 2) / 1e9,

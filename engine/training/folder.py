@@ -6,21 +6,31 @@ import contextlib
 import errno
 import json
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from tfl.engine.model.restoring import CHECKPOINTS, MODEL, Warn, checkpoint_path, list_checkpoints, newest_sound
+from tfl.engine.model.training_folder import (
+    CHECKPOINTS,
+    GRAPH,
+    METRICS,
+    MODEL,
+    GraphCopy,
+    checkpoint_path,
+    list_checkpoints,
+    newest_sound,
+    saved_graph,
+)
 from tfl.graphio.data.checkpoints import FROZEN_FILE, Checkpoint, read_checkpoint, read_state, write_checkpoint
 from tfl.graphio.data.tensors.literals import to_json
 from tfl.graphio.data.tensors.readers import read_archive
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.files import PARTIAL_SUFFIX, writing
+from tfl.graphio.writer import clear_leftovers, writing
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-METRICS = "metrics.jsonl"
 _LEAST_FROZEN_BYTES = 2**16  # Below this, a checkpoint that stands alone is worth more than the space.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)  # As network file systems say it.
 
@@ -30,10 +40,13 @@ class RunFolder:
         self.path, self.keep = path, keep
         self.unwritten: set[str] = set()  # The variables that training never changes.
         self._frozen: tuple[set[str], dict[str, str]] | None = None  # Those in a file of their own, and that file.
+        self._frozen_count = 0  # Of such files.
         self._resumed_stopping: object = None
         self._metrics: IO[bytes] | None = None
         self._resumed_step: int | None = None
-        self._model_step = -1  # That of the finished model which a resumed run finds.
+        self._model_state: dict[str, Any] = {}  # That of the finished model which a resumed run finds.
+        self.graph_copy: GraphCopy | None = None  # Until it is written, with the first checkpoint.
+        self._checkpoints: deque[Path] | None = None  # The oldest first. Listing thousands for each save is slow.
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -44,6 +57,8 @@ class RunFolder:
                 if not os.access(self.path / CHECKPOINTS, os.W_OK):
                     raise PermissionError(f"{CHECKPOINTS} is read-only")
                 stack.callback(_take_lock(self.path).release)
+                for folder in (self.path, self.path / CHECKPOINTS, *(self.path / GRAPH).glob("**/")):
+                    clear_leftovers(folder)
             stack.callback(self._close_metrics)
             yield
 
@@ -56,13 +71,13 @@ class RunFolder:
                 code="used-folder",
             )
 
-    def resume(self, warn: Warn) -> Checkpoint | None:
-        checkpoint, damaged = newest_sound(self.path, warn)
+    def resume(self) -> Checkpoint | None:
+        checkpoint, damaged = newest_sound(self.path)
         if (self.path / MODEL).exists():
             if checkpoint is None:
                 raise self._finished_error("and no sound checkpoint to go on from")
             with contextlib.suppress(TflError):  # A damaged model is no loss.
-                self._model_step = read_checkpoint(self.path / MODEL).state.get("step", -1)
+                self._model_state = read_checkpoint(self.path / MODEL).state
         self._resumed_step = checkpoint.state["step"] if checkpoint else None
         if checkpoint:
             self._resumed_stopping = checkpoint.state.get("stopping")
@@ -71,24 +86,23 @@ class RunFolder:
         with writing(self.path):
             for path in damaged:  # Or they would count as the newest when old ones are removed.
                 path.replace(path.with_suffix(".damaged"))
-            for partial in (
-                *self.path.glob(f".*{PARTIAL_SUFFIX}"),
-                *self.path.glob(f"{CHECKPOINTS}/.*{PARTIAL_SUFFIX}"),
-            ):
-                partial.unlink()
         return checkpoint
 
     def spare_model(self, last_step: int) -> None:
         """Refuses a run that would replace a finished model by one with less training."""
-        if last_step < self._model_step:
-            raise self._finished_error(f"of {self._model_step:,} steps, and this run would end after {last_step:,}")
+        if last_step < (steps := self._model_state.get("step", -1)):
+            raise self._finished_error(f"of {steps:,} steps, and this run would end after {last_step:,}")
 
     def _finished_error(self, problem: str) -> TflError:
         help = f"to train it further, pass --restore {self.path / MODEL} and another --out"
         return TflError(f"{self.path} holds a finished model {problem}", help=help, code="used-folder")
 
     def save_model(self, model: Checkpoint) -> None:
-        if not model.state["step"] == self._model_step == self._resumed_step:  # Or there was nothing left to train.
+        """One that was not trained further stays as it is, unless the same graph was measured on other data."""
+        old, new = self._model_state, model.state
+        is_same_graph = old.get("run", {}).get("set") == new["run"]["set"]
+        was_measured = is_same_graph and len({json.dumps(x.get("figures"), sort_keys=True) for x in (old, new)}) > 1
+        if was_measured or not new["step"] == old.get("step") == self._resumed_step:
             write_checkpoint(self.path / MODEL, model)
 
     def records(self) -> Iterator[tuple[dict[str, Any], int]]:
@@ -125,15 +139,25 @@ class RunFolder:
         """Old checkpoints go only once the new one, and the log up to it, are on disk."""
         path = checkpoint_path(self.path, checkpoint.state["step"])
         is_judged_alike = checkpoint.state.get("stopping") == self._resumed_stopping
-        if checkpoint.state["step"] == self._resumed_step and is_judged_alike and path.exists():  # Nothing is new.
+        is_new = checkpoint.state["step"] != self._resumed_step or not is_judged_alike or not path.exists()
+        if self.graph_copy and (is_new or not saved_graph(self.path)):
+            self.graph_copy.write(self.path)
+            self.graph_copy = None
+        if not is_new:
             return path
         with writing(path):
             if self._metrics:
                 os.fsync(self._metrics.fileno())
             write_checkpoint(path, self._without_frozen(checkpoint))
-            for old in list_checkpoints(self.path)[self.keep :]:
-                old.unlink()
-            self._remove_unused_frozen()
+            if self._checkpoints is None:
+                self._checkpoints = deque(reversed(list_checkpoints(self.path)))
+                self._frozen_count = len(self._frozen_files())
+            elif self._checkpoints[-1] != path:
+                self._checkpoints.append(path)
+            while len(self._checkpoints) > self.keep:
+                self._checkpoints.popleft().unlink(missing_ok=True)
+            if self._frozen_count > 1:
+                self._remove_unused_frozen()
         return path
 
     def _without_frozen(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -154,11 +178,11 @@ class RunFolder:
 
     def _remove_unused_frozen(self) -> None:
         """There are several only if a run was killed before its first checkpoint, or resumed with another `freeze`."""
-        if len(files := self._frozen_files()) > 1:
-            with contextlib.suppress(TflError):
-                used = {read_state(path).get("frozen", {}).get("file") for path in list_checkpoints(self.path)}
-                for path in (path for path in files if path.name not in used):
-                    path.unlink()
+        with contextlib.suppress(TflError):
+            used = {read_state(path).get("frozen", {}).get("file") for path in self._checkpoints or ()}
+            for path in (path for path in self._frozen_files() if path.name not in used):
+                path.unlink()
+        self._frozen_count = len(self._frozen_files())
 
 
 def _take_lock(folder: Path) -> BaseFileLock:

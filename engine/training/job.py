@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Ref, error_at
 from tfl.engine.graph.objective import Objective, require_train_section
-from tfl.engine.model.inputs import ModelInputs
-from tfl.engine.model.model_record import adopt, recorded_inputs
-from tfl.engine.model.restoring import Warn
+from tfl.engine.inference.dataset import Dataset
+from tfl.engine.inference.evaluation import measures, not_means
+from tfl.engine.model.recipe import adopt
 from tfl.engine.model.run_record import Record, run_record
 from tfl.engine.program.dims import ceil_div
+from tfl.engine.program.ir import Tensor
+from tfl.engine.program.static_values import constant_value
 from tfl.engine.runtime.feeds import declared_shape
 from tfl.engine.runtime.lowering.step_program import Lowered, Mode, lower
 from tfl.engine.tools.synthetic_inputs import index_bounds
-from tfl.engine.training.data import Dataset, open_dataset
-from tfl.engine.training.job_sources import Located, located_sources
+from tfl.engine.training.job_sources import located_sources, open_dataset
 from tfl.engine.training.splits import Split
+from tfl.engine.training.steps import training_mode
 from tfl.engine.training.stopping import direction_in
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.diagnostics import Diagnostic, TflError, counted, listed, warning
 from tfl.graphio.syntax.data_source import Source
 from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE, Phase
+
+_MOST_FAULTS = 100
+Warn = Callable[[Diagnostic], None]
 
 
 @dataclass
@@ -52,11 +57,41 @@ class Job:
     epochs: int | None
     without_gradient: list[str]
     unwritten: set[str]  # The variables that no training step changes.
+    pooled: list[str]  # The figures that are no means over examples.
     stopping_mode: str | None  # Whether the figure that early stopping watches is best at its `min` or its `max`.
 
     @property
     def steps_per_epoch(self) -> int:
         return ceil_div(self.data.usable(self.batch_size), self.batch_size)
+
+    def faults(self) -> list[Diagnostic]:
+        """Of the pictures and sounds that cannot be read. It reads them all."""
+        parts = (
+            [self.data]
+            if self.validation is None or self.validation.columns is self.data.columns
+            else [self.data, self.validation]
+        )
+        found = [fault for part in parts for fault in part.faults()]
+        more = Diagnostic(f"{len(found) - _MOST_FAULTS:,} more files cannot be read", code="data")
+        return [*found[:_MOST_FAULTS], more] if len(found) > _MOST_FAULTS else found
+
+    def with_all_faults(self, error: TflError) -> TflError:
+        """So that mending the files takes one round."""
+        faults = self.faults() if error.first.code in ("damaged", "data", "file") else []
+        return TflError.of(faults) if any(fault.message == error.first.message for fault in faults) else error
+
+    def require_an_update(self, steps: int) -> None:
+        """Accumulated gradients change nothing until the last of their steps."""
+        for phase in self.objective.phases:
+            given = phase.update.node.args.get("gradient_accumulation_steps")
+            count = (
+                constant_value(given.checked) if isinstance(given, Ref) and isinstance(given.checked, Tensor) else given
+            )
+            if isinstance(count, int | np.ndarray) and 0 < steps < count:
+                message = f"a run of {counted(steps, 'step')} would train nothing, since an update takes {count}"
+                raise error_at(
+                    phase.update.node, message, "train longer, or lower gradient_accumulation_steps", "argument"
+                )
 
     def record(self, seed: int, learning_rate: float | None) -> Record:
         """`learning_rate` is the command line's."""
@@ -71,21 +106,13 @@ class Job:
         }
 
     def _for_comparing(self) -> Record:
-        """For `tfl runs`: the graph's name, its top-level numbers, and which way each figure is better."""
+        """For `tfl runs`: the graph's name and its top-level numbers."""
         graph, section = self.graph, self.objective.section
         nodes = {name: ref.node for name in graph.top_level if (ref := graph.find(name))}
         values = {name: node.args["value"] for name, node in nodes.items() if node.op.name == "literal"}
         numbers = {name: str(value) for name, value in values.items() if isinstance(value, int | float)}
         frozen = {"freeze": ",".join(self.objective.frozen.patterns)} if section.freeze else {}
-        directions = {name: mode for name in measures(graph) if (mode := direction_in(graph, name))}
-        if section.early_stopping and self.stopping_mode:
-            directions[section.early_stopping.monitor] = self.stopping_mode
-        return {"graph": graph.document.name, "values": numbers | frozen, "directions": directions}
-
-    def lessons(self) -> dict[str, Any]:
-        """What was learnt from the data, as a checkpoint holds it."""
-        document = self.graph.document
-        return {"classes": document.classes, "inputs": recorded_inputs(document.inputs)}
+        return {"graph": graph.document.name, "values": numbers | frozen}
 
     def unreached(self, severity: str) -> list[Diagnostic]:
         """A diagnostic for each trained variable that no gradient reaches."""
@@ -100,40 +127,6 @@ class Job:
 def _described(phase: Phase, given: Mapping[str, str]) -> str:
     settings = ", ".join(f"{key}={text}" for key, text in sorted({**phase.written, **given}.items()))
     return f"{phase.optimizer.name.lower()}({settings})"
-
-
-def training_mode(objective: Objective) -> Mode:
-    return Mode(training=True, frozen=objective.frozen)
-
-
-def measures(graph: Graph) -> dict[str, Ref]:
-    """The losses and metrics by name."""
-    section = require_train_section(graph)
-    return {
-        name: graph.require(name, "train", at)
-        for name, at in (*(phase.loss for phase in section.phases), *section.metrics)
-    }
-
-
-def _open(graph: Graph, sources: Located, fetches: Sequence[Ref], key: str, split: Split) -> Dataset:
-    """New class lists go into the graph's document."""
-    fed = {
-        graph.require(other, key, source.location)
-        for name, (source, _) in sources.items()
-        for other in (name, *source.companions)
-    }
-    errors = [
-        error_at(
-            node,
-            f"{key} has no source for {node.name}",
-            f"add it under train: {key}:, or pass --{key} {node.name}=FILE",
-            "missing-feed",
-        ).first
-        for node in graph.placeholders(fetches, fed)
-    ]
-    if errors:
-        raise TflError.of(errors)
-    return open_dataset(graph, sources, graph.document.classes, split)
 
 
 def batch_size_for(graph: Graph, data: Dataset, given: int | None, warn: Warn, what: str = "data") -> int:
@@ -175,16 +168,15 @@ def plan_job(graph: Graph, objective: Objective, overrides: Overrides, warn: War
     """The document's class lists and inputs are used, and completed."""
     section, folder, measured = objective.section, overrides.data_folder, list(measures(graph).values())
     document, mode = graph.document, _stopping_mode(graph, overrides)
-    document.classes = copy.deepcopy(document.classes)
     is_split = not section.validation and not overrides.validation
     split = Split(section.held_out_share * is_split, section.shuffle)
     sources = located_sources(graph, section.data, overrides.data, folder, document.inputs)
-    data, validation = _open(graph, sources, [*objective.all_fetches, *measured], "data", split), None
+    data, validation = open_dataset(graph, sources, [*objective.all_fetches, *measured], "data", split, True), None
     document.inputs = document.inputs | {name: source for name, (source, _) in sources.items()}
     if held_out := located_sources(graph, section.validation, overrides.validation, folder, document.inputs):
-        validation = _open(graph, held_out, measured, "validation", Split())
+        validation = open_dataset(graph, held_out, measured, "validation", Split(), True)
     elif split.share:
-        data, validation = data.split(split)
+        data, validation = split.of(data)
     batch_size = batch_size_for(graph, data, overrides.batch_size, warn)
     lowered = [
         check_data(graph, data, objective.fetches(i), batch_size, training_mode(objective))
@@ -204,7 +196,8 @@ def plan_job(graph: Graph, objective: Objective, overrides: Overrides, warn: War
     # Only the last stage of a step would tell what it writes.
     unwritten = set() if any(step.interlude for step in lowered) else graph.variables.keys() - written
     epochs = None if steps is not None else epochs or 1
-    return Job(graph, objective, data, validation, batch_size, steps, epochs, idle, unwritten, mode)
+    pooled = list(not_means(graph, data))
+    return Job(graph, objective, data, validation, batch_size, steps, epochs, idle, unwritten, pooled, mode)
 
 
 def _stopping_mode(graph: Graph, overrides: Overrides) -> str | None:
@@ -243,19 +236,3 @@ def plan_fine_tuning(
         message = f"the classes or columns of {listed(changed)} are numbered afresh, and not as in the restored run"
         warn(warning(message, help="to choose their numbers, list them under classes: in the graph", code="classes"))
     return job
-
-
-def evaluation_data(graph: Graph, overrides: Overrides, whole: Source | None = None) -> Dataset:
-    """`--data`, or one source for all the placeholders, if that is given. Otherwise what training validates on."""
-    section, folder, measured = require_train_section(graph), overrides.data_folder, list(measures(graph).values())
-    given, key = {**overrides.validation, **overrides.data}, "validation" if section.validation else "data"
-    if whole:
-        given = {name: ModelInputs(graph).moved(name, whole) for name in section.data} | given
-    if section.data and not (given or section.validation or section.held_out_share):
-        help = "add validation under train, or pass --data NAME=SOURCE"
-        raise TflError("there is no validation data to evaluate on", section.location, help, "missing-feed")
-    split = Split(0 if given or section.validation else section.held_out_share, section.shuffle)
-    graph.document.classes = copy.deepcopy(graph.document.classes)
-    sources = located_sources(graph, getattr(section, key), given, folder, graph.document.inputs)
-    data = _open(graph, sources, measured, "data" if given else key, split)
-    return data.split(split)[1] if split.share else data

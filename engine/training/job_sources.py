@@ -1,15 +1,20 @@
-"""Settles the sources of a job: the file's or the command line's, with what an earlier run learnt about them."""
+"""Opens the sources of a job: the file's or the command line's, with what an earlier run learnt about them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tfl.engine.graph.nodes import Graph
-from tfl.engine.runtime.feeds import declared_dtype
+from tfl.engine.graph.nodes import Graph, Ref, error_at
+from tfl.engine.inference.dataset import Column, Dataset, columns_of, dataset_of
+from tfl.engine.model.recipe import Recipe
+from tfl.engine.runtime.feeds import declared_dtype, feed_target
+from tfl.engine.training.splits import Split
 from tfl.graphio.data.sources import Opened, Reader
+from tfl.graphio.data.windows import with_one_stride
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.syntax.classes import class_names
 from tfl.graphio.syntax.data_source import Source
 
 Located = dict[str, tuple[Source, Reader]]
@@ -28,7 +33,7 @@ def located_sources(
     Each is a copy, to which reading adds what it learns. `trained` says how training read each placeholder.
     """
     document, opened, located = graph.document, Opened(), {}
-    own = Reader(folder or document.folder, document.roots, opened)
+    own = Reader(folder or document.data_folder, document.roots, opened)
     beside_graph = Reader(document.folder, document.roots)
     for name, source in {**in_file, **given}.items():
         source, reader = replace(source, learnt=dict(source.learnt)), own
@@ -36,14 +41,15 @@ def located_sources(
             is_there = folder and (folder / (source.file or source.folder or "")).exists()
             reader = Reader(folder if folder and is_there else Path(), None, opened)
         if model := trained.get(name) or (in_file.get(name) if name in given else None):
-            source = reader.as_trained(source, replace(model, learnt=dict(model.learnt)))
+            source = reader.as_trained(source, replace(model, learnt=dict(model.learnt)), by_name=name in trained)
         names_tokenizer = given[name].tokenizer if name in given else (own.folder / (source.tokenizer or "")).exists()
         try:
             (reader if names_tokenizer else beside_graph).read_tokenizer(source)
         except TflError as error:
             raise error.at(source.location) from None
         located[name] = replace(source, classes=True) if _must_have_classes(graph, name, source) else source, reader
-    return _with_one_stride(located)
+    aligned = with_one_stride({name: source for name, (source, _) in located.items()})
+    return {name: (aligned[name], reader) for name, (_, reader) in located.items()}
 
 
 def _must_have_classes(graph: Graph, name: str, source: Source) -> bool:
@@ -55,14 +61,37 @@ def _must_have_classes(graph: Graph, name: str, source: Source) -> bool:
     return is_asked and is_all_classes and bool(source.file) and not source.is_tokenized and not source.dates
 
 
-def _with_one_stride(located: Located) -> Located:
-    """Windows from one file belong together, so a stride that one of them gives holds for all."""
-    strides: dict[str, int] = {}
-    for source in (source for source, _ in located.values() if source.stride):
-        if strides.setdefault(str(source), source.stride or 0) != source.stride:
-            message = f"the windows of {source} have different strides, so they would not belong together"
-            raise TflError(message, source.location, "give them one stride", "data")
-    return {
-        name: (replace(source, stride=strides.get(str(source))) if source.window else source, reader)
-        for name, (source, reader) in located.items()
+def open_dataset(
+    graph: Graph, sources: Located, fetches: Sequence[Ref], key: str, split: Split, learns: bool
+) -> Dataset:
+    """If it `learns`, new class lists go into the graph's document. Nothing is learnt from what `split` holds out."""
+    _require_sources(graph, sources, fetches, key)
+    columns: dict[Ref, Column] = {}
+    recipe, split = Recipe(graph), split.over([source for source, _ in sources.values()])
+    for name, (source, reader) in sources.items():
+        need = recipe.need(ref := feed_target(graph, name, "data"), learns)
+        need.training_rows = split.training_rows_of_series if source.window else split.training_examples
+        columns |= columns_of(graph, ref, source, reader.open(source, need))
+        columns[ref] = columns[ref]._replace(classes=class_names(need.classes))
+        if learns and need.classes:
+            graph.document.classes = graph.document.classes | {name: need.classes}
+    return dataset_of(columns)
+
+
+def _require_sources(graph: Graph, sources: Located, fetches: Sequence[Ref], key: str) -> None:
+    fed = {
+        graph.require(other, key, source.location)
+        for name, (source, _) in sources.items()
+        for other in (name, *source.companions)
     }
+    errors = [
+        error_at(
+            node,
+            f"{key} has no source for {node.name}",
+            f"add it under train: {key}:, or pass --{key} {node.name}=FILE",
+            "missing-feed",
+        ).first
+        for node in graph.placeholders(fetches, fed)
+    ]
+    if errors:
+        raise TflError.of(errors)

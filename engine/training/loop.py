@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
-import signal
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfl.engine.graph.objective import LOSS_CHECK
-from tfl.engine.model.restoring import as_model, average_slots, snapshot
+from tfl.engine.inference.batches import made_ahead
+from tfl.engine.inference.dataset import Batch, Position
+from tfl.engine.inference.evaluation import Averages, evaluate, shared_out
 from tfl.engine.model.run_record import Record
+from tfl.engine.model.saving import first_not_finite, snapshot
+from tfl.engine.model.training_folder import as_model, average_slots
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import Array
-from tfl.engine.program.world import World
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
-from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.state.sharded_optimizer import has_parts, with_parts_joined
-from tfl.engine.training.data import Batch, Position, made_ahead
 from tfl.engine.training.dataset_statistics import learn_variables
 from tfl.engine.training.folder import RunFolder
-from tfl.engine.training.job import Job, training_mode
+from tfl.engine.training.job import Job
 from tfl.engine.training.records import FolderRecorder, Recorder
-from tfl.engine.training.steps import Averages, TrainingStep, evaluate, shared_out
+from tfl.engine.training.steps import TrainingStep, training_mode
 from tfl.engine.training.stopping import Watch
 from tfl.graphio.data.checkpoints import Checkpoint
+from tfl.graphio.data.tensors.file_bytes import mapping_of
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.input_watch import require_unchanged, watching_inputs
+from tfl.graphio.signals import Postponed, handling_endings
 
 _CHECKPOINT_SECONDS = 60
 _SUMMARY_POINTS = 20  # About how often in a run TensorBoard gets summaries.
@@ -65,70 +67,78 @@ class Diverged(Exception):
     batch: Path | None
 
 
+class Spoilt(TflError):
+    """A step has left a variable that is not finite, so nothing more was saved."""
+
+
 class Trainer:
     def __init__(
-        self, job: Job, session: Session, replicas: World, checkpoint_every: int | None, resumed: Checkpoint | None
+        self, job: Job, session: Session, resumed: Checkpoint | None, checkpoint_every: int | None, check_numerics: bool
     ) -> None:
-        """Each of `replicas` takes a share of each batch."""
         state, rule = resumed.state if resumed else {}, job.objective.section.early_stopping
         self.watch = Watch(rule, job.stopping_mode, resumed) if rule and job.stopping_mode else None
-        if job.data.is_ragged:  # One compiled step for all sizes, whose bits do not depend on which came first.
-            session.opening = Opening.ALL
-        self.job, self.session, self.replicas, self.checkpoint_every = job, session, replicas, checkpoint_every
-        self.ranks = max(replicas, session.devices.world, key=lambda world: world.size)
+        self.job, self.session, self.checkpoint_every = job, session, checkpoint_every
+        self.replicas = session.devices.replicas  # Each takes a share of each batch.
+        self.ranks = max(self.replicas, session.devices.world, key=lambda world: world.size)
         self.recorder = Recorder()
         self.record: Record = {}
         self.position = Position(*state.get("position", ()))
         self.averages = Averages(**state.get("averages", {}))
         self.validation: dict[str, float] = {}
-        self.step = TrainingStep(
-            session, job.objective, shared_out(training_mode(job.objective), job.data.columns, replicas)
-        )
+        mode = training_mode(job.objective)._replace(check_numerics=check_numerics)
+        self.step = TrainingStep(session, job.objective, shared_out(mode, job.data.columns, self.replicas))
         self.signal = 0  # Once all ranks know of it.
-        self._caught = 0
+        self._caught = Postponed()
         self.examples, self.seconds = 0, 0.0  # Apart from the first step, which compiles.
-        session.step = state.get("step", 0)
         if self.position.offset + (job.data.fixed_batch_size or 1) > len(job.data):
             self.position = Position(self.position.epoch + 1)
-        self.total = session.expected_steps = self._last_step()
+        self.total = self._last_step()
+        job.require_an_update(self.total)
+
+    @property
+    def done(self) -> int:
+        return self.session.state.step
 
     def _last_step(self) -> int:
         job, (epoch, offset) = self.job, self.position
         if job.epochs is None or epoch >= job.epochs:
-            return job.steps or 0 if job.epochs is None else self.session.step
+            return job.steps or 0 if job.epochs is None else self.done
         left = len(job.data) - offset
         in_this_epoch = left // job.batch_size if job.data.fixed_batch_size else ceil_div(left, job.batch_size)
-        return self.session.step + in_this_epoch + (job.epochs - epoch - 1) * job.steps_per_epoch
+        return self.done + in_this_epoch + (job.epochs - epoch - 1) * job.steps_per_epoch
 
     def run(self, folder: RunFolder | None, record: Record, report: Callable[[Progress], None]) -> dict[str, Any]:
         """Only the first rank has a `folder`."""
         session, graph, self.record = self.session, self.job.graph, record
-        with self._catching_signals(), contextlib.ExitStack() as stack:
+        # Ragged batches get one compiled step for all sizes, whose bits do not depend on which came first.
+        expecting = session.expecting(self.total, Opening.ALL if self.job.data.is_ragged else None)
+        with handling_endings(self._caught), expecting, contextlib.ExitStack() as stack:
             if folder:
-                folder.spare_model(max(self.total, session.step))
+                folder.spare_model(max(self.total, self.done))
                 folder.unwritten = self.job.unwritten
                 self.recorder = stack.enter_context(
-                    contextlib.closing(FolderRecorder(folder, graph, session.step, self.total))
+                    contextlib.closing(FolderRecorder(folder, graph, self.done, self.total))
                 )
             learn_variables(session, self.job.data)
+            self._measure_best_again()
             self._train(report)
             if not self._is_stopped() and not self.validation:
                 self._validate_and_judge()
             last = self._snapshot()
             checkpoint = self.recorder.save(last)
-            if self._is_stopped():
-                raise Stopped(self.signal, session.step, checkpoint)
             values = {name: value for name, value in as_model(last).tensors.items() if name in graph.variables}
-            best = self._best()
+            metrics, best = self._training_figures(values), self._best()
+            if self._is_stopped():
+                raise Stopped(self.signal, self.done, checkpoint)
+            validation = (self.watch and (self.watch.last or self.watch.figures)) or self.validation
             model = self.recorder.finish(
-                snapshot(graph, values, step=session.step, run=record, **self.job.lessons(), **best)
+                snapshot(graph, values, step=self.done, run=record, figures=validation or dict(metrics), **best)
             )
-        metrics = self.averages.means | self._whole_set_metrics()
         return {
-            "steps": session.step,
+            "steps": self.done,
             "loss": metrics.pop("loss", None),
             "metrics": metrics,
-            "validation": (self.watch and (self.watch.last or self.watch.figures)) or self.validation,
+            "validation": validation,
             "examples_per_s": self._rate(),
             "device": session.device_name,
             "checkpoint": str(checkpoint),
@@ -140,17 +150,24 @@ class Trainer:
     def _best(self) -> dict[str, Any]:
         if self.watch is None:
             return {}
-        step = self.watch.step if self.watch.figures and not self.watch.last else self.session.step
-        return {"best_step": step, "stopped_early": self.session.step < self.total}
+        step = self.watch.step if self.watch.figures and not self.watch.last else self.done
+        return {"best_step": step, "stopped_early": self.done < self.total}
 
-    def _whole_set_metrics(self) -> dict[str, float]:
-        """Steps cannot measure these. Without validation data, the training data gives them at the end."""
-        job = self.job
-        if job.validation or len(job.objective.metrics) == len(dict(job.objective.section.metrics)):
-            return {}
-        with self._using_averages():
-            figures = evaluate(self.session, job.data, job.batch_size, Mode()).figures
-        return {name: value for name, value in figures.items() if name not in self.averages.means}
+    def _training_figures(self, model: Mapping[str, Array]) -> dict[str, float]:
+        """Means over the last epoch's steps. Metrics that are no means are the model's, on that epoch's examples."""
+        job, (epoch, offset) = self.job, self.position
+        names = {name for name in dict(job.objective.section.metrics) if name in job.pooled and name != "loss"}
+        names -= names - job.objective.metrics.keys() if job.validation else set()  # Those are for validation alone.
+        if not names or self._is_stopped():
+            return self.averages.means
+        seen = replace(job.data, rows=job.data.order(epoch, self._shuffling_seed)[:offset]) if offset else job.data
+        with self._using(model):
+            figures = evaluate(self.session, seen, job.batch_size, stop=self._is_stopped).figures
+        return self.averages.means | {name: value for name, value in figures.items() if name in names}
+
+    @property
+    def _shuffling_seed(self) -> int | None:
+        return self.session.seed if self.job.objective.section.shuffle else None
 
     @property
     def _is_over(self) -> bool:
@@ -160,45 +177,41 @@ class Trainer:
         return self.examples / self.seconds if self.seconds else 0.0
 
     def _is_stopped(self) -> bool:
-        (self.signal,) = self.ranks.largest(self._caught)
+        (self.signal,) = self.ranks.largest(self._caught.number)
         return bool(self.signal)
 
     def _train(self, report: Callable[[Progress], None]) -> None:
-        session, every = self.session, self.checkpoint_every
-        first = session.step + 1
+        every, first = self.checkpoint_every, self.done + 1
         saved = flushed = clock = time.perf_counter()
-        if self.watch and self.position.offset == 0 and self.watch.judged < session.step:
+        if self.watch and self.position.offset == 0 and self.watch.judged < self.done:
             self._validate_and_judge()  # A signal cut this one short.
         for batch in () if self._is_stopped() or self._is_over else self._batches():
-            if session.step % ceil_div(self.total, _SUMMARY_POINTS) == 0 or session.step + 1 == self.total:
+            if self.done % ceil_div(self.total, _SUMMARY_POINTS) == 0 or self.done + 1 == self.total:
                 self._summarize(batch)
             values, epoch = self._learn(batch), self.position.epoch + 1
-            if session.step == first:
-                gc.freeze()  # The graph and its plans stay for good. What steps leave behind should go promptly.
-                gc.set_threshold(2000)
             if self.position.offset == 0:
                 self.averages = Averages()
             self.averages.add(values, len(batch.rows))
             self.position, now = batch.after, time.perf_counter()
-            if session.step <= first + 1:
+            if self.done <= first + 1:
                 self.examples, self.seconds = 0, 0.0
             self.examples, self.seconds = self.examples + len(batch.rows), self.seconds + now - clock
             self.validation = {}
-            if self.position.offset == 0 or session.step == self.total:
+            if self.position.offset == 0 or self.done == self.total:
                 self._validate_and_judge()
             validation = self.validation or None
-            self.recorder.log(session.step, epoch, values | {"learning_rate": self.step.learning_rate}, validation)
-            report(Progress(session.step, self.total, epoch, self.averages.means, validation, self._rate()))
+            self.recorder.log(self.done, epoch, values | {"learning_rate": self.step.learning_rate}, validation)
+            report(Progress(self.done, self.total, epoch, self.averages.means, validation, self._rate()))
             clock = now if validation is None else time.perf_counter()
             # Ranks have their own clocks and signals, and must stop or save in the same step.
-            is_due = session.step % every == 0 if every else now - saved > _CHECKPOINT_SECONDS
-            self.signal, due = self.ranks.largest(self._caught, is_due)
+            is_due = self.done % every == 0 if every else now - saved > _CHECKPOINT_SECONDS
+            self.signal, due = self.ranks.largest(self._caught.number, is_due)
             if self.signal or self._is_over:
                 break
             if due or now - flushed > _FLUSH_SECONDS:
                 self.recorder.flush()
                 flushed = now
-            if due and session.step < self.total:
+            if due and self.done < self.total:
                 self._save()
                 saved = now
 
@@ -216,24 +229,24 @@ class Trainer:
                     device.send_ahead(value)
             return batch
 
-        job, seed = self.job, self.session.seed if self.job.objective.section.shuffle else None
+        job, seed = self.job, self._shuffling_seed
         try:
-            left = max(0, self.total - self.session.step)
+            left = max(0, self.total - self.done)
             yield from made_ahead(map(sent_ahead, itertools.islice(in_order(self.position), left)))
-        except TflError:  # A damaged picture, say.
+        except TflError as error:  # A damaged picture, say.
             self._save_after_failure()
-            raise
+            raise job.with_all_faults(error) from None
 
     def _save_after_failure(self) -> None:
         """Saving variables that are spread over ranks takes them all, and the others may not have met this error."""
-        if self.session.step and self.session.devices.world.size == 1 and not has_parts(self.session.variables):
+        if self.done and self.session.devices.world.size == 1 and not has_parts(self.session.state.variables):
             self._save()
 
     def _learn(self, batch: Batch) -> dict[str, float]:
         try:
             return self.step(batch.feeds, batch.share)
         except TflError as error:
-            step, node = self.session.step + 1, error.first.node or ""
+            step, node = self.done + 1, error.first.node or ""
             if not node.startswith(LOSS_CHECK):
                 error.first.notes += (f"in training step {step}",)
                 self._save_after_failure()
@@ -250,68 +263,67 @@ class Trainer:
         job, session, watch = self.job, self.session, self.watch
         if job.validation is None:
             return
-        mode = shared_out(Mode(), job.validation.columns, self.replicas)
 
         def changing() -> dict[str, Array]:
             names = job.graph.variables.keys() - job.unwritten
             return {name: value for name, value in session.values().items() if name in names}
 
         try:
-            with self._using_averages():
-                figures = evaluate(session, job.validation, job.batch_size, mode, self._is_stopped).figures
-                self.validation = {} if self.signal else figures
+            with self._using(self._moving_averages()):
+                figures = evaluate(session, job.validation, job.batch_size, stop=self._is_stopped).figures
+                self.validation = figures
                 if watch and self.validation and self.position.offset:
                     watch.judge_last(figures)
-                elif watch and self.validation and watch.judged < session.step:
-                    watch.judge(session.step, figures, changing)
-        except TflError:
+                elif watch and self.validation and watch.judged < self.done:
+                    watch.judge(self.done, figures, changing)
+        except TflError as error:
             self._save_after_failure()
-            raise
+            raise job.with_all_faults(error) from None
+
+    def _measure_best_again(self) -> None:
+        """A resumed run may have other validation data, or other metrics."""
+        if self.watch and self.watch.figures and self.job.validation:
+            with self._using(self.watch.variables):
+                found = evaluate(self.session, self.job.validation, self.job.batch_size, stop=self._is_stopped)
+            if found.figures:
+                self.watch.measure_again(found.figures, self.done)
+
+    def _moving_averages(self) -> dict[str, Array]:
+        """Under `use_ema` they are the model, so they are what is measured."""
+        slots = average_slots(self.session.state.variables)
+        values = self.session.values() if slots else {}
+        return {name: values[slot].astype(values[name].dtype) for name, slot in slots.items()}
 
     @contextlib.contextmanager
-    def _using_averages(self) -> Iterator[None]:
-        """Under `use_ema` the model is the moving averages, so those are what is measured."""
-        session, trained = self.session, self.session.variables
-        if slots := average_slots(trained):
-            values = session.values()
-            session.variables = trained | {
-                name: values[slot].astype(values[name].dtype) for name, slot in slots.items()
-            }
+    def _using(self, values: Mapping[str, Array]) -> Iterator[None]:
+        trained = self.session.state
+        if values:
+            self.session.state = trained.fork()
+            self.session.state.variables |= values
         try:
             yield
         finally:
-            session.variables = trained
+            self.session.state = trained
 
     def _summarize(self, batch: Batch) -> None:
         refs = {name: self.job.graph.require(name, "summaries") for name, _ in self.job.objective.section.summaries}
         for fetches in self.step.fetches if refs else ():  # The training step, not this one, should choose the devices.
             self.session.prepare(fetches, batch.feeds, self.step.mode)
         results = self.session.evaluate(list(refs.values()), batch.feeds, commit=False) if refs else []
-        self.recorder.summaries(self.session.step + 1, dict(zip(refs, results, strict=True)))
+        self.recorder.summaries(self.done + 1, dict(zip(refs, results, strict=True)))
 
     def _snapshot(self) -> Checkpoint:
-        session, values = self.session, with_parts_joined(self.session.values(), self.replicas)
-        state = {"step": session.step, "seed": session.seed, "position": list(self.position), "run": self.record}
+        session, graph = self.session, self.job.graph
+        with watching_inputs():  # The variables are worth saving even if the data has changed, since no step used that.
+            values = with_parts_joined(session.values(), self.replicas)
+        require_unchanged(map(mapping_of, values.values()))
+        if name := first_not_finite(graph, values, values.keys() - self.job.unwritten):
+            message = f"by step {self.done}, training has put NaN or an infinity into {name}, so that was not saved"
+            raise Spoilt(message, help="resume with check_numerics, to find the node that makes it", code="not-finite")
+        state = {"step": self.done, "seed": session.seed, "position": list(self.position), "run": self.record}
         if self.watch:
             state["stopping"], values = self.watch.state(), values | self.watch.tensors()
-        return snapshot(self.job.graph, values, averages=vars(self.averages), **state, **self.job.lessons())
+        return snapshot(graph, values, averages=vars(self.averages), **state)
 
     def _save(self) -> Path:
         return self.recorder.save(self._snapshot())
-
-    @contextlib.contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        """The first SIGINT or SIGTERM lets the step end, so that it can be saved. A second Ctrl-C does not wait."""
-
-        def note(number: int, frame: object) -> None:
-            if self._caught == number == signal.SIGINT and time.monotonic() - noted[0] > 1:
-                raise KeyboardInterrupt
-            self._caught, noted[0] = self._caught or number, noted[0] or time.monotonic()
-
-        noted = [0.0]
-        previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)

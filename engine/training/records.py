@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from tfl.engine.graph.nodes import Graph
-from tfl.engine.model.restoring import MODEL
+from tfl.engine.model.training_folder import MODEL
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import Array
 from tfl.engine.tools.description import drawn_nodes, drawn_roots
 from tfl.engine.training.folder import RunFolder
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.data.outputs.results import flattened, write_npz
-from tfl.graphio.files import write_text
 from tfl.graphio.reports.curves import Points, draw_curves
 from tfl.graphio.reports.events import EventFile
+from tfl.graphio.writer import write_text
 
 _RECORD_KEYS = ("step", "epoch", "validation")  # A metric with one of these names is logged as metrics/NAME.
 _WAITING_SECONDS = 0.25
@@ -91,12 +91,12 @@ class FolderRecorder(Recorder):
         return self.folder.save(checkpoint)
 
     def save_batch(self, feeds: Mapping[str, Array]) -> Path:
-        write_npz(path := self.folder.path / "failed-batch.npz", dict(feeds))
+        write_npz(path := self.folder.path / "failed-batch.npz", dict(feeds), is_update=True)
         return path
 
     def finish(self, model: Checkpoint) -> Path:
         self.folder.save_model(model)
-        write_text(self.folder.path / "curves.svg", draw_curves(logged_curves(self.folder)))
+        write_text(self.folder.path / "curves.svg", draw_curves(logged_curves(self.folder)), is_update=True)
         return self.folder.path / MODEL
 
     def flush(self) -> None:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tfl.engine.model.restoring import MODEL, list_checkpoints
-from tfl.engine.training.folder import METRICS, RunFolder
+from tfl.engine.model.training_folder import METRICS, MODEL, list_checkpoints
+from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.records import logged_curves
-from tfl.engine.training.stopping import direction
 from tfl.graphio.data.checkpoints import read_state
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.reports.curves import Points
@@ -27,7 +25,7 @@ class RunSummary:
     settings: dict[str, str]
     curves: dict[str, Points]  # By figure: on the validation data if the run has any.
     is_validated: bool
-    best: dict[str, float]
+    best: dict[str, float]  # The figures of the model that the folder stands for.
 
 
 def find_runs(paths: Sequence[Path]) -> list[Path]:
@@ -48,11 +46,13 @@ def summarize_run(folder: Path) -> RunSummary:
     line = "validation" if is_validated else "training"
     curves = {name: lines[line] for name, lines in charts.items() if line in lines}
     steps = max((int(points[-1][0]) for lines in charts.values() for points in lines.values()), default=0)
-    is_finished = False
+    model: dict[str, Any] = {}
     with contextlib.suppress(TflError):
-        is_finished = read_state(folder / MODEL).get("step") == steps
-    directions = state.get("run", {}).get("directions", {})
-    best = {name: _best(points, directions.get(name) or direction(name)) for name, points in curves.items()}
+        model = read_state(folder / MODEL)
+    is_finished, stopping = model.get("step") == steps, state.get("stopping", {})
+    last = {name: points[-1][1] for name, points in curves.items()}
+    figures = (is_finished and model.get("figures")) or (not stopping.get("last_is_best") and stopping.get("figures"))
+    best = {name: float(figures[name]) for name in (*last, *figures) if name in figures} if figures else last
     return RunSummary(folder, steps, is_finished, _settings(state.get("run", {})), curves, is_validated, best)
 
 
@@ -61,12 +61,6 @@ def _newest_state(folder: Path) -> dict[str, Any]:
         with contextlib.suppress(TflError):  # It may be damaged, or its run may just have removed it.
             return read_state(path)
     return {}
-
-
-def _best(points: Points, mode: str | None) -> float:
-    """The last, if nothing says which way is better."""
-    values = [value for _, value in points if not math.isnan(value)] or [math.nan]
-    return min(values) if mode == "min" else max(values) if mode == "max" else values[-1]
 
 
 def _settings(record: dict[str, Any]) -> dict[str, str]:

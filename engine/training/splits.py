@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tfl.engine.inference.dataset import Dataset
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import Array
+from tfl.graphio.data.folders import kind_of
+from tfl.graphio.data.sources import is_bytes
+from tfl.graphio.data.tensors.readers import BINARY_SUFFIXES, format_suffix
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.syntax.data_source import LEARNT_FILLS, Source
+from tfl.graphio.syntax.data_source import Source
 
 
 @dataclass(frozen=True)
@@ -22,14 +26,14 @@ class Split:
     in_time: bool = False
 
     def over(self, sources: Collection[Source]) -> Split:
-        """Windows that slide, or that hold several columns, are a series in time. Others are pieces of a text."""
+        """Windows are of a series in time, unless they are pieces of a text that do not slide."""
         windowed = [source for source in sources if source.window]
         if not windowed:
             return self
         span = max(source.offset + (source.window or 0) for source in windowed)
         stride = min(source.stride or source.window or 1 for source in windowed)
-        in_time = any(source.stride or len(source.columns) > 1 or source.fill in LEARNT_FILLS for source in windowed)
-        return Split(self.share, self.shuffled, span, stride, in_time or self.in_time)
+        in_time = not all(_is_text(source) and not source.stride for source in windowed)
+        return Split(self.share, self.shuffled, span, stride, in_time)
 
     def parts(self, count: int) -> tuple[Array, Array]:
         """The examples to train on, and those to hold out: the same whatever the seed, and the last unless shuffled.
@@ -45,6 +49,11 @@ class Split:
         rows = np.random.default_rng(0).permutation(count) if self.shuffled and not self.in_time else np.arange(count)
         return np.sort(rows[: -held - gap]), np.sort(rows[-held:])
 
+    def of(self, data: Dataset) -> tuple[Dataset, Dataset]:
+        """The part to train on, and the part to hold out."""
+        training, held_out = self.over([column.source for column in data.columns.values()]).parts(len(data))
+        return replace(data, rows=data.rows[training]), replace(data, rows=data.rows[held_out])
+
     def training_examples(self, count: int) -> Array | slice:
         return self.parts(count)[0] if self.share else slice(None)
 
@@ -52,3 +61,8 @@ class Split:
         if not self.share or not self.in_time or length < self.span:
             return slice(None)
         return slice(int(self.parts((length - self.span) // self.stride + 1)[0][-1]) * self.stride + self.span)
+
+
+def _is_text(source: Source) -> bool:
+    holds_numbers = format_suffix(source.file) in (*BINARY_SUFFIXES, ".json") or kind_of(source.file) == "sound"
+    return source.is_tokenized or (is_bytes(source, source.file) and not holds_numbers)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfl.engine.graph.nodes import Graph
-from tfl.engine.model.restoring import BEST_SCOPE
+from tfl.engine.model.training_folder import BEST_SCOPE
 from tfl.engine.program.dtypes import Array
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.syntax.train_section import EarlyStopping
@@ -19,7 +19,7 @@ _RISING = {"accuracy", "acc", "auc", "precision", "recall", "f1", "r2", "iou", "
 _FALLING = {"loss", "error", "mse", "mae", "rmse", "mape", "entropy", "perplexity"}
 
 
-def direction(name: str) -> str | None:
+def _direction(name: str) -> str | None:
     """`min` or `max`, if a figure's name says which is better."""
     words = set(re.split(r"[\W_]+", name.lower()))
     return "min" if words & _FALLING else "max" if words & _RISING else None
@@ -32,7 +32,7 @@ def direction_in(graph: Graph, name: str) -> str | None:
     calls = next((node.calls for node in [*inner, *([ref.node] if ref else [])] if node.calls), None)
     while calls and calls.parent:
         calls = calls.parent
-    return direction(name) or (direction(calls.block) if calls else None)
+    return _direction(name) or (_direction(calls.block) if calls else None)
 
 
 class Watch:
@@ -59,7 +59,8 @@ class Watch:
 
     def _is_better(self, figures: Mapping[str, float]) -> bool:
         new, old = figures[self.rule.monitor], self.figures.get(self.rule.monitor, math.nan)
-        return not math.isnan(new) and not self.sign * new >= self.sign * old - self.rule.min_delta
+        is_sound = math.isfinite(figures["loss"]) and not math.isnan(new)
+        return is_sound and not self.sign * new >= self.sign * old - self.rule.min_delta
 
     def judge(self, step: int, figures: dict[str, float], variables: Callable[[], Mapping[str, Array]]) -> None:
         self.judged = step
@@ -68,6 +69,12 @@ class Watch:
             self.variables = {name: np.array(value) for name, value in variables().items()}
         elif self.figures:
             self.waited += 1
+
+    def measure_again(self, figures: dict[str, float], step: int) -> None:
+        """Takes the best variables' figures on the present data. On other data than before, the wait begins anew."""
+        if not math.isclose(figures[self.rule.monitor], self.figures[self.rule.monitor], rel_tol=1e-4, abs_tol=1e-7):
+            self.waited, self.judged = 0, self.judged if self.step == step else 0
+        self.figures = figures
 
     def judge_last(self, figures: dict[str, float]) -> None:
         self.last = figures if self._is_better(figures) else None

@@ -104,7 +104,7 @@ def checksum(tensors: Mapping[str, Array], record: Mapping[str, Any]) -> str:
 
 
 def write_checkpoint(path: str | Path, checkpoint: Checkpoint) -> str:
-    """Gives its checksum."""
+    """Gives its checksum. The caller decides whether it may replace what is there."""
     numeric = {name: array for name, array in checkpoint.tensors.items() if array.dtype.kind != "T"}
     strings = {
         name: [array.shape, array.ravel().tolist()] for name, array in checkpoint.tensors.items() if name not in numeric
@@ -112,7 +112,9 @@ def write_checkpoint(path: str | Path, checkpoint: Checkpoint) -> str:
     record = {"format_version": CHECKPOINT_VERSION, "state": checkpoint.state, "strings": strings}
     # One key, because safetensors writes several in an order that changes from run to run.
     digest = checksum(numeric, record)
-    write_safetensors(path, numeric, {"tfl": json.dumps({**record, "checksum": digest}, sort_keys=True)})
+    write_safetensors(
+        path, numeric, {"tfl": json.dumps({**record, "checksum": digest}, sort_keys=True)}, is_update=True
+    )
     return digest
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfl.graphio.data.tensors.readers import Array
+from tfl.graphio.diagnostics import Diagnostic, TflError
 from tfl.graphio.syntax.classes import Classes
 
 
@@ -30,6 +31,16 @@ class Examples(ABC):
     @abstractmethod
     def __getitem__(self, rows: Array) -> Array:
         """A batch."""
+
+    def faults(self) -> list[Diagnostic]:
+        """What is wrong with any of the examples. It reads them all."""
+        found = []
+        for row in range(len(self)) if hasattr(self, "files") else ():
+            try:
+                self[np.array([row])]
+            except TflError as error:
+                found.append(error.first)
+        return found
 
     @abstractmethod
     def checksum(self) -> int:
@@ -54,5 +65,12 @@ class Need:
     as_text: bool = False
     classes: Classes = field(default_factory=dict)  # A list that is missing is added.
     shape: tuple[int | None, ...] | None = None  # The placeholder's, with None for an open size.
+    learns: bool = True  # False for new data, whose answers must not depend on which other examples come with it.
+    gaps_are_nan: bool = False  # The model fills its own gaps.
     # Of so many rows, those that are trained on. Nothing may be learnt from the others.
     training_rows: Callable[[int], Array | slice] = all_rows
+
+    def require_learning(self, what: str) -> None:
+        if not self.learns:
+            help = "use the folder that training wrote, or state it in the graph under classes: or inputs:"
+            raise TflError(f"the model has no {what}", help=help, code="classes")

@@ -7,7 +7,7 @@ import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +15,12 @@ import numpy as np
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError, announce, counted, listed, suggest
 from tfl.graphio.files import reading
+from tfl.graphio.input_watch import changed_error, stamp_of
 from tfl.graphio.syntax.classes import Classes
 
 KINDS = {
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff"), "picture"),
-    ".wav": "sound",
+    **dict.fromkeys((".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3"), "sound"),
     ".txt": "text",
 }
 _LEFT_BY_SYSTEMS = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")  # And whatever begins with a dot.
@@ -37,12 +38,21 @@ class FileList:
     folder: str
     names: Sequence[str]  # As seen from the folder, with `/` between their parts.
     kind: str
+    _stamps: dict[int, int] = field(default_factory=dict)  # Of each file, as it was when it was first used.
 
     def __len__(self) -> int:
         return len(self.names)
 
     def path(self, row: int) -> str:
         return os.path.join(self.folder, self.names[row])
+
+    def unchanged_path(self, row: int) -> str:
+        """Each epoch reads the file again, and must find the same one."""
+        with reading(path := self.path(row)):
+            stamp = hash(stamp_of(os.stat(path)))
+        if self._stamps.setdefault(row, stamp) != stamp:
+            raise changed_error(path)
+        return path
 
     def checksum(self) -> int:
         """Of all the names, and of the sizes of files spread among them."""
@@ -60,7 +70,7 @@ def list_folder(folder: str, guard: Guard) -> FileList:
     names = sorted(_walk(folder, "", guard, ()), key=lambda name: unicodedata.normalize("NFC", name))
     kinds = Counter(filter(None, map(kind_of, names)))
     if not kinds:
-        help = "it needs pictures such as .png and .jpg, .wav files or .txt files"
+        help = "it needs pictures such as .png and .jpg, sounds such as .wav and .flac, or .txt files"
         raise TflError(f"{folder} holds nothing that tfl reads", help=help, code="data")
     # Pictures and sounds often come with a note each.
     kind = max(kinds, key=lambda kind: kinds[kind] * (1 if kind == "text" else 2))

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tfl.graphio.data.examples import Need, Values, in_memory
 from tfl.graphio.data.folders import FileList, folder_labels, kind_of, list_folder
-from tfl.graphio.data.media.sounds import Sounds, is_wav, parse_wav, shaped
+from tfl.graphio.data.media.sounds import Sounds, is_sound, rate_for, read_sound, shaped
 from tfl.graphio.data.tables.cells import clean, decimal_marks, number_of
-from tfl.graphio.data.tables.columns import column_values, read_columns
+from tfl.graphio.data.tables.columns import column_values, read_columns, read_texts
 from tfl.graphio.data.tables.grid import Grid
 from tfl.graphio.data.tables.headers import holds_names
-from tfl.graphio.data.tables.records import RECORD_SUFFIXES, is_parquet, record_grids
-from tfl.graphio.data.tables.separators import read_grid
+from tfl.graphio.data.tables.parquet import is_parquet
+from tfl.graphio.data.tables.parts import TABLE_SUFFIXES, TYPED_SUFFIXES, TableFile
+from tfl.graphio.data.tables.records import is_record_list, python_grid
 from tfl.graphio.data.tables.table import Table, is_column_number, read_table
 from tfl.graphio.data.tensors.file_bytes import Contents, binary_format, file_contents
 from tfl.graphio.data.tensors.literals import array_of
@@ -35,12 +38,12 @@ from tfl.graphio.data.text.tokens import Tokens
 from tfl.graphio.data.windows import check_order, windows_of
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, suggest
 from tfl.graphio.files import confined_path, read_bytes, require_inside
+from tfl.graphio.input_watch import note_input
 from tfl.graphio.syntax.classes import Classes
 from tfl.graphio.syntax.data_source import Source, read_source, split_key
-from tfl.graphio.text import decode_text, text_pieces
+from tfl.graphio.text import decode_text
 
-TABLE_SUFFIXES = (".csv", ".tsv", *RECORD_SUFFIXES)
-Opened = dict[tuple[object, ...], Grid | FileList]  # Tables that are split already, and folders that are listed.
+Opened = dict[tuple[object, ...], Any]  # Tables that are split already, folders that are listed, and standard input.
 
 
 def parse_source(text: str, origin: str) -> Source:
@@ -61,15 +64,9 @@ def open_source(source: Source, folder: Path, as_text: bool, classes: Classes) -
     return in_memory(Reader(folder).open(source, Need(as_text, classes)))
 
 
-def is_table(source: Source) -> bool:
-    """As far as its name and settings tell."""
-    suffix = format_suffix(source.file)
-    if suffix in TABLE_SUFFIXES:
-        return True
-    is_other = not source.file or suffix in (*BINARY_SUFFIXES, ".json") or kind_of(source.file) in ("picture", "sound")
-    return not is_other and bool(
-        source.columns or (source.file == "-" and not source.is_tokenized and not source.window)
-    )
+def is_bytes(source: Source, path: str) -> bool:
+    """Whether its windows are of a file's bytes or tokens, unless that turns out to hold tensors or a sound."""
+    return bool(source.window) and not source.columns and format_suffix(path) not in TABLE_SUFFIXES
 
 
 def companions(source: Source, values: Values) -> dict[str, Values]:
@@ -105,7 +102,7 @@ class Reader:
             self.read_tokenizer(source)
             values = self._from_table(read_table(grid, source), need) if grid else self._values(source, need)
             if isinstance(values, np.ndarray) and values.dtype.kind in "TUS" and not need.as_text:
-                values = _numbers_for_text(native(values), source, need.classes)
+                values = _numbers_for_text(native(values), source, need)
             if not source.window:
                 return values
             if not isinstance(values, Tokens | np.ndarray):
@@ -121,25 +118,54 @@ class Reader:
             path = os.path.join(path, "tokenizer.json") if os.path.isdir(path) else path
             source.learnt["tokenizer"] = decode_text(read_bytes(path), path) or "nothing"
 
-    def as_trained(self, source: Source, trained: Source) -> Source:
-        """`source`, read as `trained` was. Ready numbers, and a table without the same columns, are left alone."""
+    def is_table(self, source: Source) -> bool:
+        """As far as its name and settings tell, and for JSON its first characters."""
+        suffix = format_suffix(source.file)
+        if source.records is not None or suffix in TABLE_SUFFIXES:
+            return True
+        if suffix == ".json":
+            return source.key is None and is_record_list(self._bytes(self.path(source.file)))
+        is_other = not source.file or suffix in BINARY_SUFFIXES or kind_of(source.file) in ("picture", "sound")
+        return not is_other and bool(
+            source.columns or (source.file == "-" and not source.is_tokenized and not source.window)
+        )
+
+    def table_parts(self, source: Source, is_whole: bool) -> Iterator[Grid]:
+        if source.records is not None:
+            return iter([python_grid(source.records, source.file)])
+        file = TableFile(self._bytes(path := self.path(source.file)), path, source)
+        return iter([file.whole()]) if is_whole else file.parts()
+
+    def as_trained(self, source: Source, trained: Source, by_name: bool = True) -> Source:
+        """`source`, read as `trained` was. Ready numbers are left alone, and a table with no header is taken whole.
+
+        So is one whose header has other names, unless its columns must be matched `by_name`.
+        """
         if source.text is not None:
             return source.following(replace(trained, columns=(), window=None))
         if not source.file or kind_of(source.file) in ("picture", "sound", "text" if trained.is_tokenized else ""):
             return source.following(replace(trained, columns=source.columns))
-        if source.file == "-" or source.key or format_suffix(source.file) in (*BINARY_SUFFIXES, ".json"):
+        if format_suffix(source.file) in (*BINARY_SUFFIXES, ".json") and not self.is_table(source):
             return source
         if source.columns:
             return source.following(trained.meanings())
-        if trained.names and format_suffix(source.file) in TABLE_SUFFIXES:
-            try:
-                grid = self._contents(followed := source.following(trained), Need())
-            except TflError:  # It is written in another way, or opening it will explain.
-                return source
-            rows = grid.first_rows() if isinstance(grid, Grid) else []
-            if any(holds_names(row.cells, trained.names) for row in rows):
-                return followed
+        if trained.names:
+            with contextlib.suppress(TflError):  # Opening it will explain.
+                followed = self.written_as(source, trained)
+                if not isinstance(grid := self._contents(followed, Need()), Grid):
+                    return source
+                if _has_columns(grid, trained) or (by_name and read_table(grid, source).header):
+                    return followed
         return source.following(trained.meanings())
+
+    def written_as(self, source: Source, trained: Source) -> Source:
+        """`source` with all the settings of `trained`, unless another separator than that one's fits its header."""
+        followed = source.following(trained)
+        if trained.separator and trained.names and not source.separator and self.is_table(followed):
+            with contextlib.suppress(TflError):
+                if _has_columns(next(self.table_parts(other := replace(followed, separator=None), False)), trained):
+                    return other
+        return followed
 
     def path(self, name: str) -> str:
         if name == "-":
@@ -167,25 +193,45 @@ class Reader:
     def _values(self, source: Source, need: Need) -> Values:
         if source.text is not None:
             return _from_texts([source.text], source, need)
+        if source.records is not None:
+            return self._from_table(read_table(python_grid(source.records, source.file), source), need)
         if not source.file:
             files = self.files(source.folder or "")
             return folder_labels(files, need.classes) if source.labels else _from_files(files, source, need)
         path = self.path(source.file)
         if kind_of(path) == "picture":
             return _from_files(FileList("", [path], "picture"), source, need)
-        if source.is_tokenized and not source.columns and format_suffix(path) not in TABLE_SUFFIXES:
-            text = decode_text(bytes(file_contents(path)), path, source.encoding)
+        if source.is_tokenized and not source.columns and not self.is_table(source):
+            text = decode_text(bytes(self._bytes(path)), path, source.encoding)
             is_one_text = source.window or len(need.shape or ()) == 1
-            return _from_texts([text] if is_one_text else list(filter(str.strip, text.split("\n"))), source, need)
+            return _from_texts(
+                [text] if is_one_text else [line for line in text.split("\n") if line.strip()], source, need
+            )
         found = self._contents(source, need)
         return self._from_table(read_table(found, source), need) if isinstance(found, Grid) else found
 
+    def _bytes(self, path: str) -> Contents:
+        """Standard input can be read only once."""
+        if path == "-" and (path,) not in self.opened:
+            self.opened[path,] = file_contents(path)
+        contents: Contents = self.opened[path,] if path == "-" else file_contents(path)
+        return contents
+
     def _contents(self, source: Source, need: Need) -> Array | Grid:
+        if source.records is not None:
+            return python_grid(source.records, source.file)
         path = self.path(source.file)
-        is_bytes = bool(source.window) and not source.columns and format_suffix(path) not in TABLE_SUFFIXES
-        key = (path, source.key, is_bytes, source.encoding, source.separator, source.quotes)
+        key: tuple[object, ...] = (
+            path,
+            source.key,
+            is_bytes(source, path),
+            source.encoding,
+            source.separator,
+            source.quotes,
+        )
+        key += (*source.names,) if format_suffix(path) == ".xlsx" else ()  # They may choose the sheet.
         if not isinstance(found := self.opened.get(key), Grid):
-            if not isinstance(parsed := _parse(file_contents(path), source, path, need), Grid):
+            if not isinstance(parsed := _parse(self._bytes(path), source, path, need), Grid):
                 return parsed
             self.opened[key] = found = parsed
         return found
@@ -195,13 +241,13 @@ class Reader:
         if source.window:
             check_order(table)
         if source.is_tokenized:
-            cells = read_columns(table, Need(as_text=True))
-            if cells.shape[1] > 2:
+            cells = read_texts(table, need)
+            if len(cells[0]) > 2:
                 help = "name the column, or the two of a pair, with columns: [...] in the source"
                 raise TflError(
-                    f"{source} has {cells.shape[1]} columns, which are no text or pair", help=help, code="data"
+                    f"{source} has {len(cells[0])} columns, which are no text or pair", help=help, code="data"
                 )
-            return _from_texts([row[0] if len(row) == 1 else tuple(row) for row in cells.tolist()], source, need)
+            return _from_texts([row[0] if len(row) == 1 else (row[0], row[1]) for row in cells], source, need)
         # A placeholder for more than one number, and a single column of files' names, mean those files.
         chosen = table.select(source.columns) or range(table.width)
         kinds = {c: kind for c in chosen if (kind := next((kind_of(row[c]) for row in table.sample if row[c]), None))}
@@ -217,7 +263,8 @@ class Reader:
     def _named_files(self, table: Table, column: int, kind: str) -> FileList:
         """Paths in a table are relative to the source's folder if it has one, and else to the table."""
         source, (distinct, codes) = table.source, table.texts([column])
-        folder = os.path.dirname(self.path(source.file)) if source.folder is None else self._folder(source.folder)
+        beside = str(self.folder) if source.records is not None else os.path.dirname(self.path(source.file))
+        folder = beside if source.folder is None else self._folder(source.folder)
         names = [distinct[code].strip().replace("\\", "/") for code in codes[:, 0].tolist()]
         files = FileList(folder, names, kind)
         for row, name in enumerate(names):
@@ -229,7 +276,13 @@ class Reader:
         return files
 
 
+def _has_columns(grid: Grid, source: Source) -> bool:
+    return any(holds_names(row.cells, grid.settle(source).names) for row in grid.first_rows())
+
+
 def _from_files(files: FileList, source: Source, need: Need) -> Values:
+    for row in range(len(files)):
+        note_input(files.path(row))
     if files.kind == "picture":
         from tfl.graphio.data.media.pictures import Pictures
 
@@ -237,7 +290,9 @@ def _from_files(files: FileList, source: Source, need: Need) -> Values:
     if files.kind == "sound":
         return Sounds(files, source, need.shape)
     paths = map(files.path, range(len(files)))
-    return _from_texts([decode_text(read_bytes(path), path, source.encoding).strip() for path in paths], source, need)
+    return _from_texts(
+        [decode_text(read_bytes(path), path, source.encoding).removesuffix("\n") for path in paths], source, need
+    )
 
 
 def _from_texts(texts: Texts, source: Source, need: Need) -> Values:
@@ -253,12 +308,12 @@ def _from_texts(texts: Texts, source: Source, need: Need) -> Values:
 
 def _parse(data: Contents, source: Source, path: str, need: Need) -> Array | Grid:
     name, suffix = "standard input" if path == "-" else path, format_suffix(path)
-    if is_wav(data) or suffix == ".wav":
-        samples = parse_wav(data, name).at_rate(source.rate, name)
+    if is_sound(data) or kind_of(path) == "sound":
+        sound = read_sound(data, name)
+        samples = sound.at_rate(rate_for(source, sound), name)
         return shaped(samples, need.shape[1:] if source.window and need.shape else need.shape, name)
-    if suffix in RECORD_SUFFIXES or is_parquet(data):
-        (grid,) = record_grids(data, path, name, source, None)
-        return grid
+    if suffix in TYPED_SUFFIXES or is_parquet(data) or (is_record_list(data) and not is_bytes(source, path)):
+        return TableFile(data, path, source).whole()
     is_json = suffix not in TABLE_SUFFIXES and not source.window and looks_like_json(data)
     if binary_format(data) or suffix in (*BINARY_SUFFIXES, ".json") or is_json:
         if source.encoding and not binary_format(data):
@@ -268,10 +323,9 @@ def _parse(data: Contents, source: Source, path: str, need: Need) -> Array | Gri
     if source.key is not None:
         help = f"for a table's column, write {{file: {source.file}, columns: [{source.key}]}}"
         raise TflError(f"{name} has no entry called {source.key}", help=help, code="data")
-    if source.window and not source.columns and suffix not in TABLE_SUFFIXES:
+    if is_bytes(source, path):
         return np.frombuffer(data, np.uint8)
-    data = bytes(data)  # Lets go of a mapping.
-    return read_grid(text_pieces(data, name, source.encoding), name, source)
+    return TableFile(data, path, source).whole()
 
 
 def _numbered_columns(values: Array, source: Source) -> Array:
@@ -282,12 +336,14 @@ def _numbered_columns(values: Array, source: Source) -> Array:
     return values[:, [int(name) for name in source.columns]]
 
 
-def _numbers_for_text(values: Array, source: Source, classes: Classes) -> Array:
+def _numbers_for_text(values: Array, source: Source, need: Need) -> Array:
     """Class numbers, unless the text is numbers in quotes."""
-    items = values.ravel().tolist()
+    items, classes = values.ravel().tolist(), need.classes
     distinct = dict.fromkeys(items)
     if "0" not in classes and all("." in decimal_marks(clean(item)) for item in distinct):
         return array_of([number_of(clean(item)) for item in items], str(source)).reshape(values.shape)
+    if "0" not in classes:
+        need.require_learning(f"class list for the text in {source}")
     number = {name: i for i, name in enumerate(classes.setdefault("0", sorted(distinct)))}
     for name in (name for name in distinct if name not in number):
         message = f"element {items.index(name)} of {source} is {name!r}, a class that training did not see"

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from tfl.graphio.data.tensors.readers import Array
-from tfl.graphio.files import writing
 from tfl.graphio.reports.drawing.scopes import DrawnNode
+from tfl.graphio.writer import writing
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ class Source:
     key: str | None = None
     folder: str | None = None
     text: str | None = None
+    records: Any = field(default=None, compare=False)  # A table from Python or a request, which `file` then names.
 
     columns: tuple[str | int, ...] = ()  # Text in quotes stays text, even if it is digits.
     header: bool | None = None
@@ -85,7 +86,7 @@ class Source:
     def given(self) -> dict[str, Any]:
         """The keys that a file would spell out, as plain data."""
         unset = vars(Source()) | {"location": self.location}
-        values = {key: value for key, value in vars(self).items() if value != unset[key]}
+        values = {key: value for key, value in vars(self).items() if key != "records" and value != unset[key]}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 
     def settings(self) -> dict[str, Any]:
@@ -213,5 +214,5 @@ _EFFECTS = {
 
 def split_key(text: str) -> tuple[str, str | None]:
     """Splits `FILE:KEY`, leaving alone the colons of drive letters and of keys such as `parts:1`."""
-    match = re.fullmatch(r"(.+?\.(?:npz|safetensors|json|csv|tsv)(?:\.gz)?):(.+)", text, re.IGNORECASE)
+    match = re.fullmatch(r"(.+?\.(?:npz|safetensors|json|csv|tsv|xlsx)(?:\.gz)?):(.+)", text, re.IGNORECASE)
     return (match[1], match[2]) if match else (text, None)

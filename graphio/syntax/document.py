@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,6 +47,8 @@ class Document:
     name: str
     description: str = ""
     seed: int = 0
+    given_seed: int | None = None  # In place of the file's, from `--seed` or a restored run.
+    moved_from: Path | None = None  # If it is a training folder's copy: the folder of the original.
     definitions: list[Definition] = field(default_factory=list)
     blocks: dict[str, Block] = field(default_factory=dict)
     includes: list[Document] = field(default_factory=list)
@@ -58,6 +61,11 @@ class Document:
     errors: list[Diagnostic] = field(default_factory=list)
     # Files of tensors that `load` should find although they are not written yet, by name.
     unsaved: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def data_folder(self) -> Path:
+        """What its data sources are relative to."""
+        return self.moved_from or self.folder
 
     def keep_only(self, names: Sequence[str]) -> None:
         """Makes `names` the outputs, if there are any."""
@@ -85,6 +93,12 @@ def parse_document(source: SourceFile, folder: Path = Path()) -> Document:
     return _Reader(()).parse(source, folder)
 
 
+def _unfenced(text: str) -> str:
+    """A graph that is copied from a Markdown page may bring its fence along. Its lines keep their numbers."""
+    fenced = re.fullmatch(r"(\s*)```\w* *(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
+
+
 class _Reader:
     def __init__(self, roots: tuple[Path, ...]) -> None:
         self.roots = roots
@@ -106,7 +120,9 @@ class _Reader:
             name = "<stdin>" if str(path) == "-" else str(path)
             self.reading.append(real)
             try:
-                self.finished[real] = self.parse(SourceFile(name, decode_text(data, name)), Path(path).parent)
+                self.finished[real] = self.parse(
+                    SourceFile(name, _unfenced(decode_text(data, name))), Path(path).parent
+                )
             finally:
                 self.reading.pop()
         return self.finished[real]

@@ -22,12 +22,12 @@ FLAGS = {
     "run": f"{SESSION} {SPREAD} --feed --fetch --dim --training --steps -o --output --batch-size --carry --until "
     "--session --save --check-numerics --trace --raw --sample-rate --text --decode --tokenizer --quantize",
     "train": f"{SESSION} {SPREAD} {DATA} --out --steps --epochs --batch-size --learning-rate --checkpoint-every "
-    "--keep --resume",
+    "--keep --resume --check-numerics",
     "eval": f"{SESSION} {SPREAD} {DATA} -o --output --batch-size --training --quantize",
     "predict": f"{SESSION} --keep -o --output --batch-size --fetch --feed --quantize",
     "runs": "-o --output",
     "optimize": f"{GRAPH} -o --output --passes --freeze --fast-math --verify --check --fetch --feed --dim "
-    "--device --seed --quantize",
+    "--device --seed --quantize --restore-skip",
     "place": f"{GRAPH} {SPREAD} --cluster -o --output --train --measure --all --feed --fetch --dim --training",
     "compare": f"{SESSION} --rtol --atol --outputs-only --feed --fetch --dim --training",
     "diff": "--format --check --root --dim",

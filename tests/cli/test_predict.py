@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shutil
 from pathlib import Path
 
 import duckdb
@@ -131,7 +132,8 @@ def test_kept_cells_stay_as_they_were_in_a_table_of_many_parts(tfl, monkeypatch)
     graph = "classes: {y: ['=cmd']}\nnodes:\n  x: placeholder(int32, [b])\n  y: placeholder(int32, [b])\n"
     graph += "  twice: 2 * x\n  name: class_name(0 * x, y)\ninputs: {x: {columns: [x]}}"
     found = rows_of(tfl("predict", "g.yaml", "t.csv", "--keep", "note; more", graph=graph))
-    assert found == [["note; more", "twice", "name"], *([cell, str(2 * i), "'=cmd"] for i, cell in enumerate(cells))]
+    shown = [cell.replace("=", "'=") for cell in cells]
+    assert found == [["note; more", "twice", "name"], *([cell, str(2 * i), "'=cmd"] for i, cell in enumerate(shown))]
     with open("t.csv", "a", newline="", encoding="utf-16") as file:
         file.write("oops;a\r\n")
     assert "row 29, column x" in tfl("predict", "g.yaml", "t.csv", "-o", "out.csv").err and not Path("out.csv").exists()
@@ -233,4 +235,7 @@ def test_what_predict_refuses(tfl):
 
 def test_a_training_folder_in_place_of_the_model(tfl):
     assert tfl("train", SAMPLES / "iris.yaml", "--steps", 1).code == 0
+    expected = rows_of(tfl("predict", SAMPLES / "iris.yaml", SAMPLES / "iris.csv", "--restore", "runs/iris"))
+    assert rows_of(tfl("predict", "runs/iris", SAMPLES / "iris.csv")) == expected
+    shutil.rmtree("runs/iris/graph")  # As earlier releases left it.
     assert "add --restore runs/iris" in tfl("predict", "runs/iris", SAMPLES / "iris.csv").err

@@ -216,7 +216,7 @@ def test_a_model_that_is_too_large_for_the_cache_runs_without_it(tfl, monkeypatc
 def test_an_edit_to_a_plugin_or_to_tfl_itself_is_noticed(folder):
     for package in ("cli", "devices", "engine", "graphio"):
         shutil.copytree(ROOT / package, folder / "copy/tfl" / package, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copytree(ROOT / "cli/api", folder / "copy/tfl/api")
+    shutil.copytree(ROOT / "devices/api", folder / "copy/tfl/api")
     Path("g.yaml").write_text("nodes: {y: square(constant(3.0))}")
     plugin = "from tfl import api\n\n@api.kernel('square')\ndef square(x):\n    return x * 5\n"
     Path("mine.py").write_text(plugin)

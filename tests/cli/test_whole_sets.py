@@ -112,7 +112,8 @@ def test_scaling_and_class_weights_come_from_the_training_rows_only(tfl, optimiz
     np.savetxt("t.csv", np.c_[x, y], "%.17g", ",", header="a,b,c,y", comments="")
     assert tfl("validate", "g.yaml", "--train", "--strict", graph=LEARNING).code == 0
     if optimized:
-        assert tfl("optimize", "g.yaml", "-o", "g.yaml").code == 0
+        assert tfl("optimize", "g.yaml", "-o", "new.yaml").code == 0
+        Path("new.yaml").replace("g.yaml")
     model = safetensors.numpy.load_file(tfl("train", "g.yaml", "--json").json["model"])
     np.testing.assert_allclose(model["scaled.mean"], x[rows].mean(0), 1e-6)
     np.testing.assert_allclose(model["scaled.deviation"], [*x[rows].std(0)[:2], 1], 1e-4)

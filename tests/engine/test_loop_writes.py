@@ -1,5 +1,7 @@
 """Variables written inside loops, and updates that run after the optimizer. Python loops are the oracle."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -68,7 +70,8 @@ def test_an_optimizer_in_a_loop_takes_the_steps_that_it_takes_outside():
 
 def trained(tfl, graph, name, *flags, optimize=False):
     if optimize:
-        tfl("optimize", "g.yaml", "-o", "g.yaml", "--verify", "--json", graph=graph).json  # noqa: B018
+        assert tfl("optimize", "g.yaml", "-o", "new.yaml", "--verify", graph=graph).code == 0
+        Path("new.yaml").replace("g.yaml")
     outcome = tfl("train", "g.yaml", "--out", "run", *flags, graph=None if optimize else graph)
     assert outcome.code == 0, outcome.err
     return tfl("run", "g.yaml", "--restore", "run", "--fetch", name, "--json").json[name], outcome.err

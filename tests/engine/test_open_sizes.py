@@ -77,7 +77,7 @@ def test_what_checking_puts_off_is_answered_for_the_feeds_when_compiling(questio
 
 
 def outcome(session, fetches, feeds):
-    session.step = 0
+    session.state.step = 0
     try:
         return list(session.run(fetches, feeds).values())
     except TflError as error:

@@ -121,5 +121,5 @@ def test_a_plan_keeps_its_signature_as_plain_data_and_lets_its_tracer_go():
     assert signature.input_names == ["step", "seed", "share", "weight", "n", "v"] and signature.fixed == {"n": 3}
     results = prepared.plan.run(signature.arguments(0, 0, WHOLE, {"n": np.int32(3)}, [np.int32([7, 0])]))
     assert "index 7 is out of range" in signature.failure(results, {}).message
-    session.variables.clear()  # The step is traced again for its initial values.
+    session.state.variables.clear()  # The step is traced again for its initial values.
     assert session.run(["y"], {"n": 3})["y"].tolist() == [2, 3]

@@ -32,11 +32,11 @@ def test_rows_are_written_in_place_and_only_if_the_step_succeeds(device):
         expected[ids] = rows
         np.add.at(expected, ids, rows)
         assert_close(session.run(["total"], {"ids": ids})["total"], expected.sum(0), 1e-4)
-    place = id(session.variables["table"])
+    place = id(session.state.variables["table"])
     with pytest.raises(TflError, match="out of range"):
         session.run(["total"], {"ids": IDS + 1})
     session.run(["total"], {"ids": IDS})
-    assert id(session.variables["table"]) == place
+    assert id(session.state.variables["table"]) == place
     np.testing.assert_array_equal(session.values()["table"], expected)
     np.testing.assert_array_equal(held, original)
 
@@ -46,12 +46,12 @@ def test_whoever_holds_the_old_value_keeps_it(device):
     nodes = TABLE | {"write": "group(assign(table, tensor_scatter_nd_add(table, ids[:, None], ones([6, 17]))))"}
     session = session_of(nodes, device)
     session.run(["write"], {"ids": IDS})
-    held, values = dict(session.variables), session.values()["table"]
+    held, values = dict(session.state.variables), session.values()["table"]
     before = values.copy()
     session.run(["write"], {"ids": IDS})
     np.testing.assert_array_equal(values, before)
     assert session.values()["table"][7, 0] == before[7, 0] + 3
-    session.variables = held
+    session.state.variables = held
     np.testing.assert_array_equal(session.values()["table"], before)
 
 

@@ -63,7 +63,7 @@ def _check_products(name, device):
         as_matrix(lossy[f"w{i}"])[...] = kept(as_matrix(weight), name)
         assert not np.array_equal(lossy[f"w{i}"], weight), label
     ours, oracle = session_of(placeholders(feeds) | nodes, device), session_of(placeholders(feeds) | nodes)
-    ours.quantize, ours.variables, oracle.variables = name, dict(exact), lossy
+    ours.quantize, ours.state.variables, oracle.state.variables = name, dict(exact), lossy
     fetches = [f"y{i}" for i in range(len(PRODUCTS))]
     results, expected = ours.run(fetches, feeds), oracle.run(fetches, feeds)
     for fetch, label in zip(fetches, PRODUCTS, strict=True):

@@ -19,7 +19,7 @@ def wav_bytes(samples, width=2, coding=1, rate=8000, extensible=False, size=None
         data = b"".join((n + 128 * (width == 1)).to_bytes(width, "little", signed=width > 1) for n in numbers)
     frame = width * samples.shape[1]
     form = struct.pack("<HHIIHH", 0xFFFE if extensible else coding, samples.shape[1], rate, 0, frame, 8 * width)
-    form += struct.pack("<HHIH14x", 22, 0, 0, coding) * extensible
+    form += (struct.pack("<HHIH", 22, 0, 0, coding) + bytes.fromhex("000000001000800000aa00389b71")) * extensible
     chunks = b"LIST\3\0\0\0abc\0fmt " + struct.pack("<I", len(form)) + form
     return b"RIFF\0\0\0\0WAVE" + chunks + b"data" + struct.pack("<I", size or len(data)) + data
 

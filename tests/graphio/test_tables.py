@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tfl.graphio.data.sources import open_source, parse_source
-from tfl.graphio.data.tables import grid
+from tfl.graphio.data.tables import text_grid
 from tfl.graphio.diagnostics import TflError
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -80,8 +80,6 @@ NOTICES = [
     ("k,0,1\n7,5,6\n", "header: true, columns: [1]", [[6]], "so named", "", None),
     ('t\ty\n"a\t1\nb\t0\nc" d\t1\n', "columns: [y]", [[1], [0], [1]], "quote", "quotes: false", [[1], [0], [1]]),
     ('t\ty\n"a\t1\nb\t0\nc"\t2\n', "columns: [y]", [[2]], "quotes join", "quotes: false", [[1], [0], [2]]),
-    ("x\nnil\nnil\n5\n", "header: true, fill: 0", [[1], [1], [0]], "classes", "missing: [nil]", [[0], [0], [5]]),
-    ("a,b|c\nd,e|f\n", "header: true", [[0, 0]], "split at '|'", "separator: ','", [[0, 0]]),
 ]
 
 
@@ -92,6 +90,23 @@ def test_what_is_left_out_or_assumed_is_said_with_the_key_that_settles_it(text, 
     if key:
         assert key.split()[0] in notice
         assert read(text, ", ".join(filter(None, [options, key]))) == (settled, "")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "says", "key", "settled"),
+    [
+        ("x\nnil\nnil\n5\n", "header: true, fill: 0", "numbers or classes", "missing: [nil]", [[0], [0], [5]]),
+        ("x\nnil\nnil\n5\n", "header: true, fill: 0", "numbers or classes", "missing: []", [[1], [1], [0]]),
+        ("a,b|c\nd,e|f\n", "header: true", "could be split", "separator: ','", [[0, 0]]),
+        ("1 200\n3 400\n", "header: false", "columns or thousands", "separator: ' '", [[1, 200], [3, 400]]),
+    ],
+    ids=repr,
+)
+def test_what_could_mean_two_things_is_refused_with_the_key_that_settles_it(text, options, says, key, settled):
+    with pytest.raises(TflError, match=says) as refusal:
+        read(text, options)
+    assert key.split()[0] in refusal.value.first.help
+    assert read(text, f"{options}, {key}") == (settled, "")
 
 
 def test_a_notice_is_printed_once_on_standard_error(tfl):
@@ -108,7 +123,9 @@ def test_a_notice_is_printed_once_on_standard_error(tfl):
 )
 @pytest.mark.parametrize("word", ["É", "€", "größe", "Voë Légü", "a"])
 def test_short_texts_in_each_listed_encoding(encoding, word):
-    values, notice = read(f"k\n{word}\n".encode(encoding), "columns: [k]", as_text=True)
+    # Without a mark, UTF-16 shows only in a text of some length.
+    name = "kind of thing" if encoding.endswith(("-le", "-be")) else "k"
+    values, notice = read(f"{name}\n{word}\n".encode(encoding), f"columns: [{name}]", as_text=True)
     assert values == [[word]] and ("encoding:" in notice) == (encoding == "cp1252" and word != "a")
 
 
@@ -170,4 +187,4 @@ def test_any_file_name_will_do_and_no_copy_stays(folder, monkeypatch):
 
 def test_duckdb_fetches_no_extension():
     settings = "current_setting('autoinstall_known_extensions'), current_setting('autoload_known_extensions')"
-    assert grid.connection().execute(f"SELECT {settings}").fetchall() == [(False, False)]
+    assert text_grid.connection().execute(f"SELECT {settings}").fetchall() == [(False, False)]

@@ -10,7 +10,7 @@ from tfl.engine.graph.objective import build_objective
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
 from tfl.engine.tools.synthetic_inputs import generate_inputs
-from tfl.engine.training.job import training_mode
+from tfl.engine.training.steps import training_mode
 
 WORKLOADS = ["mlp", "lenet", "resnet", "lstm", "gpt"]
 # As NVIDIA's driver describes an H100.

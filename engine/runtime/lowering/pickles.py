@@ -10,7 +10,7 @@ import io
 import pickle
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -28,20 +28,20 @@ _LARGE_BYTES = 1024  # Devices take smaller constants into their kernels' own me
 _NODE_SLOTS = (*Origin.__slots__, *Node.__slots__)
 
 
-def graph_to_bytes(graph: Graph, seed: int | None) -> tuple[bytes, list[Array]]:
+def graph_to_bytes(graph: Graph) -> tuple[bytes, list[Array]]:
     """Keeps what running needs: of a node's result only its type, and of the document no definitions."""
     rows = [[getattr(node, slot) for slot in _NODE_SLOTS] for node in graph.nodes]
-    data, arrays = _to_bytes((rows, graph, seed), graph.nodes)
+    data, arrays = _to_bytes((rows, graph), graph.nodes)
     return len(rows).to_bytes(8) + data, arrays
 
 
-def graph_from_bytes(data: bytes, arrays: Sequence[Array]) -> tuple[Graph, int | None]:
+def graph_from_bytes(data: bytes, arrays: Sequence[Array]) -> Graph:
     nodes = [Node.__new__(Node) for _ in range(int.from_bytes(data[:8]))]
-    rows, graph, seed = _Unpickler(data[8:], nodes, arrays).load()
+    rows, graph = _Unpickler(data[8:], nodes, arrays).load()
     for node, row in zip(nodes, rows, strict=True):
         for slot, value in zip(_NODE_SLOTS, row, strict=True):
             setattr(node, slot, value)
-    return graph, seed
+    return cast(Graph, graph)
 
 
 def step_to_bytes(step: object, graph: Graph) -> tuple[bytes, list[Array]]:

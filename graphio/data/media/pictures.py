@@ -16,9 +16,10 @@ from tfl.graphio.data.examples import Examples
 from tfl.graphio.data.folders import FileList
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError, announce
-from tfl.graphio.files import atomic_file, reading
+from tfl.graphio.files import reading
 from tfl.graphio.limits import MAX_PICTURE_PIXELS
 from tfl.graphio.syntax.data_source import Source
+from tfl.graphio.writer import atomic_file
 
 Image.MAX_IMAGE_PIXELS = None  # tfl has a limit of its own, with a message that names the file.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF")  # Pillow knows others, some of which start programs.
@@ -83,7 +84,7 @@ class Pictures(Examples):
         return np.stack(pictures)
 
     def _read(self, row: int) -> Array:
-        path, layout = self.files.path(row), self.layout
+        path, layout = self.files.unchanged_path(row), self.layout
         with reading(path), open(path, "rb") as file:
             try:
                 pixels = np.asarray(self._decoded(Image.open(file, formats=_FORMATS), path))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 import unicodedata
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,10 @@ from tfl.graphio.data.tensors.floats import without_bfloat16
 from tfl.graphio.data.tensors.literals import json_value, to_json
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError, listed
-from tfl.graphio.files import atomic_file, write_text
+from tfl.graphio.writer import atomic_file, write_text
 
 RESULT_SUFFIXES = (".npz", ".npy", ".safetensors", ".json", ".csv", ".png", ".jpg", ".jpeg", ".wav")
+_MARK = "tfl_results"  # In the metadata of a .safetensors file, which tells it from weights.
 
 
 def flattened(results: Mapping[str, Any]) -> dict[str, Array]:
@@ -38,7 +41,8 @@ def write_results(path: str, results: Mapping[str, Any], sample_rate: int = 0) -
     elif suffix == ".csv":
         write_text(path, _csv_text(arrays))
     elif suffix == ".safetensors":
-        write_safetensors(path, arrays)
+        require_no_other_weights(path, _MARK, arrays)
+        write_safetensors(path, arrays, {_MARK: "1"})
     elif suffix == ".npz":
         write_npz(path, arrays)
     elif len(arrays) != 1:
@@ -64,15 +68,39 @@ def _storable(array: Array) -> Array:
     return np.array(array.tolist(), str).reshape(array.shape) if array.dtype.kind == "T" else without_bfloat16(array)
 
 
-def write_npz(path: str | Path, arrays: Mapping[str, Array]) -> None:
+def write_npz(path: str | Path, arrays: Mapping[str, Array], is_update: bool = False) -> None:
     """Not by np.savez, whose keywords a tensor's name could collide with."""
-    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_file(path, is_update) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, _storable(array), allow_pickle=False)
 
 
-def write_safetensors(path: str | Path, arrays: Mapping[str, Array], metadata: dict[str, str] | None = None) -> None:
+def contents_of(path: str | Path) -> tuple[set[str], dict[str, str]] | None:
+    """The names and metadata of the .safetensors file that an output would replace, which makes it no input."""
+    import safetensors
+
+    with contextlib.suppress(safetensors.SafetensorError, OSError):
+        if os.path.isfile(path):
+            with safetensors.safe_open(path, "numpy") as file:
+                return set(file.keys()), dict(file.metadata() or {})
+    return None
+
+
+def weights_error(path: str | Path) -> TflError:
+    help = "choose another name for the output, or remove that file first"
+    return TflError(f"writing {path} would replace another model's weights", help=help, code="file")
+
+
+def require_no_other_weights(path: str | Path, mark: str, names: Collection[str]) -> None:
+    """An unmarked file may go if it has nothing but tensors of these names, as an earlier result has."""
+    if (old := contents_of(path)) and mark not in old[1] and (old[1] or not old[0] <= set(names)):
+        raise weights_error(path)
+
+
+def write_safetensors(
+    path: str | Path, arrays: Mapping[str, Array], metadata: dict[str, str] | None = None, is_update: bool = False
+) -> None:
     import safetensors.numpy
 
     if texts := [name for name, array in arrays.items() if array.dtype.kind == "T"]:
@@ -80,7 +108,7 @@ def write_safetensors(path: str | Path, arrays: Mapping[str, Array], metadata: d
             f"a .safetensors file cannot hold the text of {listed(texts)}", help="use .npz or .json", code="output"
         )
     data = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()}, metadata)
-    with atomic_file(path) as file:
+    with atomic_file(path, is_update) as file:
         file.write(data)
 
 

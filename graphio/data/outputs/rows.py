@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,18 @@ from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError
 
 ROW_SUFFIXES = (".csv", ".tsv", ".jsonl")
-_NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?")  # A class such as -1 is no formula.
+_SIGNED = re.compile(r" *(?:[-+][0-9.,]+(?:[eE][-+]?[0-9]+)?%?|-+) *")  # -1,5 is no formula, nor a dash for a gap.
 _NEEDS_QUOTES = re.compile(r'[,;\t\r\n"]')
 
 
 class Rows(NamedTuple):
-    kept: Mapping[str, list[str]]  # A table's own cells, which stay exactly as they were.
+    kept: Mapping[str, list[str]]  # A table's own cells, as text.
     made: Mapping[str, Array]  # Outputs, and the paths or texts that tell the examples apart.
+
+    def records(self) -> list[dict[str, Any]]:
+        """A mapping for each example, as JSON holds it."""
+        columns = {**self.kept, **{name: json_value(values) for name, values in self.made.items()}}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 class RowWriter:
@@ -35,14 +40,10 @@ class RowWriter:
         self.count += len(next(iter(rows.made.values())))
 
     def _json_lines(self, rows: Rows) -> list[str]:
-        columns = {**rows.kept, **{name: json_value(values) for name, values in rows.made.items()}}
-        return [
-            json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False)
-            for row in zip(*columns.values(), strict=True)
-        ]
+        return [json.dumps(record, ensure_ascii=False) for record in rows.records()]
 
     def _table_lines(self, rows: Rows) -> list[str]:
-        header, columns = list(map(_quoted, rows.kept)), [_each_quoted(cells) for cells in rows.kept.values()]
+        header, columns = _as_text(list(rows.kept)), [_as_text(cells) for cells in rows.kept.values()]
         for name, values in rows.made.items():
             shape = values.shape[1:] if values.size > len(values) else ()
             header += [text_cell("_".join([name, *map(str, index)])) for index in np.ndindex(shape)]
@@ -62,15 +63,15 @@ def _quoted(cell: str) -> str:
     return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell
 
 
-def _each_quoted(cells: list[str]) -> list[str]:
-    return list(map(_quoted, cells)) if _NEEDS_QUOTES.search("".join(cells)) else cells
+def _as_text(cells: list[str]) -> list[str]:
+    """So that a spreadsheet shows each, and runs none."""
+    spelled = {cell: _quoted(cell if _SIGNED.fullmatch(cell) else without_formula(cell)) for cell in set(cells)}
+    return [spelled[cell] for cell in cells]
 
 
 def _spelled(values: Array) -> list[str]:
     if values.dtype.kind in "TO":
-        texts = values.tolist()
-        spelled = {text: text if _NEGATIVE.fullmatch(text) else _quoted(without_formula(text)) for text in set(texts)}
-        return [spelled[text] for text in texts]
+        return _as_text(values.tolist())
     if values.dtype.kind == "b":
         return ["true" if value else "false" for value in values.tolist()]
     # numpy gives a float the fewest digits that tell it from the others of its type.

@@ -14,55 +14,76 @@ from numpy.typing import NDArray
 from tfl.graphio.data.examples import Need
 from tfl.graphio.data.folders import in_class_order
 from tfl.graphio.data.tables.cells import clean, decimal_marks, is_missing, is_number, is_quantity, number_of
-from tfl.graphio.data.tables.dates import PARTS, is_date, parse_date, possible_orders
-from tfl.graphio.data.tables.grid import Texts
-from tfl.graphio.data.tables.headers import holds_names, name_key
+from tfl.graphio.data.tables.conventions import DATE_HELP, SETTLED, date_order, decimal_mark
+from tfl.graphio.data.tables.dates import PARTS, is_date, parse_date
+from tfl.graphio.data.tables.grid import Texts, Typed
+from tfl.graphio.data.tables.headers import name_key
 from tfl.graphio.data.tables.imputation import filled
 from tfl.graphio.data.tables.table import COLUMNS_HELP, Table
 from tfl.graphio.data.tensors.literals import array_of
 from tfl.graphio.diagnostics import TflError, announce, listed, suggest
-from tfl.graphio.syntax.classes import COLUMN_NAMES, Classes
+from tfl.graphio.syntax.classes import COLUMN_NAMES
 from tfl.graphio.syntax.data_source import LEARNT_FILLS
 
-_SETTLED = "settled"  # Learnt once a table has been read: in any later one, a column with no class list is numbers.
 _CELLS_JUDGED = 100  # Enough that a few stray cells do not hide a column of dates.
-_DATE_HELP = "say how they are written, as in date_format: '%d/%m/%Y' in the source"
 _CLASS_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _DIGIT = re.compile(r"[0-9]")
 _FRACTION = re.compile(r"[0-9][.,eE]|[.,][0-9]")
 
 
 def read_columns(table: Table, need: Need) -> NDArray[Any]:
-    """[rows, columns], where a date is several columns. A class list that `need` lacks is added to it."""
-    chosen = table.select(table.source.columns) or _columns_as_in_training(table, need.classes)
-    _note_names(table, chosen)
+    """[rows, columns], where a date is several columns. If `need` learns, a class list that it lacks is added."""
+    chosen = chosen_columns(table, need)
     if need.as_text:
         distinct, codes = table.texts(chosen)
-        return np.asarray(np.array([text.strip() for text in distinct], "T")[codes])
+        return np.asarray(np.array([_as_unicode(text.strip()) for text in distinct], "T")[codes])
     numbers = _numbers(table, chosen, need)
-    table.source.learnt[_SETTLED] = "yes"
+    table.source.learnt[SETTLED] = "yes"
     return numbers
+
+
+def read_texts(table: Table, need: Need) -> list[list[str]]:
+    """Each row's cells as they are, since a space can change a text's tokens."""
+    chosen = chosen_columns(table, need)
+    distinct, codes = table.texts(chosen)
+    rows = np.array(list(map(_as_unicode, distinct)), object)[codes].tolist()
+    top = table.grid.first_rows()[0].cells
+    # Someone who types a space after each separator does so in the first row too.
+    if table.grid.separator and len(top) > 1 and all(cell.startswith(" ") for cell in top[1:]):
+        return [[cell.lstrip(" ") for cell in row] for row in rows]
+    return list(rows)
+
+
+def _as_unicode(text: str) -> str:
+    """JSON can spell half of a surrogate pair."""
+    return str(text) if text.isascii() else text.encode(errors="replace").decode()
+
+
+def chosen_columns(table: Table, need: Need) -> list[int]:
+    chosen = table.select(table.source.columns) or _columns_as_in_training(table, need)
+    _note_names(table, chosen)
+    return chosen
 
 
 def _numbers(table: Table, chosen: list[int], need: Need) -> NDArray[Any]:
     source, classes, keys = table.source, need.classes, [str(i) for i in range(len(chosen))]
-    likely = [c for c, key in zip(chosen, keys, strict=True) if key not in classes and _holds_numbers(table, c)]
-    block, found = _numbers_in_bulk(table, likely)
-    if all(column in found for column in chosen) and likely == chosen and source.fill not in LEARNT_FILLS:
+    likely = {c: key for c, key in zip(chosen, keys, strict=True) if key not in classes and _holds_numbers(table, c)}
+    block, found = _numbers_in_bulk(table, likely, need)
+    if len(found) == len(chosen) and source.fill not in LEARNT_FILLS:
         return block
-    rest = [(c, key) for c, key in zip(chosen, keys, strict=True) if key in classes or c not in found]
-    cells = _each_column(table, [column for column, _ in rest])
-    read = {key: column.numbers(need, key) for (_, key), column in zip(rest, cells, strict=True)}
+    rest = [
+        (c, key)
+        for c, key in zip(chosen, keys, strict=True)
+        if key in classes or likely.get(c) != key or c not in found
+    ]
+    cells = _each_column(table, [column for column, _ in rest], need)
+    read = {key: column.numbers(key) for (_, key), column in zip(rest, cells, strict=True)}
     parts = []
     for column, key in zip(chosen, keys, strict=True):
-        values, name = read[key] if key in read else found[column], _described(table, column)
+        values, name = read[key] if key in read else found[column], table.described(column)
         named = {key: values} if values.ndim == 1 else {f"{key}.{i}": part for i, part in enumerate(values.T)}
         parts += [filled(v, source, need, k, name) if source.fill in LEARNT_FILLS else v for k, v in named.items()]
     return np.stack(parts, axis=1)
-
-
-def _described(table: Table, column: int) -> str:
-    return f"column {table.column_name(column)} of {table.grid.name}"
 
 
 def _note_names(table: Table, chosen: Sequence[int]) -> None:
@@ -75,30 +96,41 @@ def _note_names(table: Table, chosen: Sequence[int]) -> None:
 
 def column_values(table: Table) -> dict[str, NDArray[Any]]:
     """Each column by name: numbers if that is all that it holds, and else its text."""
-    chosen = table.all_columns()
-    block = table.data_rows(table.grid.plain_numbers(chosen, _decimal_mark(table)))
+    chosen, need = table.all_columns(), Need(gaps_are_nan=True)
+    block = table.data_rows(table.grid.plain_numbers(chosen, "."))
     found = {c: _whole_if_written_so(table, [c], block[:, i]) for i, c in enumerate(chosen)}
-    for cells in _each_column(table, [column for column in chosen if np.isnan(found[column]).any()]):
+    careful = [column for column in chosen if np.isnan(found[column]).any() or table.grid.may_hold_commas]
+    for cells in _each_column(table, careful, need):
         are_numbers = all(cells.marks.values())
-        found[cells.column] = cells.numbers(Need(), "") if are_numbers else np.array(cells.raw, "T")[cells.codes]
+        found[cells.column] = cells.values(str(cells.column)) if are_numbers else np.array(cells.raw, "T")[cells.codes]
     return {table.column_name(column): found[column] for column in chosen}
 
 
-def _columns_as_in_training(table: Table, classes: Classes) -> list[int]:
+def _columns_as_in_training(table: Table, need: Need) -> list[int]:
     """A later table may hold the first one's columns in another order, or among others."""
     columns = table.all_columns()
     names = [table.header[column] for column in columns] if table.header else []
-    if len(names) < 2 or len({name_key(name) for name in names if name}) < len(names):
+    if names and COLUMN_NAMES not in need.classes and need.learns:
+        if len({name_key(name) for name in names if name}) == len(names):
+            need.classes[COLUMN_NAMES] = names
         return columns
-    known = classes.setdefault(COLUMN_NAMES, names)
-    if not holds_names(names, known):
+    if not names or COLUMN_NAMES not in need.classes:
         return columns
+    known, present = need.classes[COLUMN_NAMES], set(map(name_key, names))
+    if lacking := [name for name in known if name_key(name) not in present]:
+        message = f"{table.grid.name} lacks what training read: column {listed(lacking)}"
+        raise TflError(message, help=f"rename its columns, or {COLUMNS_HELP}", code="data")
     chosen = table.select(known)
     if unknown := sorted(set(columns) - set(chosen)):
         names = [table.column_name(column) for column in unknown]
         message = f"left out of {table.grid.name}, as unknown to training: column {listed(names)}"
         announce(message, COLUMNS_HELP)
     return chosen
+
+
+def _missing_numbers(table: Table) -> list[float]:
+    """-999 marks a gap however a program writes it, also as -999.0."""
+    return [number_of(mark) for mark in table.source.missing or () if "." in decimal_marks(mark)]
 
 
 def _is_missing(table: Table, cell: str) -> bool:
@@ -113,41 +145,33 @@ def _holds_numbers(table: Table, column: int) -> bool:
     return is_number(cell or "0")
 
 
-def _decimal_mark(table: Table) -> str:
-    """For numbers such as 1,234: the one that the other cells use, or else the one that goes with the separator."""
-    return table.source.decimal or _sure_mark(table) or ("," if table.grid.separator == ";" else ".")
-
-
-def _sure_mark(table: Table) -> str | None:
-    cells = {cell for row in table.sample for cell in row if "." in cell or "," in cell}
-    marks = set(map(decimal_marks, cells)) & {".", ","}
-    return marks.pop() if len(marks) == 1 else None
-
-
-def _numbers_in_bulk(table: Table, columns: Sequence[int]) -> tuple[NDArray[Any], dict[int, NDArray[Any]]]:
+def _numbers_in_bulk(table: Table, keys: Mapping[int, str], need: Need) -> tuple[NDArray[Any], dict[int, NDArray[Any]]]:
     """Large tables are written by programs, whose numbers need none of the care of `_Column`.
 
     Gives a block of all the columns, and a view of each that it holds rightly: those of plain numbers and gaps.
     """
-    if not columns:
+    if not (columns := list(keys)):
         return np.empty((0, 0)), {}
-    decimal, markers = _decimal_mark(table), table.source.missing or ()
-    everything = table.grid.plain_numbers(columns, decimal, markers)
-    block, unread = table.data_rows(everything), set()
+    marks = [decimal_mark(table, column, key) for column, key in keys.items()]
+    decimal = next(filter(None, marks), ".")
+    everything = table.grid.plain_numbers(columns, decimal)
+    block, unread = table.data_rows(everything), {i for i, mark in enumerate(marks) if mark not in (None, decimal)}
+    if markers := _missing_numbers(table):
+        unread |= set(np.flatnonzero(np.isin(block, markers).any(axis=0)).tolist())
     if np.isnan(block.sum()):
         rows, places = np.nonzero(np.isnan(everything))
-        distinct, codes = table.grid.other_cells(columns, decimal, markers)
+        distinct, codes = table.grid.other_cells(columns, decimal)
         is_data = table.kept[rows]
         rows, places, codes = np.searchsorted(table.indices, rows[is_data]), places[is_data], codes[is_data]
         by_column = np.argsort(places, kind="stable")
         found, starts = np.unique(places[by_column], return_index=True)
         for place, own in zip(found, np.split(by_column, starts[1:]), strict=True):
-            gaps = _Column(table, columns[place], Texts(distinct, codes[own]), rows[own])
+            gaps = _Column(table, columns[place], Texts(distinct, codes[own]), rows[own], need)
             if gaps.are_gaps(len(block)):
-                block[gaps.rows, place] = gaps.values()
+                block[gaps.rows, place] = gaps.values(keys[columns[place]])
             else:
-                block[:, place] = 0
                 unread.add(place)
+    block[:, list(unread)] = 0
     block = _whole_if_written_so(table, [c for i, c in enumerate(columns) if i not in unread], block)
     return block, {column: block[:, i] for i, column in enumerate(columns) if i not in unread}
 
@@ -160,23 +184,29 @@ def _whole_if_written_so(table: Table, columns: Sequence[int], values: NDArray[A
     return whole if np.array_equal(whole, values) else values
 
 
-def _each_column(table: Table, columns: Sequence[int]) -> Iterator[_Column]:
+def _each_column(table: Table, columns: Sequence[int], need: Need) -> Iterator[_Column]:
     if columns:
         distinct, codes = table.texts(columns)
         for i, column in enumerate(columns):
-            yield _Column(table, column, Texts(distinct, codes[:, i]), np.arange(len(codes)))
+            yield _Column(table, column, Texts(distinct, codes[:, i]), np.arange(len(codes)), need)
+
+
+def _without_point_zero(cell: str) -> str:
+    """pandas writes 3 as 3.0 in a column that has gaps."""
+    return re.sub(r"^(-?[0-9]+)\.0$", r"\1", cell)
 
 
 def _class_key(name: str) -> str:
     """What two spellings of one class share. Single letters, such as `c` and `C`, are codes and differ."""
+    name = _without_point_zero(name)
     return (name.casefold().rstrip(".") or name) if len(name) > 1 else name
 
 
 class _Column:
     """Cells of one column. Each different text is read once."""
 
-    def __init__(self, table: Table, column: int, cells: Texts, rows: NDArray[Any]) -> None:
-        self.table, self.column, self.source, self.rows = table, column, table.source, rows
+    def __init__(self, table: Table, column: int, cells: Texts, rows: NDArray[Any], need: Need) -> None:
+        self.table, self.column, self.source, self.rows, self.need = table, column, table.source, rows, need
         used, first, counts = np.unique(cells.codes, return_index=True, return_counts=True)
         order = np.argsort(first)  # So that an error is about the earliest row.
         renumbered = np.zeros(len(cells.distinct), cells.codes.dtype)
@@ -184,8 +214,8 @@ class _Column:
         self.codes, self.first_rows = renumbered[cells.codes], rows[first[order]]
         self.raw = [cells.distinct[code] for code in used[order].tolist()]
         self.cleaned = [clean(cell) for cell in self.raw]
-        if self.source.classes:  # pandas writes 3 as 3.0 in a column that has gaps.
-            self.cleaned = [re.sub(r"^(-?[0-9]+)\.0$", r"\1", cell) for cell in self.cleaned]
+        if self.source.classes:
+            self.cleaned = list(map(_without_point_zero, self.cleaned))
         self.counts: Counter[str] = Counter()
         for cell, count in zip(self.cleaned, counts[order].tolist(), strict=True):
             self.counts[cell] += count
@@ -195,7 +225,7 @@ class _Column:
 
     @property
     def _name(self) -> str:
-        return _described(self.table, self.column)
+        return self.table.described(self.column)
 
     def _error(self, cell: str, problem: str, help: str) -> TflError:
         row = int(self.first_rows[self.cleaned.index(cell)])
@@ -213,39 +243,35 @@ class _Column:
         has_digits = any(marks and _DIGIT.search(cell) for cell, marks in self.marks.items())
         return not has_digits and not self._is_text(length - len(self.rows))
 
-    def numbers(self, need: Need, key: str) -> NDArray[Any]:
-        if self.source.dates and key not in need.classes and self._holds_dates(key):
+    def numbers(self, key: str) -> NDArray[Any]:
+        if self.source.dates and key not in self.need.classes and self._holds_dates(key):
             return self._date_parts(key)
-        is_class = (
-            key in need.classes or self.source.classes or (self._is_text() and _SETTLED not in self.source.learnt)
-        )
-        return self._spread(self._class_numbers(need, key)) if is_class else self.values()
+        # Once a table has been read, a column that has no class list is numbers in every later one.
+        is_class = key in self.need.classes or self.source.classes or (self._is_text() and not self._is_settled)
+        return self._spread(self._class_numbers(key)) if is_class else self.values(key)
+
+    @property
+    def _is_settled(self) -> bool:
+        return SETTLED in self.source.learnt
 
     def _holds_dates(self, key: str) -> bool:
-        if _SETTLED in self.source.learnt:
+        if self._is_settled:
             return f"date {key}" in self.source.learnt
         first = [cell for cell in self.counts if not _is_missing(self.table, cell)][:_CELLS_JUDGED]
         return 2 * sum(is_date(cell, self.source.date_format) for cell in first) > len(first)
 
     def _date_parts(self, key: str) -> NDArray[Any]:
         source, parts = self.source, {}
-        order = None if source.date_format else self._date_order(source.learnt.get(f"date {key}"))
-        source.learnt.setdefault(f"date {key}", order or "any order")
+        order = None if source.date_format else date_order(self.table, self.column, key)
+        source.learnt.setdefault(f"date {key}", "any order")
         for cell in self.counts:
             if _is_missing(self.table, cell):
                 parts[cell] = [self._fill_number(cell)] * len(source.dates)
             elif date := parse_date(cell, order, source.date_format):
                 parts[cell] = [PARTS[part](date) for part in source.dates]
             else:
-                raise self._error(cell, f"holds {cell!r} among dates", f"correct it, or {_DATE_HELP}")
+                raise self._error(cell, f"holds {cell!r} among dates", f"correct it, or {DATE_HELP}")
         return np.asarray(np.array([parts[cell] for cell in self.cleaned], np.float64)[self.codes])
-
-    def _date_order(self, trained: str | None) -> str | None:
-        orders = possible_orders(list(self.counts))
-        if len(orders) > 1 and trained not in orders:
-            cell = next(cell for cell in self.counts if possible_orders([cell]))
-            raise self._error(cell, f"holds {cell}, in which the day or the month could come first", _DATE_HELP)
-        return trained if trained in orders else next(iter(orders), None)
 
     def _spread(self, values: Mapping[str, float]) -> NDArray[Any]:
         return np.asarray(array_of([values[cell] for cell in self.cleaned], str(self.source))[self.codes])
@@ -259,21 +285,26 @@ class _Column:
             )
         return clean(self.source.fill)
 
-    def values(self) -> NDArray[Any]:
+    def values(self, key: str) -> NDArray[Any]:
         for word in self.words:
             help = f"correct it, or if it marks a gap say missing: [{word!r}] in the source"
             raise self._error(word, f"holds {word!r} among numbers", help)
-        decimal, values = self._own_decimal_mark(), {}
-        for cell, marks in self.marks.items():
-            if marks and decimal not in marks:
-                raise self._error(
-                    cell, f"holds {cell}, where the decimal mark is {decimal!r}", "use one decimal mark throughout"
-                )
-            values[cell] = number_of(cell, decimal) if marks else self._fill_number(cell)
-        return self._spread(values)
+        cells = [(cell, type(raw) is Typed) for cell, raw in zip(self.cleaned, self.raw, strict=True)]
+        written = [cell for cell, is_typed in cells if self.marks[cell] and not is_typed]
+        decimal, markers = decimal_mark(self.table, self.column, key, written) or ".", _missing_numbers(self.table)
+        for cell in (cell for cell in written if decimal not in self.marks[cell]):
+            problem = f"holds {cell}, where the decimal mark is {decimal!r}"
+            raise self._error(cell, problem, "use one decimal mark throughout")
+
+        def value(cell: str, is_typed: bool) -> float:
+            number = number_of(cell, "." if is_typed else decimal) if self.marks[cell] else None
+            is_gap = number is None or number in markers or (math.isnan(number) and self.source.fill is not None)
+            return self._fill_number(cell) if is_gap or number is None else number
+
+        return np.asarray(array_of([value(*cell) for cell in cells], str(self.source))[self.codes])
 
     def _fill_number(self, cell: str) -> float:
-        if self.source.fill in LEARNT_FILLS:
+        if self.source.fill in LEARNT_FILLS or (self.source.fill is None and self.need.gaps_are_nan):
             return math.nan
         fill = re.sub(r"\.(?=inf|nan)", "", self._fill(cell).lower())  # YAML writes .nan.
         if "." not in decimal_marks(fill):
@@ -281,23 +312,10 @@ class _Column:
             raise TflError(message, self.source.location, code="data")
         return number_of(fill)
 
-    def _own_decimal_mark(self) -> str:
-        doubtful = [cell for cell, marks in self.marks.items() if marks == ".," and ("." in cell or "," in cell)]
-        sure = next((marks for marks in self.marks.values() if len(marks) == 1), None)
-        if self.source.decimal or sure or not doubtful:
-            return self.source.decimal or sure or "."
-        usual = _decimal_mark(self.table)
-        if _sure_mark(self.table):
-            return usual
-        if unusual := next((cell for cell in doubtful if usual not in cell), None):
-            help = "say which is the decimal mark, with decimal: '.' or decimal: ',' in the source"
-            raise self._error(unusual, f"holds {unusual}, which could be thousands or a fraction", help)
-        return usual
-
-    def _class_numbers(self, need: Need, key: str) -> Mapping[str, float]:
-        if key not in need.classes:
-            need.classes[key] = self._new_classes(need)
-        names = need.classes[key]
+    def _class_numbers(self, key: str) -> Mapping[str, float]:
+        if key not in self.need.classes:
+            self.need.classes[key] = self._new_classes()
+        names = self.need.classes[key]
         known = {clean(name): i for i, name in enumerate(names)}
         spelled = {_class_key(name): i for name, i in known.items()}
         number = {cell: spelled[_class_key(cell)] for cell in self.marks if _class_key(cell) in spelled} | known
@@ -318,10 +336,11 @@ class _Column:
             raise TflError(message, source.location, suggest(fill, names), "data")
         return number[fill] if fill in number else int(fill)
 
-    def _new_classes(self, need: Need) -> list[str]:
-        source = self.source
+    def _new_classes(self) -> list[str]:
+        source, need = self.source, self.need
         names = [cell for cell in self.marks if cell and cell not in (source.missing or ())]
         self._check_classes(names)
+        need.require_learning(f"class list for {self._name}")
         if source.unseen:  # A class that only validation holds is unseen, as it would be in a later table.
             seen: Counter[str] = Counter()
             counts = np.bincount(self.codes[need.training_rows(len(self.codes))], minlength=len(self.cleaned))
@@ -338,12 +357,12 @@ class _Column:
             help = "say what it becomes, as in dates: [month, weekday]" if is_date(self.words[0]) else None
             raise self._error(self.words[0], problem, help or "save it as a number")
         for raw, name in zip(self.raw, self.cleaned, strict=True):
-            if "\n" in raw.strip() and self.table.grid.separator in raw:
+            if "\n" in raw.strip() and (self.table.grid.separator or "\0") in raw:
                 raise self._error(name, "holds several lines", "check its quotes")
-        number = next((name for name in names if self.marks[name] and _DIGIT.search(name)), None)
-        if number and self.source.missing is None and not self.source.classes:
+        numbers = [name for name in names if self.marks[name] and _DIGIT.search(name)]
+        if len(numbers) >= len(self.words) > 0 and self.source.missing is None and not self.source.classes:
             help = f"if words mark gaps, say missing: [{self.words[0]!r}] in the source; if not, say missing: []"
-            announce(f"{self._name} is mostly text, so it is read as classes, and {number} as one of them", help)
+            raise self._error(numbers[0], f"holds {numbers[0]} among words, so it could be numbers or classes", help)
         spellings: dict[str, str] = {}
         for name in names:
             if (other := spellings.setdefault(_class_key(name), name)) != name:

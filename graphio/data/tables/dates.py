@@ -73,5 +73,4 @@ def possible_orders(cells: Sequence[str]) -> list[str]:
     """Those under which the most cells are dates. None is needed if no cell begins with a day or month in digits."""
     doubtful = [cell for cell in cells if _ORDERS[DAY_FIRST].fullmatch(cell)]
     counts = {order: sum(parse_date(cell, order) is not None for cell in doubtful) for order in _ORDERS}
-    orders = [order for order, count in counts.items() if doubtful and count == max(counts.values())]
-    return orders[:1] if all(re.match(r"\d+\.", cell) for cell in doubtful) else orders  # With dots, the day leads.
+    return [order for order, count in counts.items() if doubtful and count == max(counts.values())]

@@ -39,7 +39,7 @@ def find_start(sample: Sequence[Cells], source: Source) -> Start:
     named = next((i for i, row in enumerate(candidates) if _filled(row) >= width - 1 and holds_names(row, names)), None)
     if named is not None and source.header is not False:
         return Start(named, True)
-    numeric = [column for column in range(len(sample[-1])) if _is_numeric(later, column)]
+    numeric = [column for column in range(len(sample[-1])) if is_numeric(later, column)]
 
     def heads(row: Cells) -> bool:
         return _filled(row) + (not row[0]) >= width and any(map(_is_text, _at(row, numeric)))
@@ -80,7 +80,7 @@ def _is_text(cell: str) -> bool:
     return not is_missing(cell) and not is_number(cell)
 
 
-def _is_numeric(rows: Sequence[Cells], column: int) -> bool:
+def is_numeric(rows: Sequence[Cells], column: int) -> bool:
     cells = [row[column] for row in rows if column < len(row) and not is_missing(row[column])]
     return 2 * sum(map(is_number, cells)) > len(cells)
 

@@ -14,6 +14,9 @@ from tfl.graphio.syntax.data_source import Source
 def filled(values: Array, source: Source, need: Need, key: str, name: str) -> Array:
     """`values` has NaN for each gap. The fill is learnt even if it has none, since a later table may."""
     if (entry := f"fill {key}") not in source.learnt:
+        if not need.learns and not np.isnan(values).any():
+            return values
+        need.require_learning(f"fill for the gaps in {name}")
         taught = values[need.training_rows(len(values))]
         if not len(taught := taught[np.isfinite(taught)]):
             raise TflError(f"{name} has no value from which to learn a fill", help="leave it out", code="data")

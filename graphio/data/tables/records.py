@@ -1,116 +1,81 @@
-"""Reads Parquet and JSON Lines. DuckDB spells their cells out, and they are then judged like any other table's."""
+"""Reads records: JSON Lines, a JSON list, and Python's mappings and data frames."""
 
 from __future__ import annotations
 
-import os
+import itertools
+import json
 import re
-import tempfile
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from tfl.graphio.data.tables.grid import Grid, connection, sql_text
+from tfl.graphio.data.tables.cell_grid import RecordGrid
 from tfl.graphio.data.tensors.file_bytes import Contents
+from tfl.graphio.data.tensors.literals import parse_json
+from tfl.graphio.data.tensors.readers import json_in
 from tfl.graphio.diagnostics import Excerpt, Location, TflError
-from tfl.graphio.files import writing
 from tfl.graphio.syntax.data_source import Source
-from tfl.graphio.text import text_pieces
 
-RECORD_SUFFIXES = (".parquet", ".pq", ".jsonl", ".ndjson")
-_ROWS_A_PIECE = 20_000
-_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
-_NUMBER_LIST = re.compile(r"(FLOAT|DOUBLE|U?(TINY|SMALL|BIG)INT|U?INTEGER|BOOLEAN)\[\d*\]")
-_LONGEST_LIST = 10_000  # Each item becomes a column.
+_SPACE = rb"[\s\0\xef\xbb\xbf\xfe\xff]*"  # In any encoding.
 
 
-class RecordGrid(Grid):
-    """Its first row holds the names, which the file keeps elsewhere, so rows are counted from its second."""
-
-    def __init__(self, name: str, pieces: Iterator[str], lists: dict[str, list[str]], rows_before: int = 0) -> None:
-        super().__init__(name, pieces, ",", True, rows_before)
-        self.lists = lists
-
-    def line_of(self, row: int) -> int:
-        return row + self.lines_before
-
-    def place(self, line: int) -> Location:
-        text = ", ".join(self.rows([line - self.lines_before])[0].cells).replace("\n", " ")
-        return Location(Excerpt(self.name, line, text), line, 1, len(text))
-
-    def settle(self, source: Source) -> Source:
-        """Nothing about these files needs a guess. The name of a column of lists stands for all its items."""
-        columns = tuple(item for name in source.columns for item in self.lists.get(str(name), [name]))
-        return replace(source, columns=columns, header=True, tidy=False, quotes=True, decimal=".")
+def is_record_list(data: Contents) -> bool:
+    return bool(re.match(_SPACE + rb"\[" + _SPACE + rb"\{", bytes(data[:4096])))
 
 
-def is_parquet(data: Contents) -> bool:
-    return data[:4] == b"PAR1" == data[-4:]
+def begins_with_record(data: Contents) -> bool:
+    return bool(re.match(_SPACE + rb"\{", bytes(data[:4096])))
 
 
-def record_grids(data: Contents, path: str, name: str, source: Source, rows_a_grid: int | None) -> Iterator[Grid]:
-    """The file's rows, in one grid or in several of about `rows_a_grid`."""
-    import duckdb
-
-    with tempfile.TemporaryDirectory(prefix="tfl-") as folder, connection().cursor() as cursor:
-        try:
-            scan = _scan(data, path, name, source, os.path.join(folder, "copy"))
-            types = {row[0]: row[1] for row in cursor.execute(f"DESCRIBE FROM {scan}").fetchall()}
-            cells, lists = _cells(scan, types)
-            header = ",".join('"' + column.replace('"', '""') + '"' for column in cells) + "\n"
-            line = "concat_ws(',', " + ", ".join(cells.values()) + ")"
-            result, done = cursor.execute(f"SELECT {line} FROM {scan}"), 0
-
-            def pieces(rows: list[tuple[str]]) -> Iterator[str]:
-                nonlocal done
-                yield header
-                start = done
-                while rows:
-                    done += len(rows)
-                    yield "".join(f"{row[0]}\n" for row in rows).replace("\r\n", "\n").replace("\r", "\n")
-                    rows = [] if rows_a_grid and done - start >= rows_a_grid else result.fetchmany(_ROWS_A_PIECE)
-
-            while rows := result.fetchmany(_ROWS_A_PIECE):
-                yield RecordGrid(name, pieces(rows), lists, done)
-            if not done:
-                raise TflError(f"{name} has no rows", help="export or save it again", code="data")
-        except duckdb.OutOfMemoryException:
-            raise MemoryError from None
-        except duckdb.Error as error:
-            cause = re.sub(r"^[\w ]+Error: ", "", str(error).partition("\n")[0]).replace(folder + "/copy", name)
-            raise TflError(f"{name} is damaged: {cause[:300]}", help="get or save it again", code="damaged") from None
+def record_grid(records: Sequence[Any], name: str, keys: Sequence[str] = (), rows_before: int = 0) -> RecordGrid:
+    """A key that some records lack is a gap in those. `keys` are those of the whole file, if this is a part."""
+    for row, record in enumerate(records, rows_before + 1):
+        if not isinstance(record, Mapping):
+            help = 'write each as a mapping, such as {"height": 1.8, "town": "Bern"}'
+            raise TflError(f"record {row} of {name} is no mapping from columns to cells", help=help, code="data")
+    if not (names := dict.fromkeys([*keys, *(key for record in records for key in record)])):
+        raise TflError(f"{name} has no {'columns' if records else 'rows'}", code="data")
+    return RecordGrid(name, {str(key): [record.get(key) for record in records] for key in names}, rows_before)
 
 
-def _scan(data: Contents, path: str, name: str, source: Source, copy: str) -> str:
-    """DuckDB takes a path for a pattern or an address, and reads only UTF-8, so it mostly gets a copy."""
-    is_plain = (
-        os.path.isfile(path) and os.path.getsize(path) == len(data) and not re.search(r"[*?\[]", os.path.abspath(path))
-    )
-    if data[:4] == b"PAR1" and is_plain:
-        return f"read_parquet({sql_text(os.path.abspath(path))}, hive_partitioning = false)"
-    with writing(f"a copy of {name} to {tempfile.gettempdir()}"), open(copy, "wb") as file:
-        if data[:4] == b"PAR1":
-            file.write(data)
-            return f"read_parquet({sql_text(copy)}, hive_partitioning = false)"
-        if not name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
-            raise TflError(f"{name} is not a Parquet file, or is damaged", help="get or save it again", code="damaged")
-        file.writelines(piece.encode(errors="replace") for piece in text_pieces(bytes(data), name, source.encoding))
-    # Every line has a say in the columns, and text that looks like a date stays as it is written.
-    options = "records = true, sample_size = -1, map_inference_threshold = -1, field_appearance_threshold = 0"
-    return f"read_ndjson({sql_text(copy)}, {options}, dateformat = '%Y%%', timestampformat = '%Y%%')"
+def python_grid(records: Any, name: str) -> RecordGrid:
+    """Of mappings, or of a data frame. pandas writes a gap as NaN or NaT, the values that are unequal to themselves."""
+    if hasattr(records, "columns"):
+        if len(set(records.columns)) < len(records.columns):
+            raise TflError(f"two columns of {name} have one name", help="rename one", code="data")
+        records = records.to_dicts() if hasattr(records, "to_dicts") else records.to_dict("records")
+    if isinstance(records, Mapping) or not isinstance(records, Iterable):
+        raise TflError(f"{name} must be a list, with a mapping for each example", code="data")
+
+    def with_gaps(record: Any) -> Any:
+        if not isinstance(record, Mapping):
+            return record
+        return {key: None if (cell != cell) is True or _is_na(cell) else cell for key, cell in record.items()}
+
+    return record_grid(list(map(with_gaps, records)), name)
 
 
-def _cells(scan: str, types: dict[str, str]) -> tuple[dict[str, str], dict[str, list[str]]]:
-    """For each column, the SQL that spells it as in a CSV file. Also the columns that each list of numbers became."""
-    cells, lists = dict[str, str](), dict[str, list[str]]()
-    for position, (name, kind) in enumerate(types.items(), 1):
-        if _PANDAS_INDEX.fullmatch(name):
-            continue
-        column = f"#{position}"
-        if _NUMBER_LIST.fullmatch(kind):
-            least, most = connection().execute(f"SELECT min(len({column})), max(len({column})) FROM {scan}").fetchone()
-            if least and least == most <= _LONGEST_LIST:
-                lists[name] = [f"{name}_{i}" for i in range(most)]
-                cells |= {item: f"coalesce({column}[{i + 1}]::VARCHAR, '')" for i, item in enumerate(lists[name])}
-                continue
-        text = f"({column} ->> '$')" if kind == "JSON" else f"{column}::VARCHAR"
-        cells[name] = f"""coalesce('"' || replace(replace({text}, chr(0), ''), '"', '""') || '"', '')"""
-    return cells, lists
+def _is_na(cell: Any) -> bool:
+    """pandas' NA and numpy's NaN, whose comparisons give no plain True."""
+    return type(cell).__name__ == "NAType" or (getattr(cell, "ndim", None) == 0 and bool(cell != cell))
+
+
+def json_list_grid(data: Contents, name: str, source: Source) -> RecordGrid:
+    return record_grid(json_in(data, name, source.encoding), name)
+
+
+def json_lines_grids(pieces: Iterable[str], name: str, rows: int | None, keys: Sequence[str]) -> Iterator[RecordGrid]:
+    lines = enumerate((line for piece in pieces for line in piece.removesuffix("\n").split("\n")), 1)
+    records, done = (_record(line, number, name) for number, line in lines if line.strip()), 0
+    while (part := list(itertools.islice(records, rows))) or not done:
+        yield record_grid(part, name, keys, done)
+        done += len(part)
+
+
+def _record(line: str, number: int, name: str) -> Any:
+    try:
+        return parse_json(line, f"line {number} of {name}")
+    except (ValueError, RecursionError) as error:
+        is_syntax = isinstance(error, json.JSONDecodeError)
+        place = Location(Excerpt(name, number, line), number, getattr(error, "colno", 1))
+        message = f"{name} is damaged: line {number} is not valid JSON" + f": {getattr(error, 'msg', '')}" * is_syntax
+        raise TflError(message, place, "write one mapping on each line", "damaged") from None

@@ -14,9 +14,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tfl.graphio.data.tables.cells import is_number
-from tfl.graphio.data.tables.grid import SAMPLE, Grid, Row
+from tfl.graphio.data.tables.grid import SAMPLE, Row
 from tfl.graphio.data.tables.headers import holds_names
-from tfl.graphio.diagnostics import TflError, announce
+from tfl.graphio.data.tables.text_grid import TextGrid
+from tfl.graphio.diagnostics import TflError
 from tfl.graphio.syntax.data_source import Source
 
 _SEPARATORS = "\t;|,"  # The comma comes last, because it also turns up inside numbers and sentences.
@@ -30,12 +31,12 @@ class _Merit(NamedTuple):
     share_of_numbers: float = 0.0
 
 
-def read_grid(pieces: Iterator[str], name: str, source: Source) -> Grid:
+def read_grid(pieces: Iterator[str], name: str, source: Source) -> TextGrid:
     first, separator = next(pieces, ""), source.separator
     if hint := _HINT.match(first):
         first, separator = "\n" * hint[0].count("\n") + first[hint.end() :], separator or hint[1]
     separator = separator or _best_separator(_head(first), name, source)
-    return Grid(name, itertools.chain([first], pieces), separator, source.quotes)
+    return TextGrid(name, itertools.chain([first], pieces), separator, source.quotes)
 
 
 def _head(text: str) -> str:
@@ -50,7 +51,7 @@ def _best_separator(head: str, name: str, source: Source) -> str:
     def sample(separator: str) -> list[Row]:
         for quotes in (source.quotes, False):  # A quote may be at fault only under the wrong separator.
             with contextlib.suppress(TflError):
-                return Grid(name, [head], separator, quotes).first_rows()
+                return TextGrid(name, [head], separator, quotes).first_rows()
         return []
 
     # One that the text lacks stands for a single column.
@@ -60,9 +61,9 @@ def _best_separator(head: str, name: str, source: Source) -> str:
     best = max(merits, key=merits.__getitem__)
     if merits[best].is_table:
         if rival := next((other for other in merits if other != best and merits[other] == merits[best]), None):
-            message = f"{name} is split at {best!r}, though {rival!r} would do as well"
-            announce(message, f"say which it is in the source, as in separator: {rival!r}".replace("'", '"'))
-    elif not merits[best].holds_names and " " in head and _is_spaced(sample(" ")):
+            help = f"say which it is in the source, as in separator: {rival!r}".replace("'", '"')
+            raise TflError(f"{name} could be split at {best!r} or at {rival!r}", source.location, help, "data")
+    elif not merits[best].holds_names and " " in head and _is_spaced(sample(" "), name, source):
         return " "
     return best
 
@@ -78,8 +79,15 @@ def _merit(rows: Sequence[Row], names: Sequence[str]) -> _Merit:
     return _Merit(is_named, True, count / len(rows), sum(map(is_number, cells)) / max(len(cells), 1))
 
 
-def _is_spaced(rows: Sequence[Row]) -> bool:
+def _is_spaced(rows: Sequence[Row], name: str, source: Source) -> bool:
     """Whether spaces separate numbers, as in what numpy's savetxt writes, and not words or a number's thousands."""
     later = [row.cleaned().cells for row in rows[len(rows) // 2 :]]
-    are_numbers = all(len(cells) > 1 and all(map(is_number, cells)) for cells in later)
-    return are_numbers and not all(is_number(" ".join(cells)) for cells in later)
+    if not all(len(cells) > 1 and all(map(is_number, cells)) for cells in later):
+        return False
+    if not all(is_number(" ".join(cells)) for cells in later):
+        return True
+    if len({len(row.cells) for row in rows}) > 1:
+        return False
+    help = 'say separator: " " in the source for several columns, or separator: ";" for one'
+    message = f"the spaces in {' '.join(later[0])} of {name} could separate columns or thousands"
+    raise TflError(message, source.location, help, "data")

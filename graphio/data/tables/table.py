@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from numpy.typing import NDArray
 
 from tfl.graphio.data.tables.cells import clean, decimal_marks, is_number, number_of
 from tfl.graphio.data.tables.grid import Grid, Row, Texts
-from tfl.graphio.data.tables.headers import find_start, name_key
+from tfl.graphio.data.tables.headers import Start, find_start, name_key
+from tfl.graphio.data.tables.text_grid import TextGrid
 from tfl.graphio.diagnostics import Location, TflError, announce, counted, listed, suggest
 from tfl.graphio.syntax.data_source import Source
 
@@ -33,6 +35,7 @@ class Table:
     header: list[str] | None
     kept: NDArray[np.bool_]  # Which of the grid's rows are data.
     sample: list[list[str]]  # The first of those, cleaned, and all equally wide.
+    proofs: dict[bool, dict[str, str]] = field(default_factory=dict)  # conventions.py looks for them only once.
 
     @property
     def width(self) -> int:
@@ -50,6 +53,21 @@ class Table:
     def texts(self, columns: Sequence[int]) -> Texts:
         distinct, codes = self.grid.texts(columns)
         return Texts(distinct, self.data_rows(codes))
+
+    def own_spellings(self) -> dict[str, list[str]]:
+        found = self.grid.spellings(self.width, int(self.kept.argmax()))
+        return {self.column_name(column): list(map(clean, cells)) for column, cells in enumerate(found)}
+
+    @functools.cached_property
+    def _spellings(self) -> Mapping[str, list[str]]:
+        return self.grid.whole.spellings if self.grid.whole else self.own_spellings()
+
+    def spellings(self, column: int) -> list[str]:
+        """Cells from anywhere in the file that show how the column's numbers and dates are written."""
+        return self._spellings.get(self.column_name(column), [])
+
+    def described(self, column: int) -> str:
+        return f"column {self.column_name(column)} of {self.grid.name}"
 
     def place(self, row: int) -> Location:
         """`row` counts the rows of data."""
@@ -89,6 +107,7 @@ class Table:
         if is_column_number(name, self.width):
             return int(name)
         help = suggest(name, self.header) if self.header else "it has no header, so give column numbers, from 0"
+        help += "; for a gap, give it as null" * (self.grid.has_header is True and not self.grid.separator)
         raise TflError(f"{self.grid.name} has no column called {name}", help=help, code="data")
 
     def all_columns(self) -> list[int]:
@@ -129,14 +148,18 @@ def is_column_number(name: str, width: int) -> bool:
 
 def read_table(grid: Grid, source: Source) -> Table:
     source = grid.settle(source)
-    _report_quotes(grid, source)
+    if isinstance(grid, TextGrid):
+        _report_quotes(grid, source)
     sample = [row.cleaned() for row in grid.first_rows()]
     if not sample:
         raise TflError(f"{grid.name} is empty", help="export or save it again", code="data")
-    start = find_start([row.cells for row in sample], source)
+    is_known = grid.has_header is not None
+    start = Start(0, bool(grid.has_header)) if is_known else find_start([row.cells for row in sample], source)
     first = sample[start.row]
     header = first if start.is_header else None
     kept = _data_rows(grid, source, first, header)
+    if not kept.any() and grid.whole:  # A long table's last part may hold only its total.
+        return Table(grid, source, first.cells if header else None, kept, [first.cells])
     if not kept.any():
         help = "if that row is data, say header: false"
         raise TflError(f"{grid.name} has a header and no rows", help=help, code="data")
@@ -149,7 +172,7 @@ def read_table(grid: Grid, source: Source) -> Table:
     return table
 
 
-def _report_quotes(grid: Grid, source: Source) -> None:
+def _report_quotes(grid: TextGrid, source: Source) -> None:
     if grid.stray_quote:
         message = f"row {grid.stray_quote} of {grid.name} has a quote out of place, so no quote hides a separator"
         announce(message, _QUOTES_HELP)
@@ -185,7 +208,7 @@ def _data_rows(grid: Grid, source: Source, first: Row, header: Row | None) -> ND
     filled = np.flatnonzero(~grid.blank)
     # An empty line is no row, unless it stands for a cell in a table of one column.
     kept: NDArray[np.bool_] = ~grid.blank | (grid.sizes > 1)
-    kept[first.position : filled[-1]] |= len(first.cells) == 1
+    kept[first.position if grid.has_header is None else 0 : filled[-1]] |= len(first.cells) == 1
 
     def leave_out(rows: NDArray[np.bool_], what: str) -> None:
         if (rows := rows & kept).any() and source.tidy is None:
@@ -202,7 +225,8 @@ def _data_rows(grid: Grid, source: Source, first: Row, header: Row | None) -> ND
     leave_out(grid.blank, "empty")
     if header and len(header.cells) > 1 and any(cell and not is_number(cell) for cell in header.cells):
         leave_out(grid.repeats(header.position), "a repeat of the header")  # Files were joined.
-    if _SUMMARY.search(clean(grid.ending)) and kept.sum() > 2:
+    may_end_in_total = grid.whole.is_last if grid.whole else kept.sum() > 2
+    if may_end_in_total and _SUMMARY.search(clean(grid.ending)):
         last = grid.rows([int(np.flatnonzero(kept)[-1])])[0].cleaned()
         if _sums_up(grid, last, kept & (positions < last.position), source):
             leave_out(positions == last.position, "a total or a mean")
@@ -214,10 +238,16 @@ def _sums_up(grid: Grid, last: Row, above: NDArray[np.bool_], source: Source) ->
     label = next((column for column, cell in enumerate(last.cells) if cell), 0)
     if not _SUMMARY.fullmatch(last.cells[label]):
         return False
-    distinct, codes = grid.texts([label])
-    if last.cells[label] in (clean(distinct[code]) for code in np.unique(codes[above])):  # It is a class.
+    numeric = [column for column, cell in enumerate(last.cells) if is_number(cell)]
+    counts = {column: Counter[str]() for column in (label, *numeric)}
+    for part, rows in _rows_above(grid, above, source):
+        distinct, codes = part.texts(list(counts))
+        for counter, own in zip(counts.values(), codes[rows].T, strict=True):
+            for code, count in zip(*np.unique(own, return_counts=True), strict=True):
+                counter[clean(distinct[code])] += int(count)
+    if last.cells[label] in counts[label]:  # It is a class.
         return False
-    if any(_bears_out(grid, column, cell, above) for column, cell in enumerate(last.cells) if is_number(cell)):
+    if any(_bears_out(last.cells[column], counts[column]) for column in numeric):
         return True
     if source.tidy is None:
         where = f"row {grid.line_of(last.position)} of {grid.name}"
@@ -225,14 +255,17 @@ def _sums_up(grid: Grid, last: Row, above: NDArray[np.bool_], source: Source) ->
     return False
 
 
-def _bears_out(grid: Grid, column: int, cell: str, above: NDArray[np.bool_]) -> bool:
-    distinct, codes = grid.texts([column])
-    counts = np.bincount(codes[above, 0], minlength=len(distinct))
-    others = [(clean(text), int(count)) for text, count in zip(distinct, counts, strict=True) if count]
+def _rows_above(grid: Grid, above: NDArray[np.bool_], source: Source) -> Iterator[tuple[Grid, NDArray[np.bool_]]]:
+    for earlier in grid.whole.earlier() if grid.whole else ():
+        yield earlier, read_table(earlier, source).kept
+    yield grid, above
+
+
+def _bears_out(cell: str, above: Counter[str]) -> bool:
     for mark in decimal_marks(cell):
-        total = sum(number_of(other, mark) * count for other, count in others if mark in decimal_marks(other))
+        total = sum(number_of(other, mark) * count for other, count in above.items() if mark in decimal_marks(other))
         # A column of one value is its own mean, and one of zeros its own total, which proves nothing.
-        figures = [total, total / int(above.sum())] if len(others) > 1 else [total] * bool(total)
+        figures = [total, total / above.total()] if len(above) > 1 else [total] * bool(total)
         if any(math.isclose(number_of(cell, mark), figure, rel_tol=1e-3) for figure in figures):
             return True
     return False

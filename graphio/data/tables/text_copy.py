@@ -12,12 +12,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tfl.graphio.files import writing
+from tfl.graphio.writer import writing
 
 # Decoded text holds no NUL, so no file holds these. DuckDB would pass over an empty line, and lose count of the lines.
 EMPTY_LINE, LAST_LINE = "\0", "\0\0"
 _DIGIT_GROUPS = re.compile(r"_(?<=[0-9]_)[0-9]")  # Beginning with the underscore makes the search quick.
 _ENDING = 2**16  # How many characters of the end are kept.
+
+
+def temporary_path(owner: object) -> str:
+    """A file that lasts as long as `owner`. On Linux it has no name, so a process that is killed leaves nothing."""
+    descriptor, path = tempfile.mkstemp(prefix="tfl-")
+    weakref.finalize(owner, os.close, descriptor)
+    if os.path.exists(nameless := f"/proc/self/fd/{descriptor}"):
+        os.unlink(path)
+        return nameless
+    weakref.finalize(owner, os.unlink, path)
+    return path
 
 
 class Outline(NamedTuple):
@@ -36,9 +47,8 @@ class TableCopy:
         self.has_quotes = self.has_false_numbers = False
         outlines = []
         with writing(f"a copy of {name} to {tempfile.gettempdir()}"):
-            descriptor, self.path = tempfile.mkstemp(prefix="tfl-")
-            weakref.finalize(self, os.unlink, self.path)
-            with open(descriptor, "wb") as file:
+            self.path = temporary_path(self)
+            with open(self.path, "wb") as file:
                 for piece in pieces:
                     data, outline = self._encoded(self._tidied(piece))
                     file.write(data)

@@ -11,14 +11,16 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfl.graphio.diagnostics import TflError, byte_size
-from tfl.graphio.files import read_bytes, reading, writing
+from tfl.graphio.files import read_bytes, reading
+from tfl.graphio.input_watch import map_file
 from tfl.graphio.limits import MAX_COMPRESSION, UNCHECKED_TENSOR_BYTES, UNCHECKED_TEXT_BYTES
+from tfl.graphio.writer import writing
 
 Contents = bytes | memoryview | mmap.mmap
 IN_MEMORY = 128 * 2**20  # What is unpacked beyond this goes to a temporary file.
@@ -54,13 +56,16 @@ def binary_format(data: Contents) -> str | None:
     return "idx" if len(head) >= 4 and head[:2] == bytes(2) and head[2] in IDX_TYPES else None
 
 
+def raw_contents(path: str | Path, may_map: bool = True) -> Contents:
+    if not may_map or str(path) == "-" or not os.path.isfile(path) or os.path.getsize(path) < 2**20:
+        return read_bytes(path)
+    with reading(path), open(path, "rb") as file:
+        return map_file(file, str(path))
+
+
 def file_contents(path: str | Path, may_map: bool = True) -> Contents:
     """A file's bytes, with any gzip undone."""
-    if not may_map or str(path) == "-" or not os.path.isfile(path) or os.path.getsize(path) < 2**20:
-        data: Contents = read_bytes(path)
-    else:
-        with reading(path), open(path, "rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    data = raw_contents(path, may_map)
     if data[:2] != b"\x1f\x8b":
         return data
     import gzip
@@ -70,14 +75,18 @@ def file_contents(path: str | Path, may_map: bool = True) -> Contents:
         return unpacked(stream, str(path), packed.tell)
 
 
-def page_out(array: NDArray[Any]) -> None:
-    """If it is mapped from a file, gives back its memory until it is read again."""
+def mapping_of(array: NDArray[Any]) -> mmap.mmap | None:
+    """The file that it is a view of."""
     owner: object = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    is_mapped = isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap)
-    if is_mapped and hasattr(mmap, "MADV_DONTNEED") and array.flags.c_contiguous and array.nbytes >= mmap.PAGESIZE:
-        mapping: Any = cast(memoryview, owner).obj
+    return owner.obj if isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap) else None
+
+
+def page_out(array: NDArray[Any]) -> None:
+    """If it is mapped from a file, gives back its memory until it is read again."""
+    mapping = mapping_of(array)
+    if mapping and hasattr(mmap, "MADV_DONTNEED") and array.flags.c_contiguous and array.nbytes >= mmap.PAGESIZE:
         offset = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
         mapping.madvise(mmap.MADV_DONTNEED, offset - offset % mmap.PAGESIZE, array.nbytes)
 

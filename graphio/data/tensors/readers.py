@@ -197,7 +197,7 @@ def _read_npz(data: Contents, name: str) -> Archive:
 
     arrays = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
     if archive.infolist() and not arrays:
-        help = "save a spreadsheet as CSV, and PyTorch weights as .safetensors"
+        help = "give a workbook a name that ends in .xlsx, and save PyTorch weights as .safetensors"
         raise TflError(f"{name} is a zip file with no arrays in it", help=help, code="data")
     return Archive(name, {entry.filename.removesuffix(".npy"): functools.partial(read, entry) for entry in arrays}, {})
 
@@ -230,8 +230,8 @@ def _read_idx(data: Contents, name: str) -> Array:
     return _view(data, 4 + 4 * rank, np.dtype(IDX_TYPES[code]), struct.unpack_from(f">{rank}I", data, 4), len(data))
 
 
-def json_in(data: Contents, name: str) -> Any:
-    source = SourceFile(name, decode_text(bytes(data), name))
+def json_in(data: Contents, name: str, encoding: str | None = None) -> Any:
+    source = SourceFile(name, decode_text(bytes(data), name, encoding))
     try:
         return parse_json(source.text, name)
     except json.JSONDecodeError as error:
@@ -264,7 +264,7 @@ def _read_shards(files: dict[str, str], name: str) -> Archive:
         return read_archive(Path(name).with_name(file))
 
     def read(key: str) -> Array:
-        return shard(files[key]).get(key)
+        return shard(files[key]).as_stored(key)
 
     return Archive(name, {key: functools.partial(read, key) for key in files}, {})
 

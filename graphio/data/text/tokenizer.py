@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
+import threading
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from tfl.graphio.diagnostics import TflError
 
-Texts = Sequence[str] | Sequence[tuple[str, str]]
+TextStream = Callable[[Sequence[int]], str]  # Gives the text that further ids add.
+Texts = Sequence[str | tuple[str, str]]
 _PADDING, _UNKNOWN = "[PAD]", "[UNK]"
 _PADDING_TOKENS = (_PADDING, "<pad>", "<|pad|>")
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chinese, where a character is a token.
 _MARKS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff"  # Vowel signs, which \w leaves out.
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[{_MARKS}])+(?:'[a-z]+)?|\S")
-_LONGEST_CHARACTER = 4  # In tokens, as UTF-8 has at most four bytes.
 
 
 class Encoded(NamedTuple):
@@ -28,12 +30,15 @@ class Encoded(NamedTuple):
 
 class Tokenizer(Protocol):
     padding: int
+    padding_type: int
+    pads_left: bool
     size: int
     longest: int | None  # Where it cuts a text unless it is told otherwise.
 
     def encode(self, texts: Texts, longest: int | None) -> list[Encoded]: ...
 
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def stream(self, prompt: Sequence[int]) -> TextStream:
+        """A token's spelling depends on what precedes it, such as whether its leading space is dropped."""
 
 
 class _Published:
@@ -50,19 +55,47 @@ class _Published:
             raise TflError(f"{name} is no tokenizer, or is damaged: {error}", help=help, code="damaged") from None
         named = (found for token in _PADDING_TOKENS if (found := inner.token_to_id(token)) is not None)
         self.name, self.size = name, inner.get_vocab_size()
-        self.padding: int = inner.padding["pad_id"] if inner.padding else next(named, 0)
-        self.longest: int | None = inner.truncation["max_length"] if inner.truncation else None
+        padding, self._truncation = inner.padding or {}, inner.truncation or {}
+        self.padding: int = padding["pad_id"] if padding else next(named, 0)
+        self.padding_type: int = padding.get("pad_type_id", 0)
+        self.pads_left: bool = padding.get("direction") == "left"
+        self.longest: int | None = self._truncation.get("max_length")
+        self._turn = threading.Lock()  # The library keeps where to cut in the tokenizer.
         inner.no_padding()
+        inner.no_truncation()
+        self._opening, self._closing = self._added_around()
+
+    def _added_around(self) -> tuple[str, str]:
+        """The special tokens that it puts before and after a single text, as they are spelled."""
+        with contextlib.suppress(Exception):  # It may have no token for this text.
+            encoded = self.inner.encode("a")
+            own = [i for i, sequence in enumerate(encoded.sequence_ids) if sequence is not None]
+            return "".join(encoded.tokens[: own[0]]), "".join(encoded.tokens[own[-1] + 1 :])
+        return "", ""
 
     def encode(self, texts: Texts, longest: int | None) -> list[Encoded]:
+        """A text that spells out the tokens which would be added, as a chat template does, gets them only once."""
+        bare = [t.removeprefix(self._opening).removesuffix(self._closing) if isinstance(t, str) else t for t in texts]
         try:
-            self.inner.enable_truncation(longest) if longest else self.inner.no_truncation()
-            return [Encoded(e.ids, e.type_ids, bool(e.overflowing)) for e in self.inner.encode_batch_fast(list(texts))]
+            with self._turn:
+                cut: dict[str, Any] = self._truncation | {"max_length": longest, "stride": 0}
+                self.inner.enable_truncation(**cut) if longest else self.inner.no_truncation()
+                return [Encoded(e.ids, e.type_ids, bool(e.overflowing)) for e in self.inner.encode_batch_fast(bare)]
         except Exception as error:
             raise TflError(f"{self.name} cannot encode this text: {error}", code="data") from None
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self.inner.decode(list(ids)))
+    def stream(self, prompt: Sequence[int]) -> TextStream:
+        from tokenizers.decoders import DecodeStream
+
+        stream = DecodeStream(list(prompt), skip_special_tokens=True)
+
+        def add(ids: Sequence[int]) -> str:
+            try:
+                return "".join(stream.step(self.inner, token) or "" for token in ids)
+            except Exception as error:
+                raise TflError(f"{self.name} cannot decode these ids: {error}", code="data") from None
+
+        return add
 
 
 @functools.cache
@@ -82,7 +115,7 @@ def learn_vocabulary(texts: Iterable[str], size: int, min_count: int) -> list[st
 
 
 class Vocabulary:
-    padding = 0
+    padding, padding_type, pads_left = 0, 0, False
     longest: int | None = None
 
     def __init__(self, words: Sequence[str]) -> None:
@@ -101,28 +134,13 @@ class Vocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(self.words[i] for i in ids if 0 < i < self.size)
 
+    def stream(self, prompt: Sequence[int]) -> TextStream:
+        shown = [word for word in prompt if 0 < word < self.size]
 
-class TextStream:
-    """Gives the text that further ids add. A character whose bytes span several tokens waits for the last of them."""
+        def add(ids: Sequence[int]) -> str:
+            text = self.decode(ids)
+            spaced = " " * bool(shown and text) + text
+            shown.extend(ids if text else ())
+            return spaced
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
-        self.tokenizer = tokenizer
-        # A token's spelling depends on what precedes it, such as whether its leading space is dropped.
-        self._shown, self._waiting = list(prompt), list[int]()
-
-    def add(self, ids: Sequence[int]) -> str:
-        self._waiting += ids
-        text = self._new_text()
-        # Bytes that are no character at all must not hold up the rest for good.
-        if not text or (text.endswith("\ufffd") and len(self._waiting) < 2 * _LONGEST_CHARACTER):
-            return ""
-        self._shown, self._waiting = self._waiting, []
-        return text
-
-    def finish(self) -> str:
-        return self._new_text()
-
-    def _new_text(self) -> str:
-        before, now = self.tokenizer.decode(self._shown), self.tokenizer.decode([*self._shown, *self._waiting])
-        kept = next((i for i, (old, new) in enumerate(zip(before, now, strict=False)) if old != new), len(before))
-        return now[kept:]
+        return add

@@ -33,6 +33,7 @@ class Tokens(Examples):
 
     def __init__(self, texts: Texts, source: Source, need: Need) -> None:
         if source.vocabulary and "0" not in need.classes:
+            need.require_learning("vocabulary")
             taught = (texts[row] for row in np.arange(len(texts))[need.training_rows(len(texts))])
             joined = (text if isinstance(text, str) else " ".join(text) for text in taught)
             need.classes["0"] = learn_vocabulary(joined, source.vocabulary, source.min_count)
@@ -50,7 +51,7 @@ class Tokens(Examples):
         if cut and longest != source.max_length:
             help = "say where to cut with max_length in the source"
             announce(f"cut {counted(cut, 'text')} of {source} to {longest} tokens", help)
-        self.flat, self.padding = np.concatenate(ids), tokenizer.padding
+        self.flat, self.padding, self._tokenizer = np.concatenate(ids), tokenizer.padding, tokenizer
         self.texts = None if source.columns or source.folder else texts  # Nothing else tells lines apart.
         self._types = np.concatenate(types) if source.types else None
         self.lengths = np.array(lengths, np.int64)
@@ -62,7 +63,8 @@ class Tokens(Examples):
     def companion(self, key: str) -> Tokens:
         """The `mask` or the `types`, padded in the same way."""
         other = copy.copy(self)
-        other.flat, other.padding = np.ones_like(self.flat) if key == "mask" or self._types is None else self._types, 0
+        other.flat = np.ones_like(self.flat) if key == "mask" or self._types is None else self._types
+        other.padding = 0 if key == "mask" else self._tokenizer.padding_type
         return other
 
     def checksum(self) -> int:
@@ -70,7 +72,9 @@ class Tokens(Examples):
 
     def __getitem__(self, rows: Array) -> Array:
         places = np.arange(self.length or self.lengths[rows].max(initial=1))
-        is_token = places < self.lengths[rows, None]
+        if self._tokenizer.pads_left:
+            places = places - (len(places) - self.lengths[rows, None])
+        is_token = (places >= 0) & (places < self.lengths[rows, None])
         batch = np.full(is_token.shape, self.padding, self.dtype)
         batch[is_token] = self.flat[(self.starts[rows, None] + places)[is_token]]
         return batch

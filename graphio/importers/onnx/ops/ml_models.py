@@ -54,5 +54,8 @@ def _linear_classifier(
         choices, result = f"cast({scores}[:, 0] > 0, int32)", f"concat([1 - {scores}, {scores}], 1)"
     else:
         choices, result = f"argmax({scores})", transformed(scores, post_transform)
-    labels = labelled(n, x, choices, classlabels_ints or range(2), classlabels_strings)
+    is_sound = n.let("is_sound", f"assert_that(~is_nan({scores}), 'its scores hold NaN, so there is no class to name')")
+    labels = labelled(
+        n, x, f"identity({choices}, after=[{is_sound}])", classlabels_ints or range(2), classlabels_strings
+    )
     return [labels, Value(result, "float32", (as_rows(x).fixed_size(0), max(count, 2)))]

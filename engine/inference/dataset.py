@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import zlib
 from collections.abc import Container, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Ref
-from tfl.engine.model.inputs import need_of
 from tfl.engine.program.dims import Shape, ceil_div, format_shape, is_symbolic
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Origin
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.feeds import conform, convert, declared_dtype, declared_shape, feed_target, fitted_shape
 from tfl.engine.runtime.lowering.signature import Share
-from tfl.engine.training.splits import Split
 from tfl.graphio.data.examples import Examples, Values
-from tfl.graphio.data.sources import Reader, companions
+from tfl.graphio.data.sources import companions
 from tfl.graphio.data.tensors.floats import is_float
-from tfl.graphio.diagnostics import TflError, listed
-from tfl.graphio.syntax.classes import Classes, class_names
+from tfl.graphio.data.windows import is_same_series
+from tfl.graphio.diagnostics import Diagnostic, TflError, listed
 from tfl.graphio.syntax.data_source import Source
 
 _SCAN_BYTES = 32 * 2**20
 _FINGERPRINT_CHUNKS = 16
 _USUAL_ITEM_BYTES = 4
-_MOST_AHEAD, _AHEAD_BYTES = 15, 2**21  # Batches made together, since each hand-over between threads takes time.
 
 
 class Column(NamedTuple):
@@ -68,29 +63,7 @@ class Batch(NamedTuple):
     feeds: dict[Ref, Array]  # This rank's share.
     share: Share
     rows: Array
-    after: Position
-
-
-def made_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """The same batches, of which the next few are made ready while these are being used."""
-
-    def some() -> tuple[list[Batch], TflError | None]:
-        made: list[Batch] = []
-        try:
-            made += itertools.islice(batches, 1)
-            nbytes = sum(value.nbytes for batch in made for value in batch.feeds.values())
-            made += itertools.islice(batches, min(_MOST_AHEAD, _AHEAD_BYTES // max(nbytes, 1)))
-        except TflError as error:  # It waits for its turn, so that the same step meets it in every run.
-            return made, error
-        return made, None
-
-    with ThreadPoolExecutor(1) as worker:
-        coming = worker.submit(some)
-        while any(outcome := coming.result()):
-            coming = worker.submit(some)
-            yield from outcome[0]
-            if outcome[1]:
-                raise outcome[1]
+    after: Position = Position()
 
 
 def share_of(rows: Array, replicas: World) -> tuple[Array, Share]:
@@ -136,25 +109,27 @@ class Dataset:
     def only(self, refs: Container[Ref]) -> Dataset:
         return replace(self, columns={ref: column for ref, column in self.columns.items() if ref in refs})
 
+    def faults(self) -> list[Diagnostic]:
+        """Every picture or sound that cannot be read."""
+        lazy = [column.values for column in self.columns.values() if isinstance(column.values, Examples)]
+        return [fault for values in lazy for fault in values.faults()]
+
     def take(self, rows: Array) -> dict[Ref, Array]:
         return {ref: conform(ref, column.take(rows)) for ref, column in self.columns.items()}
 
+    def order(self, epoch: int, seed: int | None) -> Array:
+        """With a seed the rows are shuffled, in an order that only the seed and the epoch decide."""
+        return self.rows if seed is None else np.random.default_rng([seed, epoch]).permutation(self.rows)
+
     def epoch(self, batch_size: int, start: Position, seed: int | None, replicas: World = ALONE) -> Iterator[Batch]:
-        """The rest of one epoch. With a seed it is shuffled, in an order that only the seed and the epoch decide."""
-        rows = self.rows if seed is None else np.random.default_rng([seed, start.epoch]).permutation(self.rows)
+        """The rest of one epoch."""
+        rows = self.order(start.epoch, seed)
         end = start.offset + replace(self, rows=rows[start.offset :]).usable(batch_size)
         for offset in range(start.offset, end, batch_size):
             chosen = rows[offset : offset + batch_size]
             done = offset + len(chosen)
             (own, share), after = share_of(chosen, replicas), Position(start.epoch, done)
             yield Batch(self.take(own), share, chosen, after if done < end else Position(start.epoch + 1))
-
-    def split(self, split: Split) -> tuple[Dataset, Dataset]:
-        """The part to train on, and the part to hold out."""
-        is_series = any(column.source.window and column.values.ndim > 2 for column in self.columns.values())
-        sources = [column.source for column in self.columns.values()]
-        training, held_out = replace(split, in_time=is_series).over(sources).parts(len(self))
-        return replace(self, rows=self.rows[training]), replace(self, rows=self.rows[held_out])
 
     def check_bounds(self, bounds: Mapping[Ref, tuple[int, Origin | None]]) -> None:
         for ref, (count, user) in bounds.items():
@@ -172,22 +147,6 @@ class Dataset:
                     raise TflError(message, source.location, help, "data", ref.name)
 
 
-def open_dataset(
-    graph: Graph, sources: Mapping[str, tuple[Source, Reader]], classes: dict[str, Classes], split: Split
-) -> Dataset:
-    """New class lists are added to `classes`. Nothing is learnt from the examples that `split` holds out."""
-    columns: dict[Ref, Column] = {}
-    split = split.over([source for source, _ in sources.values()])
-    for name, (source, reader) in sources.items():
-        ref = feed_target(graph, name, "data")
-        need = need_of(ref, classes.get(name, {}))
-        need.training_rows = split.training_rows_of_series if source.window else split.training_examples
-        columns |= columns_of(graph, ref, source, reader.open(source, need))
-        columns[ref] = columns[ref]._replace(classes=class_names(need.classes))
-        classes |= {name: need.classes} if need.classes else {}
-    return dataset_of(columns)
-
-
 def columns_of(graph: Graph, ref: Ref, source: Source, values: Values) -> dict[Ref, Column]:
     """That of `ref`, and those of the further placeholders that its source feeds."""
     others = {feed_target(graph, name, source.companions[name]): x for name, x in companions(source, values).items()}
@@ -200,7 +159,7 @@ def dataset_of(columns: dict[Ref, Column]) -> Dataset:
             count = min(
                 len(other.values)
                 for other in columns.values()
-                if other.source.window and str(other.source) == str(column.source)
+                if other.source.window and is_same_series(other.source, column.source)
             )
             columns[ref] = column._replace(values=column.values[:count])
     lengths = {len(column.values) for column in columns.values()}

@@ -1,9 +1,0 @@
-"""`tfl.api`: the Python interface, for running graphs and for writing plugins. All else in tfl is internal."""
-
-from tfl.cli.sessions import Session, load
-from tfl.devices.plugins.decorators import device, kernel, op, ops
-from tfl.devices.plugins.devices import Device, Instruction
-from tfl.engine.ops.plugged import TensorType
-from tfl.graphio.diagnostics import TflError
-
-__all__ = ["Device", "Instruction", "Session", "TensorType", "TflError", "device", "kernel", "load", "op", "ops"]

@@ -1,0 +1,81 @@
+"""What `tfl train` does, for Python programs."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tfl.api.arguments import Names, PathName, model_files, require_whole, source_of
+from tfl.devices.loading import Runtime
+from tfl.graphio.diagnostics import TflError
+from tfl.graphio.input_watch import watching_inputs
+
+
+def train(
+    path: PathName,
+    *,
+    out: PathName | None = None,
+    data: Mapping[str, Any] | None = None,
+    validation: Mapping[str, Any] | None = None,
+    data_dir: PathName | None = None,
+    steps: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    checkpoint_every: int | None = None,
+    keep: int = 3,
+    resume: bool = False,
+    check_numerics: bool = False,
+    device: str = "auto",
+    devices: Sequence[str] = (),
+    restore: PathName | None = None,
+    restore_skip: Names = (),
+    seed: int | None = None,
+    set: Mapping[str, object] | None = None,
+    roots: Sequence[PathName] = (),
+    on_step: Callable[[dict[str, Any]], None] | None = None,
+) -> dict[str, Any]:
+    """Trains a graph into the folder `out`, and gives the summary of `tfl train --json`."""
+    from tfl.engine.training.job import Overrides
+    from tfl.engine.training.loop import Progress, Stopped
+    from tfl.engine.training.training_run import TrainingRun
+
+    require_whole(0, steps=steps)
+    require_whole(1, epochs=epochs, batch_size=batch_size, checkpoint_every=checkpoint_every, keep=keep)
+    if steps is not None and epochs:
+        raise TflError("give steps or epochs, not both", code="argument")
+    if learning_rate is not None and not 0 <= learning_rate < math.inf:
+        raise TflError(f"learning_rate must be a number from 0, and is {learning_rate}", code="argument")
+
+    def report(progress: Progress) -> None:
+        if on_step:
+            on_step(progress._asdict())
+
+    with watching_inputs():
+        given = [
+            {name: source_of(x, f"the data of {name}") for name, x in (part or {}).items()}
+            for part in (data, validation)
+        ]
+        run = TrainingRun(
+            model_files(path, restore, restore_skip, seed, set, roots),
+            Runtime(device, list(devices)).start,
+            Overrides(given[0], given[1], None if data_dir is None else Path(data_dir), batch_size, epochs, steps),
+            out=None if out is None else Path(out),
+            learning_rate=learning_rate,
+            checkpoint_every=checkpoint_every,
+            keep=keep,
+            resume=resume,
+            check_numerics=check_numerics,
+        )
+        try:
+            return run.run(contextlib.nullcontext(report))
+        except Stopped as stop:
+            stopped = stop
+    signal.raise_signal(stopped.signal)  # Now that the run is saved, the program's own handler decides.
+    raise TflError(
+        f"a signal stopped training after step {stopped.step}", help="go on with resume=True", code="stopped"
+    )

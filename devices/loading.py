@@ -1,0 +1,66 @@
+"""Opens a model on this machine, through its cache, and starts sessions on its devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tfl.engine.model.model import Model, ModelFiles
+from tfl.engine.program.world import ALONE, World
+from tfl.engine.runtime.execution.partition import Plan
+from tfl.engine.runtime.session import Session
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where and how steps run."""
+
+    device: str = "auto"
+    devices: Sequence[str] = ()  # To place the nodes on, in place of one device.
+    optimize: bool = True
+    quantize: str | None = None
+    world: World = ALONE
+    on_compile: Callable[[Plan], None] = lambda plan: None
+
+    def open(self, files: ModelFiles) -> Model:
+        """Uses the cache. The graph may then lack what only the commands that rewrite or describe one need."""
+        from tfl.devices.cache.graphs import open_graph
+        from tfl.devices.plugins.devices import REGISTERED
+
+        # A plugin's code may depend on anything, and placing needs a step's whole trace.
+        if REGISTERED or self.devices or self.world.size > 1:
+            return files.open()
+        graph, token = open_graph(files.graph_file, files.settings, files.graph)
+        if token is None:
+            return files.open(graph)
+        from tfl.devices.cache.traces import TraceCache
+
+        return files.open(graph, TraceCache(graph, token))
+
+    def start(self, model: Model, shares_batches: bool = False, **options: Any) -> Session:
+        """With `shares_batches` each rank takes a share of each batch, unless a device's name has a worker, which
+        splits the graph instead. `options` are the session's."""
+        from tfl.devices.discovery import Machine
+
+        names = {*self.devices, *(node.device or "" for node in model.graph.nodes)} if shares_batches else {"worker:"}
+        is_split = any(name.lower().startswith("worker:") for name in names)
+        world, replicas = (self.world, ALONE) if is_split else (ALONE, self.world)
+        machine = Machine("numpy" if self.devices else self.device, world, replicas)
+        if self.devices:
+            from tfl.devices.cluster.topology import open_topology
+            from tfl.engine.placement.placer import Placer
+
+            placer = Placer(model.graph, open_topology(self.devices, machine), world)
+            options = {"placer": placer, "device_of": placer.device_of} | options
+        return Session(
+            model.graph,
+            machine,
+            model.new_state(),
+            seed=model.seed,
+            optimize=self.optimize,
+            quantize=self.quantize,
+            traces=model.traces,
+            on_compile=self.on_compile,
+            **options,
+        )

@@ -1,0 +1,115 @@
+"""Computes results of a whole data set: what they need is collected batch by batch, and the host does the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from tfl.engine.graph.nodes import UNKNOWN, Node, Ref, error_at, in_order, needed_by
+from tfl.engine.graph.objective import POOLING_OPS
+from tfl.engine.inference.batch_roles import BatchRoles, Role
+from tfl.engine.inference.dataset import Batch, Dataset
+from tfl.engine.program.dtypes import Array
+from tfl.engine.program.ir import Tensor
+from tfl.engine.runtime.device import Resident
+from tfl.engine.runtime.feeds import bind_dimensions
+from tfl.engine.runtime.lowering.step_program import Mode
+from tfl.engine.runtime.session import HostOnly, Session, anywhere
+from tfl.engine.runtime.state.state import State
+from tfl.graphio.data.tensors.floats import is_float
+
+# How two batches' values of an op make one. The values of all other ops are concatenated.
+_JOINS: dict[str, np.ufunc] = {
+    **dict.fromkeys(("sum_batches", "reduce_sum", "size"), np.add),
+    "reduce_max": np.maximum,
+    "reduce_min": np.minimum,
+    "reduce_prod": np.multiply,
+    "reduce_any": np.logical_or,
+    "reduce_all": np.logical_and,
+}
+
+
+class Pools:
+    def __init__(self, results: Sequence[Ref], data: Dataset, roles: BatchRoles | None = None) -> None:
+        self.results, self.roles = list(results), roles or BatchRoles(results, data.columns)
+        self.late = in_order(self._unpooled(results), lambda node: self._unpooled(list(node.needs())))
+        needed = [*results, *(ref for node in self.late for ref in node.needs())]
+        self.refs = list(dict.fromkeys(filter(self._is_pooled, needed)))
+        for node in (ref.node for ref in self.refs if ref.node.op.name in POOLING_OPS):
+            if any(other.op.name in POOLING_OPS for other in needed_by(node.inputs)):
+                help = "join the batches once with concat_batches, and compute the rest from that"
+                raise error_at(node, f"{node.op.name} cannot use a result of the whole set", help, "format")
+        self._parts: dict[Ref, list[Array]] = {ref: [] for ref in self.refs}
+        self._dtypes: dict[Ref, np.dtype[np.generic]] = {}
+        self._sizes: set[tuple[str, int]] | None = None  # The dimensions that were the same in every batch.
+        self._examples = 0
+
+    def _is_pooled(self, ref: Ref) -> bool:
+        role, name = self.roles.of(ref), ref.node.op.name
+        if ref.node.body is not None or role is Role.TOTAL:
+            return ref.node.body is None and name in (*_JOINS, *POOLING_OPS)
+        if role is Role.MEAN:
+            return isinstance(ref.checked, Tensor) or ref.checked is UNKNOWN
+        return self.roles.axis(ref) is not None if role is Role.ROWS else role is Role.COUNT and name == "size"
+
+    def _unpooled(self, refs: Sequence[Ref]) -> list[Node]:
+        return [ref.node for ref in refs if not self._is_pooled(ref)]
+
+    def _join(self, ref: Ref) -> np.ufunc | None:
+        role = self.roles.of(ref)
+        return None if role is Role.ROWS else np.add if role is Role.MEAN else _JOINS.get(ref.node.op.name)
+
+    @property
+    def concatenated(self) -> list[Ref]:
+        """Those of which every example's value is kept."""
+        return [ref for ref in self.refs if self._join(ref) is None]
+
+    def require_joinable(self) -> None:
+        for ref in self.concatenated if self.roles.fixed_size else ():
+            message = (
+                f"{self.results[0].name} needs all the examples of {ref.name} at once, and its batch has a fixed size"
+            )
+            raise error_at(ref.node, message, "name the placeholders' first dimension, as in [batch, ...]", "shape")
+
+    def add(self, batch: Batch, values: Sequence[Array]) -> None:
+        self._examples += len(batch.rows)
+        sizes = set(bind_dimensions({ref: value.shape for ref, value in batch.feeds.items()}, {}).items())
+        self._sizes = sizes if self._sizes is None else self._sizes & sizes
+        for (ref, parts), value in zip(self._parts.items(), values, strict=True):
+            self._dtypes[ref], join = value.dtype, self._join(ref)
+            value = np.array(value, np.float64 if join and is_float(value.dtype) else None)
+            with np.errstate(all="ignore"):
+                value = value * len(batch.rows) if self.roles.of(ref) is Role.MEAN else value
+                parts.append(join(parts.pop(), value) if join and parts and parts[0].shape == value.shape else value)
+
+    def _whole(self, ref: Ref) -> Array:
+        parts, axis = self._parts[ref], (self.roles.of(ref) is Role.ROWS and self.roles.axis(ref)) or 0
+        if (
+            len({part.shape if self._join(ref) else (*part.shape[:axis], *part.shape[axis + 1 :]) for part in parts})
+            > 1
+        ):
+            message = f"{self.results[0].name} is of the whole set, and {ref.name} has other sizes in each batch"
+            raise error_at(
+                ref.node, message, "flatten it with reshape, or give the placeholder a fixed length", "shape"
+            )
+        whole = np.concatenate(parts, axis) if len(parts) > 1 else parts[0]
+        with np.errstate(all="ignore"):
+            return np.asarray(whole / self._examples if self.roles.of(ref) is Role.MEAN else whole).astype(
+                self._dtypes[ref]
+            )
+
+    def finish(self, session: Session) -> list[Array]:
+        host = on_host(session, {node.name for node in self.late if node.is_variable})
+        sizes = dict(sorted(self._sizes or ())) | dict.fromkeys(self.roles.dimensions, self._examples)
+        fed = {ref: self._whole(ref) for ref in self.refs}
+        return host.evaluate(self.results, fed, Mode(sizes=tuple(sizes.items())), commit=False)
+
+
+def on_host(session: Session, variables: Collection[str]) -> Session:
+    """A session that runs on numpy, with these variables of `session`."""
+    known = {name: value for name, value in session.state.variables.items() if name in variables}
+    if any(isinstance(value, Resident) for value in known.values()):
+        known = {name: value for name, value in session.values().items() if name in known}
+    state = State(known, session.state.step)
+    return Session(session.graph, HostOnly(session.devices.host), state, seed=session.seed, device_of=anywhere)

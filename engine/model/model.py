@@ -1,0 +1,158 @@
+"""A model is opened here, from any file or folder that tfl takes, and is then fixed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tfl.engine.graph.nodes import Graph, Ref, needed_by
+from tfl.engine.model.run_record import Record, apply_replacements, chosen_seed, record_of
+from tfl.engine.program.dtypes import Array
+from tfl.engine.runtime.lowering.traces import Traces
+from tfl.engine.runtime.state.state import State
+from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.importers.formats import is_model_file, model_file
+
+if TYPE_CHECKING:  # A warm start of a plain graph needs none of these, nor what the methods below import.
+    from tfl.engine.model.recipe import Recipe
+    from tfl.graphio.data.checkpoints import Checkpoint
+    from tfl.graphio.syntax.document import Document
+
+
+@dataclass(frozen=True)
+class Model:
+    graph: Graph
+    weights: Mapping[str, Array] = field(default_factory=dict)  # Those that were restored. They are read-only.
+    step: int = 0
+    record: Record = field(default_factory=dict)  # Of the run that trained it.
+    restored_from: Path | None = None
+    traces: Traces = field(default_factory=Traces)
+
+    @property
+    def seed(self) -> int:
+        document = self.graph.document
+        return document.seed if document.given_seed is None else document.given_seed
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        from tfl.engine.model.recipe import Recipe
+
+        is_trained = bool(self.weights) or self.graph.document.source.imported or bool(self.graph.document.inputs)
+        return Recipe(self.graph, may_learn=not is_trained)
+
+    def new_state(self) -> State:
+        return State(dict(self.weights), self.step)
+
+    def random_weights(self, fetches: Iterable[Ref], written: Iterable[str] = ()) -> list[str]:
+        """The variables that `fetches` need which were drawn at random, and neither restored nor `written` since."""
+        known = {*self.weights, *written}
+        variables = (node for node in needed_by(fetches, self._refs(known)) if node.is_variable)
+        return [
+            node.name
+            for node in variables
+            if node.name not in known and any(other.op.family == "Random" for other in needed_by(node.inputs))
+        ]
+
+    def _refs(self, names: Iterable[str]) -> set[Ref]:
+        return {Ref(self.graph.variables[name]) for name in names if name in self.graph.variables}
+
+    def require_trained(self, fetches: Iterable[Ref], written: Iterable[str] = ()) -> None:
+        if names := self.random_weights(fetches, written):
+            message = f"{listed(names, most=3)} would have random values, since nothing has restored them"
+            raise TflError(
+                message, help="name a training folder as the model, or pass --restore PATH", code="untrained"
+            )
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    replacements: Mapping[str, str] = field(default_factory=dict)
+    roots: Sequence[Path] = ()
+    restore: Path | None = None
+    restore_skip: Sequence[str] = ()
+    seed: int | None = None
+
+
+class ModelFiles:
+    """The steps of opening a model. Most callers want only `open`; those that check or rewrite a graph stop between."""
+
+    def __init__(self, path: str, options: ModelOptions) -> None:
+        self.options, self.roots, self.weights_path = options, tuple(options.roots), options.restore
+        self.graph_file = str(model_file(path)) if is_model_file(path) else path
+        self.moved_from: Path | None = None
+        self.given_path = path
+        self.folder: Path | None = None  # The training folder that is the model, if it is one.
+        if Path(path).is_dir() and not is_model_file(path) and path != "-":
+            self._find_in_folder(Path(path))
+
+    def _find_in_folder(self, folder: Path) -> None:
+        from tfl.engine.model.training_folder import GRAPH, METRICS, saved_graph
+
+        if saved := saved_graph(folder):
+            self.given_path = self.graph_file = str(saved.file)
+            self.moved_from, self.roots = saved.moved_from, (*self.roots, folder / GRAPH)
+            self.folder, self.weights_path = folder, self.weights_path or folder
+        elif (folder / METRICS).is_file():
+            help = f"name the graph that was trained, and add --restore {folder}"
+            raise TflError(f"{folder} is a training folder that holds no copy of its graph", help=help, code="file")
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        if self.weights_path is None:
+            return None
+        from tfl.engine.model.training_folder import open_checkpoint
+
+        return open_checkpoint(self.weights_path)
+
+    @property
+    def settings(self) -> object:
+        """All that decides the graph, apart from the files that it reads."""
+        learnt = [self.checkpoint.state.get(key) for key in ("classes", "inputs", "run")] if self.checkpoint else []
+        return dict(self.options.replacements), self.roots, self.options.seed, self.moved_from, learnt
+
+    def as_written(self, trainable: bool = False) -> Document:
+        from tfl.graphio.models import read_document
+
+        document = read_document(self.given_path, self.roots, trainable)
+        document.moved_from = self.moved_from
+        return document
+
+    def configure(self, document: Document, checkpoint: Checkpoint | None, is_resumed: bool = False) -> Document:
+        """Settles the `--set` values and the seed: those of the options, and else those of the checkpoint's run."""
+        for name, text in self.options.replacements.items():
+            document.replace_node(name, text)
+        document.given_seed = self.options.seed
+        if record := record_of(checkpoint):
+            apply_replacements(document, record)
+            document.given_seed = chosen_seed(document, record, self.options.seed, is_resumed)
+        return document
+
+    def document(self, outputs: Sequence[str] = ()) -> Document:
+        """With what the restored run learnt from its data, and with only these outputs if there are any."""
+        document = self.as_written()
+        if self.checkpoint:
+            from tfl.engine.model.recipe import adopt
+
+            adopt(document, self.checkpoint)
+        document.keep_only(outputs)
+        return self.configure(document, self.checkpoint)
+
+    def graph(self, outputs: Sequence[str] = ()) -> Graph:
+        from tfl.engine.graph.build import build_graph
+
+        return build_graph(self.document(outputs))
+
+    def open(self, graph: Graph | None = None, traces: Traces | None = None, may_ignore: bool = False) -> Model:
+        """`graph` is what `self.graph()` gives, if the caller has that already."""
+        graph, checkpoint, traces = graph or self.graph(), self.checkpoint, traces or Traces()
+        if checkpoint is None or self.weights_path is None:
+            return Model(graph, traces=traces)
+        from tfl.engine.model.restoring import restored_variables
+
+        weights = restored_variables(graph, checkpoint, self.weights_path, self.options.restore_skip, may_ignore)
+        for array in weights.values():
+            array.flags.writeable = False
+        return Model(graph, weights, checkpoint.state.get("step", 0), record_of(checkpoint), self.weights_path, traces)

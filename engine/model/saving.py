@@ -1,0 +1,70 @@
+"""A session's state as a checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Container, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from tfl.engine.graph.nodes import Graph
+from tfl.engine.model.recipe import Recipe
+from tfl.engine.model.run_record import run_record
+from tfl.engine.model.training_folder import METRICS, MODEL
+from tfl.engine.program.dtypes import Array
+from tfl.engine.runtime.session import Session
+from tfl.graphio.data.checkpoints import Checkpoint, write_checkpoint
+from tfl.graphio.data.outputs.results import contents_of, weights_error
+from tfl.graphio.data.tensors.floats import is_float
+from tfl.graphio.diagnostics import TflError
+from tfl.graphio.writer import require_writable
+
+
+def snapshot(graph: Graph, values: dict[str, Array], **state: object) -> Checkpoint:
+    unset = [name for name in graph.variables if name not in values]
+    return Checkpoint(values, {**state, **Recipe(graph).recorded(), "unset": unset})
+
+
+def first_not_finite(graph: Graph, values: Mapping[str, Array], names: Container[str]) -> str | None:
+    """Of these names, one with NaN, or a trainable variable with an infinity. A running maximum may start as one."""
+    trainable = {node.name for node in graph.collection("trainable_variables")}
+    floats = (name for name in sorted(values, key=lambda name: name not in trainable) if is_float(values[name].dtype))
+    with np.errstate(invalid="ignore"):
+        for name in (name for name in floats if name in names):
+            if not np.isfinite(values[name]).all() if name in trainable else np.isnan(values[name]).any():
+                return name
+    return None
+
+
+def require_savable(graph: Graph, path: str | Path) -> None:
+    """A save may replace an earlier save of the same variables, even the one that was restored. It may replace no
+    other input, no published weights and nothing that training wrote."""
+    old = contents_of(path)
+    require_writable(path, may_be_input=old is not None)
+    if old is None:
+        return
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        state, file = json.loads(old[1]["tfl"])["state"], Path(path)
+        is_in_run = file.name == MODEL and file.with_name(METRICS).exists()
+        is_trained = is_in_run or "position" in state or "optimizer" in state.get("run", {}) or "step" not in state
+        if not is_trained and all(name in graph.variables or "/" in name for name in old[0]):
+            return
+    raise weights_error(path)
+
+
+def save_session(session: Session, path: str | Path) -> None:
+    """All ranks must ask together, and the first writes."""
+    graph = session.graph
+    with session.lock:
+        saved = snapshot(graph, session.values(), step=session.state.step, run=run_record(graph.document, session.seed))
+        learns = any(node.op.name == "minimize" for node in graph.nodes)
+        if learns and (name := first_not_finite(graph, saved.tensors, session.state.written)):
+            help = "find the node that makes it with --check-numerics"
+            raise TflError(
+                f"{name} holds NaN or an infinity, so it is not saved to {path}", help=help, code="not-finite"
+            )
+    if not session.devices.world.rank:
+        require_savable(graph, path)
+        write_checkpoint(path, saved)

@@ -1,0 +1,163 @@
+"""A training folder as a model: its checkpoints, and its copy of the graph."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import stat
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from tfl.engine.graph.objective import OPTIMIZER_SCOPE
+from tfl.engine.ops.optimizer_wrappers import AVERAGE_SLOT
+from tfl.graphio.data.checkpoints import Checkpoint, read_checkpoint
+from tfl.graphio.data.tensors.file_bytes import Contents, parsing, raw_contents
+from tfl.graphio.diagnostics import TflError, notify, warning
+from tfl.graphio.files import Lookup, confined_path, read_bytes, require_inside
+from tfl.graphio.input_watch import require_unchanged
+from tfl.graphio.syntax.document import Document
+from tfl.graphio.writer import atomic_file, together, write_text, writing
+
+CHECKPOINTS, GRAPH, METRICS, MODEL = "checkpoints", "graph", "metrics.jsonl", "model.safetensors"
+BEST_SCOPE = "train/best/"  # Where a checkpoint keeps the best variables so far.
+_INDEX = "tfl-graph.json"  # In the folder GRAPH. It names the main file, and the folder that the original lay in.
+
+
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / CHECKPOINTS / f"step-{step:08d}.safetensors"
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Those in a training folder, or in its folder of checkpoints. The newest comes first."""
+    paths = [*(folder / CHECKPOINTS).glob("step-*.safetensors"), *folder.glob("step-*.safetensors")]
+    steps = {path: int(match[1]) for path in paths if (match := re.fullmatch(r"step-(\d+)", path.stem))}
+    return sorted(steps, key=steps.__getitem__, reverse=True)
+
+
+def newest_sound(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest checkpoint that is whole, and the damaged ones that are newer."""
+    damaged: list[Path] = []
+    for path in list_checkpoints(folder):
+        try:
+            checkpoint = read_checkpoint(path)
+            if "step" not in checkpoint.state:
+                raise TflError(f"{path} is damaged: it holds no training state", code="damaged")
+            return checkpoint, damaged
+        except TflError as error:
+            if error.first.code not in ("damaged", "data"):
+                raise
+            notify(warning(f"passing over a damaged checkpoint: {error}", code="damaged"))
+            damaged.append(path)
+    return None, damaged
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """What `--restore` names: a file, a training folder, or a published model's folder."""
+    if not path.is_dir():
+        return read_checkpoint(_file_or_index(path))
+    checkpoint, model = newest_sound(path)[0], _file_or_index(path / MODEL)
+    if checkpoint is None and not model.exists():
+        raise TflError(
+            f"{path} holds no sound checkpoint", help="name a training folder or a .safetensors file", code="file"
+        )
+    return as_model(checkpoint) if checkpoint else read_checkpoint(model)
+
+
+def as_model(checkpoint: Checkpoint) -> Checkpoint:
+    """With the variables that its run would leave: the best ones under early stopping, or else their averages."""
+    tensors = dict(checkpoint.tensors)
+    best = {name.removeprefix(BEST_SCOPE): tensors[name] for name in tensors if name.startswith(BEST_SCOPE)}
+    averages = {name: tensors[slot].astype(tensors[name].dtype) for name, slot in average_slots(tensors).items()}
+    has_best = not checkpoint.state.get("stopping", {}).get("last_is_best")
+    return Checkpoint(tensors | averages | (best if has_best else {}), checkpoint.state)
+
+
+def average_slots(names: Collection[str]) -> dict[str, str]:
+    """The variables of which training keeps a moving average, each with the name of that."""
+    found = (re.fullmatch(rf"{OPTIMIZER_SCOPE}(?:_\d+)?/{AVERAGE_SLOT}/(.+)", name) for name in names)
+    return {match[1]: match[0] for match in found if match and match[1] in names}
+
+
+def _file_or_index(path: Path) -> Path:
+    """A model that is saved in shards has an index in place of its file."""
+    index = path.with_name(f"{path.name}.index.json")
+    return index if not path.exists() and index.exists() else path
+
+
+class SavedGraph(NamedTuple):
+    file: Path
+    moved_from: Path  # The original's folder, in which its data is found.
+
+
+def saved_graph(folder: Path) -> SavedGraph | None:
+    """None unless `folder` is a training folder that holds its graph."""
+    if not os.path.isfile(index := folder / GRAPH / _INDEX):
+        return None
+    with parsing(str(index)):
+        entries = json.loads(read_bytes(index))
+        # While the run lies where it was made, the original is found from it. Otherwise as from where it was trained.
+        back = Path(os.path.normpath(folder / entries["way_back"]))
+        is_in_place = os.path.realpath(back / entries["way_here"]) == os.path.realpath(folder)
+        saved = SavedGraph(folder / GRAPH / entries["file"], back if is_in_place else Path(entries["moved_from"]))
+    require_inside(entries["file"], saved.file, folder / GRAPH, ())
+    return saved
+
+
+class GraphCopy:
+    """A graph file and all that it includes and loads, as they were when it was built."""
+
+    def __init__(self, document: Document, lookups: Iterable[Lookup]) -> None:
+        named = {lookup: Path(os.path.abspath(confined_path(*lookup))) for lookup in lookups}
+        main = Path(os.path.abspath(document.source.path.replace("<stdin>", "stdin.yaml")))
+        paths = [path for path in named.values() if path != main and path.exists()]
+        self._top = Path(os.path.commonpath([path.parent for path in (main, *paths)]))
+        self._main, self._origin = main.relative_to(self._top), document.data_folder
+        self._contents: dict[Path, Contents] = {path: raw_contents(path) for path in paths}
+        self._modes = {path: stat.S_IMODE(path.stat().st_mode) | 0o600 for path in (main, *paths) if path.exists()}
+        absolute = {lookup.name: path for lookup, path in named.items() if os.path.isabs(lookup.name)}
+        for one in _with_includes(document):
+            text, path = one.source.text, main if one is document else Path(os.path.abspath(one.source.path))
+            for name, target in absolute.items():  # The copy must not reach back to the original's files.
+                text = text.replace(name, Path(os.path.relpath(target, path.parent)).as_posix())
+            self._contents[path] = text.encode()
+
+    @staticmethod
+    def require_room(folder: Path) -> None:
+        if (folder / GRAPH).exists() and not saved_graph(folder) and not _has_no_files(folder / GRAPH):
+            message = f"{folder / GRAPH} is in the way of the run's copy of its graph"
+            raise TflError(message, help="choose another --out", code="used-folder")
+
+    def write(self, folder: Path) -> None:
+        with together():
+            for path, contents in self._contents.items():
+                with writing(copy := folder / GRAPH / path.relative_to(self._top)):
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_file(copy, is_update=True, mode=self._modes.get(path)) as file:
+                    file.write(contents)
+            require_unchanged(self._contents.values())
+            index = {"file": self._main, "moved_from": _way(Path(), self._origin)}
+            index |= {"way_back": _way(folder, self._origin), "way_here": _way(self._origin, folder)}
+            text = json.dumps({key: path.as_posix() for key, path in index.items()})
+            write_text(folder / GRAPH / _INDEX, text + "\n", is_update=True)
+
+
+def _way(start: Path, end: Path) -> Path:
+    with contextlib.suppress(ValueError):  # On Windows they may lie on two drives.
+        return Path(os.path.relpath(end, start))
+    return end.absolute()
+
+
+def _with_includes(document: Document) -> set[Document]:
+    found, waiting = set[Document](), [document]
+    while waiting:
+        found.add(one := waiting.pop())
+        waiting += set(one.includes) - found
+    return found
+
+
+def _has_no_files(folder: Path) -> bool:
+    """Apart from the hidden ones that a killed writer leaves."""
+    return folder.is_dir() and all(path.is_dir() or path.name.startswith(".") for path in folder.rglob("*"))

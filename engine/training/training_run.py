@@ -1,0 +1,128 @@
+"""A training run from its files to its folder, for `tfl train` and `api.train` alike."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tfl.engine.graph.build import build_graph
+from tfl.engine.graph.nodes import Graph
+from tfl.engine.graph.objective import OPTIMIZER_SCOPE, build_objective, require_train_section
+from tfl.engine.graph.warnings import training_warnings
+from tfl.engine.model.model import Model, ModelFiles
+from tfl.engine.model.recipe import adopt
+from tfl.engine.model.restoring import restored_variables
+from tfl.engine.model.run_record import Record, compare_training, record_of
+from tfl.engine.model.training_folder import GraphCopy
+from tfl.engine.program.world import ALONE, World
+from tfl.engine.runtime.session import Session
+from tfl.engine.training.folder import RunFolder
+from tfl.engine.training.job import Overrides, plan_fine_tuning, plan_job
+from tfl.engine.training.loop import Diverged, Progress, Trainer
+from tfl.graphio.data.checkpoints import Checkpoint
+from tfl.graphio.diagnostics import TflError, announce, notify
+from tfl.graphio.files import Lookup, watching_lookups
+
+Report = Callable[[Progress], None]
+
+
+@dataclass
+class TrainingRun:
+    files: ModelFiles
+    start: Callable[[Model], Session]
+    overrides: Overrides = field(default_factory=Overrides)
+    out: Path | None = None
+    learning_rate: float | None = None
+    checkpoint_every: int | None = None
+    keep: int = 3
+    resume: bool = False
+    check_numerics: bool = False
+    world: World = ALONE
+    plugins: Sequence[str] = ()  # For the command that an error suggests.
+    note: Callable[[str], None] = lambda text: None
+
+    def run(self, reporting: contextlib.AbstractContextManager[Report]) -> dict[str, Any]:
+        """Gives the summary. `reporting` is entered once the steps begin."""
+        files, is_first, lookups = self.files, not self.world.rank, list[Lookup]()
+        with watching_lookups(lookups.append):
+            document = files.as_written()
+        usual = (
+            files.folder
+            if self.resume and files.folder
+            else Path("runs", re.sub(r"[^\w.\- ]|^\.+", "_", document.name))
+        )
+        folder = RunFolder(self.out or usual, self.keep)
+        if document.train is None:  # Say why, before a folder is made for it.
+            require_train_section(build_graph(files.configure(document, None)))
+        with folder.locked() if is_first else contextlib.nullcontext():
+            resumed = self.world.broadcast(self._claim(folder) if is_first else None)
+            restored = None if resumed else files.checkpoint
+            if resumed:
+                adopt(document, resumed)
+            files.configure(document, resumed or restored, bool(resumed))
+            if resumed and files.options.seed is None:
+                document.given_seed = resumed.state.get("seed", document.given_seed)
+            with watching_lookups(lookups.append):
+                graph = build_graph(document)
+            if is_first and not (files.folder and files.folder.samefile(folder.path)):
+                folder.graph_copy = GraphCopy(document, lookups)
+            trainer, record = self._trainer(graph, resumed, restored, folder.path)
+            try:
+                with reporting as report:
+                    return {**trainer.run(folder if is_first else None, record, report), "folder": str(folder.path)}
+            except Diverged as failure:
+                raise self._explained(failure, record) from None
+
+    def _claim(self, folder: RunFolder) -> Checkpoint | None:
+        if not self.resume:
+            folder.refuse_if_used()
+        GraphCopy.require_room(folder.path)
+        return folder.resume() if self.resume else None
+
+    def _trainer(
+        self, graph: Graph, resumed: Checkpoint | None, restored: Checkpoint | None, folder: Path
+    ) -> tuple[Trainer, Record]:
+        before, rate = record_of(resumed or restored), self.learning_rate
+        if resumed and rate is None and (rate := before.get("learning_rate")) is not None:
+            announce(f"using --learning-rate {rate}, as the run did")
+        objective = build_objective(graph, rate)
+        for warning in training_warnings(graph, objective):
+            notify(warning)
+        session = self.start(self._resumed_model(graph, resumed, folder) if resumed else self._fresh_model(graph))
+        if restored:
+            job = plan_fine_tuning(
+                graph, objective, self.overrides, restored, not self.files.options.restore_skip, notify
+            )
+        else:
+            job = plan_job(graph, objective, self.overrides, notify)
+        compare_training(before, record := job.record(session.seed, rate))
+        for warning in job.unreached("warning"):
+            notify(warning)
+        return Trainer(job, session, resumed, self.checkpoint_every, self.check_numerics), record
+
+    def _resumed_model(self, graph: Graph, resumed: Checkpoint, folder: Path) -> Model:
+        state = {name: value for name, value in resumed.tensors.items() if name.startswith(OPTIMIZER_SCOPE)}
+        model = Model(graph, state | restored_variables(graph, resumed, folder), resumed.state["step"])
+        self.note(f"resuming from step {model.step}")
+        return model
+
+    def _fresh_model(self, graph: Graph) -> Model:
+        return Model(graph, self.files.open(graph).weights)
+
+    def _explained(self, failure: Diverged, record: Record) -> TflError:
+        command = ["tfl", "run", self.files.given_path, "--restore", str(failure.checkpoint)]
+        command += ["--feed", str(failure.batch)] if failure.batch else []
+        command += [word for name, text in record["set"].items() for word in ("--set", f"{name}={text}")]
+        command += [word for root in self.files.roots for word in ("--root", str(root))]
+        command += [word for name in self.plugins for word in ("--plugin", name)]
+        command += ["--fetch", failure.loss, "--seed", str(record["seed"]), "--training", "--check-numerics"]
+        failure.error.first.notes += (
+            "the state before that step was saved, with its batch; a lower learning rate often helps",
+        )
+        failure.error.first.help = f"find the node that makes it with\n  {shlex.join(command)}"
+        return failure.error
