@@ -45,18 +45,18 @@ class Toolchain(NamedTuple):
 
     def library(self, sources: Sequence[str]) -> ctypes.CDLL:
         key = self.identity + "".join(sources)
-        with workshop() as folder:
-            # It is loaded from a copy whose checksum was right, since loading a damaged one would end the process.
-            path = Path(folder, f"{os.urandom(8).hex()}.so")
-            if stored := recall("library", key):
-                path.write_bytes(stored)
-            else:
-                self._link(sources, path)
-                remember("library", key, path.read_bytes())
-            try:
+        try:
+            with workshop() as folder:
+                # It is loaded from a copy whose checksum was right, since loading a damaged one would end the process.
+                path = Path(folder, f"{os.urandom(8).hex()}.so")
+                if stored := recall("library", key):
+                    path.write_bytes(stored)
+                else:
+                    self._link(sources, path)
+                    remember("library", key, path.read_bytes())
                 return ctypes.CDLL(str(path))
-            except OSError as error:
-                raise _failure(f"what {self.command[0]} builds cannot be loaded: {error}") from None
+        except OSError as error:
+            raise _failure(f"what {self.command[0]} builds cannot be written or loaded: {error}") from None
 
     def _link(self, sources: Sequence[str], path: Path) -> None:
         from concurrent.futures import ThreadPoolExecutor
@@ -86,8 +86,11 @@ def _failure(message: str) -> TflError:
 def _call(command: Sequence[str], folder: Path | None = None) -> str:
     import subprocess
 
+    env = os.environ | {"TMPDIR": str(folder)} if folder else None  # The usual one may be full.
     try:
-        done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+        done = subprocess.run(
+            command, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+        )
     except OSError as error:
         raise _failure(f"{command[0]} cannot be run: {error.strerror}") from None
     if done.returncode:

@@ -104,7 +104,7 @@ def test_an_edit_through_a_mapping_to_the_end_of_a_large_file_is_noticed(tfl, wo
 def test_a_small_graph_around_a_large_table_is_not_copied_to_the_cache(tfl):
     np.save("w.npy", np.arange(5_000_000, dtype=np.float32))
     assert tfl("run", "g.yaml", "--json", graph="nodes:\n  y: load('w.npy')[7]").json == {"y": 7}
-    assert not list(Path("cache").glob("arrays-*"))
+    assert not list(Path("cache").rglob("arrays-*"))
 
 
 def test_an_edit_while_the_graph_is_read_is_noticed_next_time(tfl, monkeypatch):
@@ -193,10 +193,10 @@ def test_slow_initial_values_are_kept_for_their_seed_unless_a_feed_has_a_say(tfl
         ("--fetch", fetch, "--seed", seed, "--feed", f"x={x}") for fetch in "yv" for seed in (1, 2) for x in (1, 3)
     ]
     expected = [tfl("run", "g.yaml", "--json", *case).json for case in cases]
-    assert not list(Path("cache").glob("arrays-*"))
+    assert not list(Path("cache").rglob("arrays-*"))
     monkeypatch.setattr(trace_cache, "_LEAST_SECONDS", 0)
     assert [tfl("run", "g.yaml", "--json", *case).json for case in cases * 2] == expected * 2
-    assert len(list(Path("cache").glob("arrays-*"))) == 2
+    assert len(list(Path("cache").rglob("arrays-*"))) == 2
 
 
 @pytest.mark.parametrize("kind", ["arrays", "graph", "trace"])
@@ -204,13 +204,13 @@ def test_a_damaged_or_missing_entry_costs_only_time(tfl, kind):
     for spoil in (lambda path: path.write_bytes(path.read_bytes()[:-9] + b"\x7f" * 9), Path.unlink):
         assert tfl(*RUN).json == {"y": 1013}
         gc.collect()  # Lets go of what this process has mapped.
-        assert [spoil(path) for path in Path("cache").glob(f"{kind}-*")]
+        assert [spoil(path) for path in Path("cache").rglob(f"{kind}-*")]
         assert tfl(*RUN).json == {"y": 1013}
 
 
 def test_a_model_that_is_too_large_for_the_cache_runs_without_it(tfl, monkeypatch):
     monkeypatch.setenv("TFL_CACHE_SIZE", "8k")
-    assert tfl(*RUN).json == tfl(*RUN).json == {"y": 1013} and not list(Path("cache").glob("arrays-*"))
+    assert tfl(*RUN).json == tfl(*RUN).json == {"y": 1013} and not list(Path("cache").rglob("arrays-*"))
 
 
 def test_an_edit_to_a_plugin_or_to_tfl_itself_is_noticed(folder):
