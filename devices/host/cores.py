@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tfl.graphio.diagnostics import TflError
 
-# A container's quota and period, in version 2 and version 1 of Linux's control groups.
-_QUOTA_FILES = (
-    ["/sys/fs/cgroup/cpu.max"],
-    ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
-)
-_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_GROUPS, _GROUP_TREE = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# A quota and its period, and a limit of memory, in version 2 and version 1 of Linux's control groups.
+_QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+_MEMORY_LIMIT_FILES = (["memory.max"], ["memory.limit_in_bytes"])
 MOST_THREADS = 1024
 _THREAD_SETTINGS = ("TFL_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
@@ -26,12 +25,28 @@ def allowed_cores() -> list[int]:
 
 
 def usable_cores() -> int:
-    cores = len(allowed_cores())
-    for files in _QUOTA_FILES:
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = (int(word) for name in files for word in Path(name).read_text().split())
-            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
-    return cores
+    return min([len(allowed_cores()), *_core_quotas()])
+
+
+@functools.cache
+def _core_quotas() -> list[int]:
+    return [math.ceil(quota / period) for quota, period in _group_limits("cpu", _QUOTA_FILES) if quota > 0]
+
+
+def _group_limits(controller: str, spellings: Iterable[list[str]]) -> Iterator[list[int]]:
+    """The numbers that this process's control group sets, and each group above it. A container's limits are at the
+    root of the tree that it sees, and those of systemd and Slurm are further down."""
+    try:
+        memberships = [line.split(":", 2) for line in os.fsdecode(_OWN_GROUPS.read_bytes()).splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in memberships:
+        if controllers and controller not in controllers.split(","):  # Version 2 names none.
+            continue
+        root, group = _GROUP_TREE / controller if controllers else _GROUP_TREE, Path(path.lstrip("/"))
+        for folder, files in itertools.product((group, *group.parents), spellings):
+            with contextlib.suppress(OSError, ValueError):  # "max" means no limit.
+                yield [int(word) for name in files for word in (root / folder / name).read_text().split()]
 
 
 def thread_count() -> int:
@@ -60,9 +75,8 @@ def host_memory_bytes() -> int:
         installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (ImportError, ValueError):
         return 2**46
-    for name in _MEMORY_LIMIT_FILES:  # Past a container's limit the system kills the process without a word.
-        with contextlib.suppress(OSError, ValueError):
-            installed = min(installed, int(Path(name).read_text()))
+    for (allowed,) in _group_limits("memory", _MEMORY_LIMIT_FILES):  # Past one, the process is killed without a word.
+        installed = min(installed, allowed)
     return min(installed, limit) if limit > 0 else installed
 
 
