@@ -8,6 +8,8 @@ import os
 import threading
 from pathlib import Path
 
+from tfl.devices.compiler.emit.dialects import PlainC
+from tfl.devices.compiler.emit.library import prelude
 from tfl.devices.cpu.toolchain import HOW_TO_GET_A_COMPILER, Toolchain, candidates, toolchain_of
 from tfl.graphio.diagnostics import TflError
 
@@ -20,7 +22,8 @@ def runtime_source() -> str:
 
 @functools.cache
 def load_runtime(toolchain: Toolchain) -> ctypes.CDLL:
-    return toolchain.library([runtime_source()])
+    """The kernels' prelude refuses a compiler that would get them wrong, before anything that it builds is loaded."""
+    return toolchain.library([prelude([], PlainC()) + runtime_source()])
 
 
 @functools.cache

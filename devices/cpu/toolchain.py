@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -22,6 +23,13 @@ from tfl.graphio.diagnostics import TflError
 HOW_TO_GET_A_COMPILER = 'install gcc or clang, or in the folder of tfl\'s source: pip install ".[cc]"'
 # Kernels are vectorized already, so the compiler's own attempts would only take time.
 _FLAGS = ("-O2", "-fPIC", "-w", "-g0", "-fno-math-errno", "-fno-tree-vectorize", "-fno-stack-protector")
+# CC is often set for other builds too. These of its flags would give wrong values, so they are left out.
+_FAST_MATH = re.compile(
+    r"-Ofast|-f(fast-math|finite-math-only|unsafe-math-optimizations|associative-math|reciprocal-math|approx-func"
+    r"|no-signed-zeros|no-honor-(nans|infinities)|p-model=(fast|aggressive))"
+)
+# NEON needs no flag, but Arm's products of bytes do. On Apple's processors they are the default.
+_NATIVE_FLAGS = {"x86_64": "-march=native", "amd64": "-march=native", "aarch64": "-mcpu=native"}
 _LONGEST_LOG = 2000
 _PROCESSOR_FIELDS = (b"model", b"cpu family", b"flags", b"Features", b"CPU part")  # For x86 and for Arm.
 
@@ -114,12 +122,18 @@ def candidates() -> list[list[str]]:
 
 @functools.cache
 def toolchain_of(*command: str) -> Toolchain:
-    """The user's own flags come last, so that they win. NEON needs no flag, and Apple's clang refuses this one."""
-    names_a_processor = any(word.startswith(("-march", "-mcpu")) for word in command)
-    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    """The user's own flags come last, so that they win."""
     first_flag = next((i for i, word in enumerate(command) if word.startswith("-")), len(command))
-    native = ["-march=native"] if is_x86 and not names_a_processor else []
-    whole = (*command[:first_flag], *_FLAGS, *native, *command[first_flag:])
+    start = (*command[:first_flag], *_FLAGS)
+    flags = [flag for flag in command[first_flag:] if not _FAST_MATH.fullmatch(flag)]
+    native = _NATIVE_FLAGS.get(platform.machine().lower())
+    if native and not any(flag.startswith(("-march", "-mcpu")) for flag in flags):
+        with contextlib.suppress(TflError):  # A compiler may be older than the processor.
+            return _with_macros((*start, native, *flags))
+    return _with_macros((*start, *flags))
+
+
+def _with_macros(whole: tuple[str, ...]) -> Toolchain:
     key = _surroundings(whole)
     if key and (stored := recall("compiler", key)):
         return Toolchain(whole, stored.decode())

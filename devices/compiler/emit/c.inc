@@ -3,14 +3,32 @@
 // form beside it.
 
 // always
+/* The kernels round by adding and subtracting, and test for NaN, both of which fast math removes. */
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) || \
+    defined(__NO_SIGNED_ZEROS__) || (defined(__GCC_IEC_559) && !__GCC_IEC_559 && __GNUC__ < 12 && !defined(__SOFTFP__))
+#error "this file needs IEEE arithmetic: build it without -ffast-math, -Ofast, -ffinite-math-only and -funsafe-math-optimizations"
+#endif
 #ifdef __clang__
+#if __clang_major__ >= 13
+/* clang has no macro for the parts of fast math. Where it knows float_control, it refuses `except` under them. */
+#pragma clang diagnostic ignored "-Wignored-pragmas"
+#pragma float_control(except, on, push) /* Build this file without -funsafe-math-optimizations and its parts. */
+#pragma float_control(pop)
+#pragma float_control(precise, on)
+#pragma clang fp reassociate(off)
+void tfl_needs_nan(void); /* Defined nowhere: the call is left only under -fno-honor-nans. */
+__attribute__((used)) static void tfl_check_math(float x) {
+  if (__builtin_constant_p(x != x)) tfl_needs_nan();
+}
+#endif
 #pragma STDC FP_CONTRACT ON
 #pragma clang diagnostic ignored "-Wunknown-warning-option"
 #pragma clang diagnostic ignored "-Wbitwise-instead-of-logical"
 #define VECTORS_OF(bits) __attribute__((noinline, min_vector_width(bits)))
 #else
 /* Or gcc fuses a product with a later sum in one kernel and not in another, and equal values no longer compare equal. */
-#pragma GCC optimize("fp-contract=off")
+/* gcc disables a lone -fassociative-math, and defines no macro for it, but this pragma would bring it back. */
+#pragma GCC optimize("fp-contract=off", "no-associative-math")
 #define VECTORS_OF(bits) __attribute__((noinline))
 #endif
 #pragma GCC diagnostic ignored "-Wpsabi"
