@@ -141,9 +141,10 @@ def _classifier(n: Node, x: Value, **attributes: Any) -> list[Value]:
         attributes["post_transform"],
     )
     if count == 2 and len(set(attributes["class_ids"])) == 1:  # The trees vote only for the second class.
-        is_share = bool(forest.votes.min() >= 0)  # Of the trees, and not a margin around 0.
         bases = len(attributes.get("base_values_as_tensor", attributes.get("base_values", ())))
-        if bases > 1 or transform not in (("NONE",) if is_share else ("NONE", "LOGISTIC")):
+        # A forest's score is a share of its trees. A booster's is a margin around 0, even if no leaf is negative.
+        is_share = transform == "NONE" and not bases and bool(forest.votes.min() >= 0)
+        if bases > 1 or transform not in ("NONE", "LOGISTIC"):
             raise Unsupported("with one score for two classes, in a form on which runtimes differ")
         scores = _scores(n, x, forest._replace(votes=forest.votes.sum(1, keepdims=True)), "SUM")
         second = _with_base(n, x, scores, attributes)
