@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from tfl.graphio.diagnostics import SourceFile
 from tfl.graphio.importers.formats import WEIGHTS, Imported, import_model, is_model_file
-from tfl.graphio.importers.other_formats import refuse_other_formats
+from tfl.graphio.importers.other_formats import refuse_data, refuse_other_formats
 from tfl.graphio.syntax.document import Document, parse_document, read_graph_file
 from tfl.graphio.syntax.printer import json_text
 
 
 def read_document(path: str | Path, roots: Sequence[Path] = (), trainable: bool = False) -> Document:
     refuse_other_formats(Path(path))
+    refuse_data(Path(path))
+    if os.path.isdir(path) and not is_model_file(path):
+        help = "name the .yaml or .onnx file; a folder of weights goes after --restore"
+        raise TflError(f"{path} is a folder, and not a SavedModel", help=help, code="file")
     if not is_model_file(path):
         return read_graph_file(path, roots)
     return imported_document(import_model(Path(path), tuple(roots), trainable), path)

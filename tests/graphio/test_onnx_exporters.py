@@ -195,6 +195,9 @@ def _archive(*names):
     ("name", "data", "advice"),
     [
         ("my model.keras", _archive("config.json", "model.weights.h5"), ".export('exported')\" 'my model.keras'"),
+        ("m.gguf", b"GGUF\3\0\0\0" + bytes(16), "is a GGUF file"),
+        ("m.json", b'{"learner": {"attributes": {}}}', "convert_xgboost"),
+        ("m.bin", b"\x08\x08\x12\x07pytorch", "end in .onnx"),
         ("m.h5", b"\x89HDF\r\n\x1a\n\0", "keras.saving.load_model"),
         ("m.tflite", b"\x1c\0\0\0TFL3\0", shlex.join(["--tflite", "m.tflite"])),
         ("m.bin", _archive("m/data.pkl"), "torch.load('m.bin')"),
@@ -206,3 +209,48 @@ def test_other_formats_are_named_with_their_conversion(tfl, command, name, data,
     Path(name).write_bytes(data)
     outcome = tfl(command, name)
     assert outcome.code == 1 and advice in outcome.err and "UTF-8" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("m.safetensors", b"\x80\2\0\0\0\0\0\0{}", ["is a safetensors file", "--restore m.safetensors"]),
+        ("m.onnx", b"\x08\0\0\0\0\0\0\0{}      ", ["is a safetensors file"]),
+        ("m.onnx", b"version https://git-lfs.github.com/spec/v1", ["git lfs pull"]),
+        ("model.safetensors.index.json", b'{"metadata": {}, "weight_map": {}}', ["is an index", "--restore"]),
+        ("config.json", b'{"model_type": "llama"}', ["configuration"]),
+        ("x.npz", _archive("x.npy"), ["is an .npz file", "--feed"]),
+        ("x.npy", b"\x93NUMPY\1\0", ["is an array", "--feed NAME=@x.npy"]),
+        ("cat.jpg", b"\xff\xd8\xff\xe0\0", ["is a picture", "tfl predict MODEL cat.jpg"]),
+        ("a.wav", b"RIFF\0\n\0\0WAVE", ["is a sound"]),
+        ("t.csv", b"a,b\n1,2\n", ["is a table"]),
+        ("t.xlsx", _archive("xl/workbook.xml"), ["is a table"]),
+        ("m.zip", _archive("m.onnx"), ["unpack it"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_data_that_is_given_as_the_model_is_named(tfl, name, data, words):
+    Path(name).write_bytes(data)
+    outcome = tfl("run", name)
+    assert outcome.code == 1 and all(word in outcome.err for word in words) and "UTF-8" not in outcome.err
+
+
+def test_a_graph_is_not_taken_for_the_data_that_it_mentions(tfl):
+    Path("config.json").write_text('{"nodes": {"model_type": 1}}')
+    assert tfl("run", "config.json", "--json").json == {"model_type": 1}
+
+
+@pytest.mark.parametrize("transform", ["LOGISTIC", "NONE"])
+def test_a_boosters_score_is_a_margin_even_if_no_leaf_is_negative(tfl, transform):
+    stump = """nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2], nodes_featureids = [0, 0, 0],
+        nodes_modes = ["BRANCH_LT", "LEAF", "LEAF"], nodes_values = [0.0, 0.0, 0.0], nodes_truenodeids = [1, 0, 0],
+        nodes_falsenodeids = [2, 0, 0], class_treeids = [0, 0], class_nodeids = [1, 2], class_ids = [0, 0],
+        class_weights = [0.5, 2.25], base_values = [-2.0], classlabels_int64s = [3, 7]"""
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 8, opset_import: ["" : 18, "ai.onnx.ml" : 3]> g (float[2, 1] x) => (int64[2] y, float[2, 2] p)
+        {{ y, p = ai.onnx.ml.TreeEnsembleClassifier <{stump}, post_transform = "{transform}"> (x) }}"""
+    )
+    onnx.save(model, "m.onnx")
+    results, margins = tfl("run", "m.onnx", "--feed", "x=[[-1], [1]]", "--json").json, np.outer([-1.5, 0.25], [-1, 1])
+    np.testing.assert_allclose(results["p"], margins if transform == "NONE" else 1 / (1 + np.exp(-margins)), 1e-6)
+    assert results["y"] == [3, 7]
