@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from support import placeholders, run
 
@@ -84,6 +84,69 @@ def test_modes(tfl):
     ]:
         image.save(name, **options)
         assert fed(tfl, name, "[2, 2, 3]")[0, 0].tolist() == colour
+
+
+def tiff(name, data, **changes):
+    """Two pixels in a row."""
+    numbers = {"bits": 258, "photometric": 262, "samples": 277, "planar": 284, "format": 339}
+    tags = {256: 2, 257: 1, 259: 1, 262: 1, 273: 8, 278: 1, 279: len(data)}
+    tags |= {numbers[key]: value for key, value in changes.items()}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, tags[tag]) for tag in sorted(tags))
+    head = b"II*\0" + struct.pack("<I", 8 + len(data))
+    Path(name).write_bytes(head + data + struct.pack("<H", len(tags)) + entries + bytes(4))
+    return name
+
+
+def png(name, data, bits, colour, transparent):
+    header = struct.pack(">IIBB3x", 2, 1, bits, colour)
+    chunks = [b"IHDR" + header, b"tRNS" + transparent, b"IDAT" + zlib.compress(b"\0" + data), b"IEND"]
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks if c != b"tRNS")
+    Path(name).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    return name
+
+
+def test_a_files_depth_and_polarity_are_obeyed(tfl):
+    for name, expected in [
+        (tiff("a.tif", bytes([0x33, 0x3F, 0xFF, 0]), bits=12), [51, 255]),
+        (tiff("b.tif", struct.pack("<HH", 65535, 257 * 55), bits=16, photometric=0), [0, 200]),
+        (tiff("c.tif", bytes([255, 55]), bits=8, photometric=0), [0, 200]),
+        (png("a.png", struct.pack(">HH", 2570, 2571), 16, 0, struct.pack(">H", 2570)), [255, 10]),
+        (png("b.png", bytes([0x12]), 4, 0, b"\0\1"), [255, 34]),
+        (png("c.png", bytes([0b01100000]), 2, 0, b"\0\1"), [255, 170]),
+        (png("d.png", struct.pack(">6H", *[257 * 7] * 3, *[65535] * 3), 16, 2, b""), [7, 255]),
+    ]:
+        assert fed(tfl, name, "[1, 1, 2, 1]").ravel().tolist() == expected, name
+
+
+def test_a_16_bit_picture_is_turned_too(tfl):
+    (exif := Image.Exif())[0x0112] = 3
+    Image.fromarray(np.uint16([[0, 65535]])).save("a.png", exif=exif)
+    assert fed(tfl, "a.png", "[1, 1, 2]").ravel().tolist() == [255, 0]
+
+
+def test_samples_that_cannot_be_shown_are_refused(tfl):
+    Image.new("L", (2, 1)).save("stack.tif", save_all=True, append_images=[Image.new("L", (2, 1), 9)])
+    for name, words in [
+        (tiff("a.tif", bytes(2), bits=8, format=2), "signed"),
+        (tiff("b.tif", bytes(4), bits=16, format=2), "signed"),
+        (tiff("c.tif", bytes(8), bits=32), "32-bit"),
+        (tiff("d.tif", bytes(8), bits=32, format=3), "floats"),
+        (tiff("e.tif", bytes(12), bits=16, samples=3, planar=2, photometric=2), "planes"),
+        (tiff("f.tif", bytes(4), bits=10), "cannot decode"),
+        (png("a.png", bytes(12), 16, 2, bytes(6)), "transparent"),
+        ("stack.tif", "stack of pages"),
+    ]:
+        assert words in fed(tfl, name, "[1, 1, 2, 1]"), name
+
+
+@pytest.mark.parametrize(("resize", "orientation"), [("stretch", 1), ("stretch", 3), ("crop", 6), ("pad", 7)])
+def test_a_large_jpeg_is_resized_from_all_its_pixels(tfl, resize, orientation):
+    squares = np.add.outer(np.arange(1001) // 70, np.arange(1297) // 90) % 2 * 255
+    (exif := Image.Exif())[0x0112] = orientation
+    Image.fromarray(squares.astype(np.uint8)).save("a.jpg", exif=exif)
+    resized = {"stretch": Image.Image.resize, "crop": ImageOps.fit, "pad": ImageOps.pad}[resize]
+    expected = resized(ImageOps.exif_transpose(Image.open("a.jpg")), (28, 24), Image.Resampling.BILINEAR)
+    np.testing.assert_array_equal(fed(tfl, f"{{file: a.jpg, resize: {resize}}}", "[1, 24, 28]")[0], expected)
 
 
 def test_a_damaged_or_huge_picture_is_named(tfl):

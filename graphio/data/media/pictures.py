@@ -14,9 +14,10 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tfl.graphio.data.examples import Examples
 from tfl.graphio.data.folders import FileList
+from tfl.graphio.data.media.sample_depths import unreadable, with_8_bits
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError, announce
-from tfl.graphio.files import reading
+from tfl.graphio.files import read_bytes, reading
 from tfl.graphio.limits import MAX_PICTURE_PIXELS
 from tfl.graphio.syntax.data_source import Source
 from tfl.graphio.writer import atomic_file
@@ -24,9 +25,8 @@ from tfl.graphio.writer import atomic_file
 Image.MAX_IMAGE_PIXELS = None  # tfl has a limit of its own, with a message that names the file.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF")  # Pillow knows others, some of which start programs.
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_ORIENTATION = 0x0112  # Its tag in EXIF. Values from 5 on swap width and height.
+_ORIENTATION = 0x0112  # Its tag in EXIF.
 _SMOOTHING = Image.Resampling.BILINEAR  # With antialiasing, as in torchvision.
-_DRAFT_MARGIN = 2  # A JPEG is decoded at a reduced scale, but this much larger than needed, which leaves no trace.
 _THREADED_BYTES = 8000  # Smaller files spend their time in Python, where threads only wait for each other.
 _MOST_THREADS = 8  # Each may hold a picture of the largest size.
 
@@ -91,6 +91,8 @@ class Pictures(Examples):
             except (TflError, MemoryError):
                 raise
             except Exception as error:  # Pillow's decoders raise errors of many kinds.
+                if isinstance(error, UnidentifiedImageError) and read_bytes(Path(path), 2) in (b"II", b"MM"):
+                    raise unreadable(path, "is a TIFF that is damaged, or whose samples tfl cannot decode") from None
                 cause = "it is no PNG, JPEG or the like" if isinstance(error, UnidentifiedImageError) else error
                 help = "get or save it again, or remove it"
                 raise TflError(f"the picture {path} is damaged: {cause}", help=help, code="damaged") from None
@@ -101,15 +103,11 @@ class Pictures(Examples):
         if image.width * image.height > MAX_PICTURE_PIXELS:
             message = f"{path} has {image.width:,} x {image.height:,} pixels, past the limit of {MAX_PICTURE_PIXELS:,}"
             raise TflError(message, help="save it in a smaller size", code="limit")
-        orientation = image.getexif().get(_ORIENTATION, 1) if "exif" in image.info else 1
-        is_turned = orientation in (5, 6, 7, 8)
-        size = self._size(*(image.size[::-1] if is_turned else image.size))
-        width, height = size[::-1] if is_turned else size
-        image.draft(None, (_DRAFT_MARGIN * width, _DRAFT_MARGIN * height))
-        if orientation != 1:
-            image = ImageOps.exif_transpose(image)
-        image = _with_channels(image, self.layout.channels)
-        if image.size == size:
+        # A JPEG is decoded whole. Pillow's `draft` is quicker, but moves colours at sharp edges by up to 24 levels.
+        is_turned = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) != 1
+        image = with_8_bits(image, path)
+        image = _with_channels(ImageOps.exif_transpose(image) if is_turned else image, self.layout.channels)
+        if image.size == (size := self._size(*image.size)):
             return image
         if self.resize == "crop":
             return ImageOps.fit(image, size, _SMOOTHING)
@@ -123,10 +121,6 @@ class Pictures(Examples):
 
 
 def _with_channels(image: Image.Image, channels: int | None) -> Image.Image:
-    if image.mode.startswith("I"):  # Grey with 16 bits, which Pillow would clip and not scale.
-        image = Image.fromarray(np.rint(np.clip(np.asarray(image), 0, 65535) / 257).astype(np.uint8))
-    elif image.mode == "F":
-        raise ValueError("it holds floats, whose range tfl cannot know")
     mode = _MODES[channels] if channels else "L" if image.mode in ("1", "L", "LA") else "RGB"
     if mode != "RGBA" and image.has_transparency_data:  # As on a white page. What lies under it is arbitrary.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
