@@ -96,17 +96,22 @@ blocks:
     v: reshape(value, shape(k))
     scores: _query_key(widen(q), widen(k), key_heads != null) * rsqrt(width // heads)
     time: range(shape(x)[1])
-    weights: cast_like(softmax(_masked(scores, mask, time[None, :] <= time[:, None] if causal else null)), v)
-    out: dense(reshape(_weighted_values(weights, v, key_heads != null), shape(x)), width)
+    visible: _visible(mask, time[None, :] <= time[:, None] if causal else null)
+    sees_any: null if mask == null else reduce_any(visible, -1, true)
+    weights: cast_like(softmax(_masked(scores, visible, mask)), v)
+    out: dense(reshape(_unless_blind(_weighted_values(weights, v, key_heads != null), sees_any), shape(x)), width)
     return: out
 
-  # Attention over [batch, time, heads, depth]; `k` and `v` may have fewer heads, each shared by a group. `mask` is true or 1 for the keys that count: [batch, keys], [batch, queries, keys] or [batch, heads, queries, keys]. With `causal`, the queries are the last positions, and none sees a later one.
+  # Attention over [batch, time, heads, depth]; `k` and `v` may have fewer heads, each shared by a group. `mask` is true or 1 for the keys that count: [batch, keys], [batch, queries, keys] or [batch, heads, queries, keys]. With `causal`, the queries are the last positions, and none sees a later one. A query that sees no key gives zeros.
   attend(q, k, v, mask=null, causal=false, scale=null):
     is_grouped: shape(k)[2] != shape(q)[2]
     scores: _query_key(widen(q), widen(k), is_grouped) * (rsqrt(shape(q)[3]) if scale == null else scale)
-    earlier: range(shape(k)[1])[None, :] <= range(shape(q)[1])[:, None] + (shape(k)[1] - shape(q)[1])
-    weights: cast_like(softmax(_masked(scores, mask, earlier if causal else null)), v)
-    return: _weighted_values(weights, v, is_grouped)
+    places: range(shape(q)[1])[:, None] + (shape(k)[1] - shape(q)[1])
+    visible: _visible(mask, range(shape(k)[1])[None, :] <= maximum(places, 0) if causal else null)
+    has_key: (places >= 0)[None, None] if causal else true
+    sees_any: reduce_any(visible, -1, true) & has_key if mask != null else has_key if causal else null
+    weights: cast_like(softmax(_masked(scores, visible, mask)), v)
+    return: _unless_blind(_weighted_values(weights, v, is_grouped), sees_any)
   _query_key(q, k, is_grouped):
     batch, queries, heads, groups: "[shape(q)[0], shape(q)[1], shape(q)[2], shape(k)[2]]"
     grouped: reshape(q, [batch, queries, groups, heads // groups, shape(q)[3]]) if is_grouped else null
@@ -119,11 +124,14 @@ blocks:
     return: >-
       reshape(einsum('bgrqk,bkgd->bqgrd', grouped, v), [batch, queries, heads, shape(v)[3]]) if is_grouped else
       einsum('bhqk,bkhd->bqhd', weights, v)
-  # Under a mask, a padded query may see no key at all, and with -inf its NaN would spread to the others.
-  _masked(scores, mask, earlier):
+  _visible(mask, earlier):
     counts: null if mask == null else cast(_for_each_query(mask), bool)
-    visible: earlier if mask == null else counts if earlier == null else counts & earlier
+    return: earlier if mask == null else counts if earlier == null else counts & earlier
+  # Under a mask a query may see no key. With -inf its softmax and gradient would be NaN; as it is, its result is dropped.
+  _masked(scores, visible, mask):
     return: scores if visible == null else where(visible, scores, -inf if mask == null else -1e30)
+  _unless_blind(mixed, sees_any):
+    return: mixed if sees_any == null else where(transpose(sees_any, [0, 2, 1, 3]), mixed, 0)
   _for_each_query(mask):
     return: mask[:, None, None, :] if rank(mask) == 2 else mask[:, None] if rank(mask) == 3 else mask
 

@@ -92,6 +92,24 @@ def test_a_row_that_sees_no_key_and_a_nan_are_as_written(guard):
     assert "attention" in kinds
 
 
+@pytest.mark.parametrize("device", ["numpy", "cpu", pytest.param("gpu-schedule", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("mask", "queries", "blind"), [("seen", 40, 7), ("null", 45, 5)])
+def test_a_query_that_sees_no_key_gives_zeros_and_learns_nothing(device, mask, queries, blind):
+    """It is padded on the left, or comes before the first key."""
+    feeds = _feeds(2, queries, 40, 2, 1, 8) | {"seen": np.tile(np.arange(40) >= blind, (2, 1))}
+    nodes = {"y": f"attend(q, k, v, {mask}, true)", "slopes": "gradients(sin(y), [q, k, v])"}
+    session = session_of(placeholders(feeds) | nodes, machine(device))
+    kinds = _kinds(session) if device != "numpy" else []
+    found = session.run(["y", "slopes"], feeds)
+    cuts = {"q": blind, "k": blind * (mask == "seen"), "v": blind * (mask == "seen")}
+    rest = {name: feeds[name][:, cut:] for name, cut in cuts.items()}
+    expected = run(placeholders(rest) | nodes | {"y": "attend(q, k, v, causal=true)"}, rest, fetch=["y", "slopes"])
+    parts = zip([expected["y"], *expected["slopes"]], [blind, *cuts.values()], strict=True)
+    padded = [np.pad(part, [(0, 0), (cut, 0), (0, 0), (0, 0)]) for part, cut in parts]
+    assert_close([found["y"], *found["slopes"]], padded, 2e-5)
+    assert device == "numpy" or "attention" in kinds
+
+
 def test_weights_that_are_fetched_too_are_stored():
     feeds = _feeds(1, 9, 40, 1, 1, 4)
     nodes = placeholders(feeds) | {"w": f"softmax({SCORES})", "y": _mixed("w")}

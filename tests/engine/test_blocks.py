@@ -239,6 +239,8 @@ def test_a_query_that_sees_no_key_spoils_no_other():
     nodes["m"] = "placeholder(int32, [b, t])"
     padded = run(nodes, {"x": X, "m": [[0, 0, 1, 1, 1]] * 2})["y"]
     np.testing.assert_allclose(padded[:, 2:], run(nodes, {"x": X[:, 2:], "m": [[1, 1, 1]] * 2})["y"])
+    changed = run(nodes, {"x": X * [[1], [1], [1], [1], [-9]], "m": [[0, 0, 1, 1, 1]] * 2})["y"]
+    np.testing.assert_array_equal(changed[:, :4], padded[:, :4])
 
 
 @pytest.mark.parametrize("positions", [None, [7, 8, 9, 10, 11], [[0, 1, 2, 3, 4], [3, 3, 0, 1, 9]]])
