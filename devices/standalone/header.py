@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tfl.devices.standalone.c_text import c_string, filled, identifier, identifiers, row, rows
+from tfl.engine.program import open_sizes
 from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.program.ir import Tensor
 from tfl.engine.program.open_sizes import dimension_in, is_open, text_of
@@ -18,13 +19,16 @@ _C_TYPES = {"float16": "uint16_t", "bfloat16": "uint16_t", "float32": "float", "
 class Interface:
     """The names that a model's C code shows to its callers."""
 
-    def __init__(self, stem: str, step: LoneStep) -> None:
+    def __init__(self, stem: str, step: LoneStep, others: Sequence[LoneStep]) -> None:
+        """`others` are the steps for other sizes, apart from empty ones."""
         word = identifier(stem).lower()
         self.prefix = word if word[:1].isalpha() and word != "tfl" else f"model_{word}".rstrip("_")
         self.weights_file = f"{stem}.weights"
         self.inputs = {name: step.program.inputs[place] for name, place in step.inputs.items()}
-        self.outputs = {name: step.program.outputs[place] for name, place in step.outputs.items()}
-        self.axes = [size for tensor in (*self.inputs.values(), *self.outputs.values()) for size in tensor.shape]
+        self.outputs = {
+            name: _covering([one.program.outputs[one.outputs[name]] for one in (step, *others)])
+            for name in step.outputs
+        }
         # What users call each open dimension. One that has no name is called after its first axis.
         self.dimensions: dict[str, str] = {}
         for name, tensor in self.inputs.items():
@@ -88,9 +92,18 @@ class Interface:
         return [*shapes, rows(f"{self.prefix}_tensor {self.prefix}_{role}s", described)]
 
     def _axis(self, size: int) -> int | str:
-        if dimension := dimension_in(size):
+        if (dimension := dimension_in(size)) in self.dimensions:
             return -1 - list(self.dimensions).index(dimension)
         return f"{self.prefix.upper()}_FOLLOWS_FROM_DIMENSIONS" if is_open(size) else size
+
+
+def _covering(tensors: Sequence[Tensor]) -> Tensor:
+    """An axis on which they differ gets an open size that is only a text, such as `64 or time`."""
+    shape = []
+    for sizes in zip(*(tensor.shape for tensor in tensors), strict=True):
+        texts = dict.fromkeys(map(text_of, sizes))
+        shape.append(open_sizes.dimension(" or ".join(texts)) if len(texts) > 1 else sizes[0])
+    return Tensor(tensors[0].dtype, tuple(shape))
 
 
 def _c_type(tensor: Tensor) -> str:

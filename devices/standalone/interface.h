@@ -55,7 +55,7 @@ enum {
 /* For one thread at a time. Open several to run several at once. */
 typedef struct ${prefix}_session ${prefix}_session;
 
-/* Allocates all the memory that the model will use, and starts its threads. `weights` is the path of the file of
+/* Allocates the memory that the largest sizes need, and starts its threads. `weights` is the path of the file of
  * weights, or NULL for ${PREFIX}_WEIGHTS in the working directory. With 0 `threads` it takes the number that it was
  * compiled for. Any further arguments are the largest size of each dimension. */
 ${prefix}_status ${prefix}_open($open_parameters);

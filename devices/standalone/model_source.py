@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tfl.devices.compiler.compiled import Compiled
 from tfl.devices.compiler.emit.dialects import PlainC
 from tfl.devices.compiler.emit.library import prelude
-from tfl.devices.compiler.pipeline import compile_step
-from tfl.devices.compiler.step_cache import lift_constants
-from tfl.devices.compiler.support import require_support
 from tfl.devices.compiler.target import Target
 from tfl.devices.cpu.command_table import entry_point
 from tfl.devices.cpu.threads import runtime_source
 from tfl.devices.standalone.c_text import filled
 from tfl.devices.standalone.header import Classes, Interface
-from tfl.devices.standalone.tables import Tables
+from tfl.devices.standalone.tables import tables_text
+from tfl.devices.standalone.variants import Variant, compile_variants
 from tfl.devices.standalone.weights import Weights
-from tfl.engine.program.open_sizes import assuming
-from tfl.engine.runtime.device import Lifetimes
-from tfl.engine.tools.lone_step import STEP_NUMBER, LoneStep
+from tfl.engine.tools.lone_step import LoneStep
 from tfl.graphio.data.tensors.floats import is_bfloat16
-from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.diagnostics import TflError, announce, listed
 
 _PREAMBLE = """\
 /* Written by `tfl compile`. The header's text comes first, so that this file stands alone. */
@@ -40,22 +36,26 @@ class CModel(NamedTuple):
     header: str
     interface: Interface
     weights: Weights
+    sizes: str | None  # What the open dimensions must meet, if anything.
 
 
 def c_model(step: LoneStep, stem: str, target: Target, classes: Classes, with_main: bool) -> CModel:
-    require_support(step.program)
-    steady = [place for place in step.values if place not in step.carried and place != STEP_NUMBER]
-    program, lifetimes, lifted = lift_constants(step.program, Lifetimes((), steady))
-    with assuming(step.assumptions):
-        compiled = compile_step(program, lifetimes, target, None)
-    interface = Interface(stem, step)
+    variants = (coverage := compile_variants(step, target)).variants
+    interface = Interface(stem, step, [variant.step for variant in variants[1:] if not variant.cell.is_empty])
     ends = interface.inputs | interface.outputs
     if with_main and (halves := [name for name, tensor in ends.items() if is_bfloat16(tensor.dtype)]):
         message = f"--main reads and writes .npy files, which cannot hold the bfloat16 of {listed(halves)}"
         raise TflError(message, help="cast to and from float32 in the graph, or leave --main out", code="unsupported")
-    tables = Tables(compiled, step, interface, step.values | dict(enumerate(lifted, len(step.program.inputs))))
-    header, code = interface.header(classes), _kernels(compiled)
-    session = filled("session.c", tables=tables.text(), **interface.fields)
+    sizes = coverage.text(interface)
+    if not coverage.is_whole:
+        message = (
+            "the compiled model refuses some sizes that `tfl run` takes, since the graph changes too much with them"
+        )
+        announce(message, f"it takes {sizes}; for others, fix a dimension with --dim")
+    (code, kernel_names), weights, header = _kernels(variants), Weights(), interface.header(classes)
+    needs = ", and ".join(filter(None, [sizes, "no tensor of billions of elements"]))
+    tables = tables_text(variants, interface, kernel_names, weights, needs)
+    session = filled("session.c", tables=tables, **interface.fields)
     parts = [
         _PREAMBLE,
         header,
@@ -65,12 +65,15 @@ def c_model(step: LoneStep, stem: str, target: Target, classes: Classes, with_ma
         session,
         filled("program.c", **interface.fields) if with_main else "",
     ]
-    return CModel("\n".join(parts), header, interface, tables.weights)
+    return CModel("\n".join(parts), header, interface, weights, sizes if coverage.refused else None)
 
 
-def _kernels(compiled: Compiled) -> str:
-    texts = []
-    for kernel in compiled.distinct_kernels:
-        name = compiled.names[kernel.source]
-        texts += [kernel.source.replace("KERNEL", name, 1), "static " + entry_point(kernel, f"enter_{name}", name)]
-    return "\n".join(texts)
+def _kernels(variants: Sequence[Variant]) -> tuple[str, dict[str, str]]:
+    """Their text, and the name of each by its source. Variants share those that they have in common."""
+    texts, names = [], dict[str, str]()
+    for number, (_, compiled, *_) in enumerate(variants):
+        for kernel in (kernel for kernel in compiled.distinct_kernels if kernel.source not in names):
+            name = names[kernel.source] = compiled.names[kernel.source] + (f"_of_{number}" if number else "")
+            entry = entry_point(kernel, f"enter_{name}", name)
+            texts += [kernel.source.replace("KERNEL", name, 1), f"static {entry}"]
+    return "\n".join(texts), names

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from tfl.devices.compiler.target import CACHE_LINE
 from tfl.engine.program.dims import ceil_div
@@ -14,17 +15,24 @@ _MOST_IN_SOURCE = 64 * 1024  # Bytes. A C compiler is slow to read numbers.
 _CHUNK_BYTES = 2**22
 
 
+def _bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 class Weights:
     def __init__(self) -> None:
         self.arrays: list[Array] = []
         self.nbytes = CACHE_LINE  # Never 0, since C has no empty array.
+        self._offsets: dict[Hashable, int] = {}
 
-    def add(self, array: Array) -> int:
-        """Gives its offset."""
-        offset = self.nbytes - CACHE_LINE
-        self.arrays.append(array)
-        self.nbytes += ceil_div(array.nbytes, CACHE_LINE) * CACHE_LINE
-        return offset
+    def add(self, array: Array, variable: str | None = None) -> int:
+        """Gives its offset. Equal values share one, except that of a `variable` that is written."""
+        key = xxh3_128_digest(_bytes_of(array).data) if variable is None else variable
+        if key not in self._offsets:
+            self._offsets[key] = self.nbytes - CACHE_LINE
+            self.arrays.append(array)
+            self.nbytes += ceil_div(array.nbytes, CACHE_LINE) * CACHE_LINE
+        return self._offsets[key]
 
     @property
     def need_a_file(self) -> bool:
@@ -33,7 +41,7 @@ class Weights:
     def chunks(self) -> Iterator[bytes]:
         """Each is a whole number of cache lines."""
         for array in self.arrays:
-            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            data = _bytes_of(array)
             for start in range(0, len(data), _CHUNK_BYTES):
                 chunk = data[start : start + _CHUNK_BYTES].tobytes()
                 yield chunk + bytes(-len(chunk) % CACHE_LINE)

@@ -21,6 +21,7 @@ BUILDS = {
     "thread": (["gcc", "-O1", "-march=native", "-fsanitize=thread"], "native", ["setarch", "-R"]),
     "arm": (["aarch64-linux-gnu-gcc", "-O2", "-Wall", "-Werror", "-static"], "neon", ["qemu-aarch64"]),
     "plain": (["gcc", "-O1", "-std=c11", "-Wall", "-Werror", "-DTFL_NO_THREADS"], "none", []),
+    "quick": (["gcc", "-O0", "-Wall", "-Werror", "-fsanitize=address"], "none", []),
 }
 AWKWARD = """
 blocks:
@@ -88,11 +89,12 @@ def test_open_heights_and_widths_and_their_limits(tfl, build):
       image: placeholder(float32, [1, null, width, 3])
       features: conv(relu(conv(image, 16, 3, 2, VALID)), 5, 3)
       shares: softmax(transpose(features[0], [0, 2, 1]) @ features[0] / 9) @ transpose(features[0], [0, 2, 1])
-      row: gather(shares, cast(image[0, 0, 0, 0], int32))
+      row: gather(shares, cast(image[0, 2, 2, 0], int32))
     outputs: [shares, row]
     """
     model = built(tfl, build, "g.yaml", "--threads", 3, graph=graph)
     assert model.report["inputs"][0]["shape"] == [1, "image_1", "width", 3]
+    assert model.report["sizes"] == "image_1 of 3 or more and width of 3 or more"
     for shape in [(3, 3), (40, 71), (9, 34)]:
         assert_matches_run(tfl, model, {"image": _random.random((1, *shape, 3))}, "g.yaml")
     for shape, says in [
@@ -105,7 +107,7 @@ def test_open_heights_and_widths_and_their_limits(tfl, build):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", [build for build in BUILDS if build != "quick"])
 @pytest.mark.parametrize(
     ("sample", "name", "shape", "fetches"),
     [
@@ -191,6 +193,65 @@ def test_variables_last_between_runs_and_text_stays_text(tfl):
     lines = subprocess.check_output(["./a.out"], text=True).splitlines()
     assert lines[::2] == ["12 7 0", "15 7 1"] and lines[3] == 'a */ "??/ é'
     assert lines[1].startswith("positive: ") and lines[1].endswith('%s \\ "no" */')
+
+
+def test_short_and_empty_inputs_get_code_of_their_own(tfl):
+    graph = """
+    nodes:
+      x: placeholder(float32, [batch, time])
+      head: softmax(x[:, :64])
+      tail: x[:, 5:] * 2
+      last: pad(x[:, -8:], [[0, 0], [0, maximum(8 - shape(x)[1], 0)]]) @ variable(random_normal([8, 3]))
+    outputs: [head, tail, last]
+    """
+    model = built(tfl, "quick", "g.yaml", graph=graph)
+    assert model.report["sizes"] is None and model.report["outputs"][0]["shape"] == ["batch", "64 or time"]
+    for shape in [(2, 100), (1, 64), (3, 63), (2, 8), (2, 5), (1, 1), (0, 70), (0, 3), (2, 0)]:
+        assert_matches_run(tfl, model, {"x": _random.normal(size=shape)}, "g.yaml")
+
+
+SWITCHER = r"""
+#include <stdio.h>
+#include "model.h"
+int main(void) {
+  model_session *session;
+  const float x[9] = {1, 2, 3, 4, 5, 6, 7, 8, 9};
+  const int64_t lengths[] = {9, 2, 0, 5, 5, 1};
+  float total;
+  if (model_open(&session, NULL, 1, 9)) return 1;
+  for (int i = 0; i < 6 && !model_run(session, lengths[i], x, &total); i++) printf("%g ", total);
+  model_close(session);
+}
+"""
+
+
+def test_variables_last_while_the_sizes_move_between_variants(tfl):
+    graph = """
+    nodes:
+      x: placeholder(float32, [time])
+      padded: cumsum(pad(x[:4], [[0, maximum(400 - 40 * shape(x)[0], 0)]]))
+      total: assign_add(variable(100.0), padded[-1] + reduce_sum(variable(100.0)) - 100)
+    outputs: [total]
+    """
+    assert tfl("compile", "g.yaml", "-o", "model.c", "--target", "none", graph=graph).code == 0
+    Path("caller.c").write_text(SWITCHER)
+    subprocess.run([program("gcc"), *BUILDS["quick"][0][1:], "model.c", "caller.c", "-lm", "-lpthread"], check=True)
+    assert subprocess.check_output(["./a.out"], text=True).split() == ["110", "113", "113", "123", "133", "134"]
+
+
+@pytest.mark.parametrize(
+    ("expression", "says"),
+    [
+        ("x[7]", "it needs time of 8 or more"),
+        ("x + ones([500])[: shape(x)[0]]", "it needs time from 1 to 500"),
+        ("reshape(x, [-1, 4])", "4 * (time // 4) == 0"),
+        ("unstack(x)[0]", "fixes time at 32"),
+        ("squeeze(x)", "refuses some sizes that `tfl run` takes"),
+    ],
+)
+def test_a_bound_is_stated_when_the_model_is_compiled(tfl, expression, says):
+    graph = f"nodes:\n  x: placeholder(float32, [time])\n  y: '{expression}'"
+    assert says in tfl("compile", "g.yaml", "-o", "model.c", graph=graph).err
 
 
 def test_all_that_only_numpy_has_is_refused_at_once(tfl):
