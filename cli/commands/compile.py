@@ -80,9 +80,11 @@ def _report(model: CModel, files: dict[str, str], unit: str, as_json: bool) -> N
             ]
             for role, named in roles.items()
         }
-        print_json({"weights": None, **files, "target": unit, **tensors})
+        print_json({"weights": None, **files, "target": unit, **tensors, "sizes": model.sizes})
         return
     note(f"wrote {listed(files.values())}, for the vector unit {unit}")
     for role, named in roles.items():
         for name, tensor in named.items():
             note(f"  {role} {name}: {dtype_name(tensor.dtype)} [{model.interface.shape_text(tensor)}]")
+    if model.sizes:
+        note(f"  it needs {model.sizes}")
