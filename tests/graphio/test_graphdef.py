@@ -1,6 +1,7 @@
 """GraphDef files, written here without TensorFlow."""
 
 import contextlib
+import math
 import random
 import sys
 from pathlib import Path
@@ -261,3 +262,22 @@ def test_damage_gives_errors_and_never_a_crash(folder, count):
 def test_the_guide_lists_every_op():
     words = (ROOT / "docs" / "graphdef.md").read_text("utf-8").replace("`", " ").split()
     assert RULES.keys() - set(words) == set()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("FLOAT", 1e-5), ("DOUBLE", 3e-7)])
+def test_erfc_keeps_its_digits_in_the_tail(tfl, dtype, tolerance):
+    Path("m.pbtxt").write_text(node("x", "Placeholder", dtype=f"type: DT_{dtype}") + node("y", "Erfc", "x"))
+    x = (np.arange(-12, 36) / 4).tolist()
+    found = tfl("run", "m.pbtxt", "--feed", f"x={x}", "--json").json["y"]
+    np.testing.assert_allclose(found, list(map(math.erfc, x)), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "fed", "fits"),
+    [((-1, 2), [[1, 2]], True), ((-1, 2), [[1, 2, 3]], False), ((-1, 2), [1, 2], False), ((), 1, True)],
+)
+def test_ensure_shape_checks(tfl, sizes, fed, fits):
+    text = node("x", "Placeholder", dtype=FLOAT) + node("y", "EnsureShape", "x", shape=shape(*sizes))
+    Path("m.pbtxt").write_text(text)
+    outcome = tfl("run", "m.pbtxt", "--feed", f"x={fed}", "--json")
+    assert outcome.json["y"] == fed if fits else "EnsureShape" in outcome.err

@@ -2,6 +2,21 @@
 # `x` with axes of size 1 added at the end.
 with_rank(x, count):
   return: reshape(x, concat([shape(x), fill([count - rank(x)], 1)], 0))
+# Far from 0, `1 - erf(x)` has no digits left. The tail is Numerical Recipes' erfcc, with a relative error of 1.2e-7.
+complementary_erf(x):
+  z: maximum(widen(x), 1)
+  t: 1 / (1 + z / 2)
+  high: -1.13520398 + t * (1.48851587 + t * (-0.82215223 + t * 0.17087277))
+  series: t * (1.00002368 + t * (0.37409196 + t * (0.09678418 + t * (-0.18628806 + t * (0.27886807 + t * high)))))
+  near: 1 - erf(widen(x))
+  # Rounding has spoilt `near` where adding a ten-millionth of it to 1 changes nothing.
+  return: cast_like(where((x > 1) & (1 + near * 1e-7 == 1), t * exp(series - 1.26551223 - z * z), near), x)
+ensured_shape(x, sizes):
+  wanted: constant(sizes, int32)
+  # Padding lets the two be compared whatever the rank is.
+  found: pad(shape(x), [[0, size(wanted)]])[:size(wanted)]
+  fits: (rank(x) == size(wanted)) & reduce_all((found == wanted) | (wanted < 0))
+  return: identity(x, after=[assert_that(fits, 'the tensor does not have the shape that EnsureShape states')])
 truncated_quotient(x, y):
   return: (x - sign(x) * (abs(x) % abs(y))) // y
 # The axes along which the shape `own` is repeated when it meets the shape `other`.

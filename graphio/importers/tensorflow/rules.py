@@ -39,7 +39,7 @@ _ARITHMETIC: dict[str, Rule] = {
     "Neg": "-{0}",
     "Inv": "reciprocal({0})",
     "Rint": "round({0})",
-    "Erfc": "1 - erf({0})",
+    "Erfc": "complementary_erf({0})",
     "Softsign": "{0} / (1 + abs({0}))",
     "Selu": "1.0507009873554805 * where({0} < 0, 1.6732632423543772 * elu({0}), {0})",
     "LeakyRelu": "leaky_relu({0}, {alpha:0.2})",
@@ -130,8 +130,15 @@ def _roll(op: Op) -> str:
     return text if axes != [] else f"identity({text})"
 
 
+def _ensure_shape(op: Op) -> str:
+    if (shape := op.attrs.get("shape")) is None:
+        return op.format("identity({0})")
+    return f"ensured_shape({op.input(0)}, {[-1 if size is None else size for size in shape]})"
+
+
 _SHAPES: dict[str, Rule] = {
-    **dict.fromkeys(("Snapshot", "EnsureShape", "Print", "TensorListStack", "TensorListFromTensor"), "identity({0})"),
+    **dict.fromkeys(("Snapshot", "Print", "TensorListStack", "TensorListFromTensor"), "identity({0})"),
+    "EnsureShape": _ensure_shape,
     "PreventGradient": "stop_gradient({0})",
     "IdentityN": lambda op: [f"identity({x})" for x in op.inputs()] or "group()",
     "Shape": "shape({0}, {out_type:int32})",
