@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,12 +15,21 @@ from tfl.engine.program.dtypes import Array, DType, highest
 from tfl.engine.program.ir import Origin, Tensor, ancestors
 from tfl.engine.runtime.feeds import bind_dimensions, declared_dtype, declared_shape
 from tfl.engine.runtime.lowering.step_program import Lowered, Mode, lower, sketch
+from tfl.engine.tools.size_search import workable_sizes
 from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import TflError, suggest
 from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE
 
 _DEFAULT_SIZE = 8
 _KEEP_EVERY_VALUE = ("identity", "cast", "reshape", "transpose", "broadcast")
+
+
+class Choice(NamedTuple):
+    sizes: dict[str, int]
+    doubtful: dict[str, int]  # The made-up ones, if the graph fails on them and on all others that were tried.
+
+
+_choices: WeakKeyDictionary[Graph, dict[object, Choice]] = WeakKeyDictionary()  # Each takes a trace of the graph.
 
 
 def check_dimensions(graph: Graph, given: Mapping[str, int]) -> None:
@@ -30,12 +42,39 @@ def check_dimensions(graph: Graph, given: Mapping[str, int]) -> None:
 
 
 def dimension_sizes(graph: Graph, given: Mapping[str, int]) -> dict[str, int]:
-    """Sizes for all the named dimensions: as given, else a default's, else the batch size or 8."""
+    """Sizes for all the named dimensions: as given, else a default's, else the batch size or 8. If the graph cannot
+    take those, they are ones that it can, for its `null` axes too."""
+    return dict(_chosen(graph, given).sizes)
+
+
+def _chosen(graph: Graph, given: Mapping[str, int]) -> Choice:
+    known, key = _choices.setdefault(graph, {}), tuple(given.items())
+    if key not in known:
+        known[key] = _choose(graph, given)
+    return known[key]
+
+
+def _choose(graph: Graph, given: Mapping[str, int]) -> Choice:
     check_dimensions(graph, given)
     given = {name: size for node in _with_defaults(graph) for name, size in _default_sizes(node).items()} | dict(given)
     shapes = [declared_shape(Ref(node)) for node in graph.nodes if node.op.name == "placeholder"]
     leading = {dimension_name(shape[0]) for shape in shapes if shape}
-    return {name: _batch_size(graph) if name in leading else _DEFAULT_SIZE for name in graph.dimensions} | given
+    usual = {name: _batch_size(graph) if name in leading else _DEFAULT_SIZE for name in graph.dimensions} | given
+    free = {name: size for name, size in open_sizes(graph, usual).items() if name not in given}
+    inner: list[object] = [size for shape in shapes for size in (shape or ())[1:]]
+    later = {size.name for size in inner if isinstance(size, Sym)}
+
+    def misfit(changes: Mapping[str, int]) -> str | None:
+        sizes = usual | dict(changes)
+        try:
+            outputs = [graph.require(name, "outputs") for name in graph.outputs]
+            lower(graph, outputs, _blanks(graph, outputs, {}, sizes), Mode(sizes=tuple(sizes.items())))
+        except TflError as error:
+            return error.first.message
+        return None
+
+    found = workable_sizes(list(free), [name for name in free if name in later], misfit, len(graph.nodes))
+    return Choice(usual | (found or {}), free if found is None else {})
 
 
 def open_sizes(graph: Graph, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -83,6 +122,12 @@ def blank_inputs(
 ) -> dict[Ref, Array]:
     """Ones, which take no memory, for each placeholder that is needed and not fed, or whose default has other sizes."""
     sizes = bind_dimensions({ref: value.shape for ref, value in feeds.items()}, dimension_sizes(graph, dims))
+    return _blanks(graph, fetches, feeds, sizes)
+
+
+def _blanks(
+    graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], sizes: Mapping[str, int]
+) -> dict[Ref, Array]:
     outgrown = [node for node in _with_defaults(graph) if not _default_sizes(node).items() <= sizes.items()]
     refs = [Ref(node) for node in (*graph.placeholders(fetches, feeds), *outgrown) if Ref(node) not in feeds]
     return {ref: np.broadcast_to(np.ones((), declared_dtype(ref)), concrete_shape(graph, ref, sizes)) for ref in refs}
@@ -93,6 +138,8 @@ def generate_inputs(
 ) -> dict[Ref, Array]:
     """`feeds`, and seeded values for the other placeholders that `fetches` need."""
     blanks, graph.makes_up_classes = blank_inputs(graph, fetches, feeds, dims), True
+    if blanks and (doubtful := _chosen(graph, dims).doubtful):
+        _require_fit(graph, fetches, {**feeds, **blanks}, mode, doubtful)
     bounds: dict[Ref, int] = {}
     if any(blank.dtype.kind in "iu" for blank in blanks.values()):
         # An update adds no indices to those of its loss, and is most of the work of lowering.
@@ -112,6 +159,17 @@ def generate_inputs(
                 ref.node, f"there is not enough memory for {ref.name}", "use a smaller --dim", "memory"
             ) from None
     return {**feeds, **generated}
+
+
+def _require_fit(
+    graph: Graph, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode, made_up: Mapping[str, int]
+) -> None:
+    try:
+        lower(graph, fetches, feeds, mode)
+    except TflError as error:
+        flags = shlex.join(word for name, size in made_up.items() for word in ("--dim", f"{name}={size}"))
+        help = f"the sizes were made up, as {flags}; give those that the model takes with --dim, or --feed an input"
+        raise TflError(error.first.message, error.first.location, help, error.first.code, error.first.node) from None
 
 
 def _draw(generator: np.random.Generator, shape: Shape, dtype: DType, bound: int | None) -> Array:
