@@ -116,7 +116,10 @@ def _reshapes(r: Rewriter, node: Node) -> object:
     if inner is None or r.replace(node, first(inner)):
         return inner
     stands_alone = node.op.name == "reshape" and not node.args.get("copy_zeros")
-    if not stands_alone and any(map(is_symbolic, shape)):
+    # Beside a size that is 0, what -1 stands for depends on the operand's own shape.
+    sizes = node.args["shape"] if stands_alone else None
+    is_definite = isinstance(sizes, list) and (-1 not in sizes or all(type(size) is int for size in sizes))
+    if not is_definite and any(map(is_symbolic, shape)):
         return False
     r.become(node, "reshape", tensor=first(inner), shape=node.args["shape"] if stands_alone else list(shape))
     return True

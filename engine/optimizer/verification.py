@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from tfl.engine.graph.nodes import Graph, Ref, in_order, unfed
+from tfl.engine.graph.nodes import Graph, Ref, in_order, needed_by, unfed
 from tfl.engine.graph.objective import build_objective
 from tfl.engine.graph.tracer import dependencies
 from tfl.engine.program.dims import dimension_name, format_shape, is_symbolic
@@ -28,11 +30,14 @@ _TOLERANCE = Tolerance(of_largest=True)
 def verify(
     before: Session, after: Session, feeds: Mapping[str, Array], dims: Mapping[str, int], frozen: bool
 ) -> Difference | None:
-    """Compares whole steps at the usual sizes, and then the outputs at others, where a wrong rewrite may show."""
+    """Compares whole steps at the usual sizes, and then the outputs on inputs where a wrong rewrite may show."""
     if found := _compare_steps(before.fork(), after.fork(), feeds, dims, frozen):
         return found
     for sizes in _other_sizes(before.graph, dims):
         if found := _compare_outputs(before, after, feeds, sizes):
+            return found
+    for others in _other_defaults(before, feeds):
+        if found := _compare_outputs(before, after, {**feeds, **others}, dimension_sizes(before.graph, dims)):
             return found
     return None
 
@@ -73,15 +78,28 @@ def _error(expected: Array, found: Array) -> OutputError:
 
 
 def _other_sizes(graph: Graph, dims: Mapping[str, int]) -> list[dict[str, int]]:
-    """The open sizes all different, each of them 1 in turn, and each of them alone not 1. Those given stay."""
+    """The open sizes all different, each of them 1 and 0 in turn, and each of them alone not 1. Those given stay."""
     usual = open_sizes(graph, dimension_sizes(graph, dims))
     free = [name for name in usual if name not in dims]
     ones = dict.fromkeys(free, 1)
     changes = [{name: usual[name] + i for i, name in enumerate(free)}, ones]
     for name in free[:_MOST_VARIED]:
-        changes += [{name: 1}, ones | {name: usual[name]}]
+        changes += [{name: 1}, {name: 0}, ones | {name: usual[name]}]
     distinct = {tuple((usual | change).values()): usual | change for change in changes}
     return [sizes for sizes in distinct.values() if sizes != usual]
+
+
+def _other_defaults(session: Session, feeds: Mapping[str, Array]) -> list[dict[str, Array]]:
+    """Other values for the inputs that have a default. Each kind goes by itself, since the graph may refuse one."""
+    graph, by_kind = session.graph, defaultdict[str, dict[str, Array]](dict)
+    for node in needed_by([graph.require(name, "outputs") for name in graph.outputs]):
+        if node.op.name == "placeholder" and node.args.get("default") is not None and node.name not in feeds:
+            with contextlib.suppress(TflError):  # Its default needs a feed.
+                (value,) = session.fork().evaluate([Ref(node)], {})
+                if (kind := value.dtype.kind) != "T":
+                    other = ~value if kind == "b" else value + 1 if kind in "iu" else value * 0.75 + 0.01
+                    by_kind[kind][node.name] = np.asarray(other, value.dtype)
+    return list(by_kind.values())
 
 
 def _inputs_for_outputs(

@@ -381,3 +381,8 @@ def test_convert_there_and_back_keeps_blocks_and_paths(tfl, name):
     tfl("convert", "far/g.json", "-o", f"{name}/back.yaml")
     original = yaml.safe_load(Path(f"{name}/{name}.yaml").read_text().replace("1e-3", "0.001"))
     assert yaml.safe_load(Path(f"{name}/back.yaml").read_text()) == {"version": 1, **original}
+
+
+def test_reshapes_are_not_joined_where_an_empty_batch_would_tell(tfl):
+    nodes, _ = optimized(tfl, "reshape(reshape(x, [-1, 2]), [shape(x)[0], -1, 1])")
+    assert str(nodes).count("reshape(") == 2

@@ -147,6 +147,133 @@ def test_rewrites(tfl, name):
         assert_close(in_onnxruntime(small, feeds), in_onnxruntime(model, feeds), 1e-5)
 
 
+@pytest.mark.parametrize(("width", "allowzero"), [("k", 0), ("any", 1)])
+def test_an_empty_batch_is_still_reshaped(tfl, width, allowzero):
+    nodes = f"""s = Shape(x) i = Gather(s, first) j = Gather(s, second) k = Mul(j, six)
+        shape = Concat <axis = 0> (i, {width}) y = Reshape <allowzero = {allowzero}> (x, shape)"""
+    small, _ = optimized(tfl, model_of(f"({ROWS}) => (float[] y) {{ {nodes} }}", **WEIGHTS), "--verify")
+    assert in_onnxruntime(small, {"x": f(0, 2, 6)})[0].shape == (0, 12)
+
+
+def test_the_logarithm_of_a_softmax_is_joined_only_under_fast_math(tfl):
+    model = model_of("(float[n, 2] x) => (float[] y) { s = Softmax(x) y = Log(s) }")
+    for flags, left in [([], ["Softmax", "Log"]), (["--fast-math"], ["LogSoftmax"])]:
+        assert [node.op_type for node in optimized(tfl, model, *flags)[0].graph.node] == left
+
+
+def _with_defaults():
+    text = """(float[n, 2] x, float[2, 2] w, float gain, bool flips) => (float[] y) {
+        p = MatMul(x, w) a = Mul(p, gain)
+        y = If(flips) <then_branch = t () => (float[] u) { u = Neg(a) }, else_branch = e () => (float[] v) { v = Abs(a) }>
+    }"""
+    return model_of(text, w=np.eye(2, dtype=np.float32), gain=np.float32(1), flips=False)
+
+
+@pytest.mark.parametrize(
+    "command", ["optimize -o b.onnx --verify", "optimize -o b.yaml --verify", "convert -o b.onnx", "convert -o b.yaml"]
+)
+def test_an_input_with_a_default_stays_one(tfl, command):
+    onnx.save(_with_defaults(), "m.onnx")
+    verb, *flags = command.split()
+    assert tfl(verb, "m.onnx", *flags).code == 0
+    others = {"w": np.float32([[0, 1], [1, 0]]), "gain": np.array(3, np.float32), "flips": np.array(True)}
+    for feeds, expected in [({}, [[1, 2]]), (others, [[6, -3]])]:
+        np.savez("feeds.npz", **(feeds := feeds | {"x": np.float32([[1, -2]])}))
+        assert tfl("run", flags[1], "--feed", "feeds.npz", "--json").json["y"] == expected
+        assert flags[1] == "b.yaml" or in_onnxruntime(Path("b.onnx"), feeds)[0].tolist() == expected
+
+
+def test_the_oldest_models_list_weights_that_are_no_inputs(tfl):
+    model = model_of("(float[n] x, float unit) => (float[] y) { a = Mul(x, unit) y = Neg(a) }", 8, unit=np.float32(1))
+    model.ir_version = 3
+    small, _ = optimized(tfl, model, "--verify")
+    assert [x.name for x in small.graph.input] == ["x"] and len(small.graph.node) == 1
+
+
+def test_an_input_of_the_type_optional_may_still_be_left_out(tfl):
+    text = """(float[2] x, optional(float[2]) z) => (float[] y) {
+        has = OptionalHasElement(z) lacks = Not(has)
+        y = If(lacks) <then_branch = t () => (float[] u) { u = Neg(x) },
+            else_branch = e () => (float[] v) { g = OptionalGetElement(z) v = Add(x, g) }>
+    }"""
+    small, _ = optimized(tfl, model_of(text), "--verify")
+    x = np.float32([1, 2])
+    assert [in_onnxruntime(small, {"x": x} | more)[0].tolist() for more in ({}, {"z": x})] == [[-1, -2], [2, 4]]
+
+
+DRAWS = {
+    "a function": "n = local.Noise(c)",
+    "a function in a function": "n = local.Outer(c)",
+    "a branch in a function": "n = local.Branch(c)",
+    "two calls": "a = local.Noise(c) b = local.Noise(c) n = Sub(a, b)",
+    "an op with a definition": "n = Bernoulli(c)",
+    "a choice": "k = Multinomial <sample_size = 40> (c) n = Cast <to = 1> (k)",
+    "a dropout": "n = Dropout(c, half, yes)",
+    "a dropout in a function": "n = local.Drop(c, half, yes)",
+    "a decided branch": """n = If(yes) <then_branch = t () => (float[] u) { u = RandomUniformLike(c) },
+        else_branch = e () => (float[] v) { v = Neg(c) }>""",
+    "a loop": """n = Loop(two, yes, c) <body = step (int64 i, bool go, float[] u) => (bool on, float[] next) {
+        on = Identity(go) r = local.Noise(c) next = Add(u, r) }>""",
+}
+FUNCTIONS = [
+    "Noise (a) => (b) { b = RandomNormalLike(a) }",
+    "Outer (a) => (b) { r = local.Noise(a) b = Neg(r) }",
+    "Drop (a, p, t) => (b) { b = Dropout(a, p, t) }",
+    """Branch (a) => (b) { t = Constant <value = bool {1}> () b = If(t) <
+        then_branch = p () => (float[] u) { u = RandomUniformLike(a) }, else_branch = q () => (float[] v) { v = Neg(a) }> }""",
+]
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_no_draw_is_frozen(tfl, name):
+    weights = {"c": np.full((1, 40), 0.5, np.float32), "half": np.float32(0.5), "yes": True, "two": 2}
+    model = model_of(f"() => (float[] y) {{ {DRAWS[name]} y = Identity(n) }}", **weights)
+    header = '<domain: "local", opset_import: ["": 18, "local": 1]> '
+    model.functions.extend(onnx.parser.parse_function(header + text) for text in FUNCTIONS)
+    optimized(tfl, model, *["--verify"] * ("dropout" not in name))
+    session = pytest.importorskip("onnxruntime").InferenceSession("small.onnx")
+    assert not np.array_equal(session.run(None, {}), session.run(None, {}))
+
+
+def test_draws_of_one_name_in_two_branches_are_independent(tfl):
+    branch = """If(yes) <then_branch = t () => (float[] u) { u = RandomUniform <shape = [3]> () },
+        else_branch = e () => (float[] u) { u = RandomNormal <shape = [3]> () }>"""
+    onnx.save(model_of(f"() => (float[] y) {{ a = {branch} b = {branch} y = Sub(a, b) }}", yes=True), "m.onnx")
+    assert all(tfl("run", "m.onnx", "--json").json["y"])
+
+
+@pytest.mark.parametrize("fault", ["default", "empty"])
+def test_verify_tries_empty_inputs_and_other_defaults(tfl, monkeypatch, fault):
+    def spoil(m):
+        for node in m.nodes():
+            if fault == "default" and node.op == "Mul":
+                m.replace(node, node.inputs[0])
+            elif fault == "empty" and node.op == "Slice":
+                m.become(node, "Gather", [node.inputs[0], "first"])
+
+    monkeypatch.setitem(passes._PASSES, "cse", spoil)
+    text = "(float[n] x, float gain) => (float[] y) { a = Slice(x, first, second) y = Mul(a, gain) }"
+    onnx.save(model_of(text, gain=np.float32(1), first=[0], second=[1]), "m.onnx")
+    outcome = tfl("optimize", "m.onnx", "-o", "small.onnx", "--verify")
+    assert outcome.code == 3 and ("x of [0]" if fault == "empty" else "gain of []") in outcome.err
+
+
+@pytest.mark.parametrize("shape", ["n, 3, ?, ?", "n, 3, height, width", "n, 3, n, width"])
+def test_made_up_inputs_get_a_height_that_the_model_takes(tfl, shape):
+    text = f"""(float[{shape}] x) => (float[] y) {{
+        p = MaxPool <kernel_shape = [48, 4], strides = [1, 4]> (x) y = Squeeze(p, third) }}"""
+    onnx.save(model_of(text, third=[2]), "m.onnx")
+    for command in ("optimize m.onnx -o small.onnx --verify", "compare m.onnx small.onnx", "show m.onnx --emit loops"):
+        assert tfl(*command.split()).code == 0
+
+
+def test_sizes_that_cannot_be_found_are_asked_for(tfl):
+    graph = "nodes:\n  x: placeholder(float32, [null, width])\n  y: x[7000, 9000] + reshape(x, [7013, 9011])"
+    outcome = tfl("optimize", "g.yaml", "--verify", graph=graph)
+    assert outcome.code == 1 and "--dim width=8" in outcome.err and "--dim '?<x:0>=32'" in outcome.err
+    assert tfl("show", "g.yaml", "--emit", "program", "--dim", "width=9011", "--dim", "?<x:0>=7013").code == 0
+
+
 def test_all_that_describes_a_model_stays(tfl):
     model = model_of("(float[n, 6] x) => (float[n, 6] y) { [keep] a = local.Mystery(x) y = Identity(a) }")
     model.doc_string, model.producer_name, model.model_version = "reads receipts", "paddle", 7

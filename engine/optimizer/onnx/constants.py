@@ -10,14 +10,11 @@ from onnx import TensorProto, numpy_helper
 from tfl.engine.optimizer.onnx.model import Model, Node
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import Array
-from tfl.graphio.importers.onnx.ops.random import RANDOM_OPS
 
 # A result may be so much larger than what it is made from. Masks and grids of anchors are, and a runtime would
 # otherwise compute them at every start.
 _MOST_GROWTH_BYTES = 2**24
 _LEAST_WEIGHT = 4096  # Elements. A constant this large that is stored narrow was meant to be.
-# Runtimes fuse these with their users, into products of integers.
-_KEPT = ("DequantizeLinear", *RANDOM_OPS)
 _LISTED = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
@@ -27,11 +24,16 @@ def fold(m: Model) -> None:
             _lift_constant(m, node)
         elif node.op == "If":
             _choose_branch(m, node)
-        elif node.op not in _KEPT and not node.bodies:
+        elif not _is_kept(m, node) and not node.bodies:
             values = [_value(m, node, name) if m.users[name] else None for name in node.outputs]
             used = {name: value for name, value in zip(node.outputs, values, strict=True) if m.users[name]}
             if used and all(value is not None for value in used.values()):
                 _become_constants(m, node, {name: _tensor(value) for name, value in used.items() if value is not None})
+
+
+def _is_kept(m: Model, node: Node) -> bool:
+    """Runtimes fuse a DequantizeLinear with its users, into products of integers."""
+    return node.op == "DequantizeLinear" or node.op in m.random_ops
 
 
 def _tensor(value: Array) -> TensorProto:
@@ -58,7 +60,7 @@ def _value(m: Model, node: Node, name: str) -> Array | None:
         return None
     makers = [m.producers.get(given) for given in inputs]
     is_of_constants = bool(inputs) and all(given in m.constants for given in inputs)
-    if not is_of_constants and (math.prod(shape) >= _LEAST_WEIGHT or any(x and x.op in _KEPT for x in makers)):
+    if not is_of_constants and (math.prod(shape) >= _LEAST_WEIGHT or any(x and _is_kept(m, x) for x in makers)):
         return None
     sources = [value for given in inputs if (value := m.constant(given)) is not None]
     growth = math.prod(shape) * dtype.itemsize - sum(value.nbytes for value in sources)

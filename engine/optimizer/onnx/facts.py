@@ -39,7 +39,6 @@ class Facts:
         self._graph = build_graph(untied(imported_document(translated(model, path, keeps_all=True), path)))
         self.path, self._host = path, host
         self._refs = {name: ref for name in defined_in(model.graph) if (ref := self._graph.names.get(name))}
-        self.leading = {shape[0] for value in model.graph.input if (shape := self.shape(value.name))}
         self._types = _inferred_types(model) if not all(map(self._tensor, self._refs)) else {}
 
     def _tensor(self, name: str) -> Tensor | None:

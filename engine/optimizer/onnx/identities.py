@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from tfl.engine.optimizer.onnx.model import Model, Node
 from tfl.engine.optimizer.onnx.rules import Rules
 
-IDENTITIES = Rules()
+IDENTITIES, FAST_MATH = Rules(), Rules()
 _COPIES = ("Expand", "Tile", "Slice", "Gather", "Split", "Reshape", "Squeeze", "Unsqueeze", "Transpose")
 _INITIAL_STATES = (5, 6)  # Among the inputs of a recurrent op.
 _UNITS = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False}
@@ -87,8 +87,9 @@ def _undone(m: Model, node: Node) -> None:
         m.replace(node, first.inputs[0])
 
 
-@IDENTITIES.on("Log")
+@FAST_MATH.on("Log")
 def _log_softmax(m: Model, node: Node) -> None:
+    """It is finite where the softmax underflows to 0."""
     if softmax := m.source(node, 0, "Softmax", alone=True):
         m.become(node, "LogSoftmax", softmax.inputs, axis=softmax.get("axis"))
 

@@ -17,9 +17,8 @@ from tfl.engine.program.dtypes import Array, DType
 from tfl.graphio.data.tensors.file_bytes import parsing
 from tfl.graphio.importers.onnx.functions import all_nodes, defined_in, subgraphs
 from tfl.graphio.importers.onnx.ops.random import RANDOM_OPS
+from tfl.graphio.importers.onnx.protos import FIRST_WITH_DEFAULTS
 from tfl.graphio.importers.onnx.translator import op_name, opsets_of
-
-_FIRST_WITH_BARE_INITIALIZERS = 4  # In an older IR version, each must be an input too.
 
 
 @dataclass(eq=False)
@@ -65,12 +64,25 @@ class Node:
         self.proto.attribute.extend(kept + new)
 
 
+def _random_ops(model: ModelProto) -> set[str]:
+    """With the model's functions that draw, however deep in their calls, loops and branches."""
+    bodies = [
+        (op_name(NodeProto(domain=function.domain, op_type=function.name)), {*map(op_name, all_nodes(function.node))})
+        for function in model.functions
+    ]
+    ops = set(RANDOM_OPS)
+    while callers := {name for name, used in bodies if used & ops} - ops:
+        ops |= callers
+    return ops
+
+
 class Model:
     def __init__(self, proto: ModelProto, facts: Facts) -> None:
         self.proto, self.facts, self.opset = proto, facts, opsets_of(proto).get("", 0)
         self.constants: dict[str, TensorProto] = {}
         self.producers: dict[str, Node] = {}
         self.users: dict[str, list[Node | Body]] = defaultdict(list)  # A body uses its outputs.
+        self.random_ops = _random_ops(proto)
         self.changes = 0
         self.has_new_nodes = False  # A branch has been taken out of its If, and there are no facts about it yet.
         self._arrays: dict[str, Array] = {}
@@ -217,7 +229,7 @@ class Model:
             self.forward(name, other)
             self.remove(node)
         # A draw depends on its name.
-        elif maker and maker.body is node.body and not self.is_output(other) and maker.op not in RANDOM_OPS:
+        elif maker and maker.body is node.body and not self.is_output(other) and maker.op not in self.random_ops:
             self.remove(node)
             self.forward(other, name)
             maker.outputs[maker.outputs.index(other)], self.producers[name] = name, self.producers.pop(other)
@@ -255,6 +267,6 @@ class Model:
                 homes[bodies.pop() if len(bodies) == 1 else self.top].append(name)
         others = {field.name: value for field, value in self.proto.ListFields() if field.name != "graph"}
         model = ModelProto(**others)
-        model.ir_version = max(model.ir_version, _FIRST_WITH_BARE_INITIALIZERS)
+        model.ir_version = max(model.ir_version, FIRST_WITH_DEFAULTS)
         self._write(self.top, model.graph, homes)
         return model

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tfl.engine.optimizer.onnx.model import Model, Node
 from tfl.engine.optimizer.onnx.rules import Rules
-from tfl.engine.program.dims import Shape, Sym, is_symbolic, symbol
+from tfl.engine.program.dims import Shape, is_symbolic
 
 MOVEMENTS = Rules()
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -13,18 +13,11 @@ _REDUCTIONS = tuple(
 )
 
 
-def _is_batch(m: Model, size: object) -> bool:
-    """A number, or a multiple of the first size of an input."""
-    if not isinstance(size, Sym):
-        return size != 0
-    return len(size.terms) == 1 and all(symbol(name) in m.facts.leading for name in next(iter(size.terms)))
-
-
-def _spelled(m: Model, source: Shape, target: Shape, inferred: int | None = None) -> list[int] | None:
+def _spelled(source: Shape, target: Shape, inferred: int | None = None) -> list[int] | None:
     """Constants that reshape `source` to `target`: 0 copies a size, and -1 stands for one other.
 
-    -1 fails beside a size of 0, which a detector's count or a decoder's cache may well be. So it is used only where
-    the model had it at the axis `inferred`, or beside numbers and the batch.
+    -1 fails beside a size of 0, which a batch, a detector's count or a decoder's cache may well be. So it is used only
+    where the model had it at the axis `inferred`, or beside numbers.
     """
     if 0 in target:
         return None
@@ -34,14 +27,18 @@ def _spelled(m: Model, source: Shape, target: Shape, inferred: int | None = None
     if -1 not in sizes:
         return sizes
     axis = sizes.index(-1)
-    is_safe = axis == inferred or all(_is_batch(m, size) for i, size in enumerate(target) if i != axis)
+    is_safe = axis == inferred or 0 not in sizes
     return sizes if sizes.count(-1) == 1 and is_safe else None
 
 
 def _inferred_axis(m: Model, node: Node) -> int | None:
+    """That of a Reshape's -1, unless it works beside a size of 0, as it does in onnxruntime under `allowzero`."""
     sizes = m.constant(node.input(1)) if node.input(1) in m.constants else m.facts.value(node.input(1))
-    listed = [] if node.op != "Reshape" or sizes is None else sizes.tolist()
-    return listed.index(-1) if -1 in listed else None
+    listed = [] if node.op != "Reshape" or node.get("allowzero") or sizes is None else sizes.tolist()
+    own = m.shape(node.inputs[0]) or ()
+    # A computed size that is 0 copies the input's, which need not be 0.
+    stays_zero = all((size,) == own[i : i + 1] for i, size in enumerate(listed) if is_symbolic(size))
+    return listed.index(-1) if -1 in listed and stays_zero else None
 
 
 def _reshape_from(m: Model, node: Node, name: str) -> bool:
@@ -50,7 +47,7 @@ def _reshape_from(m: Model, node: Node, name: str) -> bool:
         return False
     if source == target:
         m.replace(node, name)
-    elif (sizes := _spelled(m, source, target, _inferred_axis(m, node))) is not None:
+    elif (sizes := _spelled(source, target, _inferred_axis(m, node))) is not None:
         m.become(node, "Reshape", [name, m.add_constant(f"{node.output}/shape", sizes)])
     else:
         return False

@@ -11,7 +11,7 @@ from onnx import ModelProto, helper
 
 from tfl.engine.optimizer.onnx.constants import fold
 from tfl.engine.optimizer.onnx.facts import Facts
-from tfl.engine.optimizer.onnx.identities import IDENTITIES
+from tfl.engine.optimizer.onnx.identities import FAST_MATH, IDENTITIES
 from tfl.engine.optimizer.onnx.layers import LAYERS
 from tfl.engine.optimizer.onnx.model import Model
 from tfl.engine.optimizer.onnx.movements import MOVEMENTS
@@ -21,7 +21,7 @@ from tfl.engine.program.dims import dimension_name, is_symbolic
 from tfl.engine.runtime.device import Devices
 from tfl.graphio.diagnostics import TflError, did_you_mean
 from tfl.graphio.importers.onnx.functions import all_nodes, defined_in, in_order
-from tfl.graphio.importers.onnx.protos import TYPE_CODES
+from tfl.graphio.importers.onnx.protos import FIRST_WITH_DEFAULTS, TYPE_CODES
 
 _MOST_ROUNDS = 50
 _MOST_READINGS = 4  # Each further one is for the branches inside a branch that was chosen.
@@ -39,6 +39,7 @@ _PASSES: dict[str, Callable[[Model], None]] = {
     "simplify": _simplify,
     "cse": merge_common,
     "batch-norm": LAYERS.apply,
+    "fast-math": FAST_MATH.apply,
 }
 
 
@@ -99,10 +100,10 @@ def _facts_of(model: ModelProto, path: Path, host: Devices) -> Facts:
 
 
 def _settle_inputs(model: ModelProto) -> None:
-    """Older exporters list every weight as an input. If only some are, those are inputs with a default."""
+    """The oldest models must list every weight as an input. In the others, such an input has a default."""
     graph = model.graph
-    stored, given = {tensor.name for tensor in graph.initializer}, {value.name for value in graph.input}
-    if len(stored & given) > len(stored - given) and model.producer_name != "tfl":
+    if model.ir_version < FIRST_WITH_DEFAULTS:
+        stored = {tensor.name for tensor in graph.initializer}
         for i in reversed([i for i, value in enumerate(graph.input) if value.name in stored]):
             del graph.input[i]
 

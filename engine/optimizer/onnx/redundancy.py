@@ -7,7 +7,6 @@ from collections.abc import Hashable
 
 from tfl.engine.optimizer.onnx.model import Body, Model, Node
 from tfl.graphio.importers.onnx.ops import RULES
-from tfl.graphio.importers.onnx.ops.random import RANDOM_OPS
 
 _COMMUTATIVE = ("Add", "Mul", "And", "Or", "Xor", "Equal")
 _MOST_SIZES = 64  # In a list that is compared by its symbolic value.
@@ -47,7 +46,7 @@ def _merge_constants(m: Model) -> None:
 
 def _keys(m: Model, node: Node) -> list[Hashable]:
     """Nodes that share one give the same. An op that tfl does not know may draw random numbers."""
-    if node.bodies or node.op not in RULES or node.op in (*RANDOM_OPS, "Dropout"):
+    if node.bodies or node.op not in RULES or node.op in m.random_ops or node.op == "Dropout":
         return []
     inputs = sorted(node.inputs) if node.op in _COMMUTATIVE else node.inputs
     attributes = sorted(attribute.SerializeToString() for attribute in node.proto.attribute)

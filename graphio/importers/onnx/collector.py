@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +49,7 @@ class Writer:
         self._tensors: dict[str, Array] = {}
         self._blocks: dict[str, Block] = {}
         self._open: list[Block] = []
+        self._draws: Counter[str] = Counter()
 
     def _identifier(self, hint: str) -> str:
         stem = re.sub(r"\W+", "_", hint[-40:], flags=re.ASCII).lstrip("_0123456789") or "value"
@@ -67,6 +69,12 @@ class Writer:
         name = self._identifier(name)
         self._open[-1].lines[name] = text
         return name
+
+    def draw_key(self, name: str) -> str | None:
+        """What keys the draws of a node in a block, whose own name changes with every node before it."""
+        self._draws[name] += 1
+        count = self._draws[name] + (name in self._taken)
+        return None if not self._open else name if count == 1 else f"{name} {count}"
 
     def _define_at_top(self, name: str, text: str) -> str:
         self._names[reference(name)], self._nodes[reference(name)] = name, text

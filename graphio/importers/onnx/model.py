@@ -19,7 +19,7 @@ from tfl.graphio.importers.onnx.collector import Writer
 from tfl.graphio.importers.onnx.functions import all_nodes, all_tensors, defined_in
 from tfl.graphio.importers.onnx.ops import RULES
 from tfl.graphio.importers.onnx.ops.random import RANDOM_OPS
-from tfl.graphio.importers.onnx.protos import Damaged, TensorReader, read_model, read_type
+from tfl.graphio.importers.onnx.protos import FIRST_WITH_DEFAULTS, Damaged, TensorReader, read_model, read_type
 from tfl.graphio.importers.onnx.translator import Scope, Translator, declared_ranks, op_name, opsets_of
 from tfl.graphio.importers.onnx.values import Unsupported, Value, call
 from tfl.graphio.syntax.classes import ONNX_KEYS
@@ -73,11 +73,14 @@ def _translate(
     writer, scope = Writer(defined_in(graph)), Scope({}, opsets_of(model), ranks=declared_ranks(graph))
     _check_opset(model, path)
     translator = Translator(model, TensorReader(path.parent, roots), writer)
-    translator.add_initializers(graph, scope, defined_in(graph) - _untrained(graph) if trainable else ())
+    trained = defined_in(graph) - _untrained(graph) if trainable else set()
+    defaults = translator.add_initializers(graph, scope, trained, _inputs_with_defaults(model))
     inputs = [value for value in graph.input if value.name not in scope.values]
     for value in inputs:
         try:
-            scope.values[value.name] = _placeholder(value, writer)
+            if keeps_all and value.type.HasField("optional_type"):  # That it is fed is no fact about the model.
+                raise Unsupported("of the type optional")
+            scope.values[value.name] = _placeholder(value, defaults.get(value.name), writer)
         except Unsupported as reason:
             users = sorted({op_name(node) for node in all_nodes(graph.node) if value.name in node.input})
             what = f"an input {reason}" + (f" to {listed(users)}" if users else "")
@@ -135,6 +138,17 @@ def _untrained(graph: onnx.GraphProto) -> set[str]:
     }
 
 
+def _inputs_with_defaults(model: onnx.ModelProto) -> set[str]:
+    """An exporter that lists even matrices of weights as inputs lists everything, and its sizes are meant as fixed."""
+    graph, given = model.graph, {value.name for value in model.graph.input}
+    listed = [
+        tensor for tensor in graph.initializer if tensor.name in given and model.ir_version >= FIRST_WITH_DEFAULTS
+    ]
+    if len(listed) < len(graph.initializer) or all(len(tensor.dims) < 2 for tensor in listed):
+        return {tensor.name for tensor in listed}
+    return {tensor.name for tensor in listed if tensor.data_type != onnx.TensorProto.INT64} - _untrained(graph)
+
+
 def _dimension(name: object) -> str | None:
     """A name such as `batch size` becomes an identifier. A formula, or a word for `unknown`, is no name."""
     word = re.sub(r"[ .:/]+", "_", name) if isinstance(name, str) else ""
@@ -142,13 +156,13 @@ def _dimension(name: object) -> str | None:
     return word if is_name else None
 
 
-def _placeholder(value: onnx.ValueInfoProto, writer: Writer) -> Value:
-    """An optional input becomes one that must be fed."""
+def _placeholder(value: onnx.ValueInfoProto, default: Value | None, writer: Writer) -> Value:
+    """An input of the type optional becomes one that must be fed."""
     declared = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
     dtype, shape = read_type(declared)
     named = zip(shape or (), declared.tensor_type.shape.dim, strict=True)
     sizes = [_dimension(axis.dim_param) if size is None else size for size, axis in named]
-    text = call("placeholder", dtype) if shape is None else call("placeholder", dtype, sizes)
+    text = call("placeholder", dtype, *([] if shape is None else [sizes]), default=default)
     return Value(writer.define(value.name, text, reserved=True), dtype, shape)
 
 

@@ -13,7 +13,6 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from tfl.graphio.data.tensors.readers import Array
-from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import confined_path, read_bytes, reading
 from tfl.graphio.importers.onnx.values import Shape, Unsupported
 from tfl.graphio.limits import MAX_RANK
@@ -29,7 +28,7 @@ TYPE_CODES: dict[str, int] = {
     "float64": TensorProto.DOUBLE,
 }
 _TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
-_LFS_POINTER = b"version https://git-lfs"
+FIRST_WITH_DEFAULTS = 4  # In an older IR version, every initializer must be listed as an input, and cannot be fed.
 
 
 class Damaged(Exception):
@@ -38,8 +37,6 @@ class Damaged(Exception):
 
 def read_model(path: Path) -> onnx.ModelProto:
     data = read_bytes(path)
-    if data.startswith(_LFS_POINTER):
-        raise TflError(f"{path} is only a Git LFS pointer", help="fetch the model with git lfs pull", code="damaged")
     try:
         model = onnx.load_model_from_string(data)
     except DecodeError:

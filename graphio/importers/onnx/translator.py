@@ -64,7 +64,11 @@ class Translator:
         self.refused: Counter[str] = Counter()  # In the node of the model's own graph that is being translated.
         self._visited = 0
 
-    def add_initializers(self, graph: GraphProto, scope: Scope, trainable: Collection[str] = ()) -> None:
+    def add_initializers(
+        self, graph: GraphProto, scope: Scope, trainable: Collection[str] = (), fed: Collection[str] = ()
+    ) -> dict[str, Value]:
+        """Those that may be `fed` get no name of their own. It gives them, as the defaults of their inputs."""
+        defaults = {}
         sources: list[tuple[str, Any, Any]] = [(t.name, self.reader.dense, t) for t in graph.initializer]
         for name, read, tensor in sources + [(t.values.name, self.reader.sparse, t) for t in graph.sparse_initializer]:
             try:
@@ -76,7 +80,12 @@ class Translator:
                 continue
             # Scalars are settings, and huge numbers are masks.
             trains = name in trainable and is_float(array.dtype) and array.ndim > 0 and (abs(array) < 6e4).all()
-            scope.values[name] = self.writer.constant((scope.prefix or "") + name, array, scope.prefix is None, trains)
+            if name in fed and not trains:
+                defaults[name] = self.writer.literal(f"{name}/default", array)
+            else:
+                own = (scope.prefix or "") + name
+                scope.values[name] = self.writer.constant(own, array, scope.prefix is None, trains)
+        return defaults
 
     def add_nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
         self._visited += len(nodes)

@@ -54,8 +54,14 @@ def _position(position: Value | None, usual: int) -> int:
 rule("SequenceEmpty", typed=True)(lambda n, *, dtype=1: _sequence(()))
 rule("SequenceConstruct", typed=True)(lambda n, *items: _sequence(items))
 # What would be an empty optional is refused where it is made, so only a missing input is one.
-rule("OptionalHasElement", typed=True)(lambda n, x=None: n.writer.literal(n.name, np.array(x is not None)))
 rule("OptionalGetElement", typed=True)(lambda n, x: x)
+
+
+@rule("OptionalHasElement", typed=True)
+def _has_element(n: Node, x: Value | None = None) -> Value:
+    if x and x.is_guess:
+        raise Unsupported("on a value that may be absent")
+    return n.writer.literal(n.name, np.array(x is not None))
 
 
 @rule("SequenceAt", typed=True)
