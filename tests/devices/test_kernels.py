@@ -164,7 +164,7 @@ def test_tuning_changes_no_result(folder, schedule):
     )
     env = {"TFL_CACHE_DIR": str(folder), "TFL_OPENCL_SCHEDULE": schedule}
     outcome = tfl_process("bench", "g.yaml", "--device", "opencl", "--tune", "--seconds", 0.02, env=env)
-    assert outcome.code == 0 and "tuning found" in outcome.err and list(folder.glob("tuning-*"))
+    assert outcome.code == 0 and "tuning found" in outcome.err and list(folder.rglob("tuning-*"))
     assert tfl_process("compare", "g.yaml", "--atol", 1e-3, env=env).code == 0
 
 
