@@ -175,7 +175,8 @@ def _with_defaults():
 def test_an_input_with_a_default_stays_one(tfl, command):
     onnx.save(_with_defaults(), "m.onnx")
     verb, *flags = command.split()
-    assert tfl(verb, "m.onnx", *flags).code == 0
+    outcome = tfl(verb, "m.onnx", *flags)
+    assert outcome.code == 0 and ("lists weights as inputs" in outcome.err) == command.startswith("optimize -o b.onnx")
     others = {"w": np.float32([[0, 1], [1, 0]]), "gain": np.array(3, np.float32), "flips": np.array(True)}
     for feeds, expected in [({}, [[1, 2]]), (others, [[6, -3]])]:
         np.savez("feeds.npz", **(feeds := feeds | {"x": np.float32([[1, -2]])}))

@@ -19,7 +19,7 @@ from tfl.engine.optimizer.onnx.narrow_weights import quantize
 from tfl.engine.optimizer.onnx.redundancy import merge_common, prune
 from tfl.engine.program.dims import dimension_name, is_symbolic
 from tfl.engine.runtime.device import Devices
-from tfl.graphio.diagnostics import TflError, did_you_mean
+from tfl.graphio.diagnostics import TflError, announce, did_you_mean, listed
 from tfl.graphio.importers.onnx.functions import all_nodes, defined_in, in_order
 from tfl.graphio.importers.onnx.protos import FIRST_WITH_DEFAULTS, TYPE_CODES
 
@@ -106,6 +106,10 @@ def _settle_inputs(model: ModelProto) -> None:
         stored = {tensor.name for tensor in graph.initializer}
         for i in reversed([i for i, value in enumerate(graph.input) if value.name in stored]):
             del graph.input[i]
+    given = {value.name for value in graph.input}
+    if weights := [tensor.name for tensor in graph.initializer if tensor.name in given and len(tensor.dims) > 1]:
+        message = f"the model lists weights as inputs, so they are not folded or quantized: {listed(weights, most=3)}"
+        announce(message, "if no caller feeds them, export it without keep_initializers_as_inputs")
 
 
 def _choose_outputs(model: ModelProto, facts: Facts, names: Sequence[str]) -> None:
