@@ -14,7 +14,8 @@ from tfl.devices.compiler.support import require_support
 from tfl.devices.compiler.target import Target
 from tfl.devices.standalone.header import Interface
 from tfl.engine.program.dtypes import Array
-from tfl.engine.program.open_sizes import Assumptions, Condition, assuming, dimension, names_in, value_of
+from tfl.engine.program.open_sizes import Assumptions, Condition, assuming, dimension, names_in
+from tfl.engine.program.sizes import value_of
 from tfl.engine.runtime.device import Lifetimes
 from tfl.engine.tools.lone_step import STEP_NUMBER, LoneStep, Misfit
 from tfl.graphio.diagnostics import TflError, listed
