@@ -164,7 +164,8 @@ def test_the_logarithm_of_a_softmax_is_joined_only_under_fast_math(tfl):
 def _with_defaults():
     text = """(float[n, 2] x, float[2, 2] w, float gain, bool flips) => (float[] y) {
         p = MatMul(x, w) a = Mul(p, gain)
-        y = If(flips) <then_branch = t () => (float[] u) { u = Neg(a) }, else_branch = e () => (float[] v) { v = Abs(a) }>
+        y = If(flips) <then_branch = t () => (float[] u) { u = Neg(a) },
+            else_branch = e () => (float[] v) { v = Abs(a) }>
     }"""
     return model_of(text, w=np.eye(2, dtype=np.float32), gain=np.float32(1), flips=False)
 
@@ -221,7 +222,8 @@ FUNCTIONS = [
     "Outer (a) => (b) { r = local.Noise(a) b = Neg(r) }",
     "Drop (a, p, t) => (b) { b = Dropout(a, p, t) }",
     """Branch (a) => (b) { t = Constant <value = bool {1}> () b = If(t) <
-        then_branch = p () => (float[] u) { u = RandomUniformLike(a) }, else_branch = q () => (float[] v) { v = Neg(a) }> }""",
+        then_branch = p () => (float[] u) { u = RandomUniformLike(a) },
+        else_branch = q () => (float[] v) { v = Neg(a) }> }""",
 ]
 
 
