@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from tfl.graphio.diagnostics import SourceFile
+from tfl.graphio.diagnostics import SourceFile, TflError
 from tfl.graphio.importers.formats import WEIGHTS, Imported, import_model, is_model_file
 from tfl.graphio.importers.other_formats import refuse_data, refuse_other_formats
 from tfl.graphio.syntax.document import Document, parse_document, read_graph_file

@@ -1,5 +1,5 @@
 # tfl train digits.yaml
-# tfl eval digits.yaml --restore runs/digits
+# tfl eval runs/digits
 # The digits are by E. Alpaydin and C. Kaynak (1998), from the UCI Machine Learning Repository, under CC BY 4.0.
 description: A classifier of 8 x 8 handwritten digits, whose data comes with it
 nodes:

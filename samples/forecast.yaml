@@ -1,5 +1,5 @@
 # tfl train forecast.yaml
-# tfl predict forecast.yaml weather.csv --restore runs/forecast --keep date -o forecast.csv
+# tfl predict runs/forecast weather.csv --keep date -o forecast.csv
 # The weather is Seattle's, as NOAA recorded it; the data is in the public domain.
 description: A forecast of the next three days' highest temperatures from the last two weeks' weather
 nodes:

@@ -1,5 +1,5 @@
 # tfl train gan.yaml
-# tfl run gan.yaml --restore runs/gan -o fakes.npy
+# tfl run runs/gan -o fakes.npy
 # The digits are by E. Alpaydin and C. Kaynak (1998), from the UCI Machine Learning Repository, under CC BY 4.0.
 description: A generative adversarial network of digits, trained in two phases
 blocks:

@@ -1,5 +1,5 @@
 # tfl train iris.yaml
-# tfl run iris.yaml --restore runs/iris --feed "flower=[[5.1, 3.5, 1.4, 0.2]]"
+# tfl run runs/iris --feed "flower=[[5.1, 3.5, 1.4, 0.2]]"
 # The data is R. A. Fisher's (1936), from the UCI Machine Learning Repository, under CC BY 4.0.
 description: Logistic regression from a CSV file with a text column of classes
 nodes:

@@ -1,5 +1,5 @@
 # tfl train lstm.yaml
-# tfl run lstm.yaml --restore runs/lstm --raw
+# tfl run runs/lstm --raw
 description: A byte-level LSTM that learns a text and writes more of it
 include: [_text.yaml]
 blocks:

@@ -1,6 +1,6 @@
 # hf download timm/resnet18.a1_in1k model.safetensors --local-dir resnet18
 # tfl train pictures.yaml --restore resnet18 --restore-skip head
-# tfl predict pictures.yaml new_clothes --restore runs/pictures -o answers.csv
+# tfl predict runs/pictures new_clothes -o answers.csv
 # The pictures are from Fashion-MNIST, by Zalando Research, under the MIT licence.
 description: A classifier for a folder of pictures, fine-tuned from the published timm/resnet18.a1_in1k
 blocks:

@@ -1,5 +1,5 @@
 # tfl train regression.yaml
-# tfl run regression.yaml --restore runs/regression --fetch w --fetch b
+# tfl run runs/regression --fetch w --fetch b
 description: Linear regression, which finds y = 3 x1 - 2 x2 + 0.5
 nodes:
   x: placeholder(float32, [batch, 2])

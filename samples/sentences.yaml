@@ -1,6 +1,6 @@
 # hf download sentence-transformers/all-MiniLM-L6-v2 model.safetensors tokenizer.json --local-dir minilm
 # tfl train sentences.yaml --restore minilm --restore-skip head --restore-skip '*.lora_*'
-# tfl predict sentences.yaml new_messages.txt --restore runs/sentences -o answers.csv
+# tfl predict runs/sentences new_messages.txt -o answers.csv
 description: A classifier for sentences, which adapts the published all-MiniLM-L6-v2 with LoRA
 blocks:
   # The variables have the names and layouts of the published file: encoder.layer.0.attention.self.query.weight, ...

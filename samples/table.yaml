@@ -1,5 +1,5 @@
 # tfl train table.yaml
-# tfl predict table.yaml new_penguins.csv --restore runs/table --keep tag -o answers.csv
+# tfl predict runs/table new_penguins.csv --keep tag -o answers.csv
 # The penguins were measured by K. Gorman at the Palmer Station LTER; the data is under CC0.
 description: A classifier for a table with blanks, categories and mixed scales
 nodes:

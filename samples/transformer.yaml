@@ -1,5 +1,5 @@
 # tfl train transformer.yaml
-# tfl run transformer.yaml --restore runs/transformer --raw
+# tfl run runs/transformer --raw
 description: A small byte-level transformer that learns a text and writes more of it
 include: [_text.yaml]
 blocks:

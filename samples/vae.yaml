@@ -1,5 +1,5 @@
 # tfl train vae.yaml
-# tfl run vae.yaml --restore runs/vae -o dreamed.npy
+# tfl run runs/vae -o dreamed.npy
 # The digits are by E. Alpaydin and C. Kaynak (1998), from the UCI Machine Learning Repository, under CC BY 4.0.
 description: A variational autoencoder of digits
 blocks:

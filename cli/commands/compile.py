@@ -45,6 +45,7 @@ def compile_command(
         raise click.BadParameter("it must end in .c", param_hint="-o")
     unit, source = unit_named(target), shared.files(file).open()
     graph, session = source.graph, shared.start(source, "numpy")
+    graph.has_strings = False
     fixed, fetches = session.conformed(shared.feed_values(source)), shared.fetched(graph)
     require_writable(output)
     inputs = [feed_target(graph, name, "--input") for name in further]

@@ -202,6 +202,7 @@ class Graph:
     structural: set[Node] = field(default_factory=set)  # Their values decided what was built.
     settings: list[dict[str, Value]] = field(default_factory=list)  # The optimizer's, for each training phase.
     makes_up_classes: bool = False  # On made-up inputs, made-up classes stand in for those that training would find.
+    has_strings: bool = True  # False for C, where `class_name` gives the number, and the header has the names.
 
     def find(self, name: str) -> Ref | None:
         if name in self.names:

@@ -41,6 +41,7 @@ class Tracer:
             **step,
         )
         self.step.classes, self.step.makes_up_classes = graph.document.classes, graph.makes_up_classes
+        self.step.has_strings = graph.has_strings
         self.nodes, self.structural = graph.nodes, graph.structural
         self.traces = 0
         self.values: MutableMapping[Node, Any] = {}

@@ -85,7 +85,8 @@ def class_name(index: Tensor, label: Tensor, column: int = 0) -> Tensor:
     for scores in _chosen_from(index):
         fail_if(not_equal(scores, scores), "its scores hold NaN, so there is no class to name", code="not-finite")
     if found := _class_lists(label, column):
-        return gather(constant(np.array(found[0], STRING)), index)
+        names = np.array(found[0], STRING) if current_step().has_strings else np.arange(len(found[0]), dtype=INT32)
+        return gather(constant(names), index)
     return emit("unknown", [index], STRING, index.shape)
 
 

@@ -54,6 +54,7 @@ class Step:
     setting: Callable[[str, Sequence[str], bool], Array | None]
     classes: Mapping[str, Mapping[str, list[str]]] = field(default_factory=dict)  # By placeholder and column.
     makes_up_classes: bool = False
+    has_strings: bool = True
     training: bool | None = None  # None while a graph is checked for either use.
     frozen: Callable[[str], bool] = lambda name: False
     sizes: dict[str, int] = field(default_factory=dict)
