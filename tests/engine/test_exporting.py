@@ -149,6 +149,13 @@ def test_random_graphs(seed):
 SLICES = ["1:", ":-1", "-2:", "2:5", "::-1", "::2", "-2::-2", "4:1:-1", ":m", "m:", "-m:", ":m - 2", "m - 3::-1"]
 
 
+def test_a_gradient_is_summed_over_an_open_size_that_is_fed_as_1():
+    nodes = {"a": "placeholder(float32, [n, k])", "b": "placeholder(float32, [m, 3])"}
+    graph = json.dumps({"nodes": nodes | {"y": "gradients(square(a - b) * b, [a, b])"}})
+    sizes = [(1, 1, 4), (4, 3, 1), (2, 3, 2), (1, 3, 1), (0, 1, 1), (1, 3, 0)]
+    check(graph, *({"a": floats(n, k), "b": floats(m, 3)} for n, k, m in sizes))
+
+
 @pytest.mark.parametrize(
     "expression",
     [

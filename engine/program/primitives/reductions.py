@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tfl.engine.program.dims import Shape, broadcast_size
+from tfl.engine.program.dims import Shape, at_least, broadcast_size, is_symbolic
 from tfl.engine.program.dtypes import FLOAT64, INT32, Array, DType, reduction_identity
 from tfl.engine.program.elementwise import cast, equal, in_float32, maximum, select
 from tfl.engine.program.ir import Gradients, Instr, Tensor, emit, emit_like
@@ -88,6 +88,10 @@ def mean(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
 def sum_to(x: Tensor, shape: Shape) -> Tensor:
     """The transpose of `broadcast`."""
     padded = (1,) * (x.rank - len(shape)) + shape
+    for axis, size in enumerate(padded):
+        if is_symbolic(size) and size != x.shape[axis]:  # It may be fed as 1, so the axis holds one copy or many.
+            copies = x.shape[axis] // at_least(size, 1)
+            x = total(reshape(x, (*x.shape[:axis], copies, size, *x.shape[axis + 1 :])), [axis])
     return reshape(total(x, [axis for axis in range(x.rank) if padded[axis] == 1 != x.shape[axis]]), shape)
 
 
