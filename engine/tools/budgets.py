@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from tfl.engine.graph.nodes import Graph, needed_by
+from tfl.engine.graph.nodes import Graph, error_at, needed_by
 from tfl.engine.tools.node_costs import heaviest, measure, totals
 from tfl.engine.tools.synthetic_inputs import dimension_sizes
 from tfl.engine.tools.weights import constant_weights, element_count
@@ -26,8 +26,10 @@ def over_budget(graph: Graph, limits: Mapping[str, int], dims: Mapping[str, int]
     costs, sizes = measure(graph, outputs, dims), dimension_sizes(graph, dims)
     if costs and costs.assumed and limits.keys() - {"parameters"}:
         announce(f"sizes in {path} depend on values, so it is counted as if {listed(costs.assumed)} held only ones")
-    if "flops" in limits and (loops := [node.name for node in needed_by(outputs) if node.op.name == "while_loop"]):
-        announce(f"--max-flops counts one iteration of {listed(loops, most=_NAMED)}, since only running tells how many")
+    loops = [node for node in needed_by(outputs) if node.op.name == "while_loop"]
+    for loop in (node for node in loops if "flops" in limits and node.args.get("maximum_iterations") is None):
+        message = f"--max-flops cannot be checked, since only running tells how often {loop.name} repeats"
+        raise error_at(loop, message, "give it maximum_iterations, or choose earlier nodes with --fetch", "unsupported")
     for key, limit in limits.items():
         (flag, spell, unit), amount = _BUDGETS[key], amounts[key]
         if amount is None or (key == "parameters" and None in weights.values()):

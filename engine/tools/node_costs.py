@@ -37,7 +37,7 @@ def measure(graph: Graph, fetches: Sequence[Ref], dims: Mapping[str, int]) -> Co
     def add(program: Program, times: int) -> None:
         for instr in program.instrs:
             for body in bodies(instr):
-                add(body, times * cost.iterations(instr))
+                add(body, times * (instr.attrs.get("limit") or cost.iterations(instr)))
             flops[instr.origin] += 0 if bodies(instr) else times * cost.instr_flops(instr)
 
     def size(value: object) -> int:

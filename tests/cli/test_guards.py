@@ -50,6 +50,21 @@ def test_a_budget_that_cannot_be_counted_does_not_pass(tfl):
     assert "as if x held only ones" in outcome.err
 
 
+def test_a_loop_is_counted_at_its_limit(tfl):
+    graph = """
+    blocks:
+      going(x): {return: reduce_sum(x) < 9}
+      squared(x): {return: x @ x}
+    nodes:
+      x: placeholder(float32, [10, 10])
+      y: while_loop(going, squared, x, LIMIT)"""
+    limited = graph.replace("LIMIT", "50")
+    assert tfl("validate", "g.yaml", "--max-flops", "99k", graph=limited).code == 3
+    assert tfl("validate", "g.yaml", "--max-flops", "110k", graph=limited).code == 0
+    outcome = tfl("validate", "g.yaml", "--max-flops", "1T", graph=graph.replace(", LIMIT", ""))
+    assert outcome.code == 1 and "maximum_iterations" in outcome.err
+
+
 ATTENTION = """
 nodes:
   text: placeholder(int32, [batch, time])
