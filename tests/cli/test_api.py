@@ -139,8 +139,9 @@ def test_a_faulty_plugin_gets_a_clear_error(tfl, plugins, source, message):
     assert outcome.code == 1 and message in outcome.err
 
 
-def test_the_examples_in_the_manual(folder, plugins):
+def test_the_examples_in_the_manual(tfl, plugins):
     machine("opencl")
+    tfl("new", "table")
     for example in examples("docs/python.md", "python"):
         exec(example, {})
     nodes = {"x": "placeholder(float32, [])", "y": "softplus(cube(x + x, scale=2.0))", "slope": "gradients(y, x)"}
