@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 from tfl.graphio.data.outputs.results import contents_of
-from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.formats import WEIGHTS
 from tfl.graphio.input_watch import is_input
+from tfl.graphio.limits import MAX_FILE_BYTES
 from tfl.graphio.syntax.data_source import split_key
 from tfl.graphio.syntax.document import FORMAT_VERSION, Document
 from tfl.graphio.syntax.printer import moved_path, plain_data, with_paths_moved
 from tfl.graphio.syntax.yaml_reader import read_tree
+from tfl.graphio.writer import in_the_way
 
 _READERS = ("load", "setting")
 _LOAD = re.compile(r"""\b(load|setting)\(\s*(?:file\s*=\s*)?(['"])(.*?)\2""")
@@ -27,9 +30,20 @@ def tensor_file_beside(target: Path, mark: str) -> str:
     for name in (f"{target.stem}.safetensors", f"{target.stem}.constants.safetensors", f"{target.name}.safetensors"):
         path = target.with_name(name)
         owner = old[1].get(mark) if (old := contents_of(path)) else None
-        if not path.exists() or (not is_input(path) and (owner == target.name or (owner == "1" and target.exists()))):
+        is_own = owner == target.name or (owner == "1" and target.exists())
+        if not path.exists() or (is_own and not is_input(path) and not _is_named_elsewhere(name, target)):
             return name
-    raise TflError(f"{path} exists, and this command did not write it", help="choose another name for -o", code="file")
+    raise in_the_way(path)
+
+
+def _is_named_elsewhere(name: str, target: Path) -> bool:
+    """By a graph beside `target`, such as an earlier one that was renamed or copied."""
+    word = re.compile(rb"(?<![\w.-])" + re.escape(os.fsencode(name)))
+    for path in (path for path in target.parent.iterdir() if path.suffix.lower() in (".yaml", ".yml", ".json")):
+        with contextlib.suppress(OSError):
+            if path != target and 0 < path.stat().st_size <= MAX_FILE_BYTES and word.search(path.read_bytes()):
+                return True
+    return False
 
 
 def document_data(document: Document, folder: Path, tensor_file: str = WEIGHTS) -> dict[str, Any]:

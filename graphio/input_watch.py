@@ -73,7 +73,7 @@ def current_watch() -> InputWatch | None:
 
 def note_input(path: str | Path) -> None:
     if watch := _current.get():
-        watch.paths.add("/dev/stdin" if str(path) == "-" else str(path))
+        watch.paths.add("/dev/stdin" if str(path) == "-" else os.path.abspath(path))
 
 
 def is_input(path: str | Path) -> bool:

@@ -7,7 +7,7 @@ import glob
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -25,7 +25,12 @@ class _Staged(NamedTuple):
     name: str
 
 
-_staged: ContextVar[list[_Staged] | None] = ContextVar("staged_files", default=None)
+class _Set(NamedTuple):
+    files: list[_Staged]
+    tidy: contextlib.ExitStack  # Each removal is added before what it removes is made, since a signal may come between.
+
+
+_current: ContextVar[_Set | None] = ContextVar("staged_files", default=None)
 
 
 @contextlib.contextmanager
@@ -60,22 +65,34 @@ def _require_no_input(path: str | Path) -> None:
         raise TflError(message, help="choose another name for the output", code="file")
 
 
+def in_the_way(path: Path) -> TflError:
+    """For a file that would go beside the output, under a name that the user has not chosen."""
+    return TflError(f"{path} exists, and belongs to something else", help="choose another name for -o", code="file")
+
+
+def _quietly(action: Callable[..., object], *arguments: object) -> None:
+    with contextlib.suppress(OSError):
+        action(*arguments)
+
+
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def together() -> Iterator[_Set]:
     """The files that are written inside get their names only once all are on disk. Write the main one last."""
-    if _staged.get() is not None:
-        yield
+    if outer := _current.get():
+        yield outer
         return
-    token = _staged.set(staged := list[_Staged]())
-    try:
-        yield
-        _publish(staged)
-    finally:
-        _staged.reset(token)
-        for one in staged:
-            for discard in (one.file.close, one.partial.unlink):
-                with contextlib.suppress(OSError):
-                    discard()
+    with contextlib.ExitStack() as tidy:
+        tidy.callback(_current.reset, _current.set(staged := _Set([], tidy)))
+        yield staged
+        _publish(staged.files)
+
+
+def make_folder(folder: Path) -> None:
+    """Inside `together`. The folders that it makes go again if they stay empty."""
+    with together() as staged, writing(folder):
+        for missing in (one for one in (*reversed(folder.parents), folder) if not one.is_dir()):
+            staged.tidy.callback(_quietly, missing.rmdir)
+            missing.mkdir(exist_ok=True)
 
 
 @contextlib.contextmanager
@@ -93,14 +110,15 @@ def atomic_file(path: str | Path, is_update: bool = False, mode: int | None = No
         with writing(path), open(path, "wb") as stream:
             yield stream
     else:
-        with together(), writing(path):
-            yield (file := _stage(path, mode))
+        with together() as staged, writing(path):
+            if not is_update:
+                clear_leftovers_of(path)
+            yield (file := _stage(staged, path, mode))
             file.flush()
             os.fsync(file.fileno())
             if not is_update:
                 _require_no_input(path)
                 require_unchanged()
-                clear_leftovers(Path(os.path.realpath(path)).parent, _hidden_stem(path))
 
 
 def write_text(path: str | Path, text: str, is_update: bool = False) -> None:
@@ -112,21 +130,21 @@ def _hidden_stem(path: str | Path) -> str:
     return Path(os.path.realpath(path)).name[:50]
 
 
-def _stage(path: str | Path, mode: int | None) -> BinaryIO:
-    target, staged = Path(os.path.realpath(path)), _staged.get()
-    assert staged is not None
+def _stage(staged: _Set, path: str | Path, mode: int | None) -> BinaryIO:
+    target = Path(os.path.realpath(path))
     partial = target.with_name(f".{_hidden_stem(path)}.{int.from_bytes(os.urandom(4))}{_PARTIAL}")
     old = target.stat() if target.exists() else None
     mode = stat.S_IMODE(old.st_mode) if old and mode is None else mode
+    staged.tidy.callback(_quietly, partial.unlink)
     file = open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o666 if mode is None else 0o600))  # noqa: SIM115
-    staged.append(_Staged(file, partial, target, str(path)))
+    staged.tidy.callback(_quietly, file.close)
+    staged.files.append(_Staged(file, partial, target, str(path)))
     _try_to_lock(file)
     if old and hasattr(os, "chown"):
-        with contextlib.suppress(OSError):  # Only root may give a file away, and others only to their own groups.
-            os.chown(partial, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+        # Only root may give a file away, and others only to their own groups.
+        _quietly(os.chown, partial, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
     if mode is not None:
-        with contextlib.suppress(OSError):  # Some file systems have no permissions.
-            partial.chmod(mode)
+        _quietly(partial.chmod, mode)  # Some file systems have no permissions.
     return file
 
 
@@ -155,25 +173,28 @@ def clear_leftovers(folder: Path, stem: str | None = None) -> None:
                     left.unlink()
 
 
+def clear_leftovers_of(path: str | Path) -> None:
+    clear_leftovers(Path(os.path.realpath(path)).parent, _hidden_stem(path))
+
+
 def _publish(staged: list[_Staged]) -> None:
     """In a set, the old files are first moved aside, the main one first. So no moment has a mix of old and new."""
-    with contextlib.ExitStack() as undo:
-        old = [one for one in reversed(staged) if len(staged) > 1 and one.target.exists()]
-        for one in old:
+    with contextlib.ExitStack() as done, contextlib.ExitStack() as undo:
+        old = {one: one.partial.with_suffix(_REPLACED) for one in staged if len(staged) > 1 and one.target.exists()}
+        for one, aside in reversed(old.items()):
+            undo.callback(_quietly, os.replace, aside, one.target)
             with writing(one.name):
-                os.replace(one.target, aside := one.partial.with_suffix(_REPLACED))
-            undo.callback(os.replace, aside, one.target)
+                os.replace(one.target, aside)
         for one in staged:
+            if len(staged) > 1:
+                undo.callback(_quietly, one.target.unlink)
             with writing(one.name):
                 if sys.platform == "win32":  # It renames no file that is open.
                     one.file.close()
                 os.replace(one.partial, one.target)
-            if len(staged) > 1:
-                undo.callback(one.target.unlink)
         undo.pop_all()
-        for one in old:
-            with contextlib.suppress(OSError):
-                one.partial.with_suffix(_REPLACED).unlink()
+        for aside in old.values():
+            done.callback(_quietly, aside.unlink)
     for folder in {one.target.parent for one in staged}:
         with contextlib.suppress(OSError):  # Windows and some network file systems cannot.
             descriptor = os.open(folder, os.O_RDONLY)

@@ -10,6 +10,7 @@ import click
 from tfl.cli.command_context import Shared, warn_of_random_weights
 from tfl.cli.options import GRAPH, PATH, RESTORING, shared_options
 from tfl.cli.output.terminal import note, print_json
+from tfl.devices.compiler.target import CACHE_LINE
 from tfl.devices.cpu.vector_units import c_target, unit_named
 from tfl.devices.host.cores import thread_count
 from tfl.devices.standalone.model_source import CModel, c_model
@@ -18,7 +19,7 @@ from tfl.engine.program.open_sizes import is_open
 from tfl.engine.runtime.feeds import feed_target
 from tfl.engine.tools.lone_step import lone_step
 from tfl.graphio.diagnostics import listed
-from tfl.graphio.writer import atomic_file, require_writable, together, write_text
+from tfl.graphio.writer import atomic_file, in_the_way, require_writable, together, write_text
 
 
 @click.command("compile")
@@ -60,11 +61,20 @@ def _write(model: CModel, output: Path) -> dict[str, str]:
     files = {"source": output, "header": output.with_suffix(".h")}
     if model.weights.need_a_file:
         files["weights"] = output.with_suffix(".weights")
+    for role, path in files.items() if not output.exists() else ():
+        if path.is_file() and not _was_compiled(role, path.read_bytes()):
+            raise in_the_way(path)
+    if model.weights.need_a_file:
         with atomic_file(files["weights"]) as stream:
             stream.writelines(model.weights.chunks())
     write_text(files["header"], model.header)
     write_text(files["source"], model.source)
     return {role: str(path) for role, path in files.items()}
+
+
+def _was_compiled(role: str, content: bytes) -> bool:
+    """A file of weights ends in a line of zeros."""
+    return content.endswith(bytes(CACHE_LINE)) if role == "weights" else b"compiled by tfl" in content
 
 
 def _report(model: CModel, files: dict[str, str], unit: str, as_json: bool) -> None:

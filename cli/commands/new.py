@@ -11,7 +11,7 @@ from tfl.cli.options import PATH, shared_options
 from tfl.cli.output.terminal import print_json, print_table
 from tfl.graphio.diagnostics import TflError, suggest
 from tfl.graphio.models import read_document
-from tfl.graphio.writer import atomic_file, together, writing
+from tfl.graphio.writer import atomic_file, make_folder, together
 from tfl.samples import sample_files, sample_graphs
 
 
@@ -43,8 +43,7 @@ def new_command(name: str | None, folder: Path | None, as_json: bool) -> None:
             raise TflError(f"{copy} already exists", help=f"name another folder: tfl new {name} FOLDER", code="file")
     with together():
         for copy, content in copies.items():
-            with writing(copy.parent):
-                copy.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(copy.parent)
             with atomic_file(copy) as file:
                 file.write(content)
     graph = folder / graphs[name].name

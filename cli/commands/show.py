@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ from tfl.graphio.reports.drawing.graphviz import dot_text, run_dot
 from tfl.graphio.reports.drawing.page import page_text
 from tfl.graphio.reports.drawing.picture import picture_of
 from tfl.graphio.reports.drawing.profiles import read_profile, timed
-from tfl.graphio.writer import require_writable, write_text, writing
+from tfl.graphio.writer import atomic_file, clear_leftovers, make_folder, require_writable, together, write_text
 
 _DRAWINGS = (".html", ".svg", ".dot")
 _STAGES = ("program", "loops", "source")
@@ -99,22 +98,22 @@ def show_command(
 
 def _draw(graph: Graph, shared: Shared, output: Path | None, logdir: Path | None, profile: Path | None) -> None:
     wanted = [graph.require(name, "--fetch") for name in shared.fetches] or drawn_roots(graph)
-    nodes = drawn_nodes(graph, wanted, shared.dims)
-    if output:
-        suffix = output.suffix.lower()
-        picture = picture_of(timed(nodes, read_profile(profile)) if profile else nodes, graph.document.source.imported)
-        text = page_text(graph.document.name, picture) if suffix == ".html" else dot_text(picture)
-        write_text(output, run_dot(text, "svg") if suffix == ".svg" else text)
-        if str(output) != "-":
-            note(f"wrote {output}")
-    if logdir:
-        from tfl.graphio.reports.events import EventFile
+    nodes, imported = drawn_nodes(graph, wanted, shared.dims), graph.document.source.imported
+    with together() as written:
+        if logdir:
+            from tfl.graphio.reports.events import EventFile, event_path
 
-        with writing(logdir):
-            logdir.mkdir(parents=True, exist_ok=True)
-        with contextlib.closing(EventFile(logdir)) as events:
-            events.graph(nodes)
-        note(f"wrote {events.path}")
+            make_folder(logdir)
+            clear_leftovers(logdir)
+            with atomic_file(path := event_path(logdir)) as file:
+                EventFile(path, file).graph(nodes)
+        if output:
+            suffix = output.suffix.lower()
+            picture = picture_of(timed(nodes, read_profile(profile)) if profile else nodes, imported)
+            text = page_text(graph.document.name, picture) if suffix == ".html" else dot_text(picture)
+            write_text(output, run_dot(text, "svg") if suffix == ".svg" else text)
+    for one in written.files:
+        note(f"wrote {one.name}")
 
 
 def _row(tensor: dict[str, Any]) -> list[str]:

@@ -20,7 +20,7 @@ from tfl.engine.program.ir import Instr, Program, all_instrs, bodies
 from tfl.engine.runtime.session import Session
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.syntax.classes import ONNX_KEYS
-from tfl.graphio.writer import atomic_file, together
+from tfl.graphio.writer import atomic_file, in_the_way, together
 
 OPSET, _IR_VERSION = 18, 8
 _MOST_BYTES = 2**31 - 2**26  # A protobuf message holds 2 GiB, and the nodes need some of it.
@@ -72,6 +72,8 @@ def write_model(model: ModelProto, path: Path, most_bytes: int = _MOST_BYTES) ->
     beside = None
     if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > most_bytes:
         beside = path.with_name(f"{path.name}.data")
+        if beside.exists() and not path.exists():  # A model that was renamed still looks for this name.
+            raise in_the_way(beside)
         with atomic_file(beside) as file:
             for tensor in model.graph.initializer:
                 if len(data := tensor.raw_data) >= _LEAST_EXTERNAL_BYTES:

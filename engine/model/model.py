@@ -155,4 +155,5 @@ class ModelFiles:
         weights = restored_variables(graph, checkpoint, self.weights_path, self.options.restore_skip, may_ignore)
         for array in weights.values():
             array.flags.writeable = False
-        return Model(graph, weights, checkpoint.state.get("step", 0), record_of(checkpoint), self.weights_path, traces)
+        step = checkpoint.state.get("step", 0)
+        return Model(graph, weights, step, record_of(checkpoint), self.weights_path.absolute(), traces)

@@ -71,7 +71,7 @@ def _refuse_ignored(
     names = set(checkpoint.tensors)
     unused = sorted(name for name in names - graph.variables.keys() if not is_skipped(name))
     if checkpoint.state:
-        unused = [name for name in unused if not _is_optimizer_state(name, names)]
+        unused = [name for name in unused if not is_optimizer_state(name, names)]
     if restored and (not checkpoint.state or any(map(is_skipped, graph.variables))):
         belongs = _belongs_to(restored)
         unused = [name for name in unused if belongs(name) and not _is_buffer(name, checkpoint)]
@@ -83,7 +83,7 @@ def _refuse_ignored(
         raise TflError(message, help=help, code="restore")
 
 
-def _is_optimizer_state(name: str, names: Collection[str]) -> bool:
+def is_optimizer_state(name: str, names: Collection[str]) -> bool:
     """It is called NODE/SLOT/VARIABLE or NODE/iterations, and the best variables are train/best/VARIABLE."""
     slashes = [found.start() for found in re.finditer("/", name)]
     return name.startswith("train/") or any(f"{name[:slash]}/iterations" in names for slash in slashes)

@@ -11,15 +11,16 @@ import numpy as np
 
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.model.recipe import Recipe
+from tfl.engine.model.restoring import is_optimizer_state
 from tfl.engine.model.run_record import run_record
 from tfl.engine.model.training_folder import METRICS, MODEL
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.session import Session
 from tfl.graphio.data.checkpoints import Checkpoint, write_checkpoint
-from tfl.graphio.data.outputs.results import contents_of, weights_error
+from tfl.graphio.data.outputs.results import contents_of, require_no_model, weights_error
 from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.writer import require_writable
+from tfl.graphio.writer import clear_leftovers_of, require_writable
 
 
 def snapshot(graph: Graph, values: dict[str, Array], **state: object) -> Checkpoint:
@@ -44,12 +45,13 @@ def require_savable(graph: Graph, path: str | Path) -> None:
     old = contents_of(path)
     require_writable(path, may_be_input=old is not None)
     if old is None:
+        require_no_model(path)
         return
     with contextlib.suppress(ValueError, KeyError, TypeError):
         state, file = json.loads(old[1]["tfl"])["state"], Path(path)
         is_in_run = file.name == MODEL and file.with_name(METRICS).exists()
         is_trained = is_in_run or "position" in state or "optimizer" in state.get("run", {}) or "step" not in state
-        if not is_trained and all(name in graph.variables or "/" in name for name in old[0]):
+        if not is_trained and all(name in graph.variables or is_optimizer_state(name, old[0]) for name in old[0]):
             return
     raise weights_error(path)
 
@@ -67,4 +69,5 @@ def save_session(session: Session, path: str | Path) -> None:
             )
     if not session.devices.world.rank:
         require_savable(graph, path)
+        clear_leftovers_of(path)
         write_checkpoint(path, saved)

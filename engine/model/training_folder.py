@@ -17,9 +17,9 @@ from tfl.graphio.data.checkpoints import Checkpoint, read_checkpoint
 from tfl.graphio.data.tensors.file_bytes import Contents, parsing, raw_contents
 from tfl.graphio.diagnostics import TflError, notify, warning
 from tfl.graphio.files import Lookup, confined_path, read_bytes, require_inside
-from tfl.graphio.input_watch import require_unchanged
+from tfl.graphio.input_watch import note_input, require_unchanged
 from tfl.graphio.syntax.document import Document
-from tfl.graphio.writer import atomic_file, together, write_text, writing
+from tfl.graphio.writer import atomic_file, make_folder, together, write_text
 
 CHECKPOINTS, GRAPH, METRICS, MODEL = "checkpoints", "graph", "metrics.jsonl", "model.safetensors"
 BEST_SCOPE = "train/best/"  # Where a checkpoint keeps the best variables so far.
@@ -58,6 +58,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     """What `--restore` names: a file, a training folder, or a published model's folder."""
     if not path.is_dir():
         return read_checkpoint(_file_or_index(path))
+    note_input(path / METRICS)  # So that no output replaces it.
     checkpoint, model = newest_sound(path)[0], _file_or_index(path / MODEL)
     if checkpoint is None and not model.exists():
         raise TflError(
@@ -131,17 +132,18 @@ class GraphCopy:
             raise TflError(message, help="choose another --out", code="used-folder")
 
     def write(self, folder: Path) -> None:
+        """The index goes first, since it tells what a killed run has left from a folder of the user's."""
+        index = {"file": self._main, "moved_from": _way(Path(), self._origin)}
+        index |= {"way_back": _way(folder, self._origin), "way_here": _way(self._origin, folder)}
         with together():
+            make_folder(folder / GRAPH)
+            text = json.dumps({key: path.as_posix() for key, path in index.items()})
+            write_text(folder / GRAPH / _INDEX, text + "\n", is_update=True)
             for path, contents in self._contents.items():
-                with writing(copy := folder / GRAPH / path.relative_to(self._top)):
-                    copy.parent.mkdir(parents=True, exist_ok=True)
+                make_folder((copy := folder / GRAPH / path.relative_to(self._top)).parent)
                 with atomic_file(copy, is_update=True, mode=self._modes.get(path)) as file:
                     file.write(contents)
             require_unchanged(self._contents.values())
-            index = {"file": self._main, "moved_from": _way(Path(), self._origin)}
-            index |= {"way_back": _way(folder, self._origin), "way_here": _way(self._origin, folder)}
-            text = json.dumps({key: path.as_posix() for key, path in index.items()})
-            write_text(folder / GRAPH / _INDEX, text + "\n", is_update=True)
 
 
 def _way(start: Path, end: Path) -> Path:

@@ -26,7 +26,7 @@ from tfl.graphio.data.checkpoints import FROZEN_FILE, Checkpoint, read_checkpoin
 from tfl.graphio.data.tensors.literals import to_json
 from tfl.graphio.data.tensors.readers import read_archive
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.writer import clear_leftovers, writing
+from tfl.graphio.writer import clear_leftovers, together, writing
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -78,6 +78,9 @@ class RunFolder:
                 raise self._finished_error("and no sound checkpoint to go on from")
             with contextlib.suppress(TflError):  # A damaged model is no loss.
                 self._model_state = read_checkpoint(self.path / MODEL).state
+        log = self.path / METRICS
+        if not checkpoint and log.exists() and not any(self.records()) and b"\n" in log.read_bytes():
+            raise TflError(f"{log} is not the log of a run", help="choose another --out", code="used-folder")
         self._resumed_step = checkpoint.state["step"] if checkpoint else None
         if checkpoint:
             self._resumed_stopping = checkpoint.state.get("stopping")
@@ -140,15 +143,17 @@ class RunFolder:
         path = checkpoint_path(self.path, checkpoint.state["step"])
         is_judged_alike = checkpoint.state.get("stopping") == self._resumed_stopping
         is_new = checkpoint.state["step"] != self._resumed_step or not is_judged_alike or not path.exists()
-        if self.graph_copy and (is_new or not saved_graph(self.path)):
-            self.graph_copy.write(self.path)
-            self.graph_copy = None
-        if not is_new:
-            return path
-        with writing(path):
+        # An edited graph appears only with its checkpoint. One that exists is not moved aside, as a set's files are.
+        with writing(path), contextlib.nullcontext() if path.exists() else together():
+            if self.graph_copy and (is_new or not saved_graph(self.path)):
+                self.graph_copy.write(self.path)
+                self.graph_copy = None
+            if not is_new:
+                return path
             if self._metrics:
                 os.fsync(self._metrics.fileno())
             write_checkpoint(path, self._without_frozen(checkpoint))
+        with writing(path):
             if self._checkpoints is None:
                 self._checkpoints = deque(reversed(list_checkpoints(self.path)))
                 self._frozen_count = len(self._frozen_files())

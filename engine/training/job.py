@@ -129,7 +129,7 @@ def _described(phase: Phase, given: Mapping[str, str]) -> str:
     return f"{phase.optimizer.name.lower()}({settings})"
 
 
-def batch_size_for(graph: Graph, data: Dataset, given: int | None, warn: Warn, what: str = "data") -> int:
+def batch_size_for(graph: Graph, data: Dataset, given: int | None, what: str = "data") -> int:
     fixed, asked = data.fixed_batch_size, given or require_train_section(graph).batch_size
     if fixed is None:
         return asked or DEFAULT_BATCH_SIZE
@@ -145,14 +145,6 @@ def batch_size_for(graph: Graph, data: Dataset, given: int | None, warn: Warn, w
             require_train_section(graph).location,
             help,
             "data",
-        )
-    if dropped := len(data) % fixed:
-        warn(
-            warning(
-                f"the placeholders take exactly {fixed} examples, so the last {dropped} of the {what} are dropped",
-                help=help,
-                code="dropped",
-            )
         )
     return fixed
 
@@ -177,14 +169,17 @@ def plan_job(graph: Graph, objective: Objective, overrides: Overrides, warn: War
         validation = open_dataset(graph, held_out, measured, "validation", Split(), True)
     elif split.share:
         data, validation = split.of(data)
-    batch_size = batch_size_for(graph, data, overrides.batch_size, warn)
+    batch_size = batch_size_for(graph, data, overrides.batch_size)
+    if dropped := len(data) - data.usable(batch_size):
+        message = f"the placeholders take exactly {batch_size} examples, so the last {dropped} of the data are dropped"
+        warn(warning(message, help="name the placeholders' first dimension, as in [batch, ...]", code="dropped"))
     lowered = [
         check_data(graph, data, objective.fetches(i), batch_size, training_mode(objective))
         for i in range(len(objective.phases))
     ]
     if validation:
         check_data(
-            graph, validation, measured, batch_size_for(graph, validation, batch_size, warn, "validation data"), Mode()
+            graph, validation, measured, batch_size_for(graph, validation, batch_size, "validation data"), Mode()
         )
     steps, epochs = (
         (overrides.steps, overrides.epochs)

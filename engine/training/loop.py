@@ -131,9 +131,8 @@ class Trainer:
             if self._is_stopped():
                 raise Stopped(self.signal, self.done, checkpoint)
             validation = (self.watch and (self.watch.last or self.watch.figures)) or self.validation
-            model = self.recorder.finish(
-                snapshot(graph, values, step=self.done, run=record, figures=validation or dict(metrics), **best)
-            )
+            figures = {"figures": validation or dict(metrics), "validated": bool(validation)}
+            model = self.recorder.finish(snapshot(graph, values, step=self.done, run=record, **figures, **best))
         return {
             "steps": self.done,
             "loss": metrics.pop("loss", None),

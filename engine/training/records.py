@@ -18,8 +18,8 @@ from tfl.engine.training.folder import RunFolder
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.data.outputs.results import flattened, write_npz
 from tfl.graphio.reports.curves import Points, draw_curves
-from tfl.graphio.reports.events import EventFile
-from tfl.graphio.writer import write_text
+from tfl.graphio.reports.events import EventFile, event_path
+from tfl.graphio.writer import write_text, writing
 
 _RECORD_KEYS = ("step", "epoch", "validation")  # A metric with one of these names is logged as metrics/NAME.
 _WAITING_SECONDS = 0.25
@@ -57,7 +57,8 @@ class FolderRecorder(Recorder):
         self._waiting: list[Any] = []
         self._written = 0.0
         folder.open_metrics(done)
-        self.events = EventFile(folder.path, done + 1)
+        with writing(path := event_path(folder.path)):
+            self.events = EventFile(path, open(path, "wb"), done + 1)  # noqa: SIM115
         self.events.graph(drawn_nodes(graph, drawn_roots(graph)))
 
     def log(self, step: int, epoch: int, values: Mapping[str, float], validation: Mapping[str, float] | None) -> None:

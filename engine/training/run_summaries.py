@@ -14,6 +14,7 @@ from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.records import logged_curves
 from tfl.graphio.data.checkpoints import read_state
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.input_watch import note_input
 from tfl.graphio.reports.curves import Points
 
 
@@ -40,16 +41,18 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
 
 
 def summarize_run(folder: Path) -> RunSummary:
+    note_input(folder / METRICS)
     state, charts = _newest_state(folder), logged_curves(RunFolder(folder, 0), by_epoch=True)
     charts.pop("learning_rate", None)
-    is_validated = any("validation" in lines for lines in charts.values())
-    line = "validation" if is_validated else "training"
-    curves = {name: lines[line] for name, lines in charts.items() if line in lines}
     steps = max((int(points[-1][0]) for lines in charts.values() for points in lines.values()), default=0)
     model: dict[str, Any] = {}
     with contextlib.suppress(TflError):
         model = read_state(folder / MODEL)
     is_finished, stopping = model.get("step") == steps, state.get("stopping", {})
+    was_validated = any("validation" in lines for lines in charts.values())
+    is_validated = bool(model.get("validated", was_validated)) if is_finished else was_validated
+    line = "validation" if is_validated else "training"
+    curves = {name: lines[line] for name, lines in charts.items() if line in lines}
     last = {name: points[-1][1] for name, points in curves.items()}
     figures = (is_finished and model.get("figures")) or (not stopping.get("last_is_best") and stopping.get("figures"))
     best = {name: float(figures[name]) for name in (*last, *figures) if name in figures} if figures else last

@@ -137,6 +137,11 @@ def _format_of(path: Path) -> str | None:
     return format or ("table" if path.suffix.lower() in _TABLE_SUFFIXES else None)
 
 
+def holds_model(path: Path) -> bool:
+    """Or may hold its weights."""
+    return (path.is_file() and is_model_file(path)) or _format_of(path) in (*_FORMATS, "safetensors", "shards", "npz")
+
+
 def refuse_other_formats(path: Path) -> None:
     """Another tool's model."""
     _refuse(path, _FORMATS, "; tfl reads ONNX and TensorFlow models")

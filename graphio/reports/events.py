@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -32,17 +32,19 @@ def _hiding(package: str) -> Iterator[None]:
 with _hiding("torch"):  # tensorboardX imports it wherever it is installed, which takes two seconds.
     from tensorboardX.proto.event_pb2 import Event, SessionLog
     from tensorboardX.proto.graph_pb2 import GraphDef
-    from tensorboardX.record_writer import RecordWriter
+    from tensorboardX.record_writer import masked_crc32c
 
 _MOST_IMAGES = 16
 _BUCKETS = 30
 
 
+def event_path(folder: Path) -> Path:
+    return folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+
+
 class EventFile:
-    def __init__(self, folder: Path, first_step: int | None = None) -> None:
-        self.path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
-        with writing(self.path):
-            self._records = RecordWriter(str(self.path.absolute()))
+    def __init__(self, path: Path, file: BinaryIO, first_step: int | None = None) -> None:
+        self.path, self._file = path, file
         self._write(Event(file_version="brain.Event:2"))
         # TensorBoard drops what earlier files say from this step on, so a resumed run draws one line.
         if first_step is not None:
@@ -50,16 +52,18 @@ class EventFile:
 
     def _write(self, event: Any) -> None:
         event.wall_time = time.time()
+        data = event.SerializeToString()
         with writing(self.path):
-            self._records.write(event.SerializeToString())
+            for part in (len(data).to_bytes(8, "little"), data):
+                self._file.write(part + int(masked_crc32c(part)).to_bytes(4, "little"))
 
     def flush(self) -> None:
         with writing(self.path):
-            self._records.flush()
+            self._file.flush()
 
     def close(self) -> None:
         with writing(self.path):
-            self._records.close()
+            self._file.close()
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         event = Event(step=step)

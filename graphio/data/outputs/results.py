@@ -9,6 +9,7 @@ import unicodedata
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from tfl.graphio.data.tensors.floats import without_bfloat16
 from tfl.graphio.data.tensors.literals import json_value, to_json
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.input_watch import watching_inputs
 from tfl.graphio.writer import atomic_file, write_text
 
 RESULT_SUFFIXES = (".npz", ".npy", ".safetensors", ".json", ".csv", ".png", ".jpg", ".jpeg", ".wav")
@@ -60,8 +62,8 @@ def write_results(path: str, results: Mapping[str, Any], sample_rate: int = 0) -
 
         write_picture(path, *arrays.popitem())
     else:
-        with atomic_file(path) as file:
-            np.save(file, _storable(*arrays.values()), allow_pickle=False)
+        with atomic_file(path) as file:  # Given a real file, numpy writes from C and misses an error at its end.
+            np.save(SimpleNamespace(write=file.write), _storable(*arrays.values()), allow_pickle=False)
 
 
 def _storable(array: Array) -> Array:
@@ -90,6 +92,15 @@ def contents_of(path: str | Path) -> tuple[set[str], dict[str, str]] | None:
 def weights_error(path: str | Path) -> TflError:
     help = "choose another name for the output, or remove that file first"
     return TflError(f"writing {path} would replace another model's weights", help=help, code="file")
+
+
+def require_no_model(path: str | Path) -> None:
+    """For an output that may have any suffix."""
+    from tfl.graphio.importers.other_formats import holds_model
+
+    with watching_inputs():  # Looking into it does not make it an input.
+        if holds_model(Path(path)):
+            raise weights_error(path)
 
 
 def require_no_other_weights(path: str | Path, mark: str, names: Collection[str]) -> None:
