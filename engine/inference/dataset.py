@@ -64,6 +64,12 @@ class Batch(NamedTuple):
     share: Share
     rows: Array
     after: Position = Position()
+    taken_back: int = 0  # If it only cancels the rows that filled up the batch before it, how many those were.
+
+    @property
+    def examples(self) -> int:
+        """How many examples it adds to a figure."""
+        return -self.taken_back or len(self.rows)
 
 
 def share_of(rows: Array, replicas: World) -> tuple[Array, Share]:
@@ -130,6 +136,24 @@ class Dataset:
             done = offset + len(chosen)
             (own, share), after = share_of(chosen, replicas), Position(start.epoch, done)
             yield Batch(self.take(own), share, chosen, after if done < end else Position(start.epoch + 1))
+
+    def each_once(self, batch_size: int, replicas: World = ALONE) -> Iterator[Batch]:
+        """Batches for measuring, in which every example counts once.
+
+        Where their size is fixed, the last is filled up with copies of one example. A further batch holds nothing but
+        copies, so that their part in a sum can be subtracted.
+        """
+        yield from self.epoch(batch_size, Position(), None, replicas)
+        if len(rest := self.rows[self.usable(batch_size) :]):
+            copies = rest[:1].repeat(batch_size)
+            rows = np.concatenate([rest, copies[len(rest) :]])
+            yield Batch(self.take(rows), Share(), rows)
+            yield Batch(self.take(copies), Share(), copies, taken_back=batch_size - len(rest))
+
+    @property
+    def sample(self) -> dict[Ref, Array]:
+        """A batch, for its types and shapes."""
+        return self.take(self.rows[:1].repeat(self.fixed_batch_size or 1))
 
     def check_bounds(self, bounds: Mapping[Ref, tuple[int, Origin | None]]) -> None:
         for ref, (count, user) in bounds.items():

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tfl.engine.graph.nodes import Graph, Ref, error_at
 from tfl.engine.graph.objective import is_pooled, require_train_section
 from tfl.engine.inference.batch_roles import BatchRoles, Role
 from tfl.engine.inference.batches import map_batches
-from tfl.engine.inference.dataset import Dataset, Position
+from tfl.engine.inference.dataset import Dataset
 from tfl.engine.inference.pools import Pools
 from tfl.engine.program.dims import ceil_div, is_symbolic
 from tfl.engine.program.dtypes import Array
@@ -19,6 +19,8 @@ from tfl.engine.runtime.feeds import declared_shape
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
+
+_AVERAGED = (Role.FIXED, Role.WEIGHT, Role.MEAN)
 
 
 @dataclass
@@ -71,41 +73,51 @@ def shared_out(mode: Mode, fed: Iterable[Ref], replicas: World) -> Mode:
     return mode._replace(replicas=replicas, split_dimensions=names or ("?",))
 
 
-def not_means(graph: Graph, data: Dataset) -> dict[str, Ref]:
+def not_means(graph: Graph, data: Dataset, roles: BatchRoles | None = None) -> dict[str, Ref]:
     """The losses and metrics whose values in the batches cannot be averaged."""
     named, losses = measures(graph), {phase.loss.name for phase in require_train_section(graph).phases}
-    roles = BatchRoles(list(named.values()), data.columns)
+    roles = roles or BatchRoles(graph, list(named.values()), data.sample)
 
     def is_whole(name: str, ref: Ref) -> bool:
-        if roles.of(ref) in (Role.FIXED, Role.WEIGHT, Role.MEAN) or not (data.columns or is_pooled(ref)):
+        if roles.of(ref) in _AVERAGED or not (data.columns or is_pooled(ref)):
             return is_pooled(ref) and name not in losses
-        pools = Pools([ref], data, roles)
-        if name not in losses:
-            pools.require_joinable()
-            return True
-        # A loss that compares a batch's examples with one another, as a contrastive one does, is defined by batch.
-        return not pools.concatenated and not (data.is_ragged and any(node.op.name == "shape" for node in pools.late))
+        pools = Pools([ref], roles)
+        if name in losses:
+            return not _is_defined_by_batch(pools, data)
+        pools.require_joinable()
+        return True
 
     return {name: ref for name, ref in named.items() if is_whole(name, ref)}
+
+
+def _is_defined_by_batch(loss: Pools, data: Dataset) -> bool:
+    """Whether it compares each example with each other one, as a contrastive loss does, or depends on the padding."""
+    roles = loss.roles
+    if roles.fixed_size:
+        return bool(loss.concatenated)
+    is_padded = data.is_ragged and any(node.op.name == "shape" for node in loss.late)
+    return is_padded or any(len(roles.axes(Ref(node))) > 1 for node in loss.late) or not loss.fits(len(data))
 
 
 def evaluate(
     session: Session, data: Dataset, batch_size: int, training: bool = False, stop: Callable[[], object] = bool
 ) -> Evaluation:
     """No variable changes. It ends early, and gives no figures, once `stop()` is true."""
-    section, whole, averages = require_train_section(session.graph), not_means(session.graph, data), Averages()
-    averaged = {name: ref for name, ref in measures(session.graph).items() if name not in whole}
-    pools = Pools(list(whole.values()), data)
+    graph, section, averages = session.graph, require_train_section(session.graph), Averages()
+    roles = BatchRoles(graph, list(measures(graph).values()), data.sample)
+    whole = not_means(graph, data, roles)
+    averaged = {name: ref for name, ref in measures(graph).items() if name not in whole}
+    pools = Pools(list(whole.values()), roles)
     replicas = ALONE if whole else session.devices.replicas  # Ranks can only average their results.
-    mode, batches = (
-        shared_out(Mode(training), data.columns, replicas),
-        data.epoch(batch_size, Position(), None, replicas),
-    )
+    mode = shared_out(Mode(training), data.columns, replicas)
+    if training or any(roles.of(ref) not in _AVERAGED for ref in averaged.values()):
+        data = replace(data, rows=data.rows[: data.usable(batch_size)])  # Filling a batch up would change its figure.
+    batches = data.each_once(batch_size, replicas)
     # With open sizes a last, shorter batch is not compiled for itself.
     opening = Opening.ALL if data.is_ragged or len(data) % batch_size not in (0, len(data)) else None
     steps = max(session.expected_steps or 0, ceil_div(len(data), batch_size))
     for batch, results in map_batches(session, [*averaged.values(), *pools.refs], batches, mode, steps, opening):
-        averages.add(dict(zip(averaged, map(float, results), strict=False)), len(batch.rows))
+        averages.add(dict(zip(averaged, map(float, results), strict=False)), batch.examples)
         pools.add(batch, results[len(averaged) :])
         if stop():
             return Evaluation(averages.examples, {}, {})

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfl.engine.graph.nodes import Ref, error_at
+from tfl.engine.inference.batch_roles import mixes_examples
 from tfl.engine.inference.batches import map_batches
 from tfl.engine.inference.dataset import Batch
 from tfl.engine.program.dims import format_shape, is_symbolic
@@ -45,6 +46,7 @@ def run_in_batches(
     # Dimensions declared null are told apart only by their sizes.
     split = {ref: 0 for ref, dimension in leading.items() if str(dimension).startswith("?") and len(fed[ref]) == count}
     split |= {ref: shape.index(batch) for ref, shape in shapes.items() if batch in shape}
+    size = max(size, count) if mixes_examples(graph, refs, split) else size
     mode, starts = mode._replace(split_dimensions=(str(batch),)), range(0, max(count, 1), size)
 
     def batch_from(start: int) -> Batch:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Ref, error_at, needed_by
+from tfl.engine.inference.batch_roles import mixes_examples
 from tfl.engine.inference.batches import map_batches
 from tfl.engine.inference.dataset import Batch, Column, Dataset, columns_of, dataset_of
 from tfl.engine.model.model import Model
@@ -83,8 +85,8 @@ class Prediction:
         if self.keep and not is_table:
             raise TflError(f"--keep names a table's columns, and {place} is no table", code="data")
         looks_back = any(source.window or source.fill == "previous" for source in sources.values())
-        done = 0
-        for grid in reader.table_parts(first, looks_back) if is_table else [None]:
+        is_whole, done = looks_back or (place.records is None and self._mixes_examples), 0
+        for grid in reader.table_parts(first, is_whole) if is_table else [None]:
             columns: dict[Ref, Column] = {}
             for ref, source in sources.items():
                 columns |= columns_of(graph, ref, source, reader.open(source, needs[ref], grid))
@@ -102,6 +104,11 @@ class Prediction:
         if place.records is not None and not len(place.records):
             return []
         return [record for rows in self.rows(place, roots) for record in rows.records()]
+
+    @functools.cached_property
+    def _mixes_examples(self) -> bool:
+        fed = [Ref(node) for node in self.model.graph.placeholders(self.refs, self.feeds)]
+        return mixes_examples(self.model.graph, self.refs, fed)
 
     def _sources(self, recipe: Recipe, place: Source, reader: Reader) -> dict[Ref, Source]:
         graph, refs = self.model.graph, self.refs
@@ -157,6 +164,7 @@ class Prediction:
 
     def _results(self, data: Dataset, place: Source, earlier: int) -> Iterator[tuple[Array, dict[str, Array]]]:
         size, done = self._batch_size(data), 0
+        size = len(data) if size < len(data) and self._mixes_examples else size
         batches = (self._batch(data, data.rows[start : start + size]) for start in range(0, len(data), size))
         try:
             for batch, results in self._mapped(batches, ceil_div(len(data), size)):

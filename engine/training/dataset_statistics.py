@@ -7,8 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Node, Ref, error_at, needed_by
+from tfl.engine.inference.batch_roles import BatchRoles
 from tfl.engine.inference.batches import map_batches
-from tfl.engine.inference.dataset import Dataset, Position
+from tfl.engine.inference.dataset import Dataset
 from tfl.engine.inference.pools import Pools, on_host
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_dtype
@@ -45,13 +46,14 @@ def _learn(session: Session, nodes: Mapping[str, Node], data: Dataset) -> dict[s
         if node.body or not isinstance(node.args["value"], Ref):
             help = "compute it with sum_batches or concat_batches, outside any loop or cond"
             raise error_at(node, f"{node.owner} cannot be learnt from the data", help, "scope")
-    pools = Pools([node.args["value"] for node in nodes.values()], data)
+    results = [node.args["value"] for node in nodes.values()]
+    pools = Pools(results, BatchRoles(session.graph, results, data.sample))
     pools.require_joinable()
     needed = needed_by(pools.refs)
     host = on_host(session, {node.name for node in needed if node.is_variable})
     part = data.only({Ref(node) for node in needed})
     size = data.fixed_batch_size or max(1, _BYTES_A_BATCH // max(part.example_bytes, 1))
-    for batch, values in map_batches(host, pools.refs, part.epoch(size, Position(), None), Mode()):
+    for batch, values in map_batches(host, pools.refs, part.each_once(size), Mode()):
         pools.add(batch, values)
     dtypes = [declared_dtype(node.args["ref"]) for node in nodes.values()]
     return {

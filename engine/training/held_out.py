@@ -14,7 +14,7 @@ from tfl.engine.training.job import Overrides, batch_size_for, check_data
 from tfl.engine.training.job_sources import located_sources, open_dataset
 from tfl.engine.training.splits import Split
 from tfl.graphio.data.sources import Reader
-from tfl.graphio.diagnostics import TflError, notify
+from tfl.graphio.diagnostics import TflError
 from tfl.graphio.syntax.data_source import Source
 
 
@@ -37,6 +37,6 @@ def evaluate_model(
     if split.share:
         compare_training(model.record, {"data": data.fingerprints()})  # Other examples would be held out.
         data = split.of(data)[1]
-    batch_size = batch_size_for(graph, data, overrides.batch_size, notify)
+    batch_size = batch_size_for(graph, data, overrides.batch_size)
     check_data(graph, data, measured, batch_size, Mode(training))
     return evaluate(session, data, batch_size, training)

@@ -57,6 +57,7 @@ class Mode(NamedTuple):
     sizes: tuple[tuple[str, int], ...] = ()  # For dimensions that no feed sizes.
     replicas: World | None = None  # The ranks that compute the other shares, over which results are averaged.
     facts: Facts = ()  # What earlier stages of the step found.
+    checks_shapes: bool = True  # Whether feeds must have the shapes that the graph declares.
 
 
 @dataclass
@@ -233,7 +234,7 @@ def _set_up(
     require_supported(graph, fetches, feeds)
     if missing := graph.placeholders(fetches, feeds):
         raise missing_feeds(missing)
-    sizes = bind_dimensions(shapes, dict(mode.sizes))
+    sizes = bind_dimensions(shapes if mode.checks_shapes else {}, dict(mode.sizes))
     tensors = {ref: _fed_tensor(ref, value.dtype, shapes[ref]) for ref, value in feeds.items()}
     inquiry = Inquiry(asks_from, replies_in(tensors, mode.facts), set(tensors.values()))
     tracer = Tracer(graph, training=mode.training, frozen=mode.frozen, sizes=sizes, inquiry=inquiry)
