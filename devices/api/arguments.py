@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,10 +23,11 @@ def names_of(value: Names | None) -> list[str]:
     return [value] if isinstance(value, str) else list(value or ())
 
 
-def require_whole(least: int, **values: int | None) -> None:
-    for name, value in values.items():
-        if value is not None and (not hasattr(value, "__index__") or value < least):
-            raise TflError(f"{name} must be a whole number from {least}, and is {value!r}", code="argument")
+def whole(name: str, value: Any, least: int) -> int | None:
+    """As Python's own integer, which a checkpoint can record."""
+    if value is not None and not (hasattr(value, "__index__") and least <= value < 2**63):
+        raise TflError(f"{name} must be a whole number from {least}, and is {value!r}", code="argument")
+    return None if value is None else int(value)
 
 
 def model_files(
@@ -35,13 +36,13 @@ def model_files(
     restore_skip: Names,
     seed: int | None,
     replacements: Mapping[str, object] | None,
-    roots: Sequence[PathName],
+    roots: Sequence[PathName] | PathName,
 ) -> ModelFiles:
     load_installed()
-    require_whole(0, seed=seed)
     texts = {name: str(value) for name, value in (replacements or {}).items()}
     weights, skip = None if restore is None else Path(restore), names_of(restore_skip)
-    files = ModelFiles(os.fspath(path), ModelOptions(texts, list(map(Path, roots)), weights, skip, seed))
+    folders = [Path(roots)] if isinstance(roots, str | os.PathLike) else list(map(Path, roots))
+    files = ModelFiles(os.fspath(path), ModelOptions(texts, folders, weights, skip, whole("seed", seed, 0)))
     if skip and files.weights_path is None:
         raise TflError("restore_skip needs restore", code="argument")
     return files
@@ -54,9 +55,9 @@ def source_of(data: Any, what: str) -> Source:
 
     if isinstance(data, str | os.PathLike):
         return parse_source(os.fspath(data), what)
-    if not isinstance(data, Mapping):
-        return records_source(data)
-    if not data.keys() & {"file", "folder", "text"}:
+    if isinstance(data, Iterable) and not isinstance(data, Mapping):
+        return records_source(data if isinstance(data, Sized) else list(data))
+    if not isinstance(data, Mapping) or not data.keys() & {"file", "folder", "text"}:
         help = "put a single record in a list; a mapping is a source, such as {'file': 'new.csv'}"
         raise TflError(f"{what} must be a list of records, a DataFrame or a path", help=help, code="argument")
     return parse_source(json.dumps(dict(data), ensure_ascii=False, default=os.fspath), what)

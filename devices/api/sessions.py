@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from tfl.api.arguments import Names, PathName, model_files, names_of, require_whole, source_of
+from tfl.api.arguments import Names, PathName, model_files, names_of, source_of, whole
 from tfl.devices.loading import Runtime
 from tfl.engine.inference.generation import TextCoder, decoded, run_steps, usual_roles
 from tfl.engine.model.model import Model
@@ -60,7 +60,7 @@ class Session:
         """The rows of `tfl predict --json`, for a list of mappings of raw cells, a DataFrame or a path."""
         from tfl.engine.inference.predictions import Prediction
 
-        require_whole(1, batch_size=batch_size)
+        batch_size = whole("batch_size", batch_size, 1)
         with watching_inputs(self._watch):
             prediction = Prediction(self._model, self._session, names_of(fetch), feeds, names_of(keep), batch_size)
             return prediction.records(source_of(records, "records"))
@@ -70,7 +70,7 @@ class Session:
         from tfl.engine.training.held_out import evaluate_model
         from tfl.engine.training.job import Overrides
 
-        require_whole(1, batch_size=batch_size)
+        batch_size = whole("batch_size", batch_size, 1)
         with watching_inputs(self._watch):
             source = None if records is None else source_of(records, "records")
             found = evaluate_model(self._model, self._session.fork(), Overrides(batch_size=batch_size), source)
@@ -99,7 +99,9 @@ class Session:
         carry: Mapping[str, str] | None = None,
         until: str | None = None,
     ) -> Iterator[str]:
-        require_whole(0, max_tokens=max_tokens)
+        max_tokens = whole("max_tokens", max_tokens, 0)
+        if not isinstance(prompt, str):
+            raise TflError(f"the prompt must be text, and is {type(prompt).__name__}", code="argument")
         model, session = self._model, self._session.fork(with_locals=False)
         feed, decode, carried, usual_until = usual_roles(model.graph, feed, decode)
         model.require_trained([model.graph.require(decode, "decode")], session.state.written)
@@ -161,6 +163,6 @@ def load(
     """Opens a training folder, a graph or a model file. The keywords are the command line's options."""
     if quantize is not None and quantize not in FORMATS:
         raise TflError(f"quantize must be {listed(FORMATS, 'or')}, and is {quantize}", code="argument")
-    runtime = Runtime(device, list(devices), quantize=quantize)
+    runtime = Runtime(device, names_of(devices), quantize=quantize)
     with watching_inputs() as watch:
         return Session(runtime.open(model_files(path, restore, restore_skip, seed, set, roots)), runtime, watch)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfl.api.arguments import Names, PathName, model_files, require_whole, source_of
+from tfl.api.arguments import Names, PathName, model_files, names_of, source_of, whole
 from tfl.devices.loading import Runtime
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.input_watch import watching_inputs
@@ -44,8 +44,9 @@ def train(
     from tfl.engine.training.loop import Progress, Stopped
     from tfl.engine.training.training_run import TrainingRun
 
-    require_whole(0, steps=steps)
-    require_whole(1, epochs=epochs, batch_size=batch_size, checkpoint_every=checkpoint_every, keep=keep)
+    batch_size, epochs, steps = whole("batch_size", batch_size, 1), whole("epochs", epochs, 1), whole("steps", steps, 0)
+    if not all(part is None or isinstance(part, Mapping) for part in (data, validation)):
+        raise TflError("data and validation must map each placeholder's name to its data", code="argument")
     if steps is not None and epochs:
         raise TflError("give steps or epochs, not both", code="argument")
     if learning_rate is not None and not 0 <= learning_rate < math.inf:
@@ -62,12 +63,12 @@ def train(
         ]
         run = TrainingRun(
             model_files(path, restore, restore_skip, seed, set, roots),
-            Runtime(device, list(devices)).start,
+            Runtime(device, names_of(devices)).start,
             Overrides(given[0], given[1], None if data_dir is None else Path(data_dir), batch_size, epochs, steps),
             out=None if out is None else Path(out),
-            learning_rate=learning_rate,
-            checkpoint_every=checkpoint_every,
-            keep=keep,
+            learning_rate=None if learning_rate is None else float(learning_rate),
+            checkpoint_every=whole("checkpoint_every", checkpoint_every, 1),
+            keep=whole("keep", keep, 1) or TrainingRun.keep,
             resume=resume,
             check_numerics=check_numerics,
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from tfl.engine.graph.nodes import Graph, Ref, error_at
@@ -13,6 +13,7 @@ from tfl.engine.program.dims import format_shape, shapes_differ
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import convert, declared_dtype, declared_shape
 from tfl.graphio.data.checkpoints import Checkpoint
+from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import Diagnostic, TflError, counted, did_you_mean, listed
 
 _MOST_ERRORS = 10
@@ -65,7 +66,7 @@ def _saved_value(graph: Graph, name: str, checkpoint: Checkpoint, path: Path, su
 
 
 def _refuse_ignored(
-    graph: Graph, checkpoint: Checkpoint, path: Path, restored: Collection[str], is_skipped: Callable[[str], bool]
+    graph: Graph, checkpoint: Checkpoint, path: Path, restored: Mapping[str, Array], is_skipped: Callable[[str], bool]
 ) -> None:
     """All of a run's variables must be used. A published model, or one that gets a new head, may lose whole parts."""
     names = set(checkpoint.tensors)
@@ -74,7 +75,10 @@ def _refuse_ignored(
         unused = [name for name in unused if not is_optimizer_state(name, names)]
     if restored and (not checkpoint.state or any(map(is_skipped, graph.variables))):
         belongs = _belongs_to(restored)
-        unused = [name for name in unused if belongs(name) and not _is_buffer(name, checkpoint)]
+        # Weights of one byte each are quantized, and their scales may have any name.
+        floats = (name for name, value in restored.items() if is_float(value.dtype))
+        is_quantized = bool(unused) and any(checkpoint.tensors[name].dtype.itemsize == 1 for name in floats)
+        unused = [name for name in unused if (is_quantized or belongs(name)) and not _is_buffer(name, checkpoint)]
     elif any(map(is_skipped, graph.variables)):
         return
     if unused:
