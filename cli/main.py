@@ -40,7 +40,7 @@ COMMANDS = {
 
 
 def _drop_output() -> None:
-    """Or Python complains of the closed pipe again as it exits."""
+    """Or Python complains of the failed write again as it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -172,5 +172,9 @@ def main() -> NoReturn:
     exit_on_signals()
     _open_standard_streams()
     code = invoke(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:  # The command has failed already, and has said why.
+        _drop_output()
     gc.freeze()  # Spares the interpreter's last collection.
     sys.exit(code)

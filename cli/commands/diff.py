@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
+import numpy as np
 
 from tfl.cli.command_context import Shared
 from tfl.cli.exit_codes import CHECK_FAILED
@@ -16,6 +17,7 @@ from tfl.cli.output.terminal import print_json, print_table, printable
 from tfl.engine.graph.nodes import Graph, needed_by
 from tfl.engine.graph.unsupported_nodes import warn_of_gaps
 from tfl.engine.graph.warnings import roots
+from tfl.engine.model.model import Model
 from tfl.engine.tools.differences import Change, differences
 from tfl.engine.tools.node_costs import totals
 from tfl.engine.tools.synthetic_inputs import check_dimensions, dimension_sizes
@@ -42,10 +44,12 @@ def diff_command(first: str, second: str, style: str, check: bool, **options: An
       tfl diff old.onnx new.onnx --format markdown
     """
     shared = Shared(**options)
-    graphs = [shared.files(file).graph() for file in (first, second)]
+    models = [shared.files(file).open() for file in (first, second)]
+    graphs = [model.graph for model in models]
     for graph in graphs:
         warn_of_gaps(graph)
     changes, renamed = differences(*graphs)
+    changes += _trained_changes(*models)
     sizes = _sizes(graphs, shared.dims)
     amounts = [totals(graph, own) for graph, own in zip(graphs, sizes, strict=True)]
     old, new = (Counter(node.op.name for node in needed_by(roots(graph))) for graph in graphs)
@@ -66,6 +70,18 @@ def diff_command(first: str, second: str, style: str, check: bool, **options: An
     else:
         _print_report(report, changes, first, second, style == "markdown")
     return CHECK_FAILED if check and changes else 0
+
+
+def _trained_changes(old: Model, new: Model) -> Iterator[Change]:
+    """Between the variables of training folders."""
+    for name in old.graph.variables | new.graph.variables:
+        a, b = old.weights.get(name), new.weights.get(name)
+        if (a is None) != (b is None):
+            yield Change("weight", name, *("untrained" if x is None else "trained" for x in (a, b)))
+        elif (
+            a is not None and b is not None and not np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f")
+        ):
+            yield Change("weight", name, None, None, "its trained values differ")
 
 
 def _sizes(graphs: Sequence[Graph], dims: dict[str, int]) -> list[dict[str, int]]:

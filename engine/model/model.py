@@ -89,13 +89,14 @@ class ModelFiles:
             self._find_in_folder(Path(path))
 
     def _find_in_folder(self, folder: Path) -> None:
-        from tfl.engine.model.training_folder import GRAPH, METRICS, saved_graph
+        from tfl.engine.model.training_folder import GRAPH, METRICS, open_checkpoint, saved_graph
 
         if saved := saved_graph(folder):
             self.given_path = self.graph_file = str(saved.file)
             self.moved_from, self.roots = saved.moved_from, (*self.roots, folder / GRAPH)
             self.folder, self.weights_path = folder, self.weights_path or folder
         elif (folder / METRICS).is_file():
+            open_checkpoint(folder)  # A run that has saved nothing gets that error.
             help = f"name the graph that was trained, and add --restore {folder}"
             raise TflError(f"{folder} is a training folder that holds no copy of its graph", help=help, code="file")
 

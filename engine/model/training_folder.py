@@ -32,8 +32,8 @@ def checkpoint_path(folder: Path, step: int) -> Path:
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """Those in a training folder, or in its folder of checkpoints. The newest comes first."""
-    paths = [*(folder / CHECKPOINTS).glob("step-*.safetensors"), *folder.glob("step-*.safetensors")]
-    steps = {path: int(match[1]) for path in paths if (match := re.fullmatch(r"step-(\d+)", path.stem))}
+    paths = (folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder).glob("step-*.safetensors")
+    steps = {path: int(match[1]) for path in paths if (match := re.fullmatch(r"step-(\d{8,})", path.stem))}
     return sorted(steps, key=steps.__getitem__, reverse=True)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -65,20 +65,7 @@ class Job:
         return ceil_div(self.data.usable(self.batch_size), self.batch_size)
 
     def faults(self) -> list[Diagnostic]:
-        """Of the pictures and sounds that cannot be read. It reads them all."""
-        parts = (
-            [self.data]
-            if self.validation is None or self.validation.columns is self.data.columns
-            else [self.data, self.validation]
-        )
-        found = [fault for part in parts for fault in part.faults()]
-        more = Diagnostic(f"{len(found) - _MOST_FAULTS:,} more files cannot be read", code="data")
-        return [*found[:_MOST_FAULTS], more] if len(found) > _MOST_FAULTS else found
-
-    def with_all_faults(self, error: TflError) -> TflError:
-        """So that mending the files takes one round."""
-        faults = self.faults() if error.first.code in ("damaged", "data", "file") else []
-        return TflError.of(faults) if any(fault.message == error.first.message for fault in faults) else error
+        return _faults(self.data, self.validation)
 
     def require_an_update(self, steps: int) -> None:
         """Accumulated gradients change nothing until the last of their steps."""
@@ -122,6 +109,23 @@ class Job:
             for name in self.without_gradient
         ]
         return [replace(diagnostic, severity=severity) for diagnostic in found]
+
+
+def _faults(data: Dataset, validation: Dataset | None) -> list[Diagnostic]:
+    """Of the pictures and sounds that cannot be read. It reads them all."""
+    found = data.faults() + (validation.faults() if validation and validation.columns is not data.columns else [])
+    more = Diagnostic(f"{len(found) - _MOST_FAULTS:,} more files cannot be read", code="data")
+    return [*found[:_MOST_FAULTS], more] if len(found) > _MOST_FAULTS else found
+
+
+@contextlib.contextmanager
+def naming_all_faults(data: Dataset, validation: Dataset | None) -> Iterator[None]:
+    """An error about one file becomes one about all such files, so that mending them takes one round."""
+    try:
+        yield
+    except TflError as error:
+        faults = _faults(data, validation) if error.first.code in ("damaged", "data", "file") else []
+        raise TflError.of(faults) if any(fault.message == error.first.message for fault in faults) else error from None
 
 
 def _described(phase: Phase, given: Mapping[str, str]) -> str:
@@ -173,14 +177,14 @@ def plan_job(graph: Graph, objective: Objective, overrides: Overrides, warn: War
     if dropped := len(data) - data.usable(batch_size):
         message = f"the placeholders take exactly {batch_size} examples, so the last {dropped} of the data are dropped"
         warn(warning(message, help="name the placeholders' first dimension, as in [batch, ...]", code="dropped"))
-    lowered = [
-        check_data(graph, data, objective.fetches(i), batch_size, training_mode(objective))
-        for i in range(len(objective.phases))
-    ]
-    if validation:
-        check_data(
-            graph, validation, measured, batch_size_for(graph, validation, batch_size, "validation data"), Mode()
-        )
+    with naming_all_faults(data, validation):
+        lowered = [
+            check_data(graph, data, objective.fetches(i), batch_size, training_mode(objective))
+            for i in range(len(objective.phases))
+        ]
+        if validation:
+            size = batch_size_for(graph, validation, batch_size, "validation data")
+            check_data(graph, validation, measured, size, Mode())
     steps, epochs = (
         (overrides.steps, overrides.epochs)
         if overrides.epochs or overrides.steps is not None

@@ -24,7 +24,7 @@ from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.state.sharded_optimizer import has_parts, with_parts_joined
 from tfl.engine.training.dataset_statistics import learn_variables
 from tfl.engine.training.folder import RunFolder
-from tfl.engine.training.job import Job
+from tfl.engine.training.job import Job, naming_all_faults
 from tfl.engine.training.records import FolderRecorder, Recorder
 from tfl.engine.training.steps import TrainingStep, training_mode
 from tfl.engine.training.stopping import Watch
@@ -119,7 +119,8 @@ class Trainer:
                 self.recorder = stack.enter_context(
                     contextlib.closing(FolderRecorder(folder, graph, self.done, self.total))
                 )
-            learn_variables(session, self.job.data)
+            with naming_all_faults(self.job.data, self.job.validation):
+                learn_variables(session, self.job.data)
             self._measure_best_again()
             self._train(report)
             if not self._is_stopped() and not self.validation:
@@ -200,7 +201,11 @@ class Trainer:
                 self._validate_and_judge()
             validation = self.validation or None
             self.recorder.log(self.done, epoch, values | {"learning_rate": self.step.learning_rate}, validation)
-            report(Progress(self.done, self.total, epoch, self.averages.means, validation, self._rate()))
+            try:
+                report(Progress(self.done, self.total, epoch, self.averages.means, validation, self._rate()))
+            except Exception:  # A program's callback.
+                self._save_after_failure()
+                raise
             clock = now if validation is None else time.perf_counter()
             # Ranks have their own clocks and signals, and must stop or save in the same step.
             is_due = self.done % every == 0 if every else now - saved > _CHECKPOINT_SECONDS
@@ -229,12 +234,18 @@ class Trainer:
             return batch
 
         job, seed = self.job, self._shuffling_seed
-        try:
+        with self._reading():
             left = max(0, self.total - self.done)
             yield from made_ahead(map(sent_ahead, itertools.islice(in_order(self.position), left)))
-        except TflError as error:  # A damaged picture, say.
-            self._save_after_failure()
-            raise job.with_all_faults(error) from None
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        with naming_all_faults(self.job.data, self.job.validation):
+            try:
+                yield
+            except TflError:  # A damaged picture, say.
+                self._save_after_failure()
+                raise
 
     def _save_after_failure(self) -> None:
         """Saving variables that are spread over ranks takes them all, and the others may not have met this error."""
@@ -267,17 +278,12 @@ class Trainer:
             names = job.graph.variables.keys() - job.unwritten
             return {name: value for name, value in session.values().items() if name in names}
 
-        try:
-            with self._using(self._moving_averages()):
-                figures = evaluate(session, job.validation, job.batch_size, stop=self._is_stopped).figures
-                self.validation = figures
-                if watch and self.validation and self.position.offset:
-                    watch.judge_last(figures)
-                elif watch and self.validation and watch.judged < self.done:
-                    watch.judge(self.done, figures, changing)
-        except TflError as error:
-            self._save_after_failure()
-            raise job.with_all_faults(error) from None
+        with self._reading(), self._using(self._moving_averages()):
+            self.validation = figures = evaluate(session, job.validation, job.batch_size, stop=self._is_stopped).figures
+            if watch and figures and self.position.offset:
+                watch.judge_last(figures)
+            elif watch and figures and watch.judged < self.done:
+                watch.judge(self.done, figures, changing)
 
     def _measure_best_again(self) -> None:
         """A resumed run may have other validation data, or other metrics."""

@@ -20,6 +20,7 @@ from support import Outcome
 from tfl import api
 from tfl.cli.main import invoke
 
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's modes, links and signals")
 GRAPH = """
 nodes:
   x: placeholder(float32, [batch, 2], default=[[1, 2]])
@@ -232,9 +233,10 @@ def test_outputs_change_wholly_or_not_at_all(run, disk, project, command, record
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_file_whose_last_byte_does_not_fit_is_not_kept(run, command):
+def test_a_file_whose_last_byte_does_not_fit_is_not_kept(run, command, monkeypatch):
     """The system refuses the write, so this also covers libraries that write from C."""
     resource = pytest.importorskip("resource")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # Python would keep a .pyc file that was cut short.
     before = with_old_outputs(run, command)
     assert run(command).code == 0
     size = max(len(content or b"") for name, (content, _) in files().items() if before.get(name, [0])[0] != content)
@@ -254,7 +256,7 @@ def trained():
     return log, Path("new/model.safetensors").read_bytes(), Path("new/graph/g.yaml").read_bytes()
 
 
-@pytest.mark.parametrize("earlier", [0, 2])
+@pytest.mark.parametrize("earlier", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_training_goes_on_after_any_failure_and_ends_as_an_unbroken_run(run, disk, project, earlier, record_property):
     if earlier:
         assert run(f"{TRAIN} {earlier}").code == 0
