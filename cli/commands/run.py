@@ -21,7 +21,7 @@ from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
 from tfl.engine.tools.synthetic_inputs import check_dimensions
-from tfl.graphio.data.outputs.results import RESULT_SUFFIXES, require_no_model, write_results
+from tfl.graphio.data.outputs.results import RESULT_SUFFIXES, write_results
 from tfl.graphio.data.tensors.literals import to_json
 from tfl.graphio.diagnostics import listed
 from tfl.graphio.writer import require_writable, together, write_text
@@ -144,6 +144,8 @@ def _require_room(graph: Graph, output: str | None, save: str | None, trace: str
     for path in (output, trace):
         require_writable(path)
     if trace:
+        from tfl.engine.model.saving import require_no_model
+
         require_no_model(trace)
     if save:
         from tfl.engine.model.saving import require_savable

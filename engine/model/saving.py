@@ -17,9 +17,11 @@ from tfl.engine.model.training_folder import METRICS, MODEL
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.session import Session
 from tfl.graphio.data.checkpoints import Checkpoint, write_checkpoint
-from tfl.graphio.data.outputs.results import contents_of, require_no_model, weights_error
+from tfl.graphio.data.outputs.results import contents_of, weights_error
 from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.importers.other_formats import holds_model
+from tfl.graphio.input_watch import watching_inputs
 from tfl.graphio.writer import clear_leftovers_of, require_writable
 
 
@@ -37,6 +39,13 @@ def first_not_finite(graph: Graph, values: Mapping[str, Array], names: Container
             if not np.isfinite(values[name]).all() if name in trainable else np.isnan(values[name]).any():
                 return name
     return None
+
+
+def require_no_model(path: str | Path) -> None:
+    """For an output that may have any suffix."""
+    with watching_inputs():  # Looking into it does not make it an input.
+        if holds_model(Path(path)):
+            raise weights_error(path)
 
 
 def require_savable(graph: Graph, path: str | Path) -> None:

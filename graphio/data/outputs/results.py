@@ -18,7 +18,6 @@ from tfl.graphio.data.tensors.floats import without_bfloat16
 from tfl.graphio.data.tensors.literals import json_value, to_json
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError, listed
-from tfl.graphio.input_watch import watching_inputs
 from tfl.graphio.writer import atomic_file, write_text
 
 RESULT_SUFFIXES = (".npz", ".npy", ".safetensors", ".json", ".csv", ".png", ".jpg", ".jpeg", ".wav")
@@ -92,15 +91,6 @@ def contents_of(path: str | Path) -> tuple[set[str], dict[str, str]] | None:
 def weights_error(path: str | Path) -> TflError:
     help = "choose another name for the output, or remove that file first"
     return TflError(f"writing {path} would replace another model's weights", help=help, code="file")
-
-
-def require_no_model(path: str | Path) -> None:
-    """For an output that may have any suffix."""
-    from tfl.graphio.importers.other_formats import holds_model
-
-    with watching_inputs():  # Looking into it does not make it an input.
-        if holds_model(Path(path)):
-            raise weights_error(path)
 
 
 def require_no_other_weights(path: str | Path, mark: str, names: Collection[str]) -> None:
