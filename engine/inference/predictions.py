@@ -30,6 +30,7 @@ from tfl.graphio.data.outputs.rows import Rows
 from tfl.graphio.data.sources import Reader
 from tfl.graphio.data.tables.grid import Grid
 from tfl.graphio.data.tables.table import read_table
+from tfl.graphio.data.windows import with_one_stride
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.syntax.data_source import Source
 from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE
@@ -116,7 +117,7 @@ class Prediction:
         known = [n for n in needed_by(refs, self.feeds) if n.op.name == "placeholder" and recipe.settings(n.name)]
         names = [node.name for node in sorted({*required, *known}, key=lambda node: node.order)]
         names = [name for name in names if name not in place.companions]
-        sources = {name: recipe.moved(name, place, reader) for name in names}
+        sources = with_one_stride({name: recipe.moved(name, place, reader) for name in names})
         fed_beside = {other for source in sources.values() for other in source.companions}
         sources = {name: source for name, source in sources.items() if name not in fed_beside}
         if not sources:

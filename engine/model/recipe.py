@@ -50,7 +50,7 @@ class Recipe:
         """If the graph `may_learn`, it has no weights that depend on how a feed's classes are numbered."""
         self.graph, self.document, self.may_learn = graph, graph.document, may_learn
         train = self.document.train
-        self._sources = with_one_stride((train.data if train else {}) | self.document.inputs)
+        self._sources = with_one_stride(train.data if train else {}) | self.document.inputs
 
     @property
     def names(self) -> list[str]:

@@ -238,7 +238,7 @@ class Reader:
 
     def _from_table(self, table: Table, need: Need) -> Values:
         source = table.source
-        if source.window:
+        if source.window and not source.is_tokenized:
             check_order(table)
         if source.is_tokenized:
             cells = read_texts(table, need)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tfl.graphio.data.tables.cells import clean
+from tfl.graphio.data.tables.cells import clean, is_missing
 from tfl.graphio.data.tables.dates import is_date, parse_date, possible_orders
 from tfl.graphio.data.tables.table import Table
 from tfl.graphio.data.tensors.readers import Array
@@ -32,7 +32,8 @@ def windows_of(values: Array, source: Source, window: int) -> Array:
 
 def check_order(table: Table) -> None:
     """Refuses dates that go back, as in exports that begin with the newest. One column in order is enough."""
-    dated = [column for column, cell in enumerate(table.sample[0]) if is_date(cell)]
+    firsts = (next((cell for cell in cells if not is_missing(cell)), "") for cells in zip(*table.sample, strict=True))
+    dated = [column for column, cell in enumerate(firsts) if is_date(cell)]
     backward = [_first_step_back(table, column) for column in dated] if table.source.tidy is not False else []
     if backward and all(backward):
         place = table.place(backward[0])

@@ -73,3 +73,15 @@ def test_writing(tfl):
     with wave.open("y.wav") as file:
         assert (file.getframerate(), file.getnchannels()) == (22050, 1)
         assert struct.unpack("<4h", file.readframes(9)) == (0, 16384, -32768, 32767)
+
+
+def test_a_single_file_gets_the_rate_of_training_as_a_folder_does(tfl):
+    for name, rate, count in (("old", 8000, 800), ("new", 22050, 2205)):
+        Path(name).mkdir()
+        Path(name, "a.wav").write_bytes(wav_bytes(np.sin(np.arange(count) * 400 * np.pi / rate) / 2, rate=rate))
+    graph = "nodes:\n  x: placeholder(float32, [b, n])\n  loss: reduce_mean(x) * variable(0.0)\noutputs: [x]\n"
+    assert tfl("train", "g.yaml", graph=graph + "train: {loss: loss, data: {x: {folder: old}}}").code == 0
+    for source in ("new", "new/a.wav"):
+        (predicted,), run = tfl("predict", "runs/g", source, "--json").lines, ["run", "runs/g", "--json"]
+        for samples in (predicted["x"], *tfl(*run, "--feed", f"x=@{source}").json["x"]):
+            np.testing.assert_allclose(samples[50:-50], TONE[50:-50], atol=3e-3)

@@ -49,6 +49,7 @@ def read(text, options="", as_text=False, name="t.csv"):
         ("k\n1_0\n2_5\n1_0\n", "columns: [k]", [[0], [1], [0]]),
         ("x,y\n1,1e300\n2,inf\n3,4\n", "", [[1, 1e300], [2, np.inf], [3, 4]]),
         ("x,y\n1,2\n9007199254740993,4\n", "", [[1, 2], [9007199254740993, 4]]),
+        ("a\n1\n\n3\n\n", "fill: 0", [[1], [0], [3]]),
         ("a,b\n1,-999\n3,4\n", "missing: [-999], fill: 0", [[1, 0], [3, 4]]),
         ("sep=§\na§b\n1§2\n", "", [[1, 2]]),
         ("a:b\n1:2\n", "separator: ':'", [[1, 2]]),
@@ -63,7 +64,8 @@ def test_tables_that_leave_no_doubt_are_read_in_silence(text, options, expected)
 NOTICES = [
     ("Title\na,b\n1,2\n3,4", "", [[1, 2], [3, 4]], "a title: row 1", "tidy: true", [[1, 2], [3, 4]]),
     ("a,b\n1,2\n,\n3,4\n", "fill: 0", [[1, 2], [3, 4]], "empty: row 3", "tidy: false", [[1, 2], [0, 0], [3, 4]]),
-    ("a\n1\n\n3\n\n", "fill: 0", [[1], [3]], "empty: row 3", "tidy: false", [[1], [0], [3]]),
+    ("a\n1\n\n3\n\n", "", [[1], [3]], "empty: row 3", "tidy: true", [[1], [3]]),
+    ("a\n\n1\n\n3\n\n", "fill: 0", [[1], [3]], "rows 2 and 4", "tidy: false", [[0], [1], [0], [3]]),
     ("a,b\n1,2\na,b\n3,4\n", "columns: [a, b]", [[1, 2], [3, 4]], "header: row 3", "tidy: true", [[1, 2], [3, 4]]),
     ("k,x\na,1\nb,2\nSum,3\n", "columns: [x]", [[1], [2]], "mean: row 4", "tidy: false", [[1], [2], [3]]),
     ("k,s,x\nmax,2,9\nmin,2,7\nmean,2,4\n", "columns: [x]", [[9], [7], [4]], "row 4", "tidy: false", [[9], [7], [4]]),

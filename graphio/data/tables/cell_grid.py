@@ -128,7 +128,7 @@ class CellGrid(Grid):
 class RecordGrid(CellGrid):
     """Its columns have names, which the file keeps apart from the rows. A list of numbers gives a column an item."""
 
-    has_header = True
+    has_header = is_tidy = True
 
     def __init__(self, name: str, columns: Mapping[str, Cells], rows_before: int = 0) -> None:
         self.keys, self.rows_before, self.lists = list(columns), rows_before, dict[str, list[str]]()
@@ -149,7 +149,7 @@ class RecordGrid(CellGrid):
 
     def settle(self, source: Source) -> Source:
         columns = tuple(item for name in source.columns for item in self.lists.get(str(name), [name]))
-        return replace(source, columns=columns, header=True, tidy=False)
+        return replace(source, columns=columns, header=True)
 
 
 def _items_of(cells: Cells) -> NDArray[Any] | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -319,12 +319,26 @@ class _Column:
         known = {clean(name): i for i, name in enumerate(names)}
         spelled = {_class_key(name): i for name, i in known.items()}
         number = {cell: spelled[_class_key(cell)] for cell in self.marks if _class_key(cell) in spelled} | known
-        return number | {cell: self._stand_in(cell, number, names) for cell in self.marks if cell not in number}
+        self._restore_spellings(known)
+        cells = dict.fromkeys(self.cleaned)
+        return number | {cell: self._stand_in(cell, number, names) for cell in cells if cell not in number}
+
+    def _restore_spellings(self, names: Collection[str]) -> None:
+        """A program that gives cells a type makes 420 of the code 00420, and 1.5 of 1,50."""
+        typed = [i for i, raw in enumerate(self.raw) if type(raw) is Typed and self.cleaned[i] not in names]
+        by_value = defaultdict[float, set[str]](set)
+        for name in filter(_DIGIT.search, names) if typed else ():
+            for mark in decimal_marks(name):
+                by_value[number_of(name, mark)].add(name)
+        for i in typed:
+            if len(alike := by_value[number_of(self.raw[i])]) == 1:
+                (self.cleaned[i],) = alike
 
     def _stand_in(self, cell: str, number: Mapping[str, int], names: Sequence[str]) -> float:
         """For a gap, or a class that has no number."""
         source = self.source
-        if source.fill in LEARNT_FILLS and source.fill not in number and _is_missing(self.table, cell):
+        is_gap = _is_missing(self.table, cell) or cell.lower() == "nan"
+        if source.fill in LEARNT_FILLS and source.fill not in number and is_gap:
             return math.nan
         if source.unseen and clean(source.unseen) in number:
             return number[clean(source.unseen)]

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tfl.graphio.data.tables.cells import decimal_marks, is_number
 from tfl.graphio.data.tables.dates import DAY_FIRST, MONTH_FIRST, parse_date, possible_orders
-from tfl.graphio.data.tables.headers import is_numeric
 from tfl.graphio.data.tables.table import Table
 from tfl.graphio.diagnostics import TflError
 
@@ -52,7 +51,8 @@ def _proofs(cells: Iterable[str]) -> dict[str, str]:
 
 def _proofs_of_all(table: Table, cells_of: Callable[[int], list[str]]) -> dict[str, str]:
     """Those of the columns of numbers, if they agree."""
-    numeric = (column for column in range(table.width) if is_numeric(table.sample, column))
+    names = set(table.grid.whole.numeric if table.grid.whole else table.numeric_names())
+    numeric = (column for column in range(table.width) if table.column_name(column) in names)
     proofs = _proofs(cell for column in numeric for cell in cells_of(column))
     return proofs if len(proofs) == 1 else {}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +43,7 @@ class WholeFile(NamedTuple):
     """What a part of a long table must know of the rest, to be read as the whole would be."""
 
     spellings: Mapping[str, list[str]]  # By the column's name.
+    numeric: Collection[str]  # The columns that begin with numbers.
     earlier: Callable[[], Iterable[Grid]]
     is_last: bool
 
@@ -54,6 +55,7 @@ class Grid(ABC):
     sizes: NDArray[Any]  # How many cells each row has.
     blank: NDArray[np.bool_]
     ending: str  # The last row that holds anything.
+    is_tidy = False  # Whether the format has no room for titles, totals and the like.
     separator = ""  # If it is text.
     whole: WholeFile | None = None  # If it is one of several parts.
     has_header: bool | None = None  # If the format, or an earlier part, says so. The data then has no titles above it.

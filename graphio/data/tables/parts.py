@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from tfl.graphio.data.tables.cell_grid import RecordGrid
-from tfl.graphio.data.tables.grid import Grid, WholeFile
+from tfl.graphio.data.tables.grid import SAMPLE, Grid, WholeFile
 from tfl.graphio.data.tables.parquet import ParquetFile, is_parquet
 from tfl.graphio.data.tables.records import begins_with_record, is_record_list, json_lines_grids, json_list_grid
 from tfl.graphio.data.tables.separators import read_grid
@@ -30,7 +30,7 @@ TYPED_SUFFIXES = (".xlsx", *_PARQUET, *_JSON_LINES)
 TABLE_SUFFIXES = (".csv", ".tsv", *TYPED_SUFFIXES)
 # A part takes about twenty times its text in memory, and a few hundredths of a second to set up.
 PART_CHARACTERS, PART_ROWS = 2**23, 100_000
-_NOT_LAST = WholeFile({}, list, is_last=False)
+_NOT_LAST = WholeFile({}, (), list, is_last=False)
 
 
 class TableFile:
@@ -51,14 +51,19 @@ class TableFile:
         if len(start) == 1:
             yield from start
             return
+        numeric = None
         for grid in itertools.chain((start.pop(0) for _ in range(2)), grids):
             grid.whole, count = _NOT_LAST, count + 1
-            for name, cells in read_table(grid, self.source).own_spellings().items():
+            table = read_table(grid, self.source)
+            numeric = table.numeric_names() if numeric is None else numeric
+            for name, cells in table.own_spellings().items():
                 spellings[name] = sorted({*spellings[name], *cells})
             self._keys |= dict.fromkeys(grid.keys if isinstance(grid, RecordGrid) else ())
         for index, grid in enumerate(self._grids()):
-            grid.whole = WholeFile(spellings, functools.partial(self._first_parts, index), index == count - 1)
-            yield grid
+            earlier = functools.partial(self._first_parts, index)
+            grid.whole = WholeFile(spellings, numeric or (), earlier, index == count - 1)
+            if len(grid.sizes) > SAMPLE or read_table(grid, self.source).kept.any():  # The last may hold only a total.
+                yield grid
 
     def _first_parts(self, count: int) -> Iterator[Grid]:
         for grid in itertools.islice(self._grids(), count):

@@ -21,6 +21,7 @@ from tfl.graphio.diagnostics import TflError
 from tfl.graphio.syntax.data_source import Source
 
 _SEPARATORS = "\t;|,"  # The comma comes last, because it also turns up inside numbers and sentences.
+_MOST_LINES = 50_000
 _HINT = re.compile(r"""\s*"?sep=([^"\n])"?[,;]*\n""", re.IGNORECASE)  # Excel's way to name the separator.
 
 
@@ -41,10 +42,10 @@ def read_grid(pieces: Iterator[str], name: str, source: Source) -> TextGrid:
 
 def _head(text: str) -> str:
     """Enough lines for a sample, ending outside any quotes."""
-    lines = text.lstrip("\n").split("\n", 2 * SAMPLE)[: 2 * SAMPLE]
-    quotes = list(itertools.accumulate(line.count('"') for line in lines))
-    closed = max((count for count, total in enumerate(quotes, 1) if total % 2 == 0), default=0)
-    return "\n".join(lines[:closed] if closed > len(lines) // 2 else lines)
+    lines = text.lstrip("\n").split("\n", _MOST_LINES)[:_MOST_LINES]
+    quotes = itertools.accumulate(line.count('"') for line in lines)
+    ends = list(itertools.islice((count for count, total in enumerate(quotes, 1) if total % 2 == 0), 2 * SAMPLE))
+    return "\n".join(lines[: ends[-1] if len(ends) > 1 else 2 * SAMPLE])
 
 
 def _best_separator(head: str, name: str, source: Source) -> str:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tfl.graphio.data.tables.cells import clean, decimal_marks, is_number, number_of
 from tfl.graphio.data.tables.grid import Grid, Row, Texts
-from tfl.graphio.data.tables.headers import Start, find_start, name_key
+from tfl.graphio.data.tables.headers import Start, find_start, is_numeric, name_key
 from tfl.graphio.data.tables.text_grid import TextGrid
 from tfl.graphio.diagnostics import Location, TflError, announce, counted, listed, suggest
 from tfl.graphio.syntax.data_source import Source
@@ -53,6 +53,9 @@ class Table:
     def texts(self, columns: Sequence[int]) -> Texts:
         distinct, codes = self.grid.texts(columns)
         return Texts(distinct, self.data_rows(codes))
+
+    def numeric_names(self) -> list[str]:
+        return [self.column_name(column) for column in range(self.width) if is_numeric(self.sample, column)]
 
     def own_spellings(self) -> dict[str, list[str]]:
         found = self.grid.spellings(self.width, int(self.kept.argmax()))
@@ -219,10 +222,14 @@ def _data_rows(grid: Grid, source: Source, first: Row, header: Row | None) -> ND
     if header:
         kept[: header.position + 1] &= ~grid.blank[: header.position + 1]
         kept[header.position] = False
-    if source.tidy is False:
+    if source.tidy is False or grid.is_tidy:
         return kept
     leave_out(~grid.blank & (positions < first.position), "a title")
-    leave_out(grid.blank, "empty")
+    # Among the rows of a series, or of a single column that has a fill, an empty one is a gap.
+    has_gaps = source.tidy is None and (source.window or (len(first.cells) == 1 and (source.fill or source.unseen)))
+    has_gaps = has_gaps and (np.diff(filled) == 1).any()  # Unless every other line is empty.
+    is_gap = (positions > first.position) & (positions < filled[-1]) if has_gaps else np.False_
+    leave_out(grid.blank & ~is_gap, "empty")
     if header and len(header.cells) > 1 and any(cell and not is_number(cell) for cell in header.cells):
         leave_out(grid.repeats(header.position), "a repeat of the header")  # Files were joined.
     may_end_in_total = grid.whole.is_last if grid.whole else kept.sum() > 2

@@ -114,7 +114,9 @@ class TextGrid(Grid):
         self.sizes, self.blank, self._keys = outline.sizes.copy(), ~outline.is_usual, outline.keys
         self.sizes[-1:] = 1
         if count := int(np.flatnonzero(self.blank[:-1]).max(initial=-1)) + 1:
-            query = f"SELECT size, {self._is_blank('line')} FROM {self._rows} LIMIT {count}"
+            # Only "" leaves nothing of a line. It is how programs write a gap in a table of one column.
+            is_blank = self._is_blank("line") + (" AND line <> ''" if self._width == 1 else "")
+            query = f"SELECT size, {is_blank} FROM {self._rows} LIMIT {count}"
             self.sizes[:count], self.blank[:count] = _fetch(query)
 
     def _is_blank(self, text: str) -> str:

@@ -42,7 +42,8 @@ def _sheets(data: Contents, name: str) -> dict[str, list[list[Any]]]:
         try:
             book = calamine.CalamineWorkbook.from_filelike(stream_of(data))
             titles = [sheet.name for sheet in book.sheets_metadata if sheet.typ == calamine.SheetTypeEnum.WorkSheet]
-            return {title: book.get_sheet_by_name(title).to_python(skip_empty_area=False) for title in titles}
+            sheets = {title: book.get_sheet_by_name(title, load_merged_cells=False) for title in titles}
+            return {title: sheet.to_python(skip_empty_area=False) for title, sheet in sheets.items()}
         except BaseException as error:  # A panic in the library's Rust is no Exception.
             if not isinstance(error, calamine.CalamineError) and type(error).__name__ != "PanicException":
                 raise
