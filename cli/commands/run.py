@@ -95,7 +95,7 @@ def run_command(
     check_dimensions(graph, shared.dims)
     feeds = shared.feed_values(model, in_batches=batch_size is not None)
     if texts or decode:
-        feeds |= (coder := TextCoder(model, tokenizer)).feeds(texts)
+        feeds |= (coder := TextCoder(model, tokenizer)).feeds(texts, are_prompts=bool(carried))
     if not world.rank:
         _require_room(graph, output, save, trace)
     count = None if serve else steps or (None if until else 1)

@@ -107,7 +107,7 @@ class Session:
         model.require_trained([model.graph.require(decode, "decode")], session.state.written)
         with watching_inputs(self._watch):
             coder = TextCoder(model, None if tokenizer is None else os.fspath(tokenizer))
-            feeds, decoder = coder.feeds({feed: prompt}), coder.tokenizer()
+            feeds, decoder = coder.feeds({feed: prompt}, are_prompts=True), coder.tokenizer()
 
         def run(fetches: list[str], fed: Mapping[str, Any]) -> dict[str, Any]:
             with watching_inputs(self._watch), session.expecting(None, Opening.CARRIED):

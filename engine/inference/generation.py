@@ -83,9 +83,13 @@ class TextCoder:
         Reader(Path()).read_tokenizer(source)
         return source
 
-    def feeds(self, texts: Mapping[str, str]) -> dict[str, Any]:
+    def feeds(self, texts: Mapping[str, str], are_prompts: bool) -> dict[str, Any]:
         from tfl.graphio.data.examples import in_memory
 
+        for name, text in texts.items() if are_prompts else ():
+            if not self.tokenizer().encode([text], None)[0].ids:  # It would be continued from the id of padding.
+                help = "give it a word, or spell the model's start token"
+                raise TflError(f"the prompt for {name} has no tokens", help=help, code="feed")
         found = (self.recipe.read(name, self._source(name, text)) for name, text in texts.items())
         return {key: in_memory(values) for part in found for key, values in part.items()}
 

@@ -73,7 +73,7 @@ def test_generation_ends_at_any_id_of_the_generation_settings(llama):
 def test_what_generate_refuses(llama):
     with pytest.raises(api.TflError, match="would have random values"):
         api.load("llama.yaml", device="numpy").generate("once", tokenizer="hub/tokenizer.json")
-    for prompt, message in [(None, "must be text"), (["a"], "must be text"), ("a" * 25, "is full")]:
+    for prompt, message in [(None, "must be text"), ([], "must be text"), ("", "no tokens"), ("a" * 25, "is full")]:
         with pytest.raises(api.TflError, match=message):
             llama.generate(prompt)
 
