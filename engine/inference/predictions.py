@@ -81,6 +81,8 @@ class Prediction:
         graph, reader, recipe = self.model.graph, Reader(Path(), roots), self.model.recipe
         sources = self._sources(recipe, place, reader)
         needs = {ref: recipe.need(ref) for ref in sources}
+        if all(source.fill or source.unseen or needs[ref].gaps_are_nan for ref, source in sources.items()):
+            sources = {ref: replace(source, keeps_gaps=True) for ref, source in sources.items()}
         first = next(iter(sources.values()))
         is_table = reader.is_table(first)
         if self.keep and not is_table:

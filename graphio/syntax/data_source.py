@@ -40,6 +40,7 @@ class Source:
     separator: str | None = None
     quotes: bool | None = None
     tidy: bool | None = None
+    keeps_gaps: bool = False  # Whether a row of nothing but gaps is still a row. No file says it: `predict` does.
     classes: bool = False
     unseen: str | None = None
     min_count: int = 1

@@ -83,6 +83,10 @@ class TestOneFileHasOneReading:
         frame = pd.DataFrame({"v": [None, *range(1000, 1020), None]})
         assert reader("columns: [v], fill: 0")(frame.to_csv(index=False)) == frame.fillna(0).to_numpy().tolist()
 
+    @pytest.mark.filterwarnings("error:left out")
+    def test_a_row_of_nothing_but_gaps_gets_its_answer(self):
+        assert reader("columns: [a, b], fill: 0")("a,b\n" + ",\n,\n1,200\n" * 9) == [[0, 0], [0, 0], [1, 200]] * 9
+
     def test_a_key_that_only_late_records_have(self):
         write_table("new.jsonl", [{"a": 1}] * 5 + [{"b": 2, "a": 3}])
         assert reader("columns: [b, a], fill: 0")("new.jsonl") == [[0, 1]] * 5 + [[2, 3]]
@@ -113,6 +117,29 @@ def test_a_number_finds_the_class_that_it_was_before_a_program_gave_it_a_type():
     read = reader("columns: [zip, size], classes: true, unseen: other", table)
     assert read(table) == read(pd.read_csv(io.StringIO(table), sep=";", decimal=",")) == [[1, 1], [2, 2], [3, 3]]
     assert read([{"zip": "420", "size": 9}, {"zip": 420.0, "size": None}]) == [[0, 0], [1, 0]]
+
+
+def test_a_text_finds_the_class_that_training_had_as_a_number():
+    Path("g.yaml").write_text(ECHO + "train: {loss: loss, data: {x: {file: t.json, classes: true, fill: mean}}}")
+    write_table("t.json", [{"zip": code, "size": 2.5, "new": True} for code in (7, 420, 420, np.nan)])
+    api.train("g.yaml", out="model", device="numpy")
+    model = api.load("model", device="numpy")
+    assert model.classes["x"]["0"] == ["7", "420"]
+    records = [{"zip": "00007", "size": "2,50", "new": "1"}, {"zip": None, "size": "2.50", "new": 1}]
+    assert [row["x"] for row in model.predict(records)] == [[0, 0, 0], [1, 0, 0]]
+
+
+def test_a_number_in_a_column_of_dates_is_a_date_or_is_refused():
+    read = reader("columns: [on], dates: [month], date_format: '%Y%m%d'", "on,n\n20210315,1\n")
+    assert read([{"on": 20220901.0}, {"on": 20221001}]) == [[9], [10]]
+    with pytest.raises(api.TflError, match="among dates"):
+        read([{"on": 1661990400000}])
+
+
+def test_a_long_integer_keeps_its_digits_beside_whole_floats():
+    Path("g.yaml").write_text("nodes: {x: 'placeholder(int64, [batch, 2])'}")
+    found = api.load("g.yaml", device="numpy").predict([{"a": 2**60 + 1, "b": 1.0}, {"a": 2.0, "b": 3}])
+    assert [row["x"] for row in found] == [[2**60 + 1, 1], [2, 3]]
 
 
 def test_a_number_that_could_be_two_classes_is_neither():

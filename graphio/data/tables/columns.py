@@ -16,7 +16,7 @@ from tfl.graphio.data.folders import in_class_order
 from tfl.graphio.data.tables.cells import clean, decimal_marks, is_missing, is_number, is_quantity, number_of
 from tfl.graphio.data.tables.conventions import DATE_HELP, SETTLED, date_order, decimal_mark
 from tfl.graphio.data.tables.dates import PARTS, is_date, parse_date
-from tfl.graphio.data.tables.grid import Texts, Typed
+from tfl.graphio.data.tables.grid import EXACT, Texts, Typed
 from tfl.graphio.data.tables.headers import name_key
 from tfl.graphio.data.tables.imputation import filled
 from tfl.graphio.data.tables.table import COLUMNS_HELP, Table
@@ -67,7 +67,10 @@ def chosen_columns(table: Table, need: Need) -> list[int]:
 
 def _numbers(table: Table, chosen: list[int], need: Need) -> NDArray[Any]:
     source, classes, keys = table.source, need.classes, [str(i) for i in range(len(chosen))]
-    likely = {c: key for c, key in zip(chosen, keys, strict=True) if key not in classes and _holds_numbers(table, c)}
+    unsettled = {
+        c: k for c, k in zip(chosen, keys, strict=True) if k not in classes and f"date {k}" not in source.learnt
+    }
+    likely = {column: key for column, key in unsettled.items() if _holds_numbers(table, column)}
     block, found = _numbers_in_bulk(table, likely, need)
     if len(found) == len(chosen) and source.fill not in LEARNT_FILLS:
         return block
@@ -83,6 +86,8 @@ def _numbers(table: Table, chosen: list[int], need: Need) -> NDArray[Any]:
         values, name = read[key] if key in read else found[column], table.described(column)
         named = {key: values} if values.ndim == 1 else {f"{key}.{i}": part for i, part in enumerate(values.T)}
         parts += [filled(v, source, need, k, name) if source.fill in LEARNT_FILLS else v for k, v in named.items()]
+    if any(part.dtype.kind == "i" and np.abs(part).max() >= EXACT for part in parts):  # Floats would round those.
+        parts = list(map(_whole_if_possible, parts))
     return np.stack(parts, axis=1)
 
 
@@ -179,6 +184,10 @@ def _numbers_in_bulk(table: Table, keys: Mapping[int, str], need: Need) -> tuple
 def _whole_if_written_so(table: Table, columns: Sequence[int], values: NDArray[Any]) -> NDArray[Any]:
     if any(_FRACTION.search(row[column]) for row in table.sample for column in columns):
         return values
+    return _whole_if_possible(values)
+
+
+def _whole_if_possible(values: NDArray[Any]) -> NDArray[Any]:
     with np.errstate(invalid="ignore"):
         whole = values.astype(np.int64)
     return whole if np.array_equal(whole, values) else values
@@ -199,7 +208,8 @@ def _without_point_zero(cell: str) -> str:
 def _class_key(name: str) -> str:
     """What two spellings of one class share. Single letters, such as `c` and `C`, are codes and differ."""
     name = _without_point_zero(name)
-    return (name.casefold().rstrip(".") or name) if len(name) > 1 else name
+    name = (name.casefold().rstrip(".") or name) if len(name) > 1 else name
+    return {"false": "0", "true": "1"}.get(name, name)
 
 
 class _Column:
@@ -213,7 +223,8 @@ class _Column:
         renumbered[used[order]] = np.arange(len(used))
         self.codes, self.first_rows = renumbered[cells.codes], rows[first[order]]
         self.raw = [cells.distinct[code] for code in used[order].tolist()]
-        self.cleaned = [clean(cell) for cell in self.raw]
+        has_gaps = self.source.fill or self.source.unseen or self.source.classes  # Which typed formats may hold as NaN.
+        self.cleaned = ["" if has_gaps and type(cell) is Typed and cell == "nan" else clean(cell) for cell in self.raw]
         if self.source.classes:
             self.cleaned = list(map(_without_point_zero, self.cleaned))
         self.counts: Counter[str] = Counter()
@@ -267,7 +278,7 @@ class _Column:
         for cell in self.counts:
             if _is_missing(self.table, cell):
                 parts[cell] = [self._fill_number(cell)] * len(source.dates)
-            elif date := parse_date(cell, order, source.date_format):
+            elif date := parse_date(_without_point_zero(cell), order, source.date_format):
                 parts[cell] = [PARTS[part](date) for part in source.dates]
             else:
                 raise self._error(cell, f"holds {cell!r} among dates", f"correct it, or {DATE_HELP}")
@@ -301,7 +312,10 @@ class _Column:
             is_gap = number is None or number in markers or (math.isnan(number) and self.source.fill is not None)
             return self._fill_number(cell) if is_gap or number is None else number
 
-        return np.asarray(array_of([value(*cell) for cell in cells], str(self.source))[self.codes])
+        numbers = [value(*cell) for cell in cells]
+        if any(type(number) is int and abs(number) >= EXACT for number in numbers):  # Floats would round those.
+            numbers = [int(number) if abs(number) < EXACT and number % 1 == 0 else number for number in numbers]
+        return np.asarray(array_of(numbers, str(self.source))[self.codes])
 
     def _fill_number(self, cell: str) -> float:
         if self.source.fill in LEARNT_FILLS or (self.source.fill is None and self.need.gaps_are_nan):
@@ -315,23 +329,27 @@ class _Column:
     def _class_numbers(self, key: str) -> Mapping[str, float]:
         if key not in self.need.classes:
             self.need.classes[key] = self._new_classes()
+            if any(type(raw) is Typed and cell for raw, cell in zip(self.raw, self.cleaned, strict=True)):
+                self.source.learnt[f"typed {key}"] = "yes"
         names = self.need.classes[key]
         known = {clean(name): i for i, name in enumerate(names)}
         spelled = {_class_key(name): i for name, i in known.items()}
         number = {cell: spelled[_class_key(cell)] for cell in self.marks if _class_key(cell) in spelled} | known
-        self._restore_spellings(known)
+        self._match_by_value(known, f"typed {key}" in self.source.learnt)
         cells = dict.fromkeys(self.cleaned)
         return number | {cell: self._stand_in(cell, number, names) for cell in cells if cell not in number}
 
-    def _restore_spellings(self, names: Collection[str]) -> None:
+    def _match_by_value(self, names: Collection[str], are_typed: bool) -> None:
         """A program that gives cells a type makes 420 of the code 00420, and 1.5 of 1,50."""
-        typed = [i for i, raw in enumerate(self.raw) if type(raw) is Typed and self.cleaned[i] not in names]
+        unknown = [i for i, cell in enumerate(self.cleaned) if self.marks[cell] and cell not in names]
+        unknown = [i for i in unknown if are_typed or type(self.raw[i]) is Typed]
         by_value = defaultdict[float, set[str]](set)
-        for name in filter(_DIGIT.search, names) if typed else ():
-            for mark in decimal_marks(name):
+        for name in names if unknown else ():
+            for mark in decimal_marks(name)[: 1 if are_typed else 2]:
                 by_value[number_of(name, mark)].add(name)
-        for i in typed:
-            if len(alike := by_value[number_of(self.raw[i])]) == 1:
+        for i in unknown:
+            marks = "." if type(self.raw[i]) is Typed else self.marks[self.cleaned[i]]
+            if len(alike := {name for mark in marks for name in by_value[number_of(self.cleaned[i], mark)]}) == 1:
                 (self.cleaned[i],) = alike
 
     def _stand_in(self, cell: str, number: Mapping[str, int], names: Sequence[str]) -> float:

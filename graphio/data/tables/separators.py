@@ -45,7 +45,8 @@ def _head(text: str) -> str:
     lines = text.lstrip("\n").split("\n", _MOST_LINES)[:_MOST_LINES]
     quotes = itertools.accumulate(line.count('"') for line in lines)
     ends = list(itertools.islice((count for count, total in enumerate(quotes, 1) if total % 2 == 0), 2 * SAMPLE))
-    return "\n".join(lines[: ends[-1] if len(ends) > 1 else 2 * SAMPLE])
+    is_enough = ends and 2 * ends[-1] > min(len(lines), 2 * SAMPLE)  # Or else some quote is never closed.
+    return "\n".join(lines[: ends[-1] if is_enough else 2 * SAMPLE])
 
 
 def _best_separator(head: str, name: str, source: Source) -> str:

@@ -225,10 +225,12 @@ def _data_rows(grid: Grid, source: Source, first: Row, header: Row | None) -> ND
     if source.tidy is False or grid.is_tidy:
         return kept
     leave_out(~grid.blank & (positions < first.position), "a title")
-    # Among the rows of a series, or of a single column that has a fill, an empty one is a gap.
-    has_gaps = source.tidy is None and (source.window or (len(first.cells) == 1 and (source.fill or source.unseen)))
-    has_gaps = has_gaps and (np.diff(filled) == 1).any()  # Unless every other line is empty.
-    is_gap = (positions > first.position) & (positions < filled[-1]) if has_gaps else np.False_
+    # An empty row among the others is a gap where each row's place counts, or if it is one cell that can be filled.
+    has_gaps = source.keeps_gaps or source.window or (len(first.cells) == 1 and (source.fill or source.unseen))
+    is_double_spaced = len(first.cells) == 1 and not (np.diff(filled) == 1).any()
+    end = len(kept) if grid.whole and not grid.whole.is_last else filled[-1]
+    is_gap = (positions > first.position) & (positions < end)
+    is_gap &= bool(has_gaps and source.tidy is None and not is_double_spaced)
     leave_out(grid.blank & ~is_gap, "empty")
     if header and len(header.cells) > 1 and any(cell and not is_number(cell) for cell in header.cells):
         leave_out(grid.repeats(header.position), "a repeat of the header")  # Files were joined.
