@@ -23,7 +23,7 @@ from tfl.graphio.diagnostics import TflError
 
 REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_any", "reduce_all")
 _LINEAR = (
-    *("identity", "check_numerics", "cast_like", "widen", "negative", "add", "subtract", "add_n"),
+    *("identity", "check_numerics", "cast", "cast_like", "widen", "negative", "add", "subtract", "add_n"),
     *("reshape", "squeeze", "expand_dims", "index", "list", "stack", "reduce_sum", "reduce_mean"),
 )
 _ALONG_AN_AXIS = ("cumsum", "cumprod", "sort", "argsort", "reverse", "softmax", "log_softmax", "l2_normalize")
@@ -116,7 +116,11 @@ class BatchRoles:
 
     def hides_shape(self, ref: Ref) -> bool:
         """Whether the named dimensions do not tell its shape for the whole set."""
-        return bool(self.traced or self._names_in(ref) & self._selected)
+        return bool(self.traced) or self._is_selected(ref) or self.of(ref) is Role.WHOLE
+
+    def _is_selected(self, ref: Ref) -> bool:
+        few, more = defaultdict[str, int](lambda: 1), defaultdict(lambda: 1, dict.fromkeys(self._selected, 2))
+        return any(value_of(size, few) != value_of(size, more) for size in self.shape(ref) or ())
 
     def _role(self, node: Node) -> Role:
         name, args = node.op.name, {key: value for key, value in node.args.items() if key != node.op.type_of}
@@ -131,6 +135,8 @@ class BatchRoles:
         if name == "boolean_mask" and roles == {Role.ROWS} and self._masks_examples(node):
             self._selected |= self._names_in(Ref(node)) - self._names_in(node.args["tensor"])
         counts, has_rows = [value for value in operands if self._of_value(value) is Role.COUNT], self.has_rows(node)
+        if name == "gradients" and not roles <= _SAME_FOR_ALL:
+            return Role.ROWS if has_rows else self._role_of_gradient(node)
         if roles <= {*_SAME_FOR_ALL, Role.COUNT}:
             is_made_for_each = has_rows and (Role.COUNT in roles or node.op.type_of) and not counts
             return Role.ROWS if is_made_for_each else self._joined(roles)
@@ -143,9 +149,20 @@ class BatchRoles:
             return Role.WHOLE
         is_unknown = self.result(Ref(node)) is UNKNOWN
         if name in ("reduce_mean", *REDUCTIONS) and ((is_unknown and args.get("axis") is None) or not has_rows):
-            is_uneven = any(self._names_in(ref) & self._selected for ref in node.inputs)
-            return Role.TOTAL if name != "reduce_mean" else Role.WHOLE if is_uneven else Role.MEAN
+            can_average = not any(map(self._is_selected, node.inputs)) and not self._is_rounded(Ref(node))
+            return Role.TOTAL if name != "reduce_mean" else Role.MEAN if can_average else Role.WHOLE
         return Role.ROWS if has_rows else Role.WHOLE
+
+    def _role_of_gradient(self, node: Node) -> Role:
+        """That of a mean is a mean, and that of a sum is a sum. Any other is defined by batch."""
+        ys, is_one = node.args["ys"], self.shape(Ref(node)) is not None
+        role = self._of_value(ys)
+        if is_one and (role is Role.ROWS or (role is Role.TOTAL and getattr(ys, "node", node).op.name == "reduce_sum")):
+            return Role.TOTAL
+        return Role.MEAN if is_one and role is Role.MEAN else Role.WEIGHT
+
+    def _is_rounded(self, ref: Ref) -> bool:
+        return isinstance(result := self.result(ref), Tensor) and result.dtype.kind in "iub"
 
     def _masks_examples(self, node: Node) -> bool:
         return not node.args.get("axis") and all(self.axes(ref) == [0] for ref in node.inputs)
@@ -158,6 +175,8 @@ class BatchRoles:
         if source.op.name not in ("shape", "size"):
             return None
         sizes = self._measured(node)
+        if self._of_value(source.args["input"]) is Role.WHOLE and (sizes is None or any(map(is_symbolic, sizes))):
+            return Role.WHOLE
         return Role.COUNT if sizes is None or any(self._at(n, 2) != self._at(n, 1) for n in sizes) else Role.FIXED
 
     def _measured(self, node: Node) -> Shape | None:
@@ -174,9 +193,7 @@ class BatchRoles:
             if name == "divide" and x is Role.TOTAL and node.args["x"].node.op.name == "reduce_sum":
                 return self._counts_examples(node.args["y"])
             return {x, y} - _SAME_FOR_ALL == {Role.MEAN} and x != y and (name == "multiply" or x is Role.MEAN)
-        result = self.result(Ref(node))
-        keeps_fractions = name == "cast" and isinstance(result, Tensor) and result.dtype.kind not in "iub"
-        return (name in _LINEAR or keeps_fractions) and roles - _SAME_FOR_ALL == {Role.MEAN}
+        return name in _LINEAR and not self._is_rounded(Ref(node)) and roles - _SAME_FOR_ALL == {Role.MEAN}
 
     def _counts_examples(self, value: Value) -> bool:
         """Whether it is the size of the batch times a constant. A fixed size may be written out as a number."""
@@ -194,7 +211,9 @@ class BatchRoles:
         return is_scaled and self._counts_examples(counts[0])
 
     def is_along_examples(self, node: Node) -> bool:
-        """Whether it sums up, sorts or turns its result along the batch's axis."""
+        """Whether it sums up, sorts, turns or compares along the batch's axis."""
+        if node.op.name in ("unique", "unique_with_counts"):
+            return any(self.axes(ref) for ref in node.inputs)
         if node.op.name == "index" and self.axis(Ref(node)) == 0:
             return any(isinstance(key, slice) and key.step == -1 for key in node.args["keys"][:1])
         if node.op.name not in _ALONG_AN_AXIS or not (shape := self.shape(Ref(node))):

@@ -93,6 +93,8 @@ def not_means(graph: Graph, data: Dataset, roles: BatchRoles | None = None) -> d
 def _is_defined_by_batch(loss: Pools, data: Dataset) -> bool:
     """Whether it compares each example with each other one, as a contrastive loss does, or depends on the padding."""
     roles = loss.roles
+    if any(node.op.name == "gradients" for node in loss.late):
+        return True
     if roles.fixed_size:
         return bool(loss.concatenated)
     is_padded = data.is_ragged and any(node.op.name == "shape" for node in loss.late)

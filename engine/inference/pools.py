@@ -16,6 +16,7 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Tensor
 from tfl.engine.runtime.device import Resident
 from tfl.engine.runtime.feeds import bind_dimensions
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import HostOnly, Session, anywhere
 from tfl.engine.runtime.state.state import State
@@ -24,7 +25,7 @@ from tfl.graphio.data.tensors.floats import is_float
 _MOST_KEPT = 2**27
 # How two batches' values of an op make one. The values of all other ops are concatenated.
 _JOINS: dict[str, np.ufunc] = {
-    **dict.fromkeys(("sum_batches", "reduce_sum", "size"), np.add),
+    **dict.fromkeys(("sum_batches", "reduce_sum", "size", "gradients"), np.add),
     "reduce_max": np.maximum,
     "reduce_min": np.minimum,
     "reduce_any": np.logical_or,
@@ -48,7 +49,7 @@ class Pools:
         self._examples = 0
 
     def _needs(self, node: Node) -> list[Ref]:
-        is_hidden = node.op.name == "shape" and any(map(self.roles.hides_shape, node.inputs))
+        is_hidden = node.op.name in ("shape", "size") and any(map(self.roles.hides_shape, node.inputs))
         return node.inputs if is_hidden else list(node.needs())
 
     def _is_pooled(self, ref: Ref) -> bool:
@@ -78,6 +79,10 @@ class Pools:
         return len(sizes) == len(shapes) and not is_symbolic(sum(sizes)) and sum(sizes) * examples <= _MOST_KEPT
 
     def require_joinable(self) -> None:
+        for node in (node for node in self.late if node.op.name == "gradients"):
+            if any(other.op.name == "placeholder" for other in needed_by(node.inputs)):
+                message = f"{self.results[0].name} is of the whole set, and these gradients are of one batch"
+                raise error_at(node, message, "measure them in a metric of their own", "format")
         for ref in self.concatenated if self.roles.fixed_size else ():
             message = (
                 f"{self.results[0].name} needs all the examples of {ref.name} at once, and its batch has a fixed size"
@@ -128,7 +133,8 @@ class Pools:
         sizes = dict(sorted(self._sizes or ())) | dict.fromkeys(self.roles.dimensions, self._examples)
         fed = {ref: self._whole(ref) for ref in self.refs}
         mode = Mode(sizes=tuple(sizes.items()), checks_shapes=not self.roles.traced)
-        return host.evaluate(self.results, fed, mode, commit=False)
+        with host.expecting(None, Opening.STATIC):
+            return host.evaluate(self.results, fed, mode, commit=False)
 
 
 def on_host(session: Session, variables: Collection[str]) -> Session:

@@ -73,6 +73,9 @@ TOTALS = {
     "reduce_min(reduce_sum(transpose(x), 1))": lambda d: d.x.sum(0).min(),
     "reduce_sum(y) / cast(shape(y)[0], float64)": lambda d: d.y.mean(),
     "reduce_sum(y) / cast(size(y) + 1, float64)": lambda d: d.y.sum() / (len(d.y) + 1),
+    "reduce_mean(square(gradients(reduce_sum(error * y), x)))": lambda d: (d.y**2).mean() * 5.3125 / 4,
+    "norm(gradients(reduce_mean(error), w))": lambda d: np.linalg.norm(d.x.mean(0)),
+    "reduce_max(gradients(reduce_sum(guess), w))": lambda d: d.x.sum(0).max(),
     "size(x)": lambda d: d.x.size,
     "reduce_sum(ones_like(y))": lambda d: len(d.y),
     "cast(reduce_any(y > 4), float64)": lambda d: (d.y > 4).any(),
@@ -94,6 +97,10 @@ JOINT = {
     "reduce_mean(boolean_mask(error, label > 0))": lambda d: d.error[d.label > 0].mean(),
     "shape(boolean_mask(x, label > 0))[0]": lambda d: d.mask.sum(),
     "sqrt(reduce_sum(square(y)) / cast(shape(y)[0] - 1, float64))": lambda d: np.sqrt(d.y @ d.y / (len(d.y) - 1)),
+    "reduce_mean(boolean_mask(guess, y > 0) - boolean_mask(y, y > 0))": lambda d: d.error[d.y > 0].mean(),
+    "size(boolean_mask(y, y > reduce_mean(y)))": lambda d: (d.y > d.y.mean()).sum(),
+    "size(unique(label)[0])": lambda d: 3,
+    "reduce_mean(label * 3 + 1)": lambda d: int(d.label.mean() * 3 + 1 + 1e-9),
     "reduce_max(cumsum(y))": lambda d: d.y.cumsum().max(),
     "reduce_mean(abs(y[1:] - y[:-1]))": lambda d: np.abs(np.diff(d.y)).mean(),
     "reduce_mean(y * y[::-1])": lambda d: d.y @ d.y[::-1] / len(d.y),
@@ -145,6 +152,12 @@ def test_a_fixed_batch_size_leaves_no_example_out(tfl, size, count):
     assert not outcome.err
 
 
+def test_gradients_that_cannot_be_had_for_the_whole_set_are_refused(tfl):
+    Data("d.npz", 4, 0), Data("v.npz", 4, 0)
+    graph = graph_with(["norm(gradients(reduce_std(error), w)) + reduce_max(y)"])
+    assert "these gradients are of one batch" in tfl("train", "g.yaml", *NUMPY, graph=graph).err
+
+
 def test_placeholders_without_a_shape(tfl):
     Data("d.npz", 4, 0)
     metrics = {text: oracle for text, oracle in (TOTALS | JOINT).items() if "label, p" not in text}
@@ -174,9 +187,7 @@ def test_what_is_learnt_with_a_fixed_batch_size_is_of_every_example(tfl):
     np.testing.assert_allclose([learnt["mean"], learnt["deviation"]], [data.x.mean(0), data.x.std(0)])
 
 
-@pytest.mark.parametrize(
-    "text", [text for text in TOTALS | JOINT if "error" in text and not text.startswith("reduce_sum(error) /")]
-)
+@pytest.mark.parametrize("text", [text for text in TOTALS | JOINT if "error" in text and not text.startswith("norm")])
 def test_a_loss_is_that_of_the_whole_set_too(tfl, text):
     Data("d.npz", 4, 0)
     data = Data("v.npz", 13, 1)
