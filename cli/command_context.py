@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tfl.engine.graph.nodes import Graph
     from tfl.engine.runtime.execution.partition import Plan
     from tfl.engine.runtime.session import Session
-    from tfl.engine.training.job import Overrides
+    from tfl.engine.training.overrides import Overrides
     from tfl.graphio.syntax.data_source import Source
 
 
@@ -102,7 +102,7 @@ class Shared:
         return values
 
     def overrides(self, **given: int | None) -> Overrides:
-        from tfl.engine.training.job import Overrides
+        from tfl.engine.training.overrides import Overrides
 
         return Overrides(self._sources("data"), self._sources("validation"), self.data_dir, **given)
 

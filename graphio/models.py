@@ -17,8 +17,8 @@ def read_document(path: str | Path, roots: Sequence[Path] = (), trainable: bool 
     refuse_other_formats(Path(path))
     refuse_data(Path(path))
     if os.path.isdir(path) and not is_model_file(path):
-        help = "name the .yaml or .onnx file; a folder of weights goes after --restore"
-        raise TflError(f"{path} is a folder, and not a SavedModel", help=help, code="file")
+        help = "name one run's folder, or a .yaml or .onnx file; a folder of weights goes after --restore"
+        raise TflError(f"{path} is a folder, and not a SavedModel or a training folder", help=help, code="file")
     if not is_model_file(path):
         return read_graph_file(path, roots)
     return imported_document(import_model(Path(path), tuple(roots), trainable), path)

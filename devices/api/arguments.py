@@ -39,6 +39,8 @@ def model_files(
     roots: Sequence[PathName] | PathName,
 ) -> ModelFiles:
     load_installed()
+    if not isinstance(replacements or {}, Mapping):
+        raise TflError("set must be a mapping, such as {'width': 64}", code="argument")
     texts = {name: str(value) for name, value in (replacements or {}).items()}
     weights, skip = None if restore is None else Path(restore), names_of(restore_skip)
     folders = [Path(roots)] if isinstance(roots, str | os.PathLike) else list(map(Path, roots))
@@ -55,9 +57,10 @@ def source_of(data: Any, what: str) -> Source:
 
     if isinstance(data, str | os.PathLike):
         return parse_source(os.fspath(data), what)
-    if isinstance(data, Iterable) and not isinstance(data, Mapping):
+    is_array = hasattr(data, "ndim") and not hasattr(data, "columns")
+    if isinstance(data, Iterable) and not isinstance(data, Mapping) and not is_array:
         return records_source(data if isinstance(data, Sized) else list(data))
     if not isinstance(data, Mapping) or not data.keys() & {"file", "folder", "text"}:
-        help = "put a single record in a list; a mapping is a source, such as {'file': 'new.csv'}"
+        help = "put a single record in a list, and a column or an array in a DataFrame or a .npy file"
         raise TflError(f"{what} must be a list of records, a DataFrame or a path", help=help, code="argument")
     return parse_source(json.dumps(dict(data), ensure_ascii=False, default=os.fspath), what)

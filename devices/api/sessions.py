@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
@@ -44,6 +45,9 @@ class Session:
     ) -> dict[str, Any]:
         """Runs one step, and gives each fetched node's array by name."""
         names = self.outputs if fetch is None else names_of(fetch)
+        for name in (name for name, value in (feeds or {}).items() if hasattr(value, "columns")):
+            help = "give it to predict, which matches its columns by name, or feed its to_numpy()"
+            raise TflError(f"run takes arrays, and {name} was fed a DataFrame", help=help, code="feed")
         copies = {name: _own(value) for name, value in (feeds or {}).items()}  # A variable may come to hold one.
         with watching_inputs(self._watch), self._session.lock:
             return {name: _own(value) for name, value in self._session.run(names, copies, Mode(training)).items()}
@@ -68,7 +72,7 @@ class Session:
     def evaluate(self, records: Any = None, *, batch_size: int | None = None) -> dict[str, Any]:
         """What `tfl eval --json` gives: for `records` with their labels, or else for the validation data."""
         from tfl.engine.training.held_out import evaluate_model
-        from tfl.engine.training.job import Overrides
+        from tfl.engine.training.overrides import Overrides
 
         batch_size = whole("batch_size", batch_size, 1)
         with watching_inputs(self._watch):
@@ -86,6 +90,9 @@ class Session:
     def generate(self, prompt: str, *, stream: Literal[True], **options: Any) -> Iterator[str]: ...
     def generate(self, prompt: str, *, stream: bool = False, **options: Any) -> str | Iterator[str]:
         """The text that follows `prompt`, or with `stream` its pieces as they are made. Each call starts afresh."""
+        if unknown := sorted(options.keys() - inspect.signature(self._pieces).parameters):
+            help = f"a node of the graph is set when it is loaded, as in load(..., set={{{unknown[0]!r}: VALUE}})"
+            raise TflError(f"generate has no keyword {unknown[0]}", help=help, code="argument")
         pieces = self._pieces(prompt, **options)
         return pieces if stream else "".join(pieces)
 

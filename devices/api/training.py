@@ -40,8 +40,8 @@ def train(
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> dict[str, Any]:
     """Trains a graph into the folder `out`, and gives the summary of `tfl train --json`."""
-    from tfl.engine.training.job import Overrides
     from tfl.engine.training.loop import Progress, Stopped
+    from tfl.engine.training.overrides import Overrides
     from tfl.engine.training.training_run import TrainingRun
 
     batch_size, epochs, steps = whole("batch_size", batch_size, 1), whole("epochs", epochs, 1), whole("steps", steps, 0)

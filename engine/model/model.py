@@ -83,6 +83,7 @@ class ModelFiles:
         self.options, self.roots, self.weights_path = options, tuple(options.roots), options.restore
         self.graph_file = str(model_file(path)) if is_model_file(path) else path
         self.moved_from: Path | None = None
+        self.run_folder = Path()
         self.given_path = path
         self.folder: Path | None = None  # The training folder that is the model, if it is one.
         if Path(path).is_dir() and not is_model_file(path) and path != "-":
@@ -94,10 +95,10 @@ class ModelFiles:
         if saved := saved_graph(folder):
             self.given_path = self.graph_file = str(saved.file)
             self.moved_from, self.roots = saved.moved_from, (*self.roots, folder / GRAPH)
-            self.folder, self.weights_path = folder, self.weights_path or folder
+            self.folder, self.weights_path, self.run_folder = folder, self.weights_path or folder, saved.run_folder
         elif (folder / METRICS).is_file():
             open_checkpoint(folder)  # A run that has saved nothing gets that error.
-            help = f"name the graph that was trained, and add --restore {folder}"
+            help = f"name the graph that was trained, with --restore {folder}, or with --out {folder} --resume"
             raise TflError(f"{folder} is a training folder that holds no copy of its graph", help=help, code="file")
 
     @functools.cached_property
@@ -118,7 +119,7 @@ class ModelFiles:
         from tfl.graphio.models import read_document
 
         document = read_document(self.given_path, self.roots, trainable)
-        document.moved_from = self.moved_from
+        document.moved_from, document.run_folder = self.moved_from, self.run_folder
         return document
 
     def configure(self, document: Document, checkpoint: Checkpoint | None, is_resumed: bool = False) -> Document:

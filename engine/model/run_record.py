@@ -32,7 +32,7 @@ def apply_replacements(document: Document, record: Record) -> None:
             announce(f"the run had {before}, and this command has --set {name}={text}")
     for name in (name for name in recorded if name not in document.replaced):
         if (name,) in nodes:
-            document.replace_node(name, recorded[name])
+            document.replace_node(name, recorded[name], document.run_folder)
             announce(f"using --set {name}={recorded[name]}, as the run did")
         else:
             announce(f"the run had --set {name}={recorded[name]}, and {document.source.path} has no such node")

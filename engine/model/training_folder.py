@@ -91,6 +91,7 @@ def _file_or_index(path: Path) -> Path:
 class SavedGraph(NamedTuple):
     file: Path
     moved_from: Path  # The original's folder, in which its data is found.
+    run_folder: Path  # The copy of the run's working directory, which has the files that `--set` named.
 
 
 def saved_graph(folder: Path) -> SavedGraph | None:
@@ -102,7 +103,8 @@ def saved_graph(folder: Path) -> SavedGraph | None:
         # While the run lies where it was made, the original is found from it. Otherwise as from where it was trained.
         back = Path(os.path.normpath(folder / entries["way_back"]))
         is_in_place = os.path.realpath(back / entries["way_here"]) == os.path.realpath(folder)
-        saved = SavedGraph(folder / GRAPH / entries["file"], back if is_in_place else Path(entries["moved_from"]))
+        moved_from = back if is_in_place else Path(entries["moved_from"])
+        saved = SavedGraph(folder / GRAPH / entries["file"], moved_from, folder / GRAPH / entries["run_folder"])
     require_inside(entries["file"], saved.file, folder / GRAPH, ())
     return saved
 
@@ -114,7 +116,10 @@ class GraphCopy:
         named = {lookup: Path(os.path.abspath(confined_path(*lookup))) for lookup in lookups}
         main = Path(os.path.abspath(document.source.path.replace("<stdin>", "stdin.yaml")))
         paths = [path for path in named.values() if path != main and path.exists()]
-        self._top = Path(os.path.commonpath([path.parent for path in (main, *paths)]))
+        is_used = any(lookup.folder == document.run_folder for lookup in named)
+        run_folder = Path(os.path.abspath(document.run_folder)) if is_used else main.parent
+        self._top = Path(os.path.commonpath([run_folder, *(path.parent for path in (main, *paths))]))
+        self._run_folder = run_folder.relative_to(self._top)
         self._main, self._origin = main.relative_to(self._top), document.data_folder
         self._contents: dict[Path, Contents] = {path: raw_contents(path) for path in paths}
         self._modes = {path: stat.S_IMODE(path.stat().st_mode) | 0o600 for path in (main, *paths) if path.exists()}
@@ -131,14 +136,19 @@ class GraphCopy:
             message = f"{folder / GRAPH} is in the way of the run's copy of its graph"
             raise TflError(message, help="choose another --out", code="used-folder")
 
+    def is_in(self, folder: Path) -> bool:
+        copies = {folder / GRAPH / path.relative_to(self._top): contents for path, contents in self._contents.items()}
+        return all(copy.is_file() and memoryview(raw_contents(copy)) == contents for copy, contents in copies.items())
+
     def write(self, folder: Path) -> None:
         """The index goes first, since it tells what a killed run has left from a folder of the user's."""
-        index = {"file": self._main, "moved_from": _way(Path(), self._origin)}
-        index |= {"way_back": _way(folder, self._origin), "way_here": _way(self._origin, folder)}
+        index = {"file": self._main, "run_folder": self._run_folder, "moved_from": way(Path(), self._origin)}
+        index |= {"way_back": way(folder, self._origin), "way_here": way(self._origin, folder)}
         with together():
             make_folder(folder / GRAPH)
             text = json.dumps({key: path.as_posix() for key, path in index.items()})
             write_text(folder / GRAPH / _INDEX, text + "\n", is_update=True)
+            make_folder(folder / GRAPH / self._run_folder)
             for path, contents in self._contents.items():
                 make_folder((copy := folder / GRAPH / path.relative_to(self._top)).parent)
                 with atomic_file(copy, is_update=True, mode=self._modes.get(path)) as file:
@@ -146,7 +156,7 @@ class GraphCopy:
             require_unchanged(self._contents.values())
 
 
-def _way(start: Path, end: Path) -> Path:
+def way(start: Path, end: Path) -> Path:
     with contextlib.suppress(ValueError):  # On Windows they may lie on two drives.
         return Path(os.path.relpath(end, start))
     return end.absolute()

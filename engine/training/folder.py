@@ -25,7 +25,7 @@ from tfl.engine.model.training_folder import (
 from tfl.graphio.data.checkpoints import FROZEN_FILE, Checkpoint, read_checkpoint, read_state, write_checkpoint
 from tfl.graphio.data.tensors.literals import to_json
 from tfl.graphio.data.tensors.readers import read_archive
-from tfl.graphio.diagnostics import TflError
+from tfl.graphio.diagnostics import TflError, announce
 from tfl.graphio.writer import clear_leftovers, together, writing
 
 if TYPE_CHECKING:
@@ -41,9 +41,8 @@ class RunFolder:
         self.unwritten: set[str] = set()  # The variables that training never changes.
         self._frozen: tuple[set[str], dict[str, str]] | None = None  # Those in a file of their own, and that file.
         self._frozen_count = 0  # Of such files.
-        self._resumed_stopping: object = None
         self._metrics: IO[bytes] | None = None
-        self._resumed_step: int | None = None
+        self._resumed: dict[str, Any] = {}  # The state of the checkpoint that it goes on from.
         self._model_state: dict[str, Any] = {}  # That of the finished model which a resumed run finds.
         self.graph_copy: GraphCopy | None = None  # Until it is written, with the first checkpoint.
         self._checkpoints: deque[Path] | None = None  # The oldest first. Listing thousands for each save is slow.
@@ -81,11 +80,9 @@ class RunFolder:
         log = self.path / METRICS
         if not checkpoint and log.exists() and not any(self.records()) and b"\n" in log.read_bytes():
             raise TflError(f"{log} is not the log of a run", help="choose another --out", code="used-folder")
-        self._resumed_step = checkpoint.state["step"] if checkpoint else None
-        if checkpoint:
-            self._resumed_stopping = checkpoint.state.get("stopping")
-            if frozen := checkpoint.state.get("frozen"):
-                self._frozen = set(read_archive(self.path / CHECKPOINTS / frozen["file"]).entries), frozen
+        self._resumed = checkpoint.state if checkpoint else {}
+        if frozen := self._resumed.get("frozen"):
+            self._frozen = set(read_archive(self.path / CHECKPOINTS / frozen["file"]).entries), frozen
         with writing(self.path):
             for path in damaged:  # Or they would count as the newest when old ones are removed.
                 path.replace(path.with_suffix(".damaged"))
@@ -101,12 +98,24 @@ class RunFolder:
         return TflError(f"{self.path} holds a finished model {problem}", help=help, code="used-folder")
 
     def save_model(self, model: Checkpoint) -> None:
-        """One that was not trained further stays as it is, unless the same graph was measured on other data."""
-        old, new = self._model_state, model.state
-        is_same_graph = old.get("run", {}).get("set") == new["run"]["set"]
-        was_measured = is_same_graph and len({json.dumps(x.get("figures"), sort_keys=True) for x in (old, new)}) > 1
-        if was_measured or not new["step"] == old.get("step") == self._resumed_step:
+        if self._model_state.get("step") != self._resumed.get("step") or self._replaces(self._model_state, model.state):
             write_checkpoint(self.path / MODEL, model)
+        elif self._is_edited(model.state):
+            message = f"no step was left to train, so {self.path} keeps its earlier graph and figures"
+            announce(message, "train longer, or choose another --out")
+
+    def _replaces(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+        """What was not trained further stays as it is, unless the same graph was measured on other data."""
+
+        def measured(state: Mapping[str, Any]) -> str:
+            sources = state.get("run", {}).get("sources", {}).get("validation", {})
+            return json.dumps([state.get("stopping"), state.get("figures"), sources], sort_keys=True)
+
+        return new["step"] != old.get("step") or (measured(old) != measured(new) and not self._is_edited(new))
+
+    def _is_edited(self, state: Mapping[str, Any]) -> bool:
+        has_other_files = self.graph_copy and saved_graph(self.path) and not self.graph_copy.is_in(self.path)
+        return bool(has_other_files) or self._resumed.get("run", {}).get("set", {}) != state["run"]["set"]
 
     def records(self) -> Iterator[tuple[dict[str, Any], int]]:
         """The log's whole lines, each with the offset of its end."""
@@ -141,8 +150,7 @@ class RunFolder:
     def save(self, checkpoint: Checkpoint) -> Path:
         """Old checkpoints go only once the new one, and the log up to it, are on disk."""
         path = checkpoint_path(self.path, checkpoint.state["step"])
-        is_judged_alike = checkpoint.state.get("stopping") == self._resumed_stopping
-        is_new = checkpoint.state["step"] != self._resumed_step or not is_judged_alike or not path.exists()
+        is_new = self._replaces(self._resumed, checkpoint.state) or not path.exists()
         # An edited graph appears only with its checkpoint. One that exists is not moved aside, as a set's files are.
         with writing(path), contextlib.nullcontext() if path.exists() else together():
             if self.graph_copy and (is_new or not saved_graph(self.path)):

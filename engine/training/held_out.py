@@ -10,12 +10,15 @@ from tfl.engine.model.model import Model
 from tfl.engine.model.run_record import compare_training
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.engine.training.job import Overrides, batch_size_for, check_data
+from tfl.engine.training.job import batch_size_for, check_data
 from tfl.engine.training.job_sources import located_sources, open_dataset
+from tfl.engine.training.overrides import Overrides
 from tfl.engine.training.splits import Split
 from tfl.graphio.data.sources import Reader
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.syntax.data_source import Source
+
+_HELP = "name a table or a folder as SOURCE, pass --data NAME=SOURCE, or add validation under train"
 
 
 def evaluate_model(
@@ -24,18 +27,28 @@ def evaluate_model(
     """On `--data`, or on one source for all the placeholders, if that is given. Otherwise as training validates."""
     graph = model.graph
     section, measured = require_train_section(graph), list(measures(graph).values())
-    given, key = {**overrides.validation, **overrides.data}, "validation" if section.validation else "data"
+    document, given = graph.document, {**overrides.validation, **overrides.data}
     if whole:
-        given = {name: model.recipe.moved(name, whole, Reader(Path())) for name in section.data} | given
-    if section.data and not (given or section.validation or section.held_out_share):
-        help = "add validation under train, or pass --data NAME=SOURCE"
-        raise TflError("there is no validation data to evaluate on", section.location, help, "missing-feed")
-    split = Split(0 if given or section.validation else section.held_out_share, section.shuffle)
-    sources = located_sources(graph, getattr(section, key), given, overrides.data_folder, graph.document.inputs)
+        names = [name for name in model.recipe.names if name not in given]
+        given |= {name: model.recipe.moved(name, whole, Reader(Path())) for name in names}
+    is_split = not given and not section.validation
+    if document.moved_from and not given:
+        overrides = overrides.as_in_run(model.record, document.data_folder, "validation")
+        if is_split := is_split and not overrides.validation:
+            overrides = overrides.as_in_run(model.record, document.data_folder, "data")
+        given = {**overrides.validation, **overrides.data}
+    if is_split and (section.data or given) and not section.held_out_share:
+        raise TflError("there is no validation data to evaluate on", section.location, _HELP, "missing-feed")
+    key = "validation" if section.validation else "data"
+    split = Split(section.held_out_share * is_split, section.shuffle)
+    sources = located_sources(graph, getattr(section, key), given, overrides, document.inputs)
     # The data that training read teaches the same again. Other data must teach nothing.
     data = open_dataset(graph, sources, measured, "data" if given else key, split, learns=bool(split.share))
     if split.share:
-        compare_training(model.record, {"data": data.fingerprints()})  # Other examples would be held out.
+        compare_training(model.record, {"data": (fingerprints := data.fingerprints())})
+        if model.record.get("data") == fingerprints and model.record.get("held_out", 1) < split.share:
+            message = "the run was trained on examples of this share, since it had other validation data"
+            raise TflError(message, section.location, _HELP, "missing-feed")
         data = split.of(data)[1]
     batch_size = batch_size_for(graph, data, overrides.batch_size)
     check_data(graph, data, measured, batch_size, Mode(training))

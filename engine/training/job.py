@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,28 +21,16 @@ from tfl.engine.runtime.feeds import declared_shape
 from tfl.engine.runtime.lowering.step_program import Lowered, Mode, lower
 from tfl.engine.tools.synthetic_inputs import index_bounds
 from tfl.engine.training.job_sources import located_sources, open_dataset
+from tfl.engine.training.overrides import Overrides
 from tfl.engine.training.splits import Split
 from tfl.engine.training.steps import training_mode
 from tfl.engine.training.stopping import direction_in
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.diagnostics import Diagnostic, TflError, counted, listed, warning
-from tfl.graphio.syntax.data_source import Source
 from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE, Phase
 
 _MOST_FAULTS = 100
 Warn = Callable[[Diagnostic], None]
-
-
-@dataclass
-class Overrides:
-    """What the command line says in place of the file."""
-
-    data: Mapping[str, Source] = field(default_factory=dict)
-    validation: Mapping[str, Source] = field(default_factory=dict)
-    data_folder: Path | None = None
-    batch_size: int | None = None
-    epochs: int | None = None
-    steps: int | None = None
 
 
 @dataclass
@@ -59,6 +46,7 @@ class Job:
     unwritten: set[str]  # The variables that no training step changes.
     pooled: list[str]  # The figures that are no means over examples.
     stopping_mode: str | None  # Whether the figure that early stopping watches is best at its `min` or its `max`.
+    origins: Record  # Where the data came from, and the share of it that was held out.
 
     @property
     def steps_per_epoch(self) -> int:
@@ -89,6 +77,7 @@ class Job:
             "learning_rate": learning_rate,
             "batch_size": self.batch_size,
             "data": self.data.fingerprints(),
+            **self.origins,
             **self._for_comparing(),
         }
 
@@ -162,14 +151,14 @@ def check_data(graph: Graph, data: Dataset, fetches: Sequence[Ref], batch_size: 
 
 def plan_job(graph: Graph, objective: Objective, overrides: Overrides, warn: Warn) -> Job:
     """The document's class lists and inputs are used, and completed."""
-    section, folder, measured = objective.section, overrides.data_folder, list(measures(graph).values())
+    section, measured = objective.section, list(measures(graph).values())
     document, mode = graph.document, _stopping_mode(graph, overrides)
     is_split = not section.validation and not overrides.validation
     split = Split(section.held_out_share * is_split, section.shuffle)
-    sources = located_sources(graph, section.data, overrides.data, folder, document.inputs)
+    sources = located_sources(graph, section.data, overrides.data, overrides, document.inputs)
     data, validation = open_dataset(graph, sources, [*objective.all_fetches, *measured], "data", split, True), None
     document.inputs = document.inputs | {name: source for name, (source, _) in sources.items()}
-    if held_out := located_sources(graph, section.validation, overrides.validation, folder, document.inputs):
+    if held_out := located_sources(graph, section.validation, overrides.validation, overrides, document.inputs):
         validation = open_dataset(graph, held_out, measured, "validation", Split(), True)
     elif split.share:
         data, validation = split.of(data)
@@ -196,7 +185,8 @@ def plan_job(graph: Graph, objective: Objective, overrides: Overrides, warn: War
     unwritten = set() if any(step.interlude for step in lowered) else graph.variables.keys() - written
     epochs = None if steps is not None else epochs or 1
     pooled = list(not_means(graph, data))
-    return Job(graph, objective, data, validation, batch_size, steps, epochs, idle, unwritten, pooled, mode)
+    origins = {"sources": overrides.recorded(document.data_folder), "held_out": split.share}
+    return Job(graph, objective, data, validation, batch_size, steps, epochs, idle, unwritten, pooled, mode, origins)
 
 
 def _stopping_mode(graph: Graph, overrides: Overrides) -> str | None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from tfl.engine.graph.nodes import Graph, Ref, error_at
 from tfl.engine.inference.dataset import Column, Dataset, columns_of, dataset_of
 from tfl.engine.model.recipe import Recipe
 from tfl.engine.runtime.feeds import declared_dtype, feed_target
+from tfl.engine.training.overrides import Overrides
 from tfl.engine.training.splits import Split
 from tfl.graphio.data.sources import Opened, Reader
 from tfl.graphio.data.windows import with_one_stride
@@ -25,7 +26,7 @@ def located_sources(
     graph: Graph,
     in_file: Mapping[str, Source],
     given: Mapping[str, Source],
-    folder: Path | None,
+    overrides: Overrides,
     trained: Mapping[str, Source],
 ) -> Located:
     """A file's sources are relative to it, and the command line's to the working directory.
@@ -33,13 +34,14 @@ def located_sources(
     Each is a copy, to which reading adds what it learns. `trained` says how training read each placeholder.
     """
     document, opened, located = graph.document, Opened(), {}
-    own = Reader(folder or document.data_folder, document.roots, opened)
+    own = Reader(overrides.data_folder or document.data_folder, document.roots, opened)
     beside_graph = Reader(document.folder, document.roots)
     for name, source in {**in_file, **given}.items():
         source, reader = replace(source, learnt=dict(source.learnt)), own
         if name in given:  # What the user types may lie anywhere.
-            is_there = folder and (folder / (source.file or source.folder or "")).exists()
-            reader = Reader(folder if folder and is_there else Path(), None, opened)
+            reader = Reader(overrides.folder_of(source), None, opened)
+        if document.moved_from and source.records is None:
+            _require_at_hand(source, reader)
         if model := trained.get(name) or (in_file.get(name) if name in given else None):
             source = reader.as_trained(source, replace(model, learnt=dict(model.learnt)), by_name=name in trained)
         names_tokenizer = given[name].tokenizer if name in given else (own.folder / (source.tokenizer or "")).exists()
@@ -50,6 +52,13 @@ def located_sources(
         located[name] = replace(source, classes=True) if _must_have_classes(graph, name, source) else source, reader
     aligned = with_one_stride({name: source for name, (source, _) in located.items()})
     return {name: (aligned[name], reader) for name, (_, reader) in located.items()}
+
+
+def _require_at_hand(source: Source, reader: Reader) -> None:
+    path = reader.path(source.file) if source.file else reader.folder / (source.folder or "").replace("\\", "/")
+    if path != "-" and not os.path.exists(path):
+        help = "a training folder holds no data; check the path, or say where the data lies with --data-dir DIR"
+        raise TflError(f"{path} does not exist", source.location, help, "file")
 
 
 def _must_have_classes(graph: Graph, name: str, source: Source) -> bool:

@@ -22,8 +22,9 @@ from tfl.engine.model.training_folder import GraphCopy
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.session import Session
 from tfl.engine.training.folder import RunFolder
-from tfl.engine.training.job import Overrides, plan_fine_tuning, plan_job
+from tfl.engine.training.job import plan_fine_tuning, plan_job
 from tfl.engine.training.loop import Diverged, Progress, Trainer
+from tfl.engine.training.overrides import Overrides
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.diagnostics import TflError, announce, notify
 from tfl.graphio.files import Lookup, watching_lookups
@@ -90,16 +91,16 @@ class TrainingRun:
         before, rate = record_of(resumed or restored), self.learning_rate
         if resumed and rate is None and (rate := before.get("learning_rate")) is not None:
             announce(f"using --learning-rate {rate}, as the run did")
-        objective = build_objective(graph, rate)
+        objective, overrides = build_objective(graph, rate), self.overrides
+        if self.files.folder:
+            overrides = overrides.as_in_run(before, graph.document.data_folder, "data", "validation")
         for warning in training_warnings(graph, objective):
             notify(warning)
         session = self.start(self._resumed_model(graph, resumed, folder) if resumed else self._fresh_model(graph))
         if restored:
-            job = plan_fine_tuning(
-                graph, objective, self.overrides, restored, not self.files.options.restore_skip, notify
-            )
+            job = plan_fine_tuning(graph, objective, overrides, restored, not self.files.options.restore_skip, notify)
         else:
-            job = plan_job(graph, objective, self.overrides, notify)
+            job = plan_job(graph, objective, overrides, notify)
         compare_training(before, record := job.record(session.seed, rate))
         for warning in job.unreached("warning"):
             notify(warning)
@@ -112,6 +113,8 @@ class TrainingRun:
         return model
 
     def _fresh_model(self, graph: Graph) -> Model:
+        if self.files.folder:
+            self.note(f"starting a new run from the weights of {self.files.weights_path}")
         return Model(graph, self.files.open(graph).weights)
 
     def _explained(self, failure: Diverged, record: Record) -> TflError:

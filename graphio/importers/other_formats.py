@@ -107,6 +107,7 @@ _MEMBERS = {
     "constants.pkl": "torchscript",
     "data.pkl": "torch",
     "workbook.xml": "table",
+    "metrics.jsonl": "packed",  # A training folder, whose graph may load arrays.
     ".npy": "npz",
 }
 

@@ -49,6 +49,7 @@ class Document:
     seed: int = 0
     given_seed: int | None = None  # In place of the file's, from `--seed` or a restored run.
     moved_from: Path | None = None  # If it is a training folder's copy: the folder of the original.
+    run_folder: Path = field(default_factory=Path)  # What the paths in a restored run's `--set` values are relative to.
     definitions: list[Definition] = field(default_factory=list)
     blocks: dict[str, Block] = field(default_factory=dict)
     includes: list[Document] = field(default_factory=list)
@@ -71,11 +72,11 @@ class Document:
         """Makes `names` the outputs, if there are any."""
         self.outputs = tuple(map(Reference, names)) or self.outputs
 
-    def replace_node(self, name: str, text: str) -> None:
-        """Gives a top-level node another expression, as `--set` does."""
+    def replace_node(self, name: str, text: str, folder: Path | str = "") -> None:
+        """Gives a top-level node another expression, as `--set` does. Its paths are relative to `folder`."""
         for definition in self.definitions:
             if definition.names == (name,):
-                definition.expression = parse_argument(text, f"--set {name}")
+                definition.expression = parse_argument(text, str(Path(folder, f"--set {name}")))
                 self.replaced[name] = text
                 return
         names = [definition.names[0] for definition in self.definitions if len(definition.names) == 1]
