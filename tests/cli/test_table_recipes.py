@@ -87,13 +87,16 @@ class TestOneFileHasOneReading:
     def test_a_row_of_nothing_but_gaps_gets_its_answer(self):
         assert reader("columns: [a, b], fill: 0")("a,b\n" + ",\n,\n1,200\n" * 9) == [[0, 0], [0, 0], [1, 200]] * 9
 
+    @pytest.mark.filterwarnings("error:left out")
+    def test_also_without_a_header(self):
+        assert reader("fill: 0")("1.5,200\n,\n" * 20 + "3,4\n") == [[1.5, 200], [0, 0]] * 20 + [[3, 4]]
+
+    def test_a_cell_of_very_many_lines_does_not_hide_the_separator(self):
+        assert reader("columns: [v]")('"text","v"\n' + ('"' + "a; b; c\n" * 500 + '",1\n') * 2) == [[1], [1]]
+
     def test_a_key_that_only_late_records_have(self):
         write_table("new.jsonl", [{"a": 1}] * 5 + [{"b": 2, "a": 3}])
         assert reader("columns: [b, a], fill: 0")("new.jsonl") == [[0, 1]] * 5 + [[2, 3]]
-
-
-def test_a_cell_of_very_many_lines_does_not_hide_the_separator():
-    assert reader("columns: [v]")('"text","v"\n' + ('"' + "a; b; c\n" * 500 + '",1\n') * 2) == [[1], [1]]
 
 
 @pytest.mark.parametrize("suffix", ["csv", *TYPED_FORMATS])

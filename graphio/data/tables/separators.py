@@ -21,7 +21,7 @@ from tfl.graphio.diagnostics import TflError
 from tfl.graphio.syntax.data_source import Source
 
 _SEPARATORS = "\t;|,"  # The comma comes last, because it also turns up inside numbers and sentences.
-_MOST_LINES = 50_000
+_MOST_LINES, _LONGEST_HEAD = 50_000, 2**21  # Of the sample, whose cells may hold many lines.
 _HINT = re.compile(r"""\s*"?sep=([^"\n])"?[,;]*\n""", re.IGNORECASE)  # Excel's way to name the separator.
 
 
@@ -34,6 +34,8 @@ class _Merit(NamedTuple):
 
 def read_grid(pieces: Iterator[str], name: str, source: Source) -> TextGrid:
     first, separator = next(pieces, ""), source.separator
+    while first.count('"') % 2 and len(first) < _LONGEST_HEAD and (following := next(pieces, "")):
+        first += following
     if hint := _HINT.match(first):
         first, separator = "\n" * hint[0].count("\n") + first[hint.end() :], separator or hint[1]
     separator = separator or _best_separator(_head(first), name, source)

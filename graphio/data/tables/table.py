@@ -229,7 +229,7 @@ def _data_rows(grid: Grid, source: Source, first: Row, header: Row | None) -> ND
     has_gaps = source.keeps_gaps or source.window or (len(first.cells) == 1 and (source.fill or source.unseen))
     is_double_spaced = len(first.cells) == 1 and not (np.diff(filled) == 1).any()
     end = len(kept) if grid.whole and not grid.whole.is_last else filled[-1]
-    is_gap = (positions > first.position) & (positions < end)
+    is_gap = (positions > (-1 if grid.has_header is False else first.position)) & (positions < end)
     is_gap &= bool(has_gaps and source.tidy is None and not is_double_spaced)
     leave_out(grid.blank & ~is_gap, "empty")
     if header and len(header.cells) > 1 and any(cell and not is_number(cell) for cell in header.cells):
