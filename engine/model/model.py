@@ -98,7 +98,7 @@ class ModelFiles:
             self.folder, self.weights_path, self.run_folder = folder, self.weights_path or folder, saved.run_folder
         elif (folder / METRICS).is_file():
             open_checkpoint(folder)  # A run that has saved nothing gets that error.
-            help = f"name the graph that was trained, with --restore {folder}, or with --out {folder} --resume"
+            help = f"name the graph that was trained, and add --restore {folder}, or --out {folder} --resume"
             raise TflError(f"{folder} is a training folder that holds no copy of its graph", help=help, code="file")
 
     @functools.cached_property

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tfl.graphio.data.examples import Need, Values, in_memory
+from tfl.graphio.data.examples import Need, Values
 from tfl.graphio.data.folders import FileList, folder_labels, kind_of, list_folder
-from tfl.graphio.data.media.sounds import Sounds, is_sound, rate_for, read_sound, shaped
+from tfl.graphio.data.media.sounds import Sounds, is_sound, rate_for, read_sound, shaped, takes_clips
 from tfl.graphio.data.tables.cells import clean, decimal_marks, number_of
 from tfl.graphio.data.tables.columns import column_values, read_columns, read_texts
 from tfl.graphio.data.tables.grid import Grid
@@ -39,7 +39,6 @@ from tfl.graphio.data.windows import check_order, windows_of
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, suggest
 from tfl.graphio.files import confined_path, read_bytes, require_inside
 from tfl.graphio.input_watch import note_input
-from tfl.graphio.syntax.classes import Classes
 from tfl.graphio.syntax.data_source import Source, read_source, split_key
 from tfl.graphio.text import decode_text
 
@@ -57,11 +56,6 @@ def parse_source(text: str, origin: str) -> Source:
     return (
         Source(folder=text, location=location) if os.path.isdir(text) else Source(*split_key(text), location=location)
     )
-
-
-def open_source(source: Source, folder: Path, as_text: bool, classes: Classes) -> Array:
-    """All the source's values at once."""
-    return in_memory(Reader(folder).open(source, Need(as_text, classes)))
 
 
 def is_bytes(source: Source, path: str) -> bool:
@@ -197,12 +191,16 @@ class Reader:
             return self._from_table(read_table(python_grid(source.records, source.file), source), need)
         if not source.file:
             files = self.files(source.folder or "")
+            source.learnt.setdefault("files", files.kind)
             return folder_labels(files, need.classes) if source.labels else _from_files(files, source, need)
         path = self.path(source.file)
         if kind_of(path) == "picture":
             return _from_files(FileList("", [path], "picture"), source, need)
+        if kind_of(path) == "sound" and not source.window and takes_clips(need.shape):
+            return _from_files(FileList("", [path], "sound"), source, need)
         if source.is_tokenized and not source.columns and not self.is_table(source):
             text = decode_text(bytes(self._bytes(path)), path, source.encoding)
+            source.learnt.setdefault("files", "text")
             is_one_text = source.window or len(need.shape or ()) == 1
             return _from_texts(
                 [text] if is_one_text else [line for line in text.split("\n") if line.strip()], source, need
@@ -240,6 +238,8 @@ class Reader:
         source = table.source
         if source.window and not source.is_tokenized:
             check_order(table)
+        if usual := None if source.columns or table.width == 1 else _usual_column(source):
+            table = read_table(table.grid, source := replace(source, columns=(usual,)))
         if source.is_tokenized:
             cells = read_texts(table, need)
             if len(cells[0]) > 2:
@@ -274,6 +274,11 @@ class Reader:
                 raise TflError(f"row {place.line} of {table.grid.name} {problem}", place, help, "file")
             self._guard(path)
         return files
+
+
+def _usual_column(source: Source) -> str | None:
+    """Of a table that is given to a model which was trained on files, and so knows no column's name."""
+    return "label" if source.labels else {"text": "text", "sound": "path"}.get(source.learnt.get("files", ""))
 
 
 def _has_columns(grid: Grid, source: Source) -> bool:

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tfl.graphio.data.sources import open_source, parse_source
+from support.sources import open_source
+from tfl.graphio.data.sources import parse_source
 from tfl.graphio.diagnostics import TflError
 
 pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.filterwarnings("ignore::tfl.graphio.diagnostics.Notice")]

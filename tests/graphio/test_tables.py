@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tfl.graphio.data.sources import open_source, parse_source
+from support.sources import open_source
+from tfl.graphio.data.sources import parse_source
 from tfl.graphio.data.tables import text_grid
 from tfl.graphio.diagnostics import TflError
 

@@ -83,6 +83,12 @@ def shaped(samples: Array, shape: tuple[int | None, ...] | None, name: str) -> A
     return np.asarray(samples.mean(axis=1)).reshape([-1 if i == axis else 1 for i in range(len(shape))])
 
 
+def takes_clips(shape: tuple[int | None, ...] | None) -> bool:
+    """Whether a placeholder is a batch of sounds of one fixed length."""
+    sizes = [size for size in (shape or ())[1:] if size != 1]
+    return len(sizes) == 1 and shape is not None and shape[0] is None and (sizes[0] or 0) > _MOST_CHANNELS
+
+
 class Sounds(Examples):
     """One channel of each file, at one rate, padded with silence to the placeholder's length or the batch's longest."""
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tfl.graphio.data.tables.cell_grid import RecordGrid
+from tfl.graphio.data.tables.headers import name_key
 from tfl.graphio.data.tensors.file_bytes import Contents
 from tfl.graphio.data.tensors.literals import parse_json
 from tfl.graphio.data.tensors.readers import json_in
@@ -34,7 +36,17 @@ def record_grid(records: Sequence[Any], name: str, keys: Sequence[str] = (), row
             raise TflError(f"record {row} of {name} is no mapping from columns to cells", help=help, code="data")
     if not (names := dict.fromkeys([*keys, *(key for record in records for key in record)])):
         raise TflError(f"{name} has no {'columns' if records else 'rows'}", code="data")
-    return RecordGrid(name, {str(key): [record.get(key) for record in records] for key in names}, rows_before)
+    spellings = defaultdict[str, list[Any]](list)
+    for key in names:
+        spellings[name_key(str(key))].append(key)
+
+    def cells(key: Any) -> list[Any]:
+        """A record that spells the key in another way means what it would mean alone."""
+        if len(alike := spellings[name_key(str(key))]) == 1:
+            return [record.get(key) for record in records]
+        return [next((record[other] for other in (key, *alike) if other in record), None) for record in records]
+
+    return RecordGrid(name, {str(key): cells(key) for key in names}, rows_before)
 
 
 def python_grid(records: Any, name: str) -> RecordGrid:
