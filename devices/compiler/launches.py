@@ -1,13 +1,13 @@
 """Gathers OpenCL kernels into launches, and writes each launch's entry point.
 
 Most kernels of a small model take less time than launching them does, and leave most of a GPU idle. So kernels that
-need nothing from each other share a launch, in which each has a range of the work-groups.
+need nothing from each other share a launch.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tfl.devices.compiler.emit.dialects import OpenCL
@@ -99,16 +99,11 @@ def _entry_point(kernels: Sequence[Kernel], target: Target) -> Kernel:
         "  local char *scratch = (local char *)memory;",
         "  const i64 group = get_group_id(0), member = get_local_id(0);",
     ]
-    groups = 0
-    for kernel in kernels:
-        call = f"{functions[kernel.source]}({', '.join(names[x] for x in (*kernel.regions, *kernel.counters))}"
-        call = _regrouped_call(call, kernel, f"(group - {groups})", size, target)
-        groups += kernel.groups if kernel.group_size == size else ceil_div(kernel.groups * kernel.group_size, size)
-        condition = f"if (group < {groups}) " if kernel is not kernels[-1] else ""
-        lines.append(f"  {'else ' * (kernel is not kernels[0])}{condition}{{ {call} }}")
+    calls = {k: f"{functions[k.source]}({', '.join(names[x] for x in (*k.regions, *k.counters))}" for k in kernels}
+    body, groups = _in_ranges(calls, size, target) if target.is_gpu or len(kernels) == 1 else _in_shares(calls, target)
     return replace(
         kernels[0],
-        source="\n".join([*lines, "}"]),
+        source="\n".join([*lines, *body, "}"]),
         regions=regions,
         writes=writes,
         counters=counters,
@@ -119,6 +114,27 @@ def _entry_point(kernels: Sequence[Kernel], target: Target) -> Kernel:
         flops=sum(kernel.flops for kernel in kernels),
         schedule="; ".join(kernel.schedule for kernel in kernels if kernel.schedule),
     )
+
+
+def _in_ranges(calls: Mapping[Kernel, str], size: int, target: Target) -> tuple[list[str], int]:
+    """The lines by which each kernel gets a range of the work-groups, and how many groups that takes."""
+    lines, groups = list[str](), 0
+    for kernel, start in calls.items():
+        call = _regrouped_call(start, kernel, f"(group - {groups})", size, target)
+        groups += kernel.groups if kernel.group_size == size else ceil_div(kernel.groups * kernel.group_size, size)
+        condition = f"if (group < {groups}) " if len(lines) < len(calls) - 1 else ""
+        lines.append(f"  {'else ' * bool(lines)}{condition}{{ {call} }}")
+    return lines, groups
+
+
+def _in_shares(calls: Mapping[Kernel, str], target: Target) -> tuple[list[str], int]:
+    """A CPU's driver gives each thread a run of groups, which could be all of the longest kernel's. So there is one
+    group for each core, and it takes a share of every kernel. The cores take turns at being left with less."""
+    lines, cores = [], target.units
+    for turn, (kernel, start) in enumerate(calls.items()):
+        first, end = (f"((group + {turn}) % {cores} + {i}) * {kernel.groups} / {cores}" for i in (0, 1))
+        lines.append(f"  for (i64 item = {first}; item < {end}; item++) {start}, item, scratch);")
+    return lines, cores
 
 
 def _regrouped_call(start: str, kernel: Kernel, group: str, size: int, target: Target) -> str:
