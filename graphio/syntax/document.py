@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +18,7 @@ from tfl.graphio.syntax.data_source import Source, read_inputs
 from tfl.graphio.syntax.definitions import Block, Definition, read_block, read_definitions
 from tfl.graphio.syntax.expressions import parse_argument
 from tfl.graphio.syntax.fields import Reference
+from tfl.graphio.syntax.markdown import unfenced
 from tfl.graphio.syntax.train_section import TrainSection, read_train_section
 from tfl.graphio.syntax.tree import Mapping, Tree
 from tfl.graphio.text import decode_text
@@ -94,12 +94,6 @@ def parse_document(source: SourceFile, folder: Path = Path()) -> Document:
     return _Reader(()).parse(source, folder)
 
 
-def _unfenced(text: str) -> str:
-    """A graph that is copied from a Markdown page may bring its fence along. Its lines keep their numbers."""
-    fenced = re.fullmatch(r"(\s*)```\w* *(\n.*\n)```\s*", text, re.DOTALL)
-    return fenced[1] + fenced[2] if fenced else text
-
-
 class _Reader:
     def __init__(self, roots: tuple[Path, ...]) -> None:
         self.roots = roots
@@ -121,9 +115,7 @@ class _Reader:
             name = "<stdin>" if str(path) == "-" else str(path)
             self.reading.append(real)
             try:
-                self.finished[real] = self.parse(
-                    SourceFile(name, _unfenced(decode_text(data, name))), Path(path).parent
-                )
+                self.finished[real] = self.parse(SourceFile(name, unfenced(decode_text(data, name))), Path(path).parent)
             finally:
                 self.reading.pop()
         return self.finished[real]

@@ -191,3 +191,7 @@ def test_any_file_name_will_do_and_no_copy_stays(folder, monkeypatch):
 def test_duckdb_fetches_no_extension():
     settings = "current_setting('autoinstall_known_extensions'), current_setting('autoload_known_extensions')"
     assert text_grid.connection().execute(f"SELECT {settings}").fetchall() == [(False, False)]
+
+
+def test_a_table_that_is_copied_with_its_fence():
+    assert read("```csv\na,b\n1,2\n3,4\n```\n") == ([[1, 2], [3, 4]], "")

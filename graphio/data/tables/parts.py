@@ -23,6 +23,7 @@ from tfl.graphio.data.tensors.readers import format_suffix
 from tfl.graphio.files import reading
 from tfl.graphio.input_watch import reading_slowly, require_unchanged
 from tfl.graphio.syntax.data_source import Source
+from tfl.graphio.syntax.markdown import unfenced
 from tfl.graphio.text import text_pieces
 
 _JSON_LINES, _PARQUET = (".jsonl", ".ndjson"), (".parquet", ".pq")
@@ -81,7 +82,7 @@ class TableFile:
             yield json_list_grid(data, name, source)
         else:
             with self._opened() as file:
-                pieces = text_pieces(file, name, source.encoding)
+                pieces = map(unfenced, text_pieces(file, name, source.encoding))
                 if self.suffix in _JSON_LINES or (begins_with_record(data) and not is_text_table):
                     yield from json_lines_grids(pieces, name, rows, list(self._keys))
                 else:
