@@ -85,14 +85,14 @@ class Prediction:
             sources = {ref: replace(source, keeps_gaps=True) for ref, source in sources.items()}
         first = next(iter(sources.values()))
         is_table = reader.is_table(first)
-        if self.keep and not is_table:
-            raise TflError(f"--keep names a table's columns, and {place} is no table", code="data")
         looks_back = any(source.window or source.fill == "previous" for source in sources.values())
         is_whole, done = looks_back or (place.records is None and self._mixes_examples), 0
         for grid in reader.table_parts(first, is_whole) if is_table else [None]:
             columns: dict[Ref, Column] = {}
             for ref, source in sources.items():
                 columns |= columns_of(graph, ref, source, reader.open(source, needs[ref], grid))
+            if self.keep and not is_table:  # Only now, since reading a damaged table tells what is wrong with it.
+                raise TflError(f"--keep names a table's columns, and {place} is no table", code="data")
             data = dataset_of(columns)
             kept = self._kept(grid, list(sources.values()), len(data)) if grid and self.keep else {}
             names = {} if kept else _names_of_examples(data, reader, is_table)
