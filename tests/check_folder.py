@@ -93,7 +93,8 @@ def check_fault(fault, device, way):
     if way == "optimized" and "--set" not in script:  # What --set names would be folded away.
         graph = "g.yaml" if "g.yaml" in fault["files"] else "any.yaml"
         spare = "--passes simplify,fold,cse" if "--fetch" in script else ""  # And what --fetch names, pruned.
-        script = f"tfl validate {graph} >&2; tfl optimize {graph} {spare} -o {graph} >&2\n{script}"
+        optimize = f"tfl optimize {graph} {spare} -o optimized.yaml >&2 && mv optimized.yaml {graph}"
+        script = f"tfl validate {graph} >&2; {optimize}\n{script}"
     outcome = shell(script, device)
     if not (outcome.code in (0, 1) and "or_says" in fault and re.search(fault["or_says"], outcome.err)):
         assert_holds(outcome, fault["expect"])

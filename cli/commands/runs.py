@@ -42,7 +42,7 @@ def runs_command(folders: tuple[Path, ...], output: str | None, as_json: bool) -
     figures = list(dict.fromkeys(label for values in best for label in values))
     rows = [
         [
-            *(str(run.folder), f"{run.steps:,}", "finished" if run.is_finished else "unfinished"),
+            *(str(run.folder), f"{run.steps:,}", _state(run)),
             *(run.settings.get(key, "-") for key in keys),
             *(values.get(label, "-") for label in figures),
         ]
@@ -50,6 +50,12 @@ def runs_command(folders: tuple[Path, ...], output: str | None, as_json: bool) -
     ]
     header = ["run", "steps", "state", *map(printable, (*keys, *figures))]
     print_table(header, rows, [1, *range(3 + len(keys), len(header))])
+
+
+def _state(run: RunSummary) -> str:
+    if run.measured_at:
+        return f"unfinished, measured at {run.measured_at:,}"
+    return "finished" if run.is_finished else "unfinished"
 
 
 def _label(run: RunSummary, figure: str) -> str:
@@ -65,4 +71,5 @@ def _as_data(run: RunSummary, keys: list[str]) -> dict[str, object]:
         "settings": {key: run.settings.get(key) for key in keys},
         "best": run.best,
         "validated": run.is_validated,
+        **({"measured_at": run.measured_at} if run.measured_at else {}),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import compress
@@ -32,7 +33,7 @@ from tfl.engine.program.ir import (
 )
 from tfl.engine.program.registry import Kind
 from tfl.engine.runtime.session import Session
-from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.diagnostics import TflError, announce, listed
 
 _WRITES = ("assign", "assign_add", "assign_sub", "minimize")
 Refused = dict[str, list[Origin]]  # The nodes, by what they do.
@@ -51,11 +52,15 @@ def trace_graph(session: Session, fetches: Sequence[str], sizes: Mapping[str, in
     """The variables become constants, with the values that the session has for them."""
     refs = {name: session.graph.require(name, "--fetch") for name in fetches}
     if defaults := _defaults(session, list(refs.values()), sizes):
-        try:
+        with contextlib.suppress(TflError):
             return _trace(session, refs, sizes, defaults)
-        except TflError:  # One of them may decide a shape, which it can do as a constant.
-            pass
-    return _trace(session, refs, sizes, {})
+    traced, optional = _trace(session, refs, sizes, {}), dict[Ref, Array]()
+    for ref, value in defaults.items():  # Some of them decide a shape, which they can do only as constants.
+        try:
+            traced, optional[ref] = _trace(session, refs, sizes, optional | {ref: value}), value
+        except TflError:
+            announce(f"{ref.name} decides a shape, so it is no input of the model, and keeps its default")
+    return traced
 
 
 def _defaults(session: Session, fetches: list[Ref], sizes: Mapping[str, int]) -> dict[Ref, Array]:

@@ -214,6 +214,8 @@ class BatchRoles:
         """Whether it sums up, sorts, turns or compares along the batch's axis."""
         if node.op.name in ("unique", "unique_with_counts"):
             return any(self.axes(ref) for ref in node.inputs)
+        if node.op.name == "scan":
+            return any(self.axis(ref) == 0 for ref in refs_in(node.args["xs"]))
         if node.op.name == "index" and self.axis(Ref(node)) == 0:
             return any(isinstance(key, slice) and key.step == -1 for key in node.args["keys"][:1])
         if node.op.name not in _ALONG_AN_AXIS or not (shape := self.shape(Ref(node))):

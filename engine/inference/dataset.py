@@ -137,13 +137,24 @@ class Dataset:
             (own, share), after = share_of(chosen, replicas), Position(start.epoch, done)
             yield Batch(self.take(own), share, chosen, after if done < end else Position(start.epoch + 1))
 
+    def evenly_padded(self, batch_size: int) -> list[Array] | None:
+        """The rows in batches within which no example pads another. None if that cannot happen, or does no harm."""
+        lazy = [column.values for column in self.columns.values() if isinstance(column.values, Examples)]
+        found = [kinds[self.rows] for values in lazy if (kinds := values.kinds()) is not None]
+        if not found or self.fixed_batch_size:
+            return None
+        kinds = np.unique(found, axis=1, return_inverse=True)[1].ravel()
+        alike = np.split(self.rows[np.argsort(kinds, kind="stable")], np.cumsum(np.bincount(kinds))[:-1])
+        return [rows[start : start + batch_size] for rows in alike for start in range(0, len(rows), batch_size)]
+
     def each_once(self, batch_size: int, replicas: World = ALONE) -> Iterator[Batch]:
         """Batches for measuring, in which every example counts once.
 
         Where their size is fixed, the last is filled up with copies of one example. A further batch holds nothing but
         copies, so that their part in a sum can be subtracted.
         """
-        yield from self.epoch(batch_size, Position(), None, replicas)
+        for rows in self.evenly_padded(batch_size) or [self.rows]:
+            yield from replace(self, rows=rows).epoch(batch_size, Position(), None, replicas)
         if len(rest := self.rows[self.usable(batch_size) :]):
             copies = rest[:1].repeat(batch_size)
             rows = np.concatenate([rest, copies[len(rest) :]])

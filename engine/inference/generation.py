@@ -72,14 +72,14 @@ class TextCoder:
         self._file = file or (str(beside) if not self._own and beside and beside.is_file() else None)
         self._learnt: dict[str, str] = {}
 
-    def _source(self, name: str | None, text: str) -> Source:
+    def _source(self, name: str | None, text: str, is_prompt: bool = False) -> Source:
         from tfl.graphio.data.sources import Reader
         from tfl.graphio.syntax.data_source import Source
 
         if self._file is None and name not in self._own:
             help = "pass --tokenizer FILE, naming the model's tokenizer.json"
             raise TflError(f"nothing says how text becomes ids{f' for {name}' if name else ''}", help=help, code="feed")
-        source = Source(text=text, tokenizer=self._file, learnt=self._learnt)
+        source = Source(text=text, tokenizer=self._file, is_prompt=is_prompt, learnt=self._learnt)
         Reader(Path()).read_tokenizer(source)
         return source
 
@@ -90,7 +90,7 @@ class TextCoder:
             if not self.tokenizer().encode([text], None)[0].ids:  # It would be continued from the id of padding.
                 help = "give it a word, or spell the model's start token"
                 raise TflError(f"the prompt for {name} has no tokens", help=help, code="feed")
-        found = (self.recipe.read(name, self._source(name, text)) for name, text in texts.items())
+        found = (self.recipe.read(name, self._source(name, text, are_prompts)) for name, text in texts.items())
         return {key: in_memory(values) for part in found for key, values in part.items()}
 
     def tokenizer(self) -> Tokenizer:

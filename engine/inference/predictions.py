@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -38,6 +39,7 @@ from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE
 ALL_COLUMNS = "*"
 _FAILED_CHECKS = ("run", "assertion", "not-finite")  # The codes of a step that the values make fail.
 _ROWS_A_BATCH = 2048  # Of a table. With fewer, the time goes to Python.
+_SORTED_TOGETHER = 2048  # Examples, whose results wait in memory for their turn.
 _FEED_BYTES = 2**19  # Of a batch of numbers, since a model's activations may be a thousand times its input.
 
 
@@ -166,18 +168,29 @@ class Prediction:
         return Batch(self.feeds | data.take(np.resize(rows, data.fixed_batch_size or len(rows))), WHOLE, rows)
 
     def _results(self, data: Dataset, place: Source, earlier: int) -> Iterator[tuple[Array, dict[str, Array]]]:
-        size, done = self._batch_size(data), 0
-        size = len(data) if size < len(data) and self._mixes_examples else size
-        batches = (self._batch(data, data.rows[start : start + size]) for start in range(0, len(data), size))
+        size = self._batch_size(data)
+        if size < len(data) and self._mixes_examples:
+            yield from self._results_of(data, [data.rows], place, earlier)
+        elif size > 1 and replace(data, rows=data.rows[:1]).evenly_padded(size):
+            for start in range(0, len(data), _SORTED_TOGETHER):
+                parts = replace(data, rows=data.rows[start : start + _SORTED_TOGETHER]).evenly_padded(size) or []
+                yield from _in_order(list(self._results_of(data, parts, place, earlier)))
+        else:
+            yield from self._results_of(data, np.split(data.rows, range(size, len(data), size)), place, earlier)
+
+    def _results_of(
+        self, data: Dataset, parts: Sequence[Array], place: Source, earlier: int
+    ) -> Iterator[tuple[Array, dict[str, Array]]]:
+        done, steps = 0, ceil_div(len(data), max(map(len, parts)))
         try:
-            for batch, results in self._mapped(batches, ceil_div(len(data), size)):
+            for batch, results in self._mapped((self._batch(data, rows) for rows in parts), steps):
                 for ref, result in zip(self.refs, results, strict=True):
                     _check_by_example(ref, result, data.fixed_batch_size or len(batch.rows))
-                done += len(batch.rows)
+                done += 1
                 yield batch.rows, {name: x[: len(batch.rows)] for name, x in zip(self.fetches, results, strict=True)}
         except TflError as error:
             if error.first.code in _FAILED_CHECKS:
-                row = self._first_failing(data, data.rows[done : done + size])
+                row = self._first_failing(data, parts[done])
                 error.first.notes += (f"for example {earlier + row + 1:,} of {place}",)
             raise
 
@@ -193,6 +206,16 @@ class Prediction:
             except TflError:
                 rows = first
         return int(rows[0])
+
+
+def _in_order(batches: Sequence[tuple[Array, dict[str, Array]]]) -> Iterator[tuple[Array, dict[str, Array]]]:
+    """Neighbouring rows whose results have the same shapes come together."""
+    places = sorted((row, i, at) for i, (rows, _) in enumerate(batches) for at, row in enumerate(rows.tolist()))
+    results = [results for _, results in batches]
+    for _, alike in itertools.groupby(places, lambda place: [x.shape[1:] for x in results[place[1]].values()]):
+        run = list(alike)
+        joined = {name: np.concatenate([results[i][name][at : at + 1] for _, i, at in run]) for name in results[0]}
+        yield np.array([row for row, _, _ in run]), joined
 
 
 def _check_by_example(ref: Ref, result: object, count: int) -> None:

@@ -151,7 +151,7 @@ class GraphCopy:
             make_folder(folder / GRAPH / self._run_folder)
             for path, contents in self._contents.items():
                 make_folder((copy := folder / GRAPH / path.relative_to(self._top)).parent)
-                with atomic_file(copy, is_update=True, mode=self._modes.get(path)) as file:
+                with atomic_file(copy, is_update=True, mode=None if copy.exists() else self._modes.get(path)) as file:
                     file.write(contents)
             require_unchanged(self._contents.values())
 

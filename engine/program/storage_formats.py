@@ -54,6 +54,7 @@ FORMATS = {
     "float16": Format(16, 65504),
 }
 MOST_SPOILED = 0.01
+_SAMPLE, _FEW_VALUES = 4096, 16
 
 
 class Encoding(NamedTuple):
@@ -102,6 +103,16 @@ def spoiled_share(matrix: Array, name: str) -> float:
         return math.inf
     least = largest / 2**format.bits if format.is_scaled else float_limits(dtype_called(name)).tiny / 64
     return float(np.mean(((sizes > 0) & (sizes < least)).sum(axis=0) >= format.many))
+
+
+def is_discrete(weight: Array, name: str) -> bool:
+    """Whether it is a mask or a table of codes, whose few or whole values the format would not keep exactly."""
+    places = np.random.default_rng(0).integers(0, weight.size, _SAMPLE)
+    values = np.unique(weight[np.unravel_index(places, weight.shape)].astype(FLOAT32))
+    if len(values) <= _FEW_VALUES:  # The sample may have missed a mask's rare value.
+        values = np.unique(weight.astype(FLOAT32))
+    is_kept = not FORMATS[name].is_scaled and np.array_equal(as_half(values, name), values)
+    return not is_kept and len(values) > 1 and (len(values) <= _FEW_VALUES or np.array_equal(values, np.rint(values)))
 
 
 def quantized(matrix: Array, name: str) -> tuple[Array, Array]:

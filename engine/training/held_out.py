@@ -5,9 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from tfl.engine.graph.objective import require_train_section
+from tfl.engine.inference.dataset import Dataset
 from tfl.engine.inference.evaluation import Evaluation, evaluate, measures
 from tfl.engine.model.model import Model
-from tfl.engine.model.run_record import compare_training
+from tfl.engine.model.run_record import Record, compare_training
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
 from tfl.engine.training.job import batch_size_for, check_data
@@ -45,11 +46,21 @@ def evaluate_model(
     # The data that training read teaches the same again. Other data must teach nothing.
     data = open_dataset(graph, sources, measured, "data" if given else key, split, learns=bool(split.share))
     if split.share:
-        compare_training(model.record, {"data": (fingerprints := data.fingerprints())})
-        if model.record.get("data") == fingerprints and model.record.get("held_out", 1) < split.share:
-            message = "the run was trained on examples of this share, since it had other validation data"
-            raise TflError(message, section.location, _HELP, "missing-feed")
+        _require_unseen(model.record, data, split)
         data = split.of(data)[1]
     batch_size = batch_size_for(graph, data, overrides.batch_size)
     check_data(graph, data, measured, batch_size, Mode(training))
     return evaluate(session, data, batch_size, training)
+
+
+def _require_unseen(record: Record, data: Dataset, split: Split) -> None:
+    """The share must be the one that the run held out. One source that is unchanged shows that no row has moved."""
+    before, now = record.get("data", {}), data.fingerprints()
+    split = split.over([column.source for column in data.columns.values()])
+    compare_training(record, {"data": now})
+    if any(before.get(name, fingerprint) == fingerprint for name, fingerprint in now.items()):
+        cause = "it had other validation data" * (record.get("held_out", 1) < split.share)
+    else:
+        cause = "the examples have changed since then" * (split.shuffled and not split.in_time)
+    if cause:
+        raise TflError(f"the run may have been trained on this share, since {cause}", help=_HELP, code="missing-feed")

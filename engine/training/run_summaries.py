@@ -27,6 +27,7 @@ class RunSummary:
     curves: dict[str, Points]  # By figure: on the validation data if the run has any.
     is_validated: bool
     best: dict[str, float]  # The figures of the model that the folder stands for.
+    measured_at: int | None  # The step of those figures, if training has gone on since then.
 
 
 def find_runs(paths: Sequence[Path]) -> list[Path]:
@@ -56,7 +57,9 @@ def summarize_run(folder: Path) -> RunSummary:
     last = {name: points[-1][1] for name, points in curves.items()}
     figures = (is_finished and model.get("figures")) or (not stopping.get("last_is_best") and stopping.get("figures"))
     best = {name: float(figures[name]) for name in (*last, *figures) if name in figures} if figures else last
-    return RunSummary(folder, steps, is_finished, _settings(state.get("run", {})), curves, is_validated, best)
+    measured = max((int(points[-1][0]) for points in curves.values()), default=steps)
+    earlier, settings = None if figures or measured == steps else measured, _settings(state.get("run", {}))
+    return RunSummary(folder, steps, is_finished, settings, curves, is_validated, best, earlier)
 
 
 def _newest_state(folder: Path) -> dict[str, Any]:

@@ -32,6 +32,10 @@ class Examples(ABC):
     def __getitem__(self, rows: Array) -> Array:
         """A batch."""
 
+    def kinds(self) -> Array | None:
+        """A number for each example, if only those with the same one can share a batch and keep their own results."""
+        return np.arange(len(self)) if self.is_ragged else None
+
     def faults(self) -> list[Diagnostic]:
         """What is wrong with any of the examples. It reads them all."""
         found = []

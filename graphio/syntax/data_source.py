@@ -59,6 +59,7 @@ class Source:
     tokenizer: str | None = None
     vocabulary: int | None = None
     max_length: int | None = None
+    is_prompt: bool = False  # A text that is to be continued gets no padding. No file says it.
     mask: str | None = None
     types: str | None = None
 

@@ -14,6 +14,8 @@ from tfl.graphio.data.tables import parts
 
 NUMPY = ("--device", "numpy")
 GRAPH = """
+blocks:
+  added(total, item): {return: total + item}
 nodes:
   x: placeholder(float64, [FIRST, 4])
   y: placeholder(float64, [FIRST])
@@ -102,6 +104,7 @@ JOINT = {
     "size(unique(label)[0])": lambda d: 3,
     "reduce_mean(label * 3 + 1)": lambda d: int(d.label.mean() * 3 + 1 + 1e-9),
     "reduce_max(cumsum(y))": lambda d: d.y.cumsum().max(),
+    "reduce_max(scan(added, y, zeros([], float64)))": lambda d: d.y.cumsum().max(),
     "reduce_mean(abs(y[1:] - y[:-1]))": lambda d: np.abs(np.diff(d.y)).mean(),
     "reduce_mean(y * y[::-1])": lambda d: d.y @ d.y[::-1] / len(d.y),
     "sort(y)[size(y) // 2]": lambda d: np.sort(d.y)[len(d.y) // 2],

@@ -66,6 +66,7 @@ def test_sentences(tfl):
     assert column("answer") == ["billing", "delivery", "account"]
 
 
+@pytest.mark.slow
 def test_the_picture_sample_runs_without_its_published_weights(tfl):
     tfl("new", "pictures", ".")
     flags = ["--set", "side=16", "--device", "numpy"]

@@ -226,7 +226,7 @@ def assert_stable(tfl, first):
 SMALLER = {"sentences": ["words=50", "width=24", "depth=1"]}
 
 
-@pytest.mark.parametrize("out", ["o.yaml", "o.json"])
+@pytest.mark.parametrize("out", ["o.yaml", pytest.param("o.json", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("sample", SMALL_SAMPLES, ids=lambda path: path.stem)
 def test_every_sample(tfl, sample, out):
     dims = ["--dim", "batch=2"] * ("batch" in sample.read_text()) + ["--set", "length=3"] * (
@@ -287,7 +287,7 @@ def planted(case, seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(40), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(40, 1000))]
+    "seed", [*range(20), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 1000))]
 )
 def test_random_graphs(tfl, seed):
     case, out = random_graph(seed), "o.yaml" if seed % 3 else "o.json"

@@ -63,7 +63,13 @@ def test_a_folder_is_measured_and_resumed_on_its_own_data(tfl, monkeypatch, flag
 
 def test_examples_that_were_trained_on_are_not_taken_for_held_out_ones(tfl):
     tfl("train", "models/g.yaml", "--out", "run", *both("--validation", "data/other.csv"))
-    assert "was trained on examples of this share" in tfl("eval", "models/g.yaml", "--restore", "run").err
+    assert "had other validation data" in tfl("eval", "models/g.yaml", "--restore", "run").err
+    tfl("train", "models/g.yaml", "--out", "split")
+    table = pandas.read_csv("models/own.csv")
+    table.assign(y=0).to_csv("models/own.csv", index=False)
+    assert tfl("eval", "split", "--json").json["examples"] == 2
+    table[::-1].to_csv("models/own.csv", index=False)
+    assert "the examples have changed" in tfl("eval", "split").err
 
 
 def test_data_that_is_gone_is_named(tfl):

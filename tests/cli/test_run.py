@@ -269,7 +269,7 @@ def test_a_closed_pipe_is_quiet():
 
 
 def test_batches_of_different_lengths_are_not_joined(tfl, folder):
-    (folder / "t.txt").write_text("one\ntwo words\n")
+    (folder / "t.txt").write_text("one\n" * 30 + "two words\n")
     flags = ["--feed", "x=@{file: t.txt, vocabulary: 9}", "--batch-size", 1]
     assert (
         "other sizes in each batch"

@@ -50,6 +50,7 @@ def test_vae(tfl):
     assert train(tfl, "vae", "--epochs", 10)["validation"]["reconstruction"] < 21  # The mean digit scores 27.
 
 
+@pytest.mark.slow
 def test_gan(tfl):
     assert train(tfl, "gan", "--epochs", 40)["metrics"]["gap"] < 0.08
     assert np.std(run(tfl, "gan", "--restore", "runs/gan")["fakes"], axis=0).mean() > 0.05

@@ -179,3 +179,14 @@ def test_spaces_that_could_part_columns_or_thousands_are_refused():
     Path("new.txt").write_text("1 100 200\n2 300 400\n")
     with pytest.raises(api.TflError, match="columns or thousands"):
         reader("")("new.txt")
+
+
+def test_a_class_is_known_by_its_letter_or_its_value(tfl):
+    graph = """
+    nodes:
+      x: placeholder(int32, [batch, 2])
+    classes: {x: {0: [other, F, M, c, C], 1: [other, '0.5', '1.5', '2']}}
+    inputs: {x: {columns: [kind, size], unseen: other, classes: true}}"""
+    Path("t.csv").write_text("kind;size\nm;0,5\nf;1,50\nC;2\nc;2,5\n")
+    rows = tfl("predict", "g.yaml", "t.csv", "--fetch", "x", "--json", graph=graph).lines
+    assert [row["x"] for row in rows] == [[2, 1], [1, 2], [4, 3], [3, 0]]

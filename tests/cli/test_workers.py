@@ -259,7 +259,12 @@ WIDE = MODEL.replace("dense(hidden, 3)", "dense(tanh(dense(tanh(dense(tanh(dense
     ("optimizer", "workers", "device"),
     [
         ("name: adam, epsilon: 1e-3", 3, "numpy"),
-        ("name: momentum, clipvalue: 0.1, weight_decay: 0.1, gradient_accumulation_steps: 2", 2, "cpu"),
+        pytest.param(
+            "name: momentum, clipvalue: 0.1, weight_decay: 0.1, gradient_accumulation_steps: 2",
+            2,
+            "cpu",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_ranks_share_the_update_of_large_weights_and_save_its_state_whole(tfl, alone, optimizer, workers, device):

@@ -157,7 +157,7 @@ def test_auto_counts_the_time_to_compile():
     assert (Estimate(program).pays(1, CPU), Estimate(program).pays(10_000, CPU)) == (False, True)
 
 
-@pytest.mark.parametrize("schedule", ["", "gpu"])
+@pytest.mark.parametrize("schedule", ["", pytest.param("gpu", marks=pytest.mark.slow)])
 def test_tuning_changes_no_result(folder, schedule):
     Path("g.yaml").write_text(
         "nodes:\n  y: relu(random_normal([70, 300], seed=1) @ variable(random_normal([300, 50])))"

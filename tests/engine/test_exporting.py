@@ -224,6 +224,16 @@ def test_gpt2_with_its_cache_as_an_optional_input():
     check(build_graph(document), {"tokens": np.int32([1, 8, 2])}, later, fetch=["logits", "next", "next.cache"])
 
 
+def test_only_a_default_that_decides_a_shape_becomes_a_constant(tfl):
+    graph = """nodes:
+      x: placeholder(float32, [n])
+      copies: placeholder(int32, [], default=2)
+      shift: placeholder(float32, [], default=1.0)
+      y: tile(x, [copies]) + shift"""
+    assert "copies decides a shape" in tfl("convert", "g.yaml", "-o", "g.onnx", graph=graph).err
+    assert [value.name for value in onnx.load("g.onnx").graph.input] == ["x", "shift"]
+
+
 def test_a_graph_compares_equal_to_its_export(tfl):
     graph = (
         "nodes:\n  x: placeholder(float32, [batch, 6, 6, 2])\n  edges: conv(x, 4, 3)\n"

@@ -44,6 +44,7 @@ def test_a_fed_string_that_is_only_fetched_passes_opencl_by(tfl):
     assert tfl("run", "g.yaml", "--device", "opencl", *feeds, "--json", graph=graph).json == {"s": ["a"], "y": 2}
 
 
+@pytest.mark.slow
 def test_random_placements_on_two_opencl_devices():
     machine("opencl")
     check_in_process("0:4", LOCAL)

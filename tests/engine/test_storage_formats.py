@@ -122,6 +122,10 @@ SPOILED = {
     "too small": ("float16", normal(96, 64) * np.float32(1e-8)),
     "six decades": ("int8", (10 ** RANDOM.uniform(-6, 0, (96, 64))).astype(np.float32)),
     "one column in other units": ("int4", normal(96, 64) * np.float32([1] + [1e-4] * 63)),
+    "a mask of ones": ("int8", np.tri(96, 64, dtype=np.float32)),
+    "a mild mask": ("int4", np.tri(96, 64, dtype=np.float32) * -9.7 + 0.3),
+    "codes": ("int8", np.arange(96 * 64, dtype=np.float32).reshape(96, 64) % 19),
+    "large codes": ("bfloat16", np.arange(96 * 64, dtype=np.float32).reshape(96, 64)),
 }
 LOOKUP = """
 nodes:

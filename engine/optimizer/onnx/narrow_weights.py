@@ -13,7 +13,15 @@ from onnx import TensorProto
 
 from tfl.engine.optimizer.onnx.model import Model, Node
 from tfl.engine.program.dtypes import Array, dtype_called
-from tfl.engine.program.storage_formats import FORMATS, GROUP, MOST_SPOILED, as_half, quantized, spoiled_share
+from tfl.engine.program.storage_formats import (
+    FORMATS,
+    GROUP,
+    MOST_SPOILED,
+    as_half,
+    is_discrete,
+    quantized,
+    spoiled_share,
+)
 from tfl.engine.program.weight_uses import LEAST_QUANTIZED
 from tfl.graphio.diagnostics import TflError
 
@@ -52,7 +60,7 @@ def _stored(m: Model, name: str, weight: Array, format: str, user: Node) -> list
     # Weights share a scale with those that are summed with them.
     is_turned = weight.ndim == 2 and user.input(1) == name and user.op in ("MatMul", "Gemm") and not user.get("transB")
     turned = weight.T if is_turned else weight
-    if spoiled_share(turned.reshape(1, -1), format) > MOST_SPOILED:
+    if is_discrete(weight, format) or spoiled_share(turned.reshape(1, -1), format) > MOST_SPOILED:
         return []
     nodes: list[Node] = []
 

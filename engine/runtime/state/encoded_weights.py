@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tfl.engine.program.dtypes import INT32, Array
-from tfl.engine.program.storage_formats import LANES, MOST_SPOILED, Encoding, encode, spoiled_share
+from tfl.engine.program.storage_formats import LANES, MOST_SPOILED, Encoding, encode, is_discrete, spoiled_share
 from tfl.engine.runtime.device import Stored, to_host
 from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.runtime.state.variable_bindings import Words
@@ -26,6 +26,8 @@ class Unstorable(TflError):
 
 def encoded(weight: Array, encoding: Encoding) -> Array | None:
     """None if the format would spoil it."""
+    if is_discrete(weight, encoding.format):
+        return None
     matrix, words = encoding.matrix_of(weight), np.empty(encoding.stored_shape, INT32)
     panels = max(1, _PIECE // (LANES * matrix.shape[1]))
 

@@ -334,15 +334,18 @@ class _Column:
         names = self.need.classes[key]
         known = {clean(name): i for i, name in enumerate(names)}
         spelled = {_class_key(name): i for name, i in known.items()}
+        # A single letter may be in the other case, unless that is a class too.
+        spelled = {name.swapcase(): i for name, i in known.items() if len(name) == 1} | spelled
         number = {cell: spelled[_class_key(cell)] for cell in self.marks if _class_key(cell) in spelled} | known
         self._match_by_value(known, f"typed {key}" in self.source.learnt)
         cells = dict.fromkeys(self.cleaned)
         return number | {cell: self._stand_in(cell, number, names) for cell in cells if cell not in number}
 
     def _match_by_value(self, names: Collection[str], are_typed: bool) -> None:
-        """A program that gives cells a type makes 420 of the code 00420, and 1.5 of 1,50."""
+        """A program that gives cells a type makes 420 of the code 00420, and any may write 1,5 for 1.50."""
         unknown = [i for i, cell in enumerate(self.cleaned) if self.marks[cell] and cell not in names]
-        unknown = [i for i in unknown if are_typed or type(self.raw[i]) is Typed]
+        are_fractions = [self.source.classes and bool(_FRACTION.search(cell)) for cell in self.cleaned]
+        unknown = [i for i in unknown if are_typed or are_fractions[i] or type(self.raw[i]) is Typed]
         by_value = defaultdict[float, set[str]](set)
         for name in names if unknown else ():
             for mark in decimal_marks(name)[: 1 if are_typed else 2]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfl.graphio.data.examples import Examples, Need
+from tfl.graphio.data.tensors.file_bytes import parsing
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.data.text.tokenizer import Texts, Tokenizer, Vocabulary, learn_vocabulary, published_tokenizer
 from tfl.graphio.diagnostics import TflError, announce, counted
@@ -17,6 +18,7 @@ from tfl.graphio.syntax.classes import Classes
 from tfl.graphio.syntax.data_source import Source
 
 _TEXTS_AT_ONCE = 4096  # The library's results take about a hundred bytes a token.
+_PADDED_PERCENT = 95
 
 
 def tokenizer_of(source: Source, classes: Classes) -> Tokenizer:
@@ -56,9 +58,23 @@ class Tokens(Examples):
         self._types = np.concatenate(types) if source.types else None
         self.lengths = np.array(lengths, np.int64)
         self.starts = np.cumsum(self.lengths) - self.lengths
-        self.shape = (len(texts), self.length or max(1, *lengths))
+        self._least = self._least_length(source, need)
+        self.shape = (len(texts), self.length or max(self._least or 1, *lengths))
         self.dtype: np.dtype[Any] = self.flat.dtype
         self.is_ragged = self.length is None
+
+    def _least_length(self, source: Source, need: Need) -> int | None:
+        """A graph without a mask takes padding for data. So every text gets about as much as it had in training."""
+        if source.mask or source.window or source.is_prompt or self.length:
+            return None
+        if need.learns and len(self.lengths) > 1:
+            taught = self.lengths[need.training_rows(len(self.lengths))]
+            source.learnt.setdefault("length", str(max(1, np.percentile(taught, _PADDED_PERCENT, method="higher"))))
+        with parsing("the model's length of a text"):
+            return int(source.learnt["length"]) if "length" in source.learnt else None
+
+    def kinds(self) -> Array | None:
+        return None if self._least is None else np.maximum(self.lengths, self._least)
 
     def companion(self, key: str) -> Tokens:
         """The `mask` or the `types`, padded in the same way."""
@@ -71,7 +87,7 @@ class Tokens(Examples):
         return zlib.crc32(self.flat.data, zlib.crc32(self.lengths.data))
 
     def __getitem__(self, rows: Array) -> Array:
-        places = np.arange(self.length or self.lengths[rows].max(initial=1))
+        places = np.arange(self.length or self.lengths[rows].max(initial=self._least or 1))
         if self._tokenizer.pads_left:
             places = places - (len(places) - self.lengths[rows, None])
         is_token = (places >= 0) & (places < self.lengths[rows, None])
