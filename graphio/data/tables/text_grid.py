@@ -240,14 +240,22 @@ class TextGrid(Grid):
 
     def spellings(self, width: int, first_row: int) -> list[list[str]]:
         cells = f"SELECT unnest(cells[:{width}]) AS cell, unnest(range({width})) AS place"
-        form = (
-            f"CASE WHEN regexp_matches(cell, '{DAY_AND_MONTH}') THEN regexp_extract(cell, '{DAY_AND_MONTH}') "
-            "ELSE translate(cell, '123456789', '000000000') || contains(' ' || ltrim(cell, ' +-('), ' 0') END"
+        # Translating digits is slow, so a few figures stand for the form of a plain fraction, which most cells are.
+        plain = (
+            "CASE WHEN regexp_full_match(cell, '-?[0-9]{1,20}[.][0-9]{1,18}') THEN 256 * strlen(cell) "
+            "+ 4 * instr(cell, '.') + 2 * prefix(cell, '-')::INT + (prefix(cell, '0') OR prefix(cell, '-0'))::INT END"
         )
         is_marked = f"(contains(cell, '.') OR contains(cell, ',')) AND regexp_matches(cell, '{MARKED_NUMBER}')"
+        form = (
+            "CASE WHEN plain IS NOT NULL THEN '' "
+            f"WHEN regexp_matches(cell, '{DAY_AND_MONTH}') THEN regexp_extract(cell, '{DAY_AND_MONTH}') "
+            f"WHEN {is_marked} THEN translate(cell, '123456789', '000000000') "
+            "|| contains(' ' || ltrim(cell, ' +-('), ' 0') END"
+        )
+        rows = f"({cells} FROM (SELECT cells FROM {self._rows} OFFSET {first_row}))"
         places, examples = _fetch(
-            f"SELECT place, min(cell) FROM ({cells} FROM (SELECT cells FROM {self._rows} OFFSET {first_row})) "
-            f"WHERE {is_marked} OR regexp_matches(cell, '{DAY_AND_MONTH}') GROUP BY place, {form} ORDER BY ALL"
+            f"SELECT place, min(cell) FROM (SELECT *, {plain} AS plain, {form} AS form FROM {rows}) "
+            "GROUP BY place, plain, form HAVING form IS NOT NULL ORDER BY ALL"
         )
         found: list[list[str]] = [[] for _ in range(width)]
         for place, example in zip(places.tolist(), examples.tolist(), strict=True):
