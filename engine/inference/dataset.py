@@ -137,13 +137,18 @@ class Dataset:
             (own, share), after = share_of(chosen, replicas), Position(start.epoch, done)
             yield Batch(self.take(own), share, chosen, after if done < end else Position(start.epoch + 1))
 
-    def evenly_padded(self, batch_size: int) -> list[Array] | None:
-        """The rows in batches within which no example pads another. None if that cannot happen, or does no harm."""
+    def _kinds(self) -> list[Array]:
         lazy = [column.values for column in self.columns.values() if isinstance(column.values, Examples)]
-        found = [kinds[self.rows] for values in lazy if (kinds := values.kinds()) is not None]
-        if not found or self.fixed_batch_size:
-            return None
-        kinds = np.unique(found, axis=1, return_inverse=True)[1].ravel()
+        return [kinds for values in lazy if (kinds := values.kinds()) is not None]
+
+    @property
+    def padding_matters(self) -> bool:
+        """Whether a longer example in the batch could change another's result."""
+        return not self.fixed_batch_size and bool(self._kinds())
+
+    def evenly_padded(self, batch_size: int) -> list[Array]:
+        """The rows in batches within which no example pads another."""
+        kinds = np.unique([own[self.rows] for own in self._kinds()], axis=1, return_inverse=True)[1].ravel()
         alike = np.split(self.rows[np.argsort(kinds, kind="stable")], np.cumsum(np.bincount(kinds))[:-1])
         return [rows[start : start + batch_size] for rows in alike for start in range(0, len(rows), batch_size)]
 
@@ -153,7 +158,7 @@ class Dataset:
         Where their size is fixed, the last is filled up with copies of one example. A further batch holds nothing but
         copies, so that their part in a sum can be subtracted.
         """
-        for rows in self.evenly_padded(batch_size) or [self.rows]:
+        for rows in self.evenly_padded(batch_size) if self.padding_matters else [self.rows]:
             yield from replace(self, rows=rows).epoch(batch_size, Position(), None, replicas)
         if len(rest := self.rows[self.usable(batch_size) :]):
             copies = rest[:1].repeat(batch_size)

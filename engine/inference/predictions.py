@@ -171,9 +171,9 @@ class Prediction:
         size = self._batch_size(data)
         if size < len(data) and self._mixes_examples:
             yield from self._results_of(data, [data.rows], place, earlier)
-        elif size > 1 and replace(data, rows=data.rows[:1]).evenly_padded(size):
+        elif size > 1 and data.padding_matters:
             for start in range(0, len(data), _SORTED_TOGETHER):
-                parts = replace(data, rows=data.rows[start : start + _SORTED_TOGETHER]).evenly_padded(size) or []
+                parts = replace(data, rows=data.rows[start : start + _SORTED_TOGETHER]).evenly_padded(size)
                 yield from _in_order(list(self._results_of(data, parts, place, earlier)))
         else:
             yield from self._results_of(data, np.split(data.rows, range(size, len(data), size)), place, earlier)

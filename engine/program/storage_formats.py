@@ -107,6 +107,8 @@ def spoiled_share(matrix: Array, name: str) -> float:
 
 def is_discrete(weight: Array, name: str) -> bool:
     """Whether it is a mask or a table of codes, whose few or whole values the format would not keep exactly."""
+    if weight.dtype.name == name:
+        return False
     places = np.random.default_rng(0).integers(0, weight.size, _SAMPLE)
     values = np.unique(weight[np.unravel_index(places, weight.shape)].astype(FLOAT32))
     if len(values) <= _FEW_VALUES:  # The sample may have missed a mask's rare value.

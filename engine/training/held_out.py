@@ -58,9 +58,11 @@ def _require_unseen(record: Record, data: Dataset, split: Split) -> None:
     before, now = record.get("data", {}), data.fingerprints()
     split = split.over([column.source for column in data.columns.values()])
     compare_training(record, {"data": now})
-    if any(before.get(name, fingerprint) == fingerprint for name, fingerprint in now.items()):
-        cause = "it had other validation data" * (record.get("held_out", 1) < split.share)
+    is_in_order = any(before.get(name, fingerprint) == fingerprint for name, fingerprint in now.items())
+    if is_in_order and record.get("held_out", 1) < split.share:
+        cause = "it had other validation data"
+    elif not is_in_order and split.shuffled and not split.in_time:
+        cause = "the examples have changed since then"
     else:
-        cause = "the examples have changed since then" * (split.shuffled and not split.in_time)
-    if cause:
-        raise TflError(f"the run may have been trained on this share, since {cause}", help=_HELP, code="missing-feed")
+        return
+    raise TflError(f"the run may have been trained on this share, since {cause}", help=_HELP, code="missing-feed")

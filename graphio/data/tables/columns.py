@@ -344,8 +344,8 @@ class _Column:
     def _match_by_value(self, names: Collection[str], are_typed: bool) -> None:
         """A program that gives cells a type makes 420 of the code 00420, and any may write 1,5 for 1.50."""
         unknown = [i for i, cell in enumerate(self.cleaned) if self.marks[cell] and cell not in names]
-        are_fractions = [self.source.classes and bool(_FRACTION.search(cell)) for cell in self.cleaned]
-        unknown = [i for i in unknown if are_typed or are_fractions[i] or type(self.raw[i]) is Typed]
+        fractions = {i for i in unknown if self.source.classes and _FRACTION.search(self.cleaned[i])}
+        unknown = [i for i in unknown if are_typed or i in fractions or type(self.raw[i]) is Typed]
         by_value = defaultdict[float, set[str]](set)
         for name in names if unknown else ():
             for mark in decimal_marks(name)[: 1 if are_typed else 2]:
