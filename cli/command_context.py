@@ -38,6 +38,7 @@ class Shared:
     device_list: Sequence[str] = ()
     no_optimize: bool = False
     quantize: str | None = None
+    precision: str | None = None
     verbose: bool = False
     feeds: Sequence[str] = ()
     fetches: Sequence[str] = ()
@@ -64,7 +65,13 @@ class Shared:
     def runtime(self, device: str | None = None) -> Runtime:
         describe = _describe if self.verbose else lambda plan: None
         return Runtime(
-            device or self.device, self.device_list, not self.no_optimize, self.quantize, current_world(), describe
+            device or self.device,
+            self.device_list,
+            not self.no_optimize,
+            self.quantize,
+            current_world(),
+            describe,
+            self.precision,
         )
 
     def start(self, model: Model, device: str | None = None, **options: Any) -> Session:

@@ -122,6 +122,11 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
         type=click.Choice(["int8", "int4", "bfloat16", "float16"]),
         help="Store the large weights that the step does not write in this format.",
     ),
+    "precision": click.option(
+        "--precision",
+        type=click.Choice(["float32", "bfloat16", "int8"]),
+        help="Let products round their operands to this, where the processor is quicker so. Default: float32.",
+    ),
     "verbose": click.option(
         "-v", "--verbose", is_flag=True, help="Say which device runs the step, and what falls back to numpy."
     ),
@@ -131,7 +136,7 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
 }
 GRAPH = ("set", "root")
 RESTORING = ("restore", "restore-skip")
-SESSION = ("threads", "seed", "no-optimize", "verbose")
+SESSION = ("precision", "threads", "seed", "no-optimize", "verbose")
 DATA = ("data", "validation", "data-dir")
 
 

@@ -32,9 +32,11 @@ _latest_probe: Probe | None = None
 class Machine(Devices):
     """This machine's devices, one of which, or `auto`, is the user's choice."""
 
-    def __init__(self, choice: str = "auto", world: World = ALONE, replicas: World = ALONE) -> None:
+    def __init__(
+        self, choice: str = "auto", world: World = ALONE, replicas: World = ALONE, precision: str = "float32"
+    ) -> None:
         """A step is split over the ranks of `world`, or repeated on those of `replicas`."""
-        self.host, self.world, self.replicas = _open("numpy"), world, replicas
+        self.host, self.world, self.replicas, self.precision = _open("numpy"), world, replicas, precision
         self.choice = None if choice.lower() == "auto" else self.named(choice)
 
     def named(self, name: str) -> Device:
@@ -43,7 +45,7 @@ class Machine(Devices):
             gpus = _best_gpus()
             name = gpus[local_rank % len(gpus)] if gpus else name
         if re.fullmatch(r"cpu(:\d{1,4})?", name.lower()) and "cpu" not in KINDS:
-            return _open_cpu(name.lower().removesuffix(":0"), thread_count())
+            return _open_cpu(name.lower().removesuffix(":0"), thread_count(), self.precision)
         return _open(name.lower())
 
     def preferred(self, job: Job) -> Choice:
@@ -125,13 +127,13 @@ def _cpu_problem() -> TflError | None:
 
 
 @functools.cache
-def _open_cpu(name: str, threads: int) -> CpuDevice:
+def _open_cpu(name: str, threads: int, precision: str) -> CpuDevice:
     from tfl.devices.cpu.cpu_device import CpuDevice
     from tfl.devices.cpu.threads import working_toolchain
 
     if problem := _cpu_problem():
         raise TflError(f"{name} is unusable: {problem.first.message}", help=problem.first.help, code="device")
-    return CpuDevice(name, working_toolchain(), threads)
+    return CpuDevice(name, working_toolchain(), threads, precision)
 
 
 def _probe(again: bool = False) -> Probe:
@@ -224,8 +226,10 @@ def describe_devices() -> dict[str, Any]:
     memory, lack = _open("numpy").memory_bytes, _cpu_problem()
     listing = {"numpy": Found(f"numpy {np.__version__}", "cpu", os.cpu_count() or 1, memory, None)}
     listing |= {f"opencl:{index}": device for index, device in enumerate(found)}
+    precisions: dict[str, tuple[str, ...]] = {}
     if "cpu" not in KINDS:
-        description = "C kernels" if lack else _open_cpu("cpu", thread_count()).description
+        cpu = None if lack else _open_cpu("cpu", thread_count(), "float32")
+        description, precisions = (cpu.description, {"cpu": cpu.precisions}) if cpu else ("C kernels", {})
         why = f"{lack.first.message}; {lack.first.help}" if lack else None
         listing["cpu"] = Found(description, "cpu", thread_count(), memory, why)
     listing |= {f"{kind}:0": Found(c.description, "plugin", 1, c.memory_bytes, None) for kind, c in KINDS.items()}
@@ -234,6 +238,7 @@ def describe_devices() -> dict[str, Any]:
             "name": name,
             "kind": "gpu" if d.is_gpu else d.kind,
             "usable": d.problem is None,
+            "precisions": list(precisions.get(name, ["float32"])),
         }
         | {key: getattr(d, key) for key in ("description", "units", "memory_bytes", "problem")}
         for name, d in listing.items()

@@ -10,6 +10,9 @@ from tfl.engine.model.model import Model, ModelFiles
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.execution.partition import Plan
 from tfl.engine.runtime.session import Session
+from tfl.graphio.diagnostics import TflError, listed
+
+PRECISIONS = ("float32", "bfloat16", "int8")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,18 @@ class Runtime:
     quantize: str | None = None
     world: World = ALONE
     on_compile: Callable[[Plan], None] = lambda plan: None
+    precision: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *PRECISIONS):
+            raise TflError(f"precision must be {listed(PRECISIONS, 'or')}, and is {self.precision}", code="argument")
+        if self.precision == "int8" and self.quantize not in (None, "int8", "int4"):
+            message = f"the precision int8 needs weights in int8 or int4, and they are to be in {self.quantize}"
+            raise TflError(message, help="quantize to int8 or int4", code="argument")
+
+    @property
+    def weight_format(self) -> str | None:
+        return self.quantize or ("int8" if self.precision == "int8" else None)
 
     def open(self, files: ModelFiles) -> Model:
         """Uses the cache. The graph may then lack what only the commands that rewrite or describe one need."""
@@ -46,7 +61,7 @@ class Runtime:
         names = {*self.devices, *(node.device or "" for node in model.graph.nodes)} if shares_batches else {"worker:"}
         is_split = any(name.lower().startswith("worker:") for name in names)
         world, replicas = (self.world, ALONE) if is_split else (ALONE, self.world)
-        machine = Machine("numpy" if self.devices else self.device, world, replicas)
+        machine = Machine("numpy" if self.devices else self.device, world, replicas, self.precision or "float32")
         if self.devices:
             from tfl.devices.cluster.topology import open_topology
             from tfl.engine.placement.placer import Placer
@@ -59,7 +74,7 @@ class Runtime:
             model.new_state(),
             seed=model.seed,
             optimize=self.optimize,
-            quantize=self.quantize,
+            quantize=self.weight_format,
             traces=model.traces,
             on_compile=self.on_compile,
             **options,

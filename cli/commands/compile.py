@@ -28,7 +28,18 @@ from tfl.graphio.writer import atomic_file, in_the_way, require_writable, togeth
 @click.option("--main", "with_main", is_flag=True, help="Add a program, run as ./model IN.npy... OUT.npy...")
 @click.option("--input", "further", metavar="NAME", multiple=True, help="Make this node an input too. Repeatable.")
 @shared_options(
-    "target", "threads", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", "quantize", "seed", "no-optimize"
+    "target",
+    "threads",
+    "feed",
+    "fetch",
+    *GRAPH,
+    "dim",
+    *RESTORING,
+    "training",
+    "quantize",
+    "precision",
+    "seed",
+    "no-optimize",
 )
 def compile_command(
     file: str, output: Path, with_main: bool, further: tuple[str, ...], target: str, **options: Any
@@ -51,7 +62,8 @@ def compile_command(
     require_writable(output)
     inputs = [feed_target(graph, name, "--input") for name in further]
     step = lone_step(session, fetches, fixed, inputs, shared.dims, shared.training)
-    model = c_model(step, output.stem, c_target(unit, thread_count()), source.recipe.classes, with_main)
+    machine = c_target(target, thread_count(), shared.precision or "float32")
+    model = c_model(step, output.stem, machine, source.recipe.classes, with_main)
     warn_of_random_weights(source, fetches)
     _report(model, _write(model, output), unit, shared.as_json)
 

@@ -9,7 +9,7 @@ from tfl.devices.compiler.pipeline import build_loops, compile_step
 from tfl.devices.compiler.step_cache import lift_constants
 from tfl.devices.compiler.support import require_support
 from tfl.devices.compiler.target import Target
-from tfl.devices.cpu.vector_units import c_target, unit_named
+from tfl.devices.cpu.vector_units import c_target
 from tfl.devices.discovery import Machine
 from tfl.devices.host.cores import thread_count
 from tfl.engine.graph.objective import build_objective
@@ -33,12 +33,12 @@ def stage_text(shared: Shared, file: str, stage: str, train: bool, unit: str) ->
         mode = Mode(sizes=tuple(dimension_sizes(graph, shared.dims).items()))
     feeds = shared.start(model, "numpy").conformed(shared.feed_values(model))
     feeds |= blank_inputs(graph, fetches, feeds, shared.dims)
-    step = simplified(*lower(graph, fetches, feeds, mode), optimize=True)
+    step = simplified(*lower(graph, fetches, feeds, mode), optimize=True, quantize=shared.runtime().weight_format)
     for name, tensor in zip(step.signature.input_names, step.program.inputs, strict=True):
         tensor.origin = Origin(name, name, None)
     if stage == "program":
         return program_text(step.program)
-    target = _target(shared.device, unit)
+    target = _target(shared.device, unit, shared.precision or "float32")
     require_support(step.program, target.has_double)
     program, lifetimes, _ = lift_constants(step.program, step.variables.lifetimes)
     if stage == "source":
@@ -49,9 +49,9 @@ def stage_text(shared: Shared, file: str, stage: str, train: bool, unit: str) ->
     return loops_text(loops.setup, loops.statements, names)
 
 
-def _target(device: str, unit: str) -> Target:
+def _target(device: str, unit: str, precision: str) -> Target:
     if device.lower() in ("auto", "cpu"):
-        return c_target(unit_named(unit), thread_count())
+        return c_target(unit, thread_count(), precision)
     chosen = Machine(device).choice
     if not isinstance(chosen, KernelDevice):
         raise TflError(

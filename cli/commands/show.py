@@ -41,7 +41,7 @@ _STAGES = ("program", "loops", "source")
 @click.option("--emit", "stage", type=click.Choice(_STAGES), help="Print a stage of compiling the step.")
 @click.option("--train", is_flag=True, help="With --emit: the training step.")
 @click.option("--profile", metavar="FILE", type=PATH, help="Shade the page by the times from bench --profile --json.")
-@shared_options("device", "target", "threads", "feed", "fetch", *GRAPH, "dim")
+@shared_options("device", "target", "threads", "quantize", "precision", "feed", "fetch", *GRAPH, "dim")
 def show_command(
     file: str,
     output: Path | None,
@@ -65,8 +65,8 @@ def show_command(
         raise click.UsageError("--emit prints to standard output, so it cannot have -o or --logdir")
     if profile and not (output and output.suffix.lower() == ".html"):
         raise click.UsageError("--profile needs -o to be a .html file")
-    if not stage and (train or shared.feeds):
-        raise click.UsageError("--train and --feed need --emit")
+    if not stage and (train or shared.feeds or shared.quantize or shared.precision):
+        raise click.UsageError("--train, --feed, --quantize and --precision need --emit")
     refuse_other_formats(path)
     is_data = os.path.isdir(path) or holds_tensors(path) or format_suffix(path) in TABLE_SUFFIXES
     if is_data and not is_model_file(path) and not saved_graph(path):

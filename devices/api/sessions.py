@@ -165,11 +165,12 @@ def load(
     set: Mapping[str, object] | None = None,
     roots: Sequence[PathName] = (),
     quantize: str | None = None,
+    precision: str | None = None,
     restore_skip: Names = (),
 ) -> Session:
     """Opens a training folder, a graph or a model file. The keywords are the command line's options."""
     if quantize is not None and quantize not in FORMATS:
         raise TflError(f"quantize must be {listed(FORMATS, 'or')}, and is {quantize}", code="argument")
-    runtime = Runtime(device, names_of(devices), quantize=quantize)
+    runtime = Runtime(device, names_of(devices), quantize=quantize, precision=precision)
     with watching_inputs() as watch:
         return Session(runtime.open(model_files(path, restore, restore_skip, seed, set, roots)), runtime, watch)

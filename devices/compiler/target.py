@@ -25,6 +25,7 @@ class Target(NamedTuple):
     language: Literal["opencl", "c"] = "opencl"
     cache_bytes: int = 2**19  # Of a core's second cache. OpenCL does not report it, and few processors have less.
     has_barriers_in_branches: bool = True  # OpenCL allows them if a whole group goes one way. PoCL miscompiles them.
+    precision: str = "float32"  # What products may round their operands to, where that makes them quicker.
 
     @property
     def runs_in_process(self) -> bool:

@@ -10,7 +10,7 @@ from tfl.devices.cpu.host_memory import HostArray
 from tfl.devices.cpu.native_step import NativeStep
 from tfl.devices.cpu.threads import threads_of
 from tfl.devices.cpu.toolchain import Toolchain
-from tfl.devices.cpu.vector_units import best_unit, c_target
+from tfl.devices.cpu.vector_units import best_unit, c_target, quick_precisions
 from tfl.devices.host.cores import host_memory_bytes, second_cache_bytes
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr
@@ -18,13 +18,14 @@ from tfl.engine.runtime.device import Resident
 
 
 class CpuDevice(KernelDevice):
-    def __init__(self, name: str, toolchain: Toolchain, threads: int) -> None:
+    def __init__(self, name: str, toolchain: Toolchain, threads: int, precision: str = "float32") -> None:
         self.toolchain, unit = toolchain, best_unit(toolchain)
-        target = c_target(unit, threads)
+        self.precisions = ("float32", *quick_precisions(toolchain))
+        target = c_target(unit, threads, precision if precision in self.precisions else "float32")
         super().__init__(
             name, target._replace(cache_bytes=second_cache_bytes() or target.cache_bytes), toolchain.identity
         )
-        self.description = f"C kernels ({toolchain.description}, vectors: {unit})"
+        self.description = f"C kernels ({toolchain.description}, vectors: {', '.join([unit, *self.precisions[1:]])})"
         self.memory_bytes = self.largest_tensor_bytes = host_memory_bytes()
         self.rates = cpu_rates(self.target)
 

@@ -120,6 +120,120 @@ INLINE $T dot4_$T($T a, $T b, $T c) {
   return c;
 }
 
+// weight_offset for i32 vectors
+INLINE $T weight_offset_$T(void) {
+  // VNNI takes one side as unsigned. So 128 is added to each weight, and a group's sum starts that much lower.
+#if (defined(__AVX512VNNI__) && defined(__AVX512VL__)) || (defined(__AVXVNNI__) && $BYTES <= 32)
+  return splat_$T(128);
+#else
+  return splat_$T(0);
+#endif
+}
+
+// weight_bytes for i32 vectors
+INLINE $T weight_bytes_$T($T codes) { return codes ^ to_$T(to_$BITS(weight_offset_$T()) * 0x01010101u); }
+
+// add_bytes for i32 vectors
+INLINE $T add_bytes_$T($T weights, $T activations, $T total) {
+  // Adds the products of four `weight_bytes` and four signed bytes, none of which is -128.
+#if defined(__AVX512VNNI__) && defined(__AVX512VL__)
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(weights), "v"(activations));
+#elif defined(__AVXVNNI__) && $BYTES <= 32
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(total) : "x"(weights), "x"(activations));
+#elif defined(__AVX2__) && $BYTES <= 32
+  // The weights' signs move to the activations. Two products then stay below where vpmaddubsw saturates.
+  $T sizes, sums;
+  __asm__("vpabsb %1, %0" : "=x"(sizes) : "x"(weights));
+  __asm__("vpsignb %3, %2, %0; vpmaddubsw %0, %4, %0; vpmaddwd %5, %0, %0; vpaddd %0, %1, %1"
+          : "=&x"(sums), "+x"(total) : "x"(activations), "x"(weights), "x"(sizes), "x"(splat_$T(0x10001)));
+#elif defined(__ARM_FEATURE_DOTPROD) && $BYTES == 16
+  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(total) : "w"(weights), "w"(activations));
+#else
+  for (int shift = 0; shift < 32; shift += 8)
+    total += (to_$T(to_$BITS(weights) << shift) >> 24) * (to_$T(to_$BITS(activations) << shift) >> 24);
+#endif
+  return total;
+}
+
+// larger for i32 vectors
+INLINE $T larger_$T($T a, $T b) {
+#if (defined(__AVX512F__) && $BYTES == 64) || (defined(__AVX2__) && $BYTES <= 32)
+  __asm__("vpmaxsd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return a;
+#else
+  return select_$T(a < b, b, a);
+#endif
+}
+
+// low_bytes for i32 vectors
+INLINE i8$X low_bytes_$T($T x) {
+#if defined(__AVX512F__) && $BYTES == 64
+  i8$X bytes;
+  __asm__("vpmovdb %1, %0" : "=v"(bytes) : "v"(x));
+  return bytes;
+#else
+  return to_i8$X(to_i16$X(x));
+#endif
+}
+
+// round_groups for f32 vectors
+INLINE void round_groups_$T(i32 *records, const f32 *values, i64 count, const int evens_first) {
+  // Writes the records of loops/byte_products.py, as many at a time as a vector has lanes.
+  enum { GROUP = 32, RECORD = 11, EACH = GROUP / $N };
+  // A whole number that is added to this one appears in its lowest bits.
+  const f32 whole = 0x1.8p23f;
+  const i32 whole_bits = 0x4b400000;
+  for (; count > 0; count -= $N, values += $N * GROUP, records += $N * RECORD) {
+    const int groups = count < $N ? count : $N;
+    $MASK parts[$N];
+    for (int g = 0; g < $N; g++) {
+      // Compared by their bits, a NaN is the largest size. So it, or an infinity, reaches the product as a NaN.
+      $MASK largest = splat_$MASK(0x10000000);
+      #pragma GCC unroll 8
+      for (int i = 0; i < EACH; i++)
+        largest = larger_$MASK(largest, to_$MASK(bits_$T(abs_$T(*(const loose_$T *)(values + g * GROUP + i * $N)))));
+      parts[g] = largest;
+    }
+    #pragma GCC unroll 16
+    for (int i = 0; i < $N - 1; i++) {
+      const $MASK a = parts[2 * i % $N], b = parts[(2 * i + 1) % $N];
+      parts[i] = larger_$MASK(even_$MASK(a, b), odd_$MASK(a, b));
+    }
+    // Without its last two bits, a scale times `whole` is exact.
+    const $T scales = from_bits_$T(bits_$T(from_bits_$T(to_$BITS(parts[$N - 2])) * (1.0f / 127)) & ~3u);
+    const $T inverses = 1.0f / scales, biases = scales * -whole;
+    for (int g = 0; g < groups; g++) {
+      $MASK codes[EACH], sum = splat_$MASK(0);
+      #pragma GCC unroll 8
+      for (int i = 0; i < EACH; i++) {
+        const $T steps = fma_$T(*(const loose_$T *)(values + g * GROUP + i * $N), splat_$T(inverses[g]), splat_$T(whole));
+        codes[i] = to_$MASK(bits_$T(steps));
+        sum = to_$MASK(to_$BITS(sum) + bits_$T(steps));
+      }
+      #pragma GCC unroll 8
+      for (int i = 0; i < EACH; i++) {
+        const $MASK a = codes[2 * i % EACH], b = codes[(2 * i + 1) % EACH];
+        const $MASK next = !evens_first ? codes[i] : i < EACH / 2 ? even_$MASK(a, b) : odd_$MASK(a, b);
+        const i8$X bytes = low_bytes_$MASK(next);
+        __builtin_memcpy((char *)(records + g * RECORD) + i * $N, &bytes, $N);
+      }
+      parts[g] = sum;
+    }
+    #pragma GCC unroll 16
+    for (int i = 0; i < $N - 1; i++) {
+      const $MASK a = parts[2 * i % $N], b = parts[(2 * i + 1) % $N];
+      parts[i] = to_$MASK(to_$BITS(even_$MASK(a, b)) + to_$BITS(odd_$MASK(a, b)));
+    }
+    const $BITS sums = to_$BITS(parts[$N - 2]) - (u32)whole_bits * GROUP;
+    const $MASK starts = to_$MASK((u32)whole_bits - sums * to_$BITS(weight_offset_$MASK()));
+    const $MASK scale_bits = to_$MASK(bits_$T(scales)), bias_bits = to_$MASK(bits_$T(biases));
+    for (int g = 0; g < groups; g++) {
+      i32 *last = records + g * RECORD + GROUP / 4;
+      last[0] = starts[g], last[1] = scale_bits[g], last[2] = bias_bits[g];
+    }
+  }
+}
+
 // any for signed vectors
 INLINE int any_$T($T mask) { return any_$HALVED(low_$T(mask) | high_$T(mask)); }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from tfl.devices.compiler.emit import operations as f
@@ -93,6 +93,15 @@ class Writer:
         with self.block(f"for ({self.index_type} {name} = {start}; {name} < {stop}; {name} += {step})"):
             yield var.index
 
+    def loop_within(
+        self, count: int, first: Index, total: int, start: str = "0"
+    ) -> contextlib.AbstractContextManager[Index]:
+        """A loop over the `count` things from `first` on, or over as many as there are of `total`."""
+        is_short = not surely_at_most(first.highest + count, total)
+        return self.loop(
+            Var(count), start, self.index(self.at_most(number(total) - first, count)) if is_short else None
+        )
+
     def let(self, size: int, text: str) -> Index:
         """A value in [0, size) that the kernel computes."""
         var = Var(size)
@@ -167,6 +176,18 @@ class Writer:
         shifted = Region(region.dtype, 0)
         self._inner[shifted] = (self.known[region, offset], self.space(region))
         return shifted
+
+    def anchored(self, expr: Expr, loops: Collection[Var]) -> Expr:
+        """The same expression, with the part of each load's place that the `loops` do not change worked out here."""
+
+        def shifted(load: Expr) -> Expr | None:
+            if load.op != "load" or load.index is None:
+                return None
+            moving = {*loops, self.lane}
+            fixed = Index({atom: scale for atom, scale in load.index.terms.items() if atom.vars.isdisjoint(moving)})
+            return x.load(self.offset_pointer(load.data, fixed), load.index - fixed)
+
+        return x.transform([expr], shifted, {})[0]
 
     def pointer(self, region: Region) -> str:
         return (

@@ -41,6 +41,26 @@ def decoded_element(word_at: Callable[[tuple[Index, ...]], Expr], name: str, out
     return x.make("multiply", FLOAT32, (code, lowered))
 
 
+def group_as_bytes(first_word: Expr, name: str, group: Index) -> tuple[list[Expr], Expr]:
+    """One group of the column that begins at `first_word`, as words of four signed bytes, and their scale.
+
+    A code of 4 bits becomes the high half of its byte, and the group's even places come before its odd ones.
+    """
+    format, count = FORMATS[name], GROUP // FORMATS[name].per_word
+
+    def word_in(row: Index) -> Expr:
+        assert first_word.index
+        return x.load(first_word.data, first_word.index + (group // 2 * format.rows + row) * LANES)
+
+    words = [word_in(group % 2 * count + i) for i in range(count)]
+    scale = _bfloat16(word_in(number(format.rows - 1)), group % 2)
+    if format.bits == 8:
+        return words, scale
+    raised = [x.make("left_shift", INT32, (word, x.scalar(4, INT32))) for word in words]
+    high_halves = [x.make("bitwise_and", INT32, (word, x.scalar(-0x0F0F0F10, INT32))) for word in (*raised, *words)]
+    return high_halves, x.make("multiply", FLOAT32, (scale, x.scalar(1 / 16, FLOAT32)))
+
+
 def decodes_in_vectors(element: Expr, along: Var) -> bool:
     """Whether the words of each LANES neighbours along an axis lie together."""
     lane = Var(LANES)

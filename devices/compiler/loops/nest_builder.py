@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.attention_nests import attention_nest, score
+from tfl.devices.compiler.loops.byte_products import groups_product, rounding_nest
 from tfl.devices.compiler.loops.decoding import decoded_element, decodes_in_vectors, packed_bytes
 from tfl.devices.compiler.loops.expr import Expr, Frame, Loaded, Region
 from tfl.devices.compiler.loops.fusion import fuse
@@ -37,7 +38,12 @@ from tfl.engine.program.open_sizes import (
 from tfl.graphio.data.tensors.floats import is_float
 
 Coordinates = tuple[Index, ...]
-_OWN_NESTS = {"attend": attention_nest, "attend_back": attention_nest, "transform": transform_nest}
+_OWN_NESTS = {
+    "attend": attention_nest,
+    "attend_back": attention_nest,
+    "transform": transform_nest,
+    "round_groups": rounding_nest,
+}
 
 
 def new_home(tensor: Tensor) -> Home:
@@ -141,7 +147,9 @@ class _Builder:
         self._note(instr)
         axes, at = _axes(tensor.shape)
         nest = Nest([axis for axis in axes if is_long(axis.size)], [], nodes=self._nodes)
-        if instr and instr.prim in PRODUCTS:
+        if instr and instr.prim == "dot_groups":
+            value = groups_product(instr, nest, at, self.value)
+        elif instr and instr.prim in PRODUCTS:
             value = self._product(instr, nest, at)
         elif instr and instr.prim == "cumsum":
             nest.sweep, value = Sweep(axes[instr.attrs["axis"]]), self.value(instr.inputs[0], at)
@@ -255,7 +263,7 @@ class _Builder:
     def _store_operands(self, instr: Instr) -> None:
         """A product reads its operands many times, so each must be a load with constant strides, or decode one."""
         for position, operand in enumerate(instr.inputs):
-            if not self._decodes_as_it_loads(instr, position):
+            if instr.prim != "dot" or not self._decodes_as_it_loads(instr, position):
                 self.store_strided(operand)
 
     def store_strided(self, tensor: Tensor) -> None:

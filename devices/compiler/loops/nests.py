@@ -47,6 +47,7 @@ class Product(NamedTuple):
     """The sum over `inner` of `a * b`. `a` is a plain load; `b` depends on the nest's last axis, and `a` does not.
 
     `b` is a load too, or decodes a weight. If they are int32, each is a word of four bytes, and so four terms.
+    If `b` is `codes`, each term is a group, as byte_products.py says.
     """
 
     a: Expr
@@ -98,7 +99,12 @@ class Nest:
     @property
     def has_own_order(self) -> bool:
         """Whether its axes cannot be merged, or walked in any order."""
-        return bool(self.sweep or self.attention)
+        return bool(self.sweep or self.attention or self.rounds)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it stores its last axis as groups of bytes."""
+        return any(store.value.op == "rounded" for store in self.stores)
 
     @property
     def indices(self) -> list[Index]:

@@ -15,7 +15,7 @@ from tfl.engine.program.open_sizes import (
 from tfl.engine.program.registry import Kind, names_of
 
 ELEMENTWISE, VIEWS = names_of(Kind.ELEMENTWISE), names_of(Kind.VIEW)
-PRODUCTS = ("dot", "dot4")
+PRODUCTS = ("dot", "dot4", "dot_groups")
 _CHEAP = frozenset({
     "add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "select", "cast",
     "equal", "not_equal", "less", "less_equal", "and", "or", "not",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tfl.devices.compiler.rewrites.attention import fuse_attention
 from tfl.devices.compiler.rewrites.integer_products import with_byte_products
 from tfl.devices.compiler.rewrites.parts import cut_into_parts
+from tfl.devices.compiler.rewrites.rounded_products import with_rounded_activations
 from tfl.devices.compiler.rewrites.winograd import with_winograd
 from tfl.devices.compiler.target import Target
 from tfl.engine.program.convolution import expand_convolution
@@ -16,6 +17,8 @@ from tfl.engine.runtime.device import Lifetimes
 def rewrite_for_schedules(program: Program, lifetimes: Lifetimes, target: Target) -> Program:
     if not lifetimes.as_written:
         program = fuse_attention(program, target)
+    if target.precision == "int8":
+        program = rewritten_throughout(program, with_rounded_activations)
     if not lifetimes.as_written and not target.is_gpu:
         steady = {program.inputs[i] for i in lifetimes.steady}
         program = rewritten_throughout(program, lambda instr, inputs: with_winograd(instr, inputs, steady, target))

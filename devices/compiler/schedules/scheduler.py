@@ -15,9 +15,11 @@ from tfl.devices.compiler.loops.nests import Control, Nest, Statement, all_state
 from tfl.devices.compiler.loops.signatures import Signature
 from tfl.devices.compiler.schedules.contraction import Contraction
 from tfl.devices.compiler.schedules.cpu_attention import attention_schedule
+from tfl.devices.compiler.schedules.cpu_byte_products import ByteProductSchedule
 from tfl.devices.compiler.schedules.cpu_contraction import ContractionSchedule
 from tfl.devices.compiler.schedules.cpu_few_rows import FewRowsSchedule, has_few_rows
 from tfl.devices.compiler.schedules.cpu_maps import MapSchedule
+from tfl.devices.compiler.schedules.cpu_rounding import RoundingSchedule
 from tfl.devices.compiler.schedules.cpu_tiles import Tiling, tilings
 from tfl.devices.compiler.schedules.gpu import gpu_options
 from tfl.devices.compiler.schedules.scan_scatter import schedule_cpu_sweep
@@ -106,9 +108,13 @@ class Scheduler:
             return [lambda: [schedule_cpu_sweep(nest, target)]]
         if nest.attention:
             return [partial(self._attention, nest)]
+        if nest.rounds:
+            return [partial(self._rounding, nest)]
         if nest.product is None:
             return [partial(self._cpu_map, nest)]
         c = Contraction(nest)
+        if c.b.op == "codes":
+            return [partial(self._byte_product, c)]
         if has_few_rows(c, target):
             return [partial(self._few_rows, c)]
         return [partial(self._cpu_contraction, c, tiling) for tiling in tilings(c, target, b_is_fixed)]
@@ -120,6 +126,14 @@ class Scheduler:
     def _attention(self, nest: Nest) -> list[Kernel]:
         s = attention_schedule(nest, self.target)
         return [self._cpu_kernel("attention", s.write, s.items, nest, s.flops, str(s))]
+
+    def _rounding(self, nest: Nest) -> list[Kernel]:
+        s = RoundingSchedule(nest, self.target)
+        return [self._cpu_kernel("map", s.write, s.items, nest, 0, str(s))]
+
+    def _byte_product(self, c: Contraction) -> list[Kernel]:
+        s = ByteProductSchedule(c, self.target)
+        return [self._cpu_kernel("contraction", s.write, s.items, c.nest, s.flops, str(s))]
 
     def _few_rows(self, c: Contraction) -> list[Kernel]:
         s = FewRowsSchedule(c, self.target)
