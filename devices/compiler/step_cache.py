@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from tfl.devices.cache.fingerprints import code_version
 from tfl.devices.cache.store import recall, remember
 from tfl.devices.compiler.compiled import Compiled
+from tfl.engine.program.adjustable import is_adjustable
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program, Tensor, bodies
 from tfl.engine.program.open_sizes import (
@@ -24,9 +25,11 @@ _LEAST_INSTRUCTIONS = 20  # Fewer are compiled as quickly as they are read.
 
 
 def lift_constants(program: Program, lifetimes: Lifetimes) -> tuple[Program, Lifetimes, list[Array]]:
-    """Makes the large constants the last inputs, so that weights are neither hashed nor written to the cache."""
-    large = [instr.output for instr in program.instrs if instr.prim == "constant" and instr.output.size > _LARGE]
-    lifted = {tensor: tensor.value for tensor in large if tensor.value is not None and tensor not in program.outputs}
+    """Makes the large constants the last inputs, so that weights are neither hashed nor written to the cache. The
+    adjustable ones go with them."""
+    constants = [instr.output for instr in program.instrs if instr.prim == "constant"]
+    chosen = [x for x in constants if is_adjustable(x) or (x.size > _LARGE and x not in program.outputs)]
+    lifted = {tensor: tensor.value for tensor in chosen if tensor.value is not None}
     if not lifted:
         return program, lifetimes, []
     steady = [*lifetimes.steady, *range(len(program.inputs), len(program.inputs) + len(lifted))]

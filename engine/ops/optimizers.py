@@ -12,6 +12,7 @@ from tfl.engine.ops.arguments import CONVERTERS, to_tensor
 from tfl.engine.ops.replicas import Replicas, part_length, part_name
 from tfl.engine.ops.step import Variable, current_step
 from tfl.engine.program import primitives as p
+from tfl.engine.program.adjustable import make_adjustable
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import FLOAT32, FLOAT64, INT64, NUMBERS, DType
 from tfl.engine.program.elementwise import (
@@ -154,6 +155,7 @@ def read_settings(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
         else:
             settings[key] = None if value is None and defaults[key] is None else _number(to_tensor(value, key), key)
     require(sum(settings[key] is not None for key in _CLIPPING) <= 1, f"takes only one of {', '.join(_CLIPPING)}")
+    make_adjustable(settings["learning_rate"])
     return settings
 
 

@@ -274,9 +274,10 @@ def all_instrs(program: Program) -> Iterator[Instr]:
 
 
 def copy_instr(instr: Instr, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    outputs = Instr(instr.prim, inputs, [output.like() for output in instr.outputs], instr.attrs).outputs
     if instr.prim == "constant":
-        return [constant(instr.output.value, instr.output.dtype, instr.output.weak)]
-    return Instr(instr.prim, inputs, [output.like() for output in instr.outputs], instr.attrs).outputs
+        outputs[0].value = instr.output.value
+    return outputs
 
 
 def with_bodies(instr: Instr, inputs: list[Tensor], new_bodies: list[Program]) -> Sequence[Tensor]:

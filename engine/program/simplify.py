@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tfl.engine.program.adjustable import adjustable_constant, is_adjustable
 from tfl.engine.program.channel_scales import fold_scales
 from tfl.engine.program.dead_results import prune_loops
 from tfl.engine.program.dims import Shape
@@ -68,7 +69,8 @@ def _value(tensor: Tensor) -> Array | None:
 
 def _is(tensor: Tensor, number: float) -> bool:
     value = _value(tensor)
-    return value is not None and value.size == 1 and value.dtype.kind != "T" and value.item() == number
+    is_number = value is not None and value.size == 1 and value.dtype.kind != "T" and value.item() == number
+    return is_number and not is_adjustable(tensor)
 
 
 class Simplifier:
@@ -79,7 +81,7 @@ class Simplifier:
         if instr.prim.is_marker:
             return inputs[:1]
         if instr.prim == "constant":
-            return [self.constant(instr.output.value)]
+            return [(adjustable_constant if is_adjustable(instr.output) else self.constant)(instr.output.value)]
         if bodies(instr):
             return self._structure(instr, inputs)
         if instr.prim == "split":
@@ -138,9 +140,19 @@ class Simplifier:
             )
             fits = not instr.open_dimensions and like.size <= max(_SMALL, sum(tensor.size for tensor in set(inputs)))
             if fits and not widens:
-                with np.errstate(all="ignore"):
-                    return self.constant(np.asarray(kernel_for(instr)(*map(_value, inputs))))
+                return self._folded(instr)
         return self._shared(prim, inputs, [like], attrs)[0]
+
+    def _folded(self, instr: Instr) -> Tensor:
+        with np.errstate(all="ignore"):
+            value = np.asarray(kernel_for(instr)(*map(_value, instr.inputs)))
+        if not any(map(is_adjustable, instr.inputs)):
+            return self.constant(value)
+        # It is shared by how it is computed, since another constant may equal it today and not tomorrow.
+        key = ("adjustable", instr.prim, instr.inputs, value.dtype, value.shape, repr(instr.attrs))
+        if key not in self.seen:
+            self.seen[key] = [adjustable_constant(value)]
+        return self.seen[key][0]
 
     def grown(self, tensor: Tensor, shape: Shape) -> Tensor:
         return tensor if same(tensor.shape, shape) else self.make("broadcast", [tensor], Tensor(tensor.dtype, shape))

@@ -20,7 +20,11 @@ _compiled = functools.partial(Primitive, compiles=True)
 _WINDOWS = {"axis": int, "stride": int, "dilation": int}
 
 _compiled(
-    "constant", Kind.SOURCE, reference=lambda out: out.value, shapes_fit=lambda out: np.shape(out.value) == out.shape
+    "constant",
+    Kind.SOURCE,
+    None,  # It may be marked as `adjustable`.
+    reference=lambda out, **_: out.value,
+    shapes_fit=lambda out, **_: np.shape(out.value) == out.shape,
 )
 # Every element holds an open size's value.
 _compiled("size", Kind.SOURCE, {"size": int}, reference=lambda out, size: np.full(out.shape, size, out.dtype))
