@@ -23,12 +23,27 @@ def ending_signals() -> list[signal.Signals]:
 def handling_endings(handler: Callable[[int, object], None]) -> Iterator[None]:
     """Only the main thread can handle signals."""
     numbers = ending_signals() if threading.current_thread() is threading.main_thread() else []
-    previous = {number: signal.signal(number, handler) for number in numbers}
+    previous = {}
     try:
+        for number in numbers:
+            if signal.getsignal(number) is not None:  # A handler that Python did not set could not be put back.
+                previous[number] = signal.signal(number, handler)
         yield
     finally:
         for number, before in previous.items():
             signal.signal(number, before)
+
+
+@contextlib.contextmanager
+def holding_endings() -> Iterator[None]:
+    """For work that must not stop half way. The signals that come meanwhile take effect after it."""
+    caught: list[int] = []
+    try:
+        with handling_endings(lambda number, frame: caught.append(number)):
+            yield
+    finally:
+        for number in caught:
+            signal.raise_signal(number)
 
 
 class Postponed:

@@ -32,12 +32,14 @@ class Compiled:
     kernels: list[Kernel]
     setup: list[Command]  # To be run again only when a steady input changes.
     commands: list[Command]
+    commit: list[Command]  # The rest of the step, if that writes over some of its inputs.
     launches: int
     inputs: list[tuple[int, Region]]
     unchanging: frozenset[int]  # The inputs that are steady.
     steady_inputs: list[int]  # Those of them that the set-up reads.
     constants: list[Region]
     outputs: list[Output]
+    overwrites: dict[int, int]  # The further outputs that take the memory of an input, and that input, by position.
     constant_outputs: list[Array | None]  # These, such as the status of a step without checks, need no kernel.
     slots: dict[Region, Slot]
     arena: Arena  # For the regions that have no slot.

@@ -24,6 +24,7 @@ class CompiledStep(Executable):
     def __init__(self, compiled: Compiled, device: str) -> None:
         self.compiled, self.device = compiled, device
         self.kernels, self.peak_bytes = compiled.launches, compiled.peak_bytes
+        self.overwrites = compiled.overwrites
         self.constants: list[Stored] = []  # The last inputs, which the caller does not give.
         self.sizes: Mapping[str, int] = {}
         self.shapes = {output.position: output.shape for output in compiled.outputs}
@@ -61,7 +62,7 @@ class CompiledStep(Executable):
 
     @property
     def launches(self) -> int:
-        return self._count(self.compiled.commands)
+        return self._count([*self.compiled.commands, *self.compiled.commit])
 
     def _count(self, commands: Sequence[Command]) -> int:
         """Only running can tell how often a `while` goes round, so it counts once."""

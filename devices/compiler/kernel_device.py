@@ -80,7 +80,7 @@ class KernelDevice(Device):
         return self._cache(*lift_constants(program, lifetimes)[:2]).find(sizes) is not None
 
     def _cache(self, program: Program, lifetimes: Lifetimes) -> StepCache:
-        return StepCache(program, lifetimes, (self.target, self.tuning.winners))
+        return StepCache(program, lifetimes, (self.target, self.tuning.winners, lifetimes.replaces))
 
     def tune(self, time_kernels: Callable[[], Sequence[Timing]]) -> int:
         return self.tuning.search(time_kernels)

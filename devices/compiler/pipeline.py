@@ -9,6 +9,7 @@ from tfl.devices.compiler.launches import as_launches
 from tfl.devices.compiler.layout import lay_out, mark_waits
 from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.loops.fusion import fuse, split_steady
+from tfl.devices.compiler.loops.in_place import InPlace, update_in_place
 from tfl.devices.compiler.loops.nest_builder import build_nests, new_home
 from tfl.devices.compiler.loops.nests import Statement, all_statements, read_by
 from tfl.devices.compiler.memory import plan_memory
@@ -21,6 +22,9 @@ from tfl.engine.program.open_sizes import (
     typical,
 )
 from tfl.engine.runtime.device import Lifetimes
+
+# Bytes of one variable, and of all together, from which writing in place repays Python's work on it.
+_LEAST_IN_PLACE, _LEAST_COMMIT = 2**16, 2**23
 
 
 class Loops(NamedTuple):
@@ -50,6 +54,17 @@ def build_loops(program: Program, lifetimes: Lifetimes, target: Target) -> Loops
     return Loops(inputs, outputs, constant_outputs, fuse(setup, read_by(statements)), statements)
 
 
+def _with_commit(loops: Loops, lifetimes: Lifetimes, target: Target) -> InPlace:
+    wanted = {
+        output.region: loops.inputs[lifetimes.replaces[output.position]]
+        for output in loops.outputs
+        if output.stays and output.position in lifetimes.replaces and output.region.nbytes >= _LEAST_IN_PLACE
+    }
+    if not target.runs_in_process or sum(region.nbytes for region in wanted) < _LEAST_COMMIT:
+        return InPlace(loops.statements, [], {})
+    return update_in_place(loops.statements, wanted, [output.region for output in loops.outputs if not output.stays])
+
+
 def compile_step(
     program: Program, lifetimes: Lifetimes, target: Target, choose: Choose | None, is_trial: bool = False
 ) -> Compiled:
@@ -57,38 +72,43 @@ def compile_step(
     loops = build_loops(program, lifetimes, target)
     steady = {loops.inputs[i] for i in lifetimes.steady} | {region for early in loops.setup for region in early.writes}
     scheduler = Scheduler(target, steady, choose)
-    commands = scheduler.schedule(loops.statements)
+    statements, last_statements, overwrites = _with_commit(loops, lifetimes, target)
+    outputs = [output for output in loops.outputs if output.region not in overwrites]
+    commands, commit = scheduler.schedule(statements), scheduler.schedule(last_statements)
     setup = scheduler.schedule(loops.setup) + scheduler.setup
     if target.language == "opencl":
         setup, commands = (as_launches(part, target, may_share=not is_trial) for part in (setup, commands))
 
-    kernels = [command for command in all_statements([setup, commands]) if isinstance(command, Kernel)]
+    whole = [*commands, *commit]
+    kernels = [command for command in all_statements([setup, whole]) if isinstance(command, Kernel)]
     kinds = {kernel.source: kernel.kind for kernel in kernels}
-    read, set_up_from = read_by([*setup, *commands]), read_by(setup)
+    read, set_up_from = read_by([*setup, *whole]) | dict.fromkeys(overwrites.values()), read_by(setup)
     inputs = [(i, region) for i, region in enumerate(loops.inputs) if region in read]
     constants = [region for region in read if region.data is not None]
-    results = {output.region for output in loops.outputs}
-    kept = [output.region for output in loops.outputs if output.stays]
-    slots, arena = plan_memory(setup, commands, results, kept if target.runs_in_process else None)
+    results = {*(output.region for output in outputs), *overwrites.values()}
+    kept = [output.region for output in outputs if output.stays]
+    slots, arena = plan_memory(setup, whole, results, kept if target.runs_in_process else None)
     layout = None
     if target.runs_in_process:
-        given = [region for _, region in inputs] + [output.region for output in loops.outputs if not output.stays]
-        layout = lay_out(setup, commands, given, constants, slots, arena)
-        mark_waits(setup, slots, arena)
-        mark_waits(commands, slots, arena)
-    apart = [*constants, *loops.inputs, *results - arena.offsets.keys()]
+        given = [region for _, region in inputs] + [output.region for output in outputs if not output.stays]
+        layout = lay_out(setup, whole, given, constants, slots, arena)
+        for part in (setup, commands, commit):
+            mark_waits(part, slots, arena)
+    apart = {*constants, *loops.inputs, *results - arena.offsets.keys()}
     return Compiled(
         target=target,
         names={source: f"{kind}_{i}" for i, (source, kind) in enumerate(kinds.items())},
         kernels=kernels,
         setup=setup,
         commands=commands,
-        launches=sum(isinstance(command, Kernel) for command in all_statements([commands])),
+        commit=commit,
+        launches=sum(isinstance(command, Kernel) for command in all_statements([whole])),
         inputs=inputs,
         unchanging=frozenset(lifetimes.steady),
         steady_inputs=[i for i, region in inputs if region in set_up_from],
         constants=constants,
-        outputs=loops.outputs,
+        outputs=outputs,
+        overwrites={o.position: lifetimes.replaces[o.position] for o in loops.outputs if o.region in overwrites},
         constant_outputs=loops.constant_outputs,
         slots=slots,
         arena=arena,

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
 from tfl.devices.compiler.target import CACHE_LINE
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
-from tfl.engine.runtime.device import Resident, Stored
+from tfl.engine.runtime.device import Resident, Stored, viewed
 from tfl.graphio.data.tensors.file_bytes import page_out
+from tfl.graphio.data.tensors.pieces import copy_pieces
 
 # Sizes whose memory malloc would not give back to the system, once initial values have been replaced.
 _KEPT_BY_MALLOC = range(2**15, 2**22)
@@ -70,6 +72,14 @@ class Blocks:
         return aligned_bytes(self.nbytes)
 
 
+class _Loan:
+    """The base of a view, through which the view holds a HostArray."""
+
+    def __init__(self, value: HostArray, nbytes: int) -> None:
+        self.value = value
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": (value.address, True)}
+
+
 class HostArray(Resident):
     __slots__ = ("address", "block", "dtype", "shape")
 
@@ -83,8 +93,22 @@ class HostArray(Resident):
         if array.nbytes >= _KEPT_BY_MALLOC.start and not any(array.strides) and not any(array.flat[:1].tobytes()):
             return cls(array.dtype, array.shape, Block(_untouched(array.nbytes), []))  # Zeros, such as a new cache's.
         kept = cls(array.dtype, array.shape, Blocks(array.nbytes).take())
-        kept._view()[...] = array
+        copy_pieces(array, kept._view())
         return kept
+
+    @classmethod
+    def writable(cls, value: Stored, is_shared: bool) -> HostArray:
+        """In memory that nothing else can see. A value that has such memory, as a restored one may, stays there."""
+        if isinstance(value, HostArray) and not is_shared and value.block.memory.flags.writeable:
+            return value
+        if isinstance(value, np.ndarray) and not is_shared and _is_only_view(value):
+            value.flags.writeable = True
+            return cls(value.dtype, value.shape, Block(value.reshape(-1).view(np.uint8), []))
+        return cls.of(viewed(value), must_copy=True)
+
+    def renewed(self) -> HostArray:
+        """The same memory once it has been overwritten. It is another object, since an object stands for its values."""
+        return HostArray(self.dtype, self.shape, self.block, self.address - self.block.address)
 
     def _view(self) -> Array:
         return np.ndarray(self.shape, self.dtype, self.block.memory, self.address - self.block.address)
@@ -101,3 +125,17 @@ class HostArray(Resident):
 
     def to_host(self) -> Array:
         return self._view().copy()
+
+    def viewed(self) -> Array:
+        view = self._view()
+        if not view.flags.writeable or not view.size:
+            return view
+        return np.asarray(_Loan(self, view.nbytes)).view(self.dtype).reshape(self.shape)
+
+
+def _is_only_view(array: Array) -> bool:
+    """Whether it is the one way to its memory, which begins on a cache line."""
+    is_only = sys.getrefcount(array.base) == 2  # The array's reference, and this call's.
+    owner = array.base
+    is_own = isinstance(owner, np.ndarray) and owner.flags.owndata and owner.flags.writeable
+    return is_only and is_own and array.flags.c_contiguous and array.ctypes.data % CACHE_LINE == 0

@@ -121,6 +121,18 @@ class HostStep(CompiledStep):
         share_prepared({recipes[region]: memory for region, memory in new.items()})
 
     def finish(self, results: list[Any]) -> None:
+        if not self.overwrites:
+            self.in_use = []
+
+    def own(self, value: Stored, is_shared: bool) -> Stored:
+        return HostArray.writable(value, is_shared)
+
+    def commit(self, inputs: Sequence[Stored], results: list[Stored]) -> None:
+        for output, position in self.overwrites.items():
+            old = inputs[position]
+            assert isinstance(old, HostArray)
+            results[output] = old.renewed()
+        self.perform(self.compiled.commit)
         self.in_use = []
 
     def read_flag(self, region: Region, offset: int) -> bool:

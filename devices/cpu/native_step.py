@@ -45,7 +45,8 @@ class NativeStep(HostStep):
             weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False  # ctypes never unloads one.
         self.functions = np.array(functions, np.uintp)
         self.orders = Orders(compiled)
-        self.starts = {id(part): self.orders.add_routine(part) for part in (*self.setup_parts, compiled.commands)}
+        parts = (*self.setup_parts, compiled.commands, compiled.commit)
+        self.starts = {id(part): self.orders.add_routine(part) for part in parts}
         self.alone: dict[Kernel, int] = {}  # Where the orders that run just one kernel start.
         self._publish()
 
@@ -68,7 +69,7 @@ class NativeStep(HostStep):
 
     def perform(self, commands: Sequence[Command]) -> None:
         if self.timings is None:
-            self.threads.follow(self.address, self.starts[id(commands)])
+            self.threads.follow(self.address, self.starts[id(commands)], may_pause=commands is not self.compiled.commit)
             return
         if not self.alone:
             self.alone = {kernel: self.orders.add_routine([kernel]) for kernel in self.compiled.kernels}

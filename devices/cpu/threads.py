@@ -58,12 +58,13 @@ class Threads:
         self._pool: int | None = None
         self._turn = threading.Lock()
 
-    def follow(self, step: int, place: int) -> None:
-        """Follows the orders of the `tfl_step` at the address `step`, from `place` to their end."""
+    def follow(self, step: int, place: int, may_pause: bool = True) -> None:
+        """Follows the orders of the `tfl_step` at the address `step`, from `place` to their end. Python's signal
+        handlers run in the pauses."""
         while place >= 0:
             with self._turn:
                 self._pool = self._pool or self._open(self.count)
-                place = self._follow(self._pool, step, place, _PATIENCE_MICROSECONDS)
+                place = self._follow(self._pool, step, place, _PATIENCE_MICROSECONDS * may_pause)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from tfl.engine.program.dtypes import FLOAT32, FLOAT64, INT32, Array
 from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, ancestors, bodies, kernel_for, rewritten
 from tfl.engine.program.primitives import dot_kernel
 from tfl.engine.program.registry import Kernel, Kind
-from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Stored, Timing, to_host
+from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Stored, Timing, viewed
 
 _SLOW_INTEGER_FLOPS = 100_000
 _UNTHREADED_ELEMENTS = 1024  # No BLAS library starts threads for smaller matrices, and finding it takes milliseconds.
@@ -82,7 +82,7 @@ class Interpreter(Executable):
 
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
         with np.errstate(all="ignore"), one_blas_thread() if self.uses_blas else contextlib.nullcontext():
-            return [np.asarray(value) for value in self.call([to_host(value) for value in inputs], timings)]
+            return [np.asarray(value) for value in self.call([viewed(value) for value in inputs], timings)]
 
     def call(self, inputs: Sequence[Array], timings: list[Timing] | None = None) -> list[Array]:
         values = [*inputs, *self.blank]

@@ -19,6 +19,7 @@ from tfl.engine.runtime.session import Session
 from tfl.graphio.data.checkpoints import Checkpoint, write_checkpoint
 from tfl.graphio.data.outputs.results import contents_of, weights_error
 from tfl.graphio.data.tensors.floats import is_float
+from tfl.graphio.data.tensors.pieces import pieces_of
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.other_formats import holds_model
 from tfl.graphio.input_watch import watching_inputs
@@ -36,7 +37,8 @@ def first_not_finite(graph: Graph, values: Mapping[str, Array], names: Container
     floats = (name for name in sorted(values, key=lambda name: name not in trainable) if is_float(values[name].dtype))
     with np.errstate(invalid="ignore"):
         for name in (name for name in floats if name in names):
-            if not np.isfinite(values[name]).all() if name in trainable else np.isnan(values[name]).any():
+            pieces = pieces_of(values[name])
+            if any(not np.isfinite(piece).all() if name in trainable else np.isnan(piece).any() for piece in pieces):
                 return name
     return None
 

@@ -71,7 +71,9 @@ def as_model(checkpoint: Checkpoint) -> Checkpoint:
     """With the variables that its run would leave: the best ones under early stopping, or else their averages."""
     tensors = dict(checkpoint.tensors)
     best = {name.removeprefix(BEST_SCOPE): tensors[name] for name in tensors if name.startswith(BEST_SCOPE)}
-    averages = {name: tensors[slot].astype(tensors[name].dtype) for name, slot in average_slots(tensors).items()}
+    averages = {
+        name: tensors[slot].astype(tensors[name].dtype, copy=False) for name, slot in average_slots(tensors).items()
+    }
     has_best = not checkpoint.state.get("stopping", {}).get("last_is_best")
     return Checkpoint(tensors | averages | (best if has_best else {}), checkpoint.state)
 

@@ -24,6 +24,10 @@ class Resident:
     def to_host(self) -> Array:
         raise NotImplementedError  # Not an ABC, whose isinstance is slow enough to show in a small step.
 
+    def viewed(self) -> Array:
+        """Like `to_host`, but it may be a read-only view, which then counts as holding this."""
+        return self.to_host()
+
     def patched(self, indices: Array, rows: Array, in_place: bool) -> Stored:
         """With `rows` in place of those at `indices`, when it is seen as a matrix of their width."""
         array = np.array(self.to_host(), order="C")
@@ -45,6 +49,10 @@ def to_host(value: Stored) -> Array:
     return value.to_host() if isinstance(value, Resident) else value
 
 
+def viewed(value: Stored) -> Array:
+    return value.viewed() if isinstance(value, Resident) else value
+
+
 class Timing(NamedTuple):
     """One kernel's run. Times are seconds on the clock of `time.perf_counter`."""
 
@@ -64,6 +72,7 @@ class Lifetimes(NamedTuple):
     resident: Collection[int] = ()  # Outputs that may stay on the device. The others come back as arrays.
     steady: Collection[int] = ()  # Inputs that seldom change, and that are unchanged if they are the same object.
     as_written: bool = False  # It may not take another algorithm, such as Winograd's, for the same mathematics.
+    replaces: Mapping[int, int] = {}  # Outputs that may take the memory of an input, and that input.
 
 
 class Footprint(NamedTuple):
@@ -76,6 +85,7 @@ class Footprint(NamedTuple):
 class Executable(ABC):
     kernels: int  # Launches in one run, with each loop's body counted once.
     peak_bytes: int
+    overwrites: Mapping[int, int] = {}  # The part of `Lifetimes.replaces` that it has taken up.
 
     @property
     def launches(self) -> int:
@@ -91,7 +101,18 @@ class Executable(ABC):
 
     @abstractmethod
     def run(self, inputs: Sequence[Stored], timings: list[Timing] | None = None) -> list[Stored]:
-        """Runs once, changing none of `inputs`. If given `timings`, adds each kernel's."""
+        """Runs once, changing none of `inputs`. If given `timings`, adds each kernel's.
+
+        If it `overwrites` anything, the resident results have their values only after `commit`.
+        """
+
+    def own(self, value: Stored, is_shared: bool) -> Stored:
+        """A value in a form that `commit` may write over. It is a copy if anything else holds the value."""
+        raise NotImplementedError
+
+    def commit(self, inputs: Sequence[Stored], results: list[Stored]) -> None:
+        """Ends the last `run`, which had these inputs and results. It neither fails nor can be interrupted."""
+        raise NotImplementedError
 
 
 class Rates(NamedTuple):

@@ -16,13 +16,14 @@ import numpy as np
 from tfl.engine.graph.device_names import parse_device
 from tfl.engine.graph.nodes import Graph, Ref, asked_device, error_at
 from tfl.engine.ops.kernels import has_kernels, use_kernels
+from tfl.engine.program.blockwise import in_blocks
 from tfl.engine.program.dims import Shape, is_symbolic
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Known, Origin, Program
 from tfl.engine.program.open_sizes import assuming, current_assumptions
 from tfl.engine.program.simplify import simplify
 from tfl.engine.program.world import ALONE, World
-from tfl.engine.runtime.device import Choice, Device, Devices, Job, Remote, Resident, Stored, Timing, to_host
+from tfl.engine.runtime.device import Choice, Device, Devices, Job, Remote, Resident, Stored, Timing, to_host, viewed
 from tfl.engine.runtime.execution.partition import Placement, Plan, Variables
 from tfl.engine.runtime.feeds import conform, feed_target
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening, Openings, has_single
@@ -35,9 +36,11 @@ from tfl.engine.runtime.state.sharded_optimizer import take_parts
 from tfl.engine.runtime.state.sparse_updates import apply_patch
 from tfl.engine.runtime.state.state import State
 from tfl.engine.runtime.state.variable_bindings import Reads
+from tfl.graphio.data.tensors.file_bytes import mapping_of
 from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import Diagnostic, TflError, byte_size
 from tfl.graphio.input_watch import require_unchanged
+from tfl.graphio.signals import holding_endings
 
 _MOST_PLANS = 32
 _MOST_SINGLES = 16  # Runs in a row with an open size of 1, as in generating text, before it gets its own kernels.
@@ -102,7 +105,9 @@ class Session:
         self.timings = timings  # If it is a list, every kernel's run is added to it.
         self.device: Device | None = None  # Chosen when the first step is compiled.
         self.lock = threading.RLock()  # A plan has one set of buffers, so steps take turns.
+        self.changing: tuple[str, ...] = ()  # Variables that no step should pack or hold, since they are soon replaced.
         self._encoded = EncodedWeights()
+        self._committed_from: set[object] = set()  # The mapped files of constants that commits may have read.
         self._kinds: dict[Hashable, _Kind] = {}
         # The step that was compiled last, until a step runs. Its variables' initial values need its trace.
         self._fresh: tuple[Prepared, Lowered] | None = None
@@ -143,8 +148,7 @@ class Session:
         """Runs one step. Each result is an array, a list of them for an op with several, or None for a group."""
         refs = [self.graph.require(name, "--fetch") for name in fetches]
         with self.lock:
-            results = self.evaluate(refs, self.conformed(feeds or {}), mode)
-            self.state.step += 1
+            results = self.evaluate(refs, self.conformed(feeds or {}), mode, counts=True)
         return dict(zip(fetches, results, strict=True))
 
     def conformed(self, feeds: Mapping[str, Any]) -> dict[Ref, Array]:
@@ -157,35 +161,50 @@ class Session:
         mode: Mode = _USUAL,
         share: Share = WHOLE,
         commit: bool = True,
+        counts: bool = False,
     ) -> list[Any]:
-        """Computes the fetches and commits the writes, without counting a step."""
+        """Computes the fetches and commits the writes. If it `counts`, the step's number goes up with them."""
         for ref, fed in feeds.items() if mode.check_numerics else ():
             if is_float(fed.dtype) and not np.isfinite(fed).all():
                 raise error_at(ref.node, f"{ref.name}: it was fed NaN or an infinity", code="not-finite")
         with self.lock:
             while True:
-                signature, results = self._run_stage(fetches, feeds, mode, share)
-                if signature.interlude is None:
+                prepared, arguments, results = self._run_stage(fetches, feeds, mode, share)
+                if (signature := prepared.signature).interlude is None:
                     break
                 feeds, facts = signature.interlude.next_stage(signature.fetches(results), feeds, mode.facts)
                 mode = mode._replace(facts=facts)
-            if commit and (signature.written or signature.patched):
-                self.state.variables.update(writes := signature.writes(results))
-                self.state.written.update(writes, signature.patched)
-                for name, indices, rows in signature.patches(results):
-                    apply_patch(self.state.variables, name, indices, rows)
+            if commit and (overwriter := prepared.plan.overwriter):
+                with holding_endings():
+                    overwriter.commit(arguments, results)
+                    arguments.clear()
+                    self._take_writes(signature, results, counts)
+            elif commit:
+                arguments.clear()  # They hold the variables, which could then not be patched in place.
+                self._take_writes(signature, results, counts)
             return signature.fetches(results)
+
+    def _take_writes(self, signature: Signature, results: Sequence[Stored], counts: bool) -> None:
+        if signature.written or signature.patched:
+            self.state.variables.update(writes := signature.writes(results))
+            self.state.written.update(writes, signature.patched)
+            for name, indices, rows in signature.patches(results):
+                apply_patch(self.state.variables, name, indices, rows)
+        self.state.step += counts
 
     def _run_stage(
         self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode, share: Share
-    ) -> tuple[Signature, list[Stored]]:
-        """Most steps are one stage."""
+    ) -> tuple[Prepared, list[Stored], list[Stored]]:
+        """Gives the step, its arguments and its results. Most steps are one stage."""
         prepared = self.prepare(fetches, feeds, mode)
         if prepared.trial_seconds < 0:
             self._choose_again(prepared)
         signature, plan = prepared.signature, prepared.plan
         fresh, self._fresh = self._fresh, None
-        reads = prepared.reads = prepared.reads or Reads(signature, plan)
+        if (reads := prepared.reads) is None:
+            reads = prepared.reads = Reads(signature, plan)
+            constants = (instr.output.value for instr in plan.program.instrs) if plan.overwriter else ()
+            self._committed_from.update(mapping_of(value) for value in constants if value is not None)
         if mode.replicas and not self.state.variables.keys() >= reads.names:  # Restored state may only need cutting up.
             take_parts(self.state.variables, reads.names, mode.replicas)
         if not self.state.variables.keys() >= reads.names:
@@ -201,13 +220,15 @@ class Session:
                 raise
             self.forget_plans()
             return self._run_stage(fetches, feeds, mode, share)
+        if reads.overwriter:  # A commit cannot be refused if a file changes under it, so it reads none that is fed.
+            feeds = {ref: fed.copy() if mapping_of(fed) else fed for ref, fed in feeds.items()}
         arguments = signature.arguments(self.state.step, self.seed, share, by_name(feeds), read)
         start = time.perf_counter()
         results = plan.run(arguments, self.timings)
         prepared.trial_seconds -= time.perf_counter() - start
         require_unchanged()
         _raise_failure(signature.failure(results, plan.sizes), mode.replicas or ALONE)
-        return signature, results
+        return prepared, arguments, results
 
     def prepare(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode = _USUAL) -> Prepared:
         key = (mode, len(fetches), *fetches, *[(ref, value.ndim, value.dtype) for ref, value in feeds.items()])
@@ -255,7 +276,7 @@ class Session:
             self._check_variables(fresh[1])
             return _traced(fresh[1], openings)
 
-        manner = self.optimize, self.quantize, self.devices.world.size == 1, self._encoded.kept
+        manner = self.optimize, self.quantize, self.devices.world.size == 1, self._encoded.kept, self.changing
         opening = Opening.DATA_DEPENDENT if mode.split_dimensions else self.opening
         opening = Opening.STATIC if self.placer or self.devices.world.size > 1 else opening
         # A size that is fed is compiled in only for a single step, where that saves a stage.
@@ -265,6 +286,8 @@ class Session:
         key = (_key_of(fetches, feeds, mode), openings.outline(feeds, opening), manner, asks_from)
         step = self.traces.found_or((key, self.devices.host.memory_bytes), by_name(feeds), afresh)
         openings.fixed |= step.fixed
+        if mode.keeps_old:
+            step = step._replace(variables=step.variables._replace(replaces={}))
         self.device, trial_seconds = self._choice(step, mode)
         if fresh and self.placer:
             self.placer.place(fresh[1])
@@ -343,7 +366,7 @@ class Session:
 
     def _initializer(self, lowered: Lowered, missing: Sequence[str]) -> Traced:
         program, signature = lowered.initializer(missing, self.state.variables)
-        return Traced(simplify(program), signature)
+        return Traced(in_blocks(simplify(program)), signature)
 
     def _initial_values(self, initializer: Traced, feeds: Mapping[Ref, Array]) -> dict[str, Array]:
         """Computed on the host and as at step 0, so that they never depend on device or timing."""
@@ -359,13 +382,16 @@ class Session:
         world, values = self.devices.world, {name: self.state.variables[name] for name in names}
         elsewhere = {name: value.rank for name, value in values.items() if isinstance(value, Remote)}
         holders = {name: rank for part in world.gather(elsewhere) for name, rank in part.items()}
-        here = {name: to_host(value) for name, value in values.items() if name not in elsewhere}
+        here = {name: viewed(value) for name, value in values.items() if name not in elsewhere}
         for name in sorted(holders):
             here[name] = world.broadcast(here.get(name, np.empty(0)), holders[name])
         return {name: here[name] for name in names}
 
     def values(self) -> dict[str, Array]:
-        """Every variable of the graph, and any optimizer state. Those that no step has needed are initialised."""
+        """Every variable of the graph, and any optimizer state. Those that no step has needed are initialised.
+
+        The arrays are not to be written. They are no copies, so a step that comes while they are held must make one.
+        """
         with self.lock:
             missing = [Ref(node) for name, node in self.graph.variables.items() if name not in self.state.variables]
             if missing and not self._try_to_initialize(missing):
@@ -373,6 +399,7 @@ class Session:
                     self._try_to_initialize([ref])
             values = self._on_host(list(self.state.variables))
         require_unchanged()
+        require_unchanged(self._committed_from)
         return values
 
     def _try_to_initialize(self, variables: list[Ref]) -> bool:

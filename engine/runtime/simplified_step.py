@@ -34,9 +34,10 @@ def simplified(
     quantize: str | None = None,
     in_place: bool = False,
     kept: Container[str] = (),
+    changing: Container[str] = (),
 ) -> Simplified:
     """With `in_place`, a variable of which only a few rows change is not written whole. The variables that are
-    `kept` get no storage format."""
+    `kept` get no storage format. Nothing is prepared from those that other steps keep `changing`."""
     step, fetched = lowered.tracer.step, len(lowered.fetched)
     finals = dict(zip(lowered.written, verified(program).outputs[fetched:], strict=False))
     patches = {v: patch for v, final in finals.items() if in_place and (patch := patch_between(v.start, final))}
@@ -56,14 +57,17 @@ def simplified(
     pairs = zip(lowered.read, program.inputs[first:], program.used_inputs()[first:], strict=True)
     read = {variable: tensor for variable, tensor, is_used in pairs if is_used or variable in patches}
     program.inputs[first:] = read.values()
-    steady = {tensor: variable.name for variable, tensor in read.items() if variable not in step.latest}
+    steady = {x: v.name for v, x in read.items() if v not in step.latest and v.name not in changing}
     candidates = [x for x, name in steady.items() if name not in kept]
     encodings = choose_encodings(program, candidates, quantize) if optimize or quantize else {}
+    input_of = {variable: first + i for i, variable in enumerate(read)}
+    output_of = {variable: fetched + len(places) + i for i, variable in enumerate(written)}
     variables = Variables(
-        {first + i: variable.start.origin for i, variable in enumerate(read)},
-        {fetched + len(places) + i: variable.start.origin for i, variable in enumerate(written)},
+        {position: variable.start.origin for variable, position in input_of.items()},
+        {position: variable.start.origin for variable, position in output_of.items()},
         [first + i for i, tensor in enumerate(read.values()) if tensor in steady],
         as_written=not optimize,
+        replaces={position: input_of[variable] for variable, position in output_of.items() if variable in read},
     )
     signature = lowered.signature(list(read), written, lowered.layout)._replace(
         patched={variable.name: (found[2 * i], found[2 * i + 1]) for i, variable in enumerate(patches)},

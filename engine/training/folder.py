@@ -22,7 +22,7 @@ from tfl.engine.model.training_folder import (
     newest_sound,
     saved_graph,
 )
-from tfl.graphio.data.checkpoints import FROZEN_FILE, Checkpoint, read_checkpoint, read_state, write_checkpoint
+from tfl.graphio.data.checkpoints import FROZEN_FILE, Checkpoint, read_state, verified_state, write_checkpoint
 from tfl.graphio.data.tensors.literals import to_json
 from tfl.graphio.data.tensors.readers import read_archive
 from tfl.graphio.diagnostics import TflError, announce
@@ -76,7 +76,7 @@ class RunFolder:
             if checkpoint is None:
                 raise self._finished_error("and no sound checkpoint to go on from")
             with contextlib.suppress(TflError):  # A damaged model is no loss.
-                self._model_state = read_checkpoint(self.path / MODEL).state
+                self._model_state = verified_state(self.path / MODEL)
         log = self.path / METRICS
         if not checkpoint and log.exists() and not any(self.records()) and b"\n" in log.read_bytes():
             raise TflError(f"{log} is not the log of a run", help="choose another --out", code="used-folder")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tfl.engine.graph.nodes import Ref
 from tfl.engine.graph.objective import LOSS_CHECK
 from tfl.engine.inference.batches import made_ahead
 from tfl.engine.inference.dataset import Batch, Position
@@ -17,8 +19,9 @@ from tfl.engine.inference.evaluation import Averages, evaluate, shared_out
 from tfl.engine.model.run_record import Record
 from tfl.engine.model.saving import first_not_finite, snapshot
 from tfl.engine.model.training_folder import as_model, average_slots
-from tfl.engine.program.dims import ceil_div
+from tfl.engine.program.dims import ceil_div, is_symbolic
 from tfl.engine.program.dtypes import Array
+from tfl.engine.runtime.feeds import declared_shape
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.engine.runtime.session import Session
 from tfl.engine.runtime.state.sharded_optimizer import has_parts, with_parts_joined
@@ -37,6 +40,7 @@ from tfl.graphio.signals import Postponed, handling_endings
 _CHECKPOINT_SECONDS = 60
 _SUMMARY_POINTS = 20  # About how often in a run TensorBoard gets summaries.
 _FLUSH_SECONDS = 5
+_MANY_WEIGHTS = 2**22
 
 
 class Progress(NamedTuple):
@@ -71,6 +75,13 @@ class Spoilt(TflError):
     """A step has left a variable that is not finite, so nothing more was saved."""
 
 
+def _large_and_changing(job: Job) -> tuple[str, ...]:
+    """The variables that training writes, if they are too large for validation to keep a packed copy of them."""
+    refs = {name: Ref(node) for name, node in job.graph.variables.items() if name not in job.unwritten}
+    sizes = (math.prod(declared_shape(ref) or ()) for ref in refs.values())
+    return tuple(refs) if sum(size for size in sizes if not is_symbolic(size)) >= _MANY_WEIGHTS else ()
+
+
 class Trainer:
     def __init__(
         self, job: Job, session: Session, resumed: Checkpoint | None, checkpoint_every: int | None, check_numerics: bool
@@ -78,6 +89,7 @@ class Trainer:
         state, rule = resumed.state if resumed else {}, job.objective.section.early_stopping
         self.watch = Watch(rule, job.stopping_mode, resumed) if rule and job.stopping_mode else None
         self.job, self.session, self.checkpoint_every = job, session, checkpoint_every
+        session.changing = _large_and_changing(job)
         self.replicas = session.devices.replicas  # Each takes a share of each batch.
         self.ranks = max(self.replicas, session.devices.world, key=lambda world: world.size)
         self.recorder = Recorder()
@@ -297,7 +309,7 @@ class Trainer:
         """Under `use_ema` they are the model, so they are what is measured."""
         slots = average_slots(self.session.state.variables)
         values = self.session.values() if slots else {}
-        return {name: values[slot].astype(values[name].dtype) for name, slot in slots.items()}
+        return {name: values[slot].astype(values[name].dtype, copy=False) for name, slot in slots.items()}
 
     @contextlib.contextmanager
     def _using(self, values: Mapping[str, Array]) -> Iterator[None]:

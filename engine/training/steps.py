@@ -19,23 +19,23 @@ def training_mode(objective: Objective) -> Mode:
 
 class TrainingStep:
     def __init__(self, session: Session, objective: Objective, mode: Mode | None = None) -> None:
-        self.session, self.objective, self.mode = session, objective, mode or training_mode(objective)
+        self.session, self.objective = session, objective
+        self.mode = (mode or training_mode(objective))._replace(keeps_old=len(objective.phases) > 1)
         self.fetches = [objective.fetches(index) for index in range(len(objective.phases))]
         self.learning_rate = 0.0  # The first phase's, in the last step.
 
     def __call__(self, feeds: Mapping[Ref, Array], share: Share = WHOLE) -> dict[str, float]:
         """Runs every phase, and gives the loss and metrics. If one fails, no variable changes."""
         session, objective = self.session, self.objective
-        before = session.state.fork() if len(self.fetches) > 1 else session.state
+        before = session.state.fork() if self.mode.keeps_old else session.state
+        results = []
         try:
-            results = [
-                dict(zip(fetches, session.evaluate(fetches, feeds, self.mode, share), strict=True))
-                for fetches in self.fetches
-            ]
+            for fetches in self.fetches:
+                values = session.evaluate(fetches, feeds, self.mode, share, counts=fetches is self.fetches[-1])
+                results.append(dict(zip(fetches, values, strict=True)))
         except BaseException:
             session.state = before
             raise
-        session.state.step += 1
         rate = objective.phases[0].learning_rate
         self.learning_rate = float(results[0][rate]) if isinstance(rate, Ref) else rate
         losses = {

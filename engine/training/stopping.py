@@ -7,12 +7,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.model.training_folder import BEST_SCOPE
 from tfl.engine.program.dtypes import Array
 from tfl.graphio.data.checkpoints import Checkpoint
+from tfl.graphio.data.tensors.pieces import read_only_copy
 from tfl.graphio.syntax.train_section import EarlyStopping
 
 _RISING = {"accuracy", "acc", "auc", "precision", "recall", "f1", "r2", "iou", "dice"}
@@ -66,7 +65,9 @@ class Watch:
         self.judged = step
         if self._is_better(figures):
             self.waited, self.step, self.figures = 0, step, figures
-            self.variables = {name: np.array(value) for name, value in variables().items()}
+            better = variables()
+            self.variables = {}  # The old ones go first, so that there are never two sets.
+            self.variables = {name: read_only_copy(value) for name, value in better.items()}
         elif self.figures:
             self.waited += 1
 

@@ -73,6 +73,8 @@ class TrainingRun:
             if is_first and not (files.folder and files.folder.samefile(folder.path)):
                 folder.graph_copy = GraphCopy(document, lookups)
             trainer, record = self._trainer(graph, resumed, restored, folder.path)
+            if start := resumed or restored:  # The session can update in place only what it alone holds.
+                start.tensors = {}
             try:
                 with reporting as report:
                     return {**trainer.run(folder if is_first else None, record, report), "folder": str(folder.path)}

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import json
 import math
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,13 +16,12 @@ import numpy as np
 
 from tfl.graphio.data.outputs.results import write_safetensors
 from tfl.graphio.data.tensors.file_bytes import parsing
+from tfl.graphio.data.tensors.pieces import pieces_of, read_only_copy
 from tfl.graphio.data.tensors.readers import Archive, Array, native, read_archive
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.files import read_bytes
 
 CHECKPOINT_VERSION = 1
 FROZEN_FILE = re.compile(r"frozen-\d+\.safetensors")
-_OPENING = b'{"__metadata__":{"tfl"'  # After the 8 bytes of the header's length.
 
 
 class _OnDemand(Mapping[str, Array]):
@@ -99,7 +97,8 @@ def checksum(tensors: Mapping[str, Array], record: Mapping[str, Any]) -> str:
     digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
     for name, array in sorted(tensors.items()):
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        for piece in pieces_of(array):
+            digest.update(piece.view(np.uint8).data)
     return digest.hexdigest()
 
 
@@ -110,7 +109,6 @@ def write_checkpoint(path: str | Path, checkpoint: Checkpoint) -> str:
         name: [array.shape, array.ravel().tolist()] for name, array in checkpoint.tensors.items() if name not in numeric
     }
     record = {"format_version": CHECKPOINT_VERSION, "state": checkpoint.state, "strings": strings}
-    # One key, because safetensors writes several in an order that changes from run to run.
     digest = checksum(numeric, record)
     write_safetensors(
         path, numeric, {"tfl": json.dumps({**record, "checksum": digest}, sort_keys=True)}, is_update=True
@@ -130,12 +128,21 @@ def read_state(path: str | Path) -> dict[str, Any]:
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
     """A checkpoint, or a plain file of named tensors. The error's code is `damaged` if it is not whole."""
-    # Windows cannot remove or replace a file that is mapped, and the checksum reads every byte anyway.
-    is_ours = os.path.isfile(path) and _OPENING in read_bytes(path, 8 + len(_OPENING))
-    archive = read_archive(path, may_map=not is_ours)
+    # Tensors are copied out of the file, which may then be replaced or removed. Each gets memory of its own, so that a
+    # step can take it over, or it can be freed.
+    return _verified(path, read_only_copy)
+
+
+def verified_state(path: str | Path) -> dict[str, Any]:
+    """The state of a checkpoint that is whole, without keeping its tensors in memory."""
+    return _verified(path, lambda mapped: mapped).state
+
+
+def _verified(path: str | Path, hold: Callable[[Array], Array]) -> Checkpoint:
+    archive = read_archive(path)
     if "tfl" not in archive.metadata:
         return Checkpoint(_OnDemand(archive))
-    tensors = dict(_OnDemand(archive))
+    tensors = {name: hold(array) for name, array in _OnDemand(archive).items()}
     damaged = TflError(
         f"{path} is damaged: its checksum does not match", help="use an earlier checkpoint", code="damaged"
     )

@@ -87,7 +87,7 @@ def vocabulary():
         np.savez("data.npz", ids=ids % 256, label=ids, counts=(ids < share * 50000).astype(np.float32))
         _, peak, output = timed(*TFL, "train", "language.yaml", "--out", f"language-{share}", "--epochs", 1, "--json")
         seconds = 16 / json.loads(output)["examples_per_s"]
-        print(f"4,096 tokens of 50,000 classes, {share:.0%} of them in the loss: {peak:.0f} MiB, {seconds:.2f} s a step")
+        print(f"4,096 tokens of 50,000 classes, {share:.0%} in the loss: {peak:.0f} MiB, {seconds:.2f} s a step")
 
 
 if __name__ == "__main__":

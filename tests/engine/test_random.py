@@ -1,9 +1,11 @@
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from support import assert_close, run, session_of
+from tfl.engine.program import blockwise
 from tfl.engine.program.ir import Instr, Tensor, kernel_for
 
 COUNT = 40_000
@@ -100,3 +102,17 @@ def test_threefry_gives_the_published_answers():
         np.uint32,
     )
     assert kernel(*words).tolist() == [0x6B200159, 0x1CB996FC, 0xC4923A9C]
+
+
+@pytest.mark.parametrize("draw", ["he_normal", "random_normal", "glorot_uniform"])
+def test_large_initial_values_are_drawn_in_blocks_with_the_same_bits(monkeypatch, draw):
+    monkeypatch.setattr(blockwise, "_BLOCK", 1000)
+    nodes = {"drawn": f"{draw}([301, 333])", "w": "variable(drawn)"}
+    session = session_of(nodes)
+    tracemalloc.start()
+    try:
+        initial, peak = session.values()["w"], tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(initial, session.run(["drawn"])["drawn"])
+    assert peak < 2 * initial.nbytes

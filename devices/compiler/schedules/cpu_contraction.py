@@ -12,6 +12,7 @@ from tfl.devices.compiler.emit import operations as f
 from tfl.devices.compiler.emit.writer import Writer, moved, with_accumulator
 from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr, Region
+from tfl.devices.compiler.loops.in_place import overwrites_its_input
 from tfl.devices.compiler.loops.index import ZERO, Index, Var, extent, is_long, joint, number, spread, unflatten
 from tfl.devices.compiler.loops.nests import Store
 from tfl.devices.compiler.schedules.contraction import Contraction, stride_of
@@ -354,9 +355,15 @@ class _Item:
             total = x.load(self.sums, sums + vector * t.lanes + lane)
             w.store_all(with_accumulator(moved(stores, self._columns(vector, lane)), total))
 
-        start = "0"
+        start, per_row = "0", ceil_div(size, t.lanes)
+        repeated = per_row * t.lanes - size
+        if not divides(t.lanes, size) and overwrites_its_input(self.c.nest):  # No update may be applied twice.
+            with self._block_loop(block, self.across, self.s.vectors) as vector:
+                for is_tail in w.either(f"{w.index((self.across * block + vector) % per_row)} == {per_row - 1}"):
+                    with w.loop(Var(t.lanes), repeated) if is_tail else w.vectors(t.lanes) as lane:
+                        store(vector, lane)
+            return
         if self.s.parts_a_tail and not self.is_narrow:
-            per_row, repeated = ceil_div(size, t.lanes), ceil_div(size, t.lanes) * t.lanes - size
             start = f"({w.index(self.across * block % per_row)} == {w.size(per_row - 1)})"
             with w.block(f"if {start}"), w.loop(Var(t.lanes), repeated) as lane:
                 store(ZERO, lane)

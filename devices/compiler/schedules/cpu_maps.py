@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from tfl.devices.compiler.emit.writer import Writer, moved
 from tfl.devices.compiler.loops import expr as x
+from tfl.devices.compiler.loops.in_place import overwrites_its_input
 from tfl.devices.compiler.loops.index import Index, Var, extent, sizes_text, spread
 from tfl.devices.compiler.loops.nests import Nest, Store
 from tfl.devices.compiler.schedules.reduction_loops import (
@@ -117,9 +118,19 @@ class MapSchedule:
                 self._write_run(w, stores, row % self.runs, self.lanes if has_a_vector else 1)
 
     def _write_run(self, w: Writer, stores: Sequence[Store], run: Index, lanes: int) -> None:
-        """The last vector moves back to fit, and stores some values again. So it belongs to the run before it."""
+        """The last vector moves back to fit, and stores some values again. So it belongs to the run before it.
+        An update in place must not be applied twice, so there the last values are done one by one."""
+
+        def store(position: Index) -> None:
+            placed = moved(stores, {self.inner: position})
+            write_reductions(w, [store.value for store in placed], vectorize=self.lanes == 1)
+            w.store_all(placed)
+
         size = self.inner.size
-        with share(w, size // lanes, run, self.runs, ceil_div(size, lanes)) as vector, w.vectors(lanes) as lane:
-            stores = moved(stores, {self.inner: w.at_most(vector * lanes, size - lanes) + lane})
-            write_reductions(w, [store.value for store in stores], vectorize=self.lanes == 1)
-            w.store_all(stores)
+        has_tail = not divides(lanes, size) and overwrites_its_input(self.nest)
+        end = size // lanes if has_tail else ceil_div(size, lanes)
+        with share(w, size // lanes, run, self.runs, end) as vector, w.vectors(lanes) as lane:
+            store(w.at_most(vector * lanes, size - lanes) + lane)
+        if has_tail:
+            with w.when_equal(run, self.runs - 1), w.loop(Var(size % lanes)) as element:
+                store(element + end * lanes)

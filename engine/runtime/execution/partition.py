@@ -16,7 +16,7 @@ from tfl.engine.program.open_programs import at_sizes
 from tfl.engine.program.open_sizes import assuming, current_assumptions
 from tfl.engine.program.sizes import value_of
 from tfl.engine.program.verifier import verified
-from tfl.engine.runtime.device import Device, Devices, Lifetimes, Remote, Stored, Timing
+from tfl.engine.runtime.device import Device, Devices, Executable, Lifetimes, Remote, Stored, Timing
 from tfl.engine.runtime.execution.dataflow import Dataflow, Segment, Transfer
 from tfl.engine.runtime.execution.memory_limits import (
     allocating_on,
@@ -40,11 +40,12 @@ class Variables(NamedTuple):
     written: Mapping[int, Origin | None] = {}
     steady: Sequence[int] = ()  # The inputs that are read and not written.
     as_written: bool = False
+    replaces: Mapping[int, int] = {}  # The input of which an output is the new value.
 
     @property
     def lifetimes(self) -> Lifetimes:
         resident = range(min(self.written), max(self.written) + 1) if self.written else ()
-        return Lifetimes(resident, self.steady, self.as_written)
+        return Lifetimes(resident, self.steady, self.as_written, self.replaces)
 
 
 class Placement:
@@ -111,6 +112,11 @@ class Plan:
             self.segments = [_compiled(self.device, program, variables.lifetimes)]
         else:
             self._partition(instrs, lanes, sources)
+
+    @property
+    def overwriter(self) -> Executable | None:
+        """The step, if it writes variables in place, and so needs a `commit`."""
+        return self.segments[0].executable if self.flow is None and self.segments[0].executable.overwrites else None
 
     def _can_give(self, outputs: Sequence[Tensor]) -> bool:
         """An input that is also an output has no instruction, and yet the device would have to copy it."""

@@ -58,6 +58,7 @@ class Mode(NamedTuple):
     replicas: World | None = None  # The ranks that compute the other shares, over which results are averaged.
     facts: Facts = ()  # What earlier stages of the step found.
     checks_shapes: bool = True  # Whether feeds must have the shapes that the graph declares.
+    keeps_old: bool = False  # The caller holds the variables' old values, so writing in place would only add a copy.
 
 
 @dataclass

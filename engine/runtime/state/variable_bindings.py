@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -13,6 +14,7 @@ from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.program.ir import Origin
 from tfl.engine.program.storage_formats import Encoding
 from tfl.engine.runtime.device import Stored
+from tfl.engine.runtime.execution.memory_limits import allocating_on
 from tfl.engine.runtime.execution.partition import Plan
 from tfl.engine.runtime.lowering.signature import Signature, Slot
 
@@ -30,6 +32,11 @@ class Reads:
         self.changing: list[tuple[int, Slot, Origin | None]] = []
         for i, (slot, (position, origin)) in enumerate(zip(signature.read, plan.variables.read.items(), strict=True)):
             (self.steady if position in steady else self.changing).append((i, slot, origin))
+        self.overwriter = plan.overwriter
+        replaced = set(self.overwriter.overwrites.values() if self.overwriter else ())
+        self.overwritten = [
+            slot.name for slot, at in zip(signature.read, plan.variables.read, strict=True) if at in replaced
+        ]
         self.steady_names = [slot.name for _, slot, _ in self.steady]
         self.sources: list[Stored | None] = [None] * len(self.steady)
         self.values: list[Stored] = [np.empty(0)] * len(signature.read)
@@ -39,6 +46,11 @@ class Reads:
     ) -> list[Stored]:
         if not all(map(operator.is_, map(variables.get, self.steady_names), self.sources)):
             self._take_steady(variables, encoded)
+        if self.overwriter:
+            with allocating_on(self.plan.device.name):
+                for name in self.overwritten:
+                    is_shared = sys.getrefcount(variables[name]) > 2  # The mapping's own reference, and this call's.
+                    variables[name] = self.overwriter.own(variables[name], is_shared)
         values = self.values.copy()  # Or it would hold the others too, and they could not be updated in place.
         for i, slot, origin in self.changing:
             _require_fit(slot, origin, value := variables[slot.name])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import unicodedata
@@ -14,14 +15,17 @@ from typing import Any
 
 import numpy as np
 
-from tfl.graphio.data.tensors.floats import without_bfloat16
+from tfl.graphio.data.tensors.floats import is_bfloat16, without_bfloat16
 from tfl.graphio.data.tensors.literals import json_value, to_json
+from tfl.graphio.data.tensors.pieces import pieces_of
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.writer import atomic_file, write_text
 
 RESULT_SUFFIXES = (".npz", ".npy", ".safetensors", ".json", ".csv", ".png", ".jpg", ".jpeg", ".wav")
 _MARK = "tfl_results"  # In the metadata of a .safetensors file, which tells it from weights.
+# The order of tensors in such a file. The widest come first, so that all are aligned.
+_SAFETENSORS_ORDER = ("U64", "I64", "F64", "F32", "U32", "I32", "BF16", "F16", "U16", "I16", "I8", "U8", "BOOL")
 
 
 def flattened(results: Mapping[str, Any]) -> dict[str, Array]:
@@ -102,15 +106,31 @@ def require_no_other_weights(path: str | Path, mark: str, names: Collection[str]
 def write_safetensors(
     path: str | Path, arrays: Mapping[str, Array], metadata: dict[str, str] | None = None, is_update: bool = False
 ) -> None:
-    import safetensors.numpy
-
+    """By hand, because the library's writer first builds the whole file in memory, twice."""
     if texts := [name for name, array in arrays.items() if array.dtype.kind == "T"]:
         raise TflError(
             f"a .safetensors file cannot hold the text of {listed(texts)}", help="use .npz or .json", code="output"
         )
-    data = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()}, metadata)
+    kinds = {name: _safetensors_type(array) for name, array in arrays.items()}
+    names = sorted(arrays, key=lambda name: (_SAFETENSORS_ORDER.index(kinds[name]), name))
+    header: dict[str, object] = {} if metadata is None else {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        start, end = end, end + arrays[name].nbytes
+        header[name] = {"dtype": kinds[name], "shape": arrays[name].shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
     with atomic_file(path, is_update) as file:
-        file.write(data)
+        file.write(len(text).to_bytes(8, "little") + text)
+        for piece in (piece for name in names for piece in pieces_of(arrays[name])):
+            little = piece if is_bfloat16(piece.dtype) else piece.astype(piece.dtype.newbyteorder("<"), copy=False)
+            file.write(little.view(np.uint8).data)
+
+
+def _safetensors_type(array: Array) -> str:
+    if is_bfloat16(array.dtype):
+        return "BF16"
+    return "BOOL" if array.dtype.kind == "b" else f"{array.dtype.kind.upper()}{8 * array.dtype.itemsize}"
 
 
 def without_formula(text: str) -> str:

@@ -1,0 +1,133 @@
+"""Lets a step write large variables over their old values, once nothing can make it fail.
+
+The statements fall into two parts. The first changes no input, and gives the status and all that is fetched. The
+second, the *commit*, runs only if the step has succeeded. In training it is most of the backward pass, with each update
+still fused into the product that gives its gradient.
+"""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tfl.devices.compiler.loops.expr import Region, loads_in
+from tfl.devices.compiler.loops.nests import Control, Nest, Statement, all_statements
+
+_Needs = Sequence[Collection[int]]  # For each statement, the positions of those that must run before it.
+
+
+class InPlace(NamedTuple):
+    statements: list[Statement]
+    commit: list[Statement]
+    overwrites: dict[Region, Region]  # The outputs that now lie in an input's memory.
+
+
+def overwrites_its_input(nest: Nest) -> bool:
+    """A schedule must then store each element exactly once."""
+    return not set(nest.writes).isdisjoint(nest.reads)
+
+
+def update_in_place(
+    statements: Sequence[Statement], wanted: Mapping[Region, Region], awaited: Collection[Region]
+) -> InPlace:
+    """`wanted` gives the input that each of some outputs replaces. The `awaited` outputs are made before the commit."""
+    writers, readers, needs = _dependencies(statements)
+    # Ctrl-C does not interrupt a commit, so no loop that may go on for ever belongs there.
+    decisive = [i for region in awaited for i in writers[region]]
+    decisive += [i for i, statement in enumerate(statements) if _may_not_end(statement)]
+    early = set(_depth_first(decisive, needs))
+    writer_of = {
+        new: writers[new][0]
+        for new, old in wanted.items()
+        if len(writers[new]) == 1
+        and writers[new][0] not in early
+        and _can_overwrite(statements[writers[new][0]], new, old)
+    }
+    needs = _after_last_readers(needs, writer_of, {new: readers[wanted[new]] for new in writer_of})
+    updates, overwrites = set(writer_of.values()), {new: wanted[new] for new in writer_of}
+
+    def turn(i: int) -> float:
+        """An update that is a nest by itself runs as soon as it can, so that its gradient's memory is soon free."""
+        is_apart = i in updates and isinstance(nest := statements[i], Nest) and not nest.product
+        return min(i, max(needs[i], default=i) + 0.5) if is_apart else i
+
+    gated = [{*others, *decisive} if i in updates else others for i, others in enumerate(needs)]
+    order = list(_depth_first(sorted(range(len(statements)), key=turn), gated))
+    cut = next((place for place, i in enumerate(order) if i in updates), len(order))
+    ordered = [_storing_into(statements[i], overwrites) if i in updates else statements[i] for i in order]
+    for new, old in overwrites.items():
+        new.within = old
+    return InPlace(ordered[:cut], ordered[cut:], overwrites)
+
+
+def _dependencies(
+    statements: Sequence[Statement],
+) -> tuple[Mapping[Region, list[int]], Mapping[Region, list[int]], _Needs]:
+    """Which statements write each region, which read it, and what each statement needs."""
+    writers: dict[Region, list[int]] = defaultdict(list)
+    readers: dict[Region, list[int]] = defaultdict(list)
+    needs = []
+    for i, statement in enumerate(statements):
+        reads, writes = ({region.buffer for region in some} for some in (statement.reads, statement.writes))
+        needs.append({other for region in reads | writes for other in writers[region]})
+        for region in reads:
+            readers[region].append(i)
+        for region in writes:
+            writers[region].append(i)
+    return writers, readers, needs
+
+
+def _may_not_end(statement: Statement) -> bool:
+    inner: Iterable[Statement] = all_statements([[statement]])
+    return any(isinstance(part, Control) and part.kind == "while" for part in inner)
+
+
+def _can_overwrite(statement: Statement, new: Region, old: Region) -> bool:
+    """Whether each point of a nest reads, of the old value, only the element that it replaces."""
+    if not isinstance(statement, Nest) or statement.has_own_order or statement.writes.count(new) > 1:
+        return False
+    store = statement.stores[statement.writes.index(new)]
+    operands = loads_in(statement.product[:2]) if statement.product else []
+    return all(
+        load.index == store.index and load not in operands for load in loads_in(statement.exprs) if load.data is old
+    )
+
+
+def _after_last_readers(needs: _Needs, writer_of: dict[Region, int], readers: Mapping[Region, list[int]]) -> _Needs:
+    """Makes each update wait for all that read the old value. One that they wait for in turn, as when two variables
+    are swapped, is taken out of `writer_of`."""
+    while True:
+        extended = [set(others) for others in needs]
+        for new, writer in writer_of.items():
+            extended[writer].update(reader for reader in readers[new] if reader != writer)
+        try:
+            graphlib.TopologicalSorter(dict(enumerate(extended))).prepare()
+            return extended
+        except graphlib.CycleError as error:
+            reader, writer = next(pair for pair in itertools.pairwise(error.args[1]) if pair[0] not in needs[pair[1]])
+            for new in [new for new, i in writer_of.items() if i == writer and reader in readers[new]]:
+                del writer_of[new]
+
+
+def _depth_first(roots: Sequence[int], needs: _Needs) -> Iterator[int]:
+    """The roots in their order, each after whatever it needs that has not yet come."""
+    done: set[int] = set()
+    pending = list(reversed(roots))
+    while pending:
+        if pending[-1] in done:
+            pending.pop()
+        elif missing := [other for other in needs[pending[-1]] if other not in done]:
+            pending += sorted(missing, reverse=True)
+        else:
+            done.add(pending[-1])
+            yield pending.pop()
+
+
+def _storing_into(nest: Statement, overwrites: Mapping[Region, Region]) -> Nest:
+    assert isinstance(nest, Nest)
+    stores = [replace(store, region=overwrites.get(store.region, store.region)) for store in nest.stores]
+    return replace(nest, stores=stores)
