@@ -7,11 +7,12 @@ from typing import NamedTuple
 from tfl.devices.compiler.compiled import Compiled, Output
 from tfl.devices.compiler.launches import as_launches
 from tfl.devices.compiler.layout import lay_out, mark_waits
+from tfl.devices.compiler.loops.calls import Statement
 from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.loops.fusion import fuse, split_steady
 from tfl.devices.compiler.loops.in_place import InPlace, update_in_place
 from tfl.devices.compiler.loops.nest_builder import build_nests, new_home
-from tfl.devices.compiler.loops.nests import Statement, all_statements, read_by
+from tfl.devices.compiler.loops.nests import all_statements, read_by
 from tfl.devices.compiler.memory import plan_memory
 from tfl.devices.compiler.rewrites import rewrite_for_schedules
 from tfl.devices.compiler.schedules.scheduler import Scheduler

@@ -346,9 +346,7 @@ class Writer:
                 elif expr.op not in ("branch", "reduce"):
                     pending += expr.args
 
-    def finish(
-        self, kind: str, groups: int, group_size: int, nodes: Mapping[str, None], flops: int = 0, schedule: str = ""
-    ) -> Kernel:
+    def finish(self, kind: str, groups: int, group_size: int, flops: int = 0, schedule: str = "") -> Kernel:
         # A GPU's kernel is inlined into an entry point that says `restrict`, and its work-items share their scratch.
         alone = "" if self.target.is_gpu else "restrict "
         parameters = [self.dialect.pointer(r, alone + name, r in self.written) for r, name in self.regions.items()]
@@ -367,7 +365,7 @@ class Writer:
             groups,
             group_size,
             self.scratch_bytes,
-            tuple(nodes),
+            (),
             flops,
             schedule,
         )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 from tfl.devices.compiler.loops import expr as x
+from tfl.devices.compiler.loops.calls import Call, Statement, changed
 from tfl.devices.compiler.loops.expr import Expr, Region
-from tfl.devices.compiler.loops.index import Index, Var, extent, joint
-from tfl.devices.compiler.loops.nests import Nest, Statement, Store
+from tfl.devices.compiler.loops.index import Index, Var, joint
+from tfl.devices.compiler.loops.nests import Nest, Store
 from tfl.engine.program.open_sizes import (
     divides,
     same,
@@ -26,14 +28,14 @@ def fuse(statements: Sequence[Statement], outputs: Collection[Region]) -> list[S
     fused: list[Statement] = []
     writer: dict[Region, int] = {}
     for statement in _small_first(statements):
-        latest = max((writer.get(region, -1) for region in statement.reads), default=-1)
+        latest = max([writer.get(region, -1) for region in statement.reads], default=-1)
         position = len(fused)
-        if isinstance(statement, Nest) and not statement.product and not statement.has_own_order:
+        if isinstance(statement, Call) and not statement.function.nest.product:
             for candidate in dict.fromkeys(
                 [latest, *range(len(fused) - 1, max(latest, len(fused) - _SIBLING_REACH), -1)]
             ):
                 host = fused[candidate] if candidate >= 0 else None
-                if isinstance(host, Nest) and (joined := _join(host, statement, candidate == latest)):
+                if isinstance(host, Call) and (joined := _joined_call(host, statement, candidate == latest)):
                     fused[position := candidate] = joined
                     break
         if position == len(fused):
@@ -43,7 +45,7 @@ def fuse(statements: Sequence[Statement], outputs: Collection[Region]) -> list[S
 
 
 def _moved_up(
-    statements: Sequence[Statement], may_move: Callable[[Nest], bool]
+    statements: Sequence[Statement], may_move: Callable[[Call], bool]
 ) -> tuple[list[Statement], list[Statement]]:
     """The nests that may move and need nothing from those that stay, and the statements that stay."""
     late: set[Region] = set()
@@ -51,8 +53,8 @@ def _moved_up(
     rest: list[Statement] = []
     for statement in statements:
         if (
-            isinstance(statement, Nest)
-            and not statement.product
+            isinstance(statement, Call)
+            and not statement.function.nest.product
             and late.isdisjoint(statement.reads)
             and may_move(statement)
         ):
@@ -65,7 +67,7 @@ def _moved_up(
 
 def _small_first(statements: Sequence[Statement]) -> list[Statement]:
     """Moves up what is small and needs only inputs, such as a learning rate, so that it holds back no fusion."""
-    first, rest = _moved_up(statements, lambda nest: typical(extent(nest.axes)) <= _SMALL)
+    first, rest = _moved_up(statements, lambda call: typical(call.function.extent) <= _SMALL)
     return [*first, *rest]
 
 
@@ -74,14 +76,15 @@ def split_steady(
 ) -> tuple[list[Statement], list[Statement]]:
     """The elementwise nests that need only constants and the `steady` inputs, and the other statements."""
     known = set(steady)
-    changed = {
-        region for statement in statements if not isinstance(statement, Nest) for region in statement.writes
+    varying = {
+        region for statement in statements if not isinstance(statement, Call) for region in statement.writes
     }.union(outputs)
 
-    def is_steady(nest: Nest) -> bool:
-        if all(region in known or region.data is not None for region in nest.reads) and changed.isdisjoint(nest.writes):
-            known.update(nest.writes if not (nest.sweep or _sums_floats(nest) or nest.has_open_sizes) else ())
-        return known.issuperset(nest.writes)
+    def is_steady(call: Call) -> bool:
+        if all(region in known or region.data is not None for region in call.reads) and varying.isdisjoint(call.writes):
+            nest = call.function.nest
+            known.update(call.writes if not (nest.sweep or _sums_floats(nest) or nest.has_open_sizes) else ())
+        return known.issuperset(call.writes)
 
     return _moved_up(statements, is_steady)
 
@@ -89,12 +92,16 @@ def split_steady(
 def _without_dead_stores(statements: list[Statement], outputs: Collection[Region]) -> list[Statement]:
     live, kept = set(outputs), []
     for statement in reversed(statements):
-        if isinstance(statement, Nest):
-            statement = replace(statement, stores=[store for store in statement.stores if store.region in live])
+        if isinstance(statement, Call) and not live.issuperset(statement.writes):
+            statement = _with_stores(statement, tuple(region in live for region in statement.writes))
         if statement.writes:
             live.update(statement.reads)
             kept.append(statement)
     return kept[::-1]
+
+
+def _with_stores(call: Call, stay: tuple[bool, ...]) -> Call:
+    return changed(call, ("stores", stay), lambda nest: replace(nest, stores=list(compress(nest.stores, stay))))
 
 
 def _sums_floats(nest: Nest) -> bool:
@@ -105,13 +112,21 @@ def _reductions(nest: Nest) -> set[tuple[Var, ...]]:
     return {expr.data[1] for expr in x.walk(nest.exprs) if expr.op == "reduce"}
 
 
+def _joined_call(host: Call, guest: Call, guest_uses_host: bool) -> Call | None:
+    if not same(host.function.extent, guest.function.extent):
+        return None
+    regions = [*host.regions, *guest.regions]
+    key = ("join", guest.function, guest_uses_host, *map(regions.index, guest.regions))
+    joined = host.function.derived.call(
+        key, regions, {}, lambda: _join(host.inlined(), guest.inlined(), guest_uses_host)
+    )
+    if joined:
+        joined.nodes = host.nodes | guest.nodes
+    return joined
+
+
 def _join(host: Nest, guest: Nest, guest_uses_host: bool) -> Nest | None:
-    if (
-        host.has_own_order
-        or _stores_squares(host)
-        or _stores_squares(guest)
-        or not same(extent(host.axes), extent(guest.axes))
-    ):
+    if any(nest.has_own_order or _stores_squares(nest) for nest in (host, guest)):
         return None
     reductions = _reductions(guest)
     if (reductions and reductions != _reductions(host)) or len(
@@ -135,7 +150,7 @@ def _join(host: Nest, guest: Nest, guest_uses_host: bool) -> Nest | None:
     forwarded = {x.load(store.region, store.index): store.value for store in host.stores}
     exprs = x.transform(guest.exprs, forwarded.get, {})
     stores = [Store(store.region, store.index, expr) for store, expr in zip(guest.stores, exprs, strict=True)]
-    joined = replace(host, stores=host.stores + stores, nodes=host.nodes | guest.nodes)
+    joined = replace(host, stores=host.stores + stores)
     parts = x.walk(joined.exprs)
     if len(parts) > _MOST_OPERATIONS or any(part.op == "load" and part.data in made for part in parts):
         return None

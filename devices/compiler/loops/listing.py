@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from tfl.devices.compiler.loops import expr as x
+from tfl.devices.compiler.loops.calls import Call, Statement
 from tfl.devices.compiler.loops.expr import Expr, Loaded, Region
 from tfl.devices.compiler.loops.index import Atom, Digit, Index, Var
-from tfl.devices.compiler.loops.nests import Control, Nest, Statement
+from tfl.devices.compiler.loops.nests import Control, Nest
 from tfl.engine.program.dtypes import dtype_name
 
 _INFIX = {
@@ -45,9 +46,10 @@ class _Listing:
             if isinstance(statement, Control):
                 self._control(statement, indent)
             else:
-                self._nest(statement if statement.has_own_order else statement.merged(), indent)
+                nest = statement.inlined()
+                self._nest(nest if nest.has_own_order else nest.merged(), statement.nodes, indent)
 
-    def _control(self, control: Control[Nest], indent: str) -> None:
+    def _control(self, control: Control[Call], indent: str) -> None:
         counter = self.counters[control.counter] = f"turn{len(self.counters)}"
         flag = control.flag and self._region(control.flag)
         headers = {
@@ -59,10 +61,10 @@ class _Listing:
             self.lines.append(indent + header)
             self.add_all(body, indent + "  ")
 
-    def _nest(self, nest: Nest, indent: str) -> None:
+    def _nest(self, nest: Nest, nodes: Iterable[str], indent: str) -> None:
         self.vars, self.known, inside = {}, {}, indent + "  "
         header = f"for {self._ranges(nest.axes)}:" if nest.axes else "once:"
-        self.lines.append(f"{indent}{header}  # {', '.join(nest.nodes) or 'a copy'}")
+        self.lines.append(f"{indent}{header}  # {', '.join(nodes) or 'a copy'}")
         if product := nest.product:
             terms = f"{self._value(product.a)} * {self._value(product.b)}"
             self.lines.append(f"{inside}total = sum({terms} for {self._ranges(product.inner)})")

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.attention_nests import attention_nest, score
 from tfl.devices.compiler.loops.byte_products import groups_product, rounding_nest
+from tfl.devices.compiler.loops.calls import Call, Functions, Statement
 from tfl.devices.compiler.loops.decoding import decoded_element, decodes_in_vectors, packed_bytes
 from tfl.devices.compiler.loops.expr import Expr, Frame, Loaded, Region
+from tfl.devices.compiler.loops.forms import Form, form_of
 from tfl.devices.compiler.loops.fusion import fuse
 from tfl.devices.compiler.loops.index import (
     ZERO,
@@ -24,11 +26,11 @@ from tfl.devices.compiler.loops.index import (
     number,
     unflatten,
 )
-from tfl.devices.compiler.loops.nests import Control, Home, Nest, Product, Statement, Store, Sweep, dense_home
+from tfl.devices.compiler.loops.nests import Control, Home, Nest, Product, Store, Sweep, dense_home
 from tfl.devices.compiler.loops.storage import ELEMENTWISE, PRODUCTS, VIEWS, behind_views, choose_stored, taps
 from tfl.devices.compiler.loops.transforms import transform_nest
 from tfl.engine.program.dtypes import BOOL, reduction_identity
-from tfl.engine.program.ir import Instr, Program, Tensor, bodies
+from tfl.engine.program.ir import Instr, Program, Tensor, bodies, users_in
 from tfl.engine.program.open_sizes import (
     is_open,
     same,
@@ -89,7 +91,11 @@ class _Builder:
         self.framed: set[Tensor] = set()
         self.statements: list[Statement] = []
         self._values: dict[tuple[Tensor, Coordinates], Expr] = {}
-        self._nodes: dict[str, None] = {}
+        self._computed: dict[Instr, None] = {}  # The instructions that do the work of the nest that is being built.
+        # What was found for each form.
+        self._functions = Functions()
+        self._workers: dict[Hashable, list[int]] = {}
+        self._answers: dict[Hashable, bool] = {}
 
     def frame_padded_tensors(self) -> None:
         """Lets a tensor's maker write it straight into the middle of its padded form."""
@@ -115,9 +121,7 @@ class _Builder:
             self._add_control(instr)
         elif instr.prim in _OWN_NESTS:
             homes = [self.homes.setdefault(result, new_home(result)) for result in instr.outputs]
-            self._values, self._nodes = {}, {}
-            self._note(instr)
-            self.statements.append(replace(_OWN_NESTS[instr.prim](instr, homes, self.value), nodes=self._nodes))
+            self._add_call(self._form(tensor, homes), instr, lambda: _OWN_NESTS[instr.prim](instr, homes, self.value))
             self.ready.update(instr.outputs)
         elif tensor in self.framed:
             inside = _inside(self.homes[tensor], instr.attrs["before"])
@@ -143,10 +147,30 @@ class _Builder:
         instr = None if tensor in self.ready else tensor.producer
         if instr and instr.prim in PRODUCTS:
             self._store_operands(instr)
-        self._values, self._nodes = {}, {}
-        self._note(instr)
+        form = self._form(tensor, [home])
+        if instr and instr.prim == "scatter":
+            form = form._replace(key=(form.key, self._is_sparse(instr)))
+        self._add_call(form, instr, lambda: self._nest(tensor, instr, home))
+
+    def _form(self, tensor: Tensor, targets: Sequence[Home] = ()) -> Form:
+        return form_of(tensor, targets, self.homes, self.ready)
+
+    def _add_call(self, form: Form, last: Instr | None, build: Callable[[], Nest]) -> None:
+        def build_once() -> Nest:
+            self._values, self._computed = {}, {}
+            self._note(last)
+            nest = build()
+            self._workers[form.key] = list(map(form.instrs.index, self._computed))
+            return nest
+
+        call = self._functions.call(form.key, form.regions, {}, build_once)
+        assert call
+        call.nodes = {origin.name: None for i in self._workers[form.key] if (origin := form.instrs[i].origin)}
+        self.statements.append(call)
+
+    def _nest(self, tensor: Tensor, instr: Instr | None, home: Home) -> Nest:
         axes, at = _axes(tensor.shape)
-        nest = Nest([axis for axis in axes if is_long(axis.size)], [], nodes=self._nodes)
+        nest = Nest([axis for axis in axes if is_long(axis.size)], [])
         if instr and instr.prim == "dot_groups":
             value = groups_product(instr, nest, at, self.value)
         elif instr and instr.prim in PRODUCTS:
@@ -158,11 +182,11 @@ class _Builder:
         else:
             value = self.value(tensor, at)
         nest.stores.append(Store(home.region, home.at(at), value))
-        self.statements.append(nest)
+        return nest
 
     def _note(self, instr: Instr | None) -> None:
-        if instr and instr.origin and instr.prim not in VIEWS and instr.inputs:
-            self._nodes[instr.origin.name] = None
+        if instr and instr.prim not in VIEWS and instr.inputs:
+            self._computed[instr] = None
 
     def value(self, tensor: Tensor, at: Coordinates) -> Expr:
         if tensor.size == 0:  # Only a branch that is never taken, or a failed check, asks.
@@ -280,16 +304,20 @@ class _Builder:
         source = behind_views(operand)
         if source.prim != "decode" or source in self.ready or not long or long[-1] in labels[1 - position]:
             return False
-        axes, at = _axes(operand.shape)
-        return decodes_in_vectors(self.value(operand, at), axes[labels[position].index(long[-1])])
+        along = labels[position].index(long[-1])
+        return self._ask(operand, along, lambda element, axes: decodes_in_vectors(element, axes[along]))
 
     def _is_strided(self, tensor: Tensor) -> bool:
-        if tensor not in self.ready and tensor.prim not in VIEWS:
-            return False
-        self._values = {}
-        axes, at = _axes(tensor.shape)
-        value = self.value(tensor, at)
-        return value.op == "load" and all(value.index and value.index.stride(axis) is not None for axis in axes)
+        return tensor in self.ready or (tensor.prim in VIEWS and self._ask(tensor, "strided", _is_strided_load))
+
+    def _ask(self, tensor: Tensor, question: Hashable, answer: Callable[[Expr, Sequence[Var]], bool]) -> bool:
+        """About the expression for its elements, which is built once for each form."""
+        key = question, self._form(tensor).key
+        if key not in self._answers:
+            axes, at = _axes(tensor.shape)
+            self._values = {}
+            self._answers[key] = answer(self.value(tensor, at), axes)
+        return self._answers[key]
 
     def _product(self, instr: Instr, nest: Nest, at: Coordinates) -> Expr:
         (left, right, result), dtype = instr.attrs["labels"], instr.output.dtype
@@ -322,13 +350,18 @@ class _Builder:
         along = Var(indices.size)
         which = tuple(unflatten(along.index, indices.shape))
         row = Index({Loaded(self.value(indices, which), rows.size): 1})
-        nest.sweep = Sweep(along, rows, row, instr.attrs["kind"], self._is_read_only_at(instr.output, indices))
+        nest.sweep = Sweep(along, rows, row, instr.attrs["kind"], self._is_sparse(instr))
         return self.value(updates, (*which, *at[1:]))
 
-    def _is_read_only_at(self, tensor: Tensor, indices: Tensor) -> bool:
-        users = [instr for instr in self.program.instrs if tensor in instr.inputs]
-        looks_up = all(user.prim == "take" and user.inputs[1] is indices for user in users)
+    def _is_sparse(self, scatter: Instr) -> bool:
+        """Whether its result is read only at the rows that it writes."""
+        tensor, indices = scatter.output, scatter.inputs[1]
+        looks_up = all(user.prim == "take" and user.inputs[1] is indices for user in self._users[tensor])
         return looks_up and tensor not in self.program.outputs
+
+    @functools.cached_property
+    def _users(self) -> Mapping[Tensor, list[Instr]]:
+        return users_in(self.program)
 
     def _region_of(self, flag: Tensor) -> Region:
         """A region that begins with a stored scalar."""
@@ -351,7 +384,7 @@ class _Builder:
         following = [
             p._replace(region=Region(p.region.dtype, 0, within=p.region)).row((counter.index + 1) % 2) for p in pairs
         ]
-        control = Control[Nest](
+        control = Control[Call](
             instr.prim, [], [home.region for home in pairs + results], counter, carried=[p.region for p in pairs]
         )
         if instr.prim == "cond":
@@ -370,6 +403,10 @@ class _Builder:
         self.statements += [control] if length != 0 else []
         self.homes.update(zip(instr.outputs, current + results, strict=True))
         self.ready.update(instr.outputs)
+
+
+def _is_strided_load(value: Expr, axes: Sequence[Var]) -> bool:
+    return value.op == "load" and all(value.index and value.index.stride(axis) is not None for axis in axes)
 
 
 def _inside(padded: Home, before: Sequence[int]) -> Home:

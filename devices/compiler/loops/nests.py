@@ -88,7 +88,6 @@ class Nest:
     product: Product | None = None
     sweep: Sweep | None = None
     attention: Attention | None = None
-    nodes: dict[str, None] = field(default_factory=dict)
 
     @property
     def exprs(self) -> list[Expr]:
@@ -173,9 +172,6 @@ class Control(Generic[_Leaf]):
     def reads(self) -> list[Region]:
         inner = [region for body in self.bodies for statement in body for region in statement.reads]
         return inner + self.carried + ([self.flag] if self.flag else [])
-
-
-Statement = Nest | Control[Nest]
 
 
 def all_statements(bodies: Sequence[Sequence[_Leaf | Control[_Leaf]]]) -> Iterator[_Leaf | Control[_Leaf]]:

@@ -30,7 +30,7 @@ def schedule_cpu_sweep(nest: Nest, target: Target) -> Kernel:
     groups = min(typical(count), 2 * target.units)
     with share(w, count, w.work_item(groups), groups) as column, w.vectors(lanes) as lane:
         write_sweep(w, nest, column * lanes + lane)
-    return w.finish("scatter" if nest.sweep.target else "cumsum", groups, 1, nest.nodes)
+    return w.finish("scatter" if nest.sweep.target else "cumsum", groups, 1)
 
 
 def write_sweep(w: Writer, nest: Nest, column: Index) -> None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tfl.devices.compiler.emit.writer import Writer
-from tfl.devices.compiler.loops.expr import Region
+from tfl.devices.compiler.loops.calls import Call, Function, Statement
+from tfl.devices.compiler.loops.expr import Expr, Region
 from tfl.devices.compiler.loops.index import Index
-from tfl.devices.compiler.loops.nests import Control, Nest, Statement, all_statements
+from tfl.devices.compiler.loops.nests import Control, Nest, all_statements
 from tfl.devices.compiler.loops.signatures import Signature
 from tfl.devices.compiler.schedules.contraction import Contraction
 from tfl.devices.compiler.schedules.cpu_attention import attention_schedule
@@ -30,7 +32,8 @@ class Scheduler:
     def __init__(self, target: Target, steady: Collection[Region], choose: Choose | None) -> None:
         self.target, self.steady, self.choose = target, steady, choose
         self.setup: list[Command] = []  # To be run again only when a steady input changes.
-        self._written: dict[Hashable, tuple[list[Any], list[Kernel]]] = {}
+        self._written: dict[Hashable, tuple[list[Any], list[Kernel]]] = {}  # By the nest's signature.
+        self._of_function: dict[tuple[Function, bool], list[Kernel]] = {}
 
     def schedule(
         self,
@@ -48,46 +51,31 @@ class Scheduler:
                 bodies = [self.schedule(body, *outside) for body in statement.bodies]
                 commands.append(replace(statement, bodies=bodies))  # type: ignore[arg-type]
                 continue
-            b = statement.product.b if statement.product and statement.product.b.op == "load" else None
-            is_fixed = b and statement.product and b.vars <= {*statement.axes, *statement.product.inner}
-            home = commands
-            if (
-                b
-                and is_fixed
-                and (b.data in self.steady or b.data.data is not None)
-                and not (b.index and b.index.is_open)
-            ):
-                home = self.setup
-            elif b and is_fixed and before is not None and varying is not None and b.data.buffer not in varying:
-                home = before
+            b, home = _fixed_operand(statement.function.nest), commands
+            if b and b.index:
+                region = statement.argument(b.data)
+                if (region in self.steady or region.data is not None) and not b.index.is_open:
+                    home = self.setup
+                elif before is not None and varying is not None and region.buffer not in varying:
+                    home = before
             *packing, kernel = self._kernels(statement, home is not commands)
             home += packing
             commands.append(kernel)
         return commands
 
-    def _kernels(self, nest: Nest, b_is_fixed: bool) -> list[Kernel]:
+    def _kernels(self, call: Call, b_is_fixed: bool) -> list[Kernel]:
+        if (key := (call.function, b_is_fixed)) not in self._of_function:
+            self._of_function[key] = self._shared_kernels(call.function.nest, b_is_fixed)
+        arguments = zip(call.function.parameters, call.regions, strict=True)
+        return _moved(self._of_function[key], arguments, tuple(call.nodes))
+
+    def _shared_kernels(self, nest: Nest, b_is_fixed: bool) -> list[Kernel]:
+        """Different functions, such as those of two loops, may still have the same kernels."""
         signature = Signature(nest)
         if (signature.key, b_is_fixed) not in self._written:
             self._written[signature.key, b_is_fixed] = (list(signature.parts), self._write(nest, b_is_fixed))
         parts, kernels = self._written[signature.key, b_is_fixed]
-        own: dict[Any, Any] = {
-            region: replace(region) for kernel in kernels if kernel.kind == "pack" for region in kernel.writes
-        }
-        own |= zip(parts, signature.parts, strict=True)
-
-        def moved(things: Sequence[object]) -> list[Any]:
-            return [thing if isinstance(thing, str) else own[thing] for thing in things]
-
-        return [
-            replace(
-                kernel,
-                nodes=tuple(nest.nodes),
-                regions=moved(kernel.regions),
-                writes=moved(kernel.writes),
-                counters=moved(kernel.counters),
-            )
-            for kernel in kernels
-        ]
+        return _moved(kernels, zip(parts, signature.parts, strict=True), ())
 
     def _write(self, nest: Nest, b_is_fixed: bool) -> list[Kernel]:
         options = self._options(nest, b_is_fixed)
@@ -121,32 +109,51 @@ class Scheduler:
 
     def _cpu_map(self, nest: Nest) -> list[Kernel]:
         schedule = MapSchedule(nest, self.target)
-        return [self._cpu_kernel(schedule.kind, schedule.write, schedule.items, nest, 0, str(schedule))]
+        return [self._cpu_kernel(schedule.kind, schedule.write, schedule.items, 0, str(schedule))]
 
     def _attention(self, nest: Nest) -> list[Kernel]:
         s = attention_schedule(nest, self.target)
-        return [self._cpu_kernel("attention", s.write, s.items, nest, s.flops, str(s))]
+        return [self._cpu_kernel("attention", s.write, s.items, s.flops, str(s))]
 
     def _rounding(self, nest: Nest) -> list[Kernel]:
         s = RoundingSchedule(nest, self.target)
-        return [self._cpu_kernel("map", s.write, s.items, nest, 0, str(s))]
+        return [self._cpu_kernel("map", s.write, s.items, 0, str(s))]
 
     def _byte_product(self, c: Contraction) -> list[Kernel]:
         s = ByteProductSchedule(c, self.target)
-        return [self._cpu_kernel("contraction", s.write, s.items, c.nest, s.flops, str(s))]
+        return [self._cpu_kernel("contraction", s.write, s.items, s.flops, str(s))]
 
     def _few_rows(self, c: Contraction) -> list[Kernel]:
         s = FewRowsSchedule(c, self.target)
-        return [self._cpu_kernel("contraction", s.write, s.items, c.nest, c.nest.flops, str(s))]
+        return [self._cpu_kernel("contraction", s.write, s.items, c.nest.flops, str(s))]
 
     def _cpu_contraction(self, c: Contraction, tiling: Callable[[], Tiling]) -> list[Kernel]:
         s = ContractionSchedule(c, tiling())
-        packing = [self._cpu_kernel("pack", s.write_packing, s.packing_items, c.nest, 0, str(s))] if s.shared_b else []
-        return [*packing, self._cpu_kernel("contraction", s.write, s.items, c.nest, c.nest.flops, str(s))]
+        packing = [self._cpu_kernel("pack", s.write_packing, s.packing_items, 0, str(s))] if s.shared_b else []
+        return [*packing, self._cpu_kernel("contraction", s.write, s.items, c.nest.flops, str(s))]
 
     def _cpu_kernel(
-        self, kind: str, write: Callable[[Writer, Index], None], items: int, nest: Nest, flops: int, schedule: str
+        self, kind: str, write: Callable[[Writer, Index], None], items: int, flops: int, schedule: str
     ) -> Kernel:
         w = Writer(self.target)
         write(w, w.work_item(items))
-        return w.finish(kind, items, 1, nest.nodes, flops, schedule)
+        return w.finish(kind, items, 1, flops, schedule)
+
+
+def _fixed_operand(nest: Nest) -> Expr | None:
+    """A product's `b`, if it is a plain load at the same places in every iteration of the loops around it."""
+    product = nest.product
+    return product.b if product and product.b.op == "load" and product.b.vars <= {*nest.axes, *product.inner} else None
+
+
+def _moved(kernels: Sequence[Kernel], pairs: Iterable[tuple[Any, Any]], nodes: tuple[str, ...]) -> list[Kernel]:
+    """With other regions and counters, as `pairs` of the old and the new say, and with new memory to pack into."""
+    own: dict[Any, Any] = {region: replace(region) for k in kernels if k.kind == "pack" for region in k.writes}
+    own.update(pairs)
+    copies = list(map(copy.copy, kernels))
+    for kernel in copies:
+        kernel.nodes = nodes
+        kernel.regions = [own[region] for region in kernel.regions]
+        kernel.writes = [own[region] for region in kernel.writes]
+        kernel.counters = [own.get(counter, counter) for counter in kernel.counters]
+    return copies

@@ -96,7 +96,7 @@ class _Pass:
 
     def _kernel(self, flops: int) -> Kernel:
         schedule = f"{self.g}, block {self.tile.rows}x{self.tile.rows}"
-        return self.w.finish("attention", self.groups, self.tile.items, self.g.nest.nodes, flops, schedule)
+        return self.w.finish("attention", self.groups, self.tile.items, flops, schedule)
 
     @contextlib.contextmanager
     def _blocks(self, rows: Block | None) -> Iterator[None]:

@@ -76,7 +76,7 @@ def schedule_tiles(c: Contraction, target: Target, tile: Tile) -> Kernel:
                     _next_loads(w, copier, step, start, registers)
         block.multiply(of_a, of_b)
     _store(w, c, block, spread(batch, c.batch), top, left)
-    return w.finish("contraction", groups, tile.items, c.nest.nodes, c.nest.flops, f"{c}, {tile}")
+    return w.finish("contraction", groups, tile.items, c.nest.flops, f"{c}, {tile}")
 
 
 def _loads(pieces: list[Piece]) -> list[Expr]:

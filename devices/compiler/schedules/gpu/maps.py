@@ -66,7 +66,7 @@ def schedule_map(nest: Nest, target: Target, team: Team) -> Kernel:
         _write_alone(w, nest, group * size + w.member(size))
     else:
         _write_shared(w, nest, group, team)
-    return w.finish("reduce" if reductions_in(nest.exprs) else "map", groups, size, nest.nodes)
+    return w.finish("reduce" if reductions_in(nest.exprs) else "map", groups, size)
 
 
 def _write_alone(w: Writer, nest: Nest, position: Index) -> None:

@@ -45,7 +45,7 @@ def schedule_sweep(nest: Nest, target: Target) -> Kernel:
         column = w.work_item(groups) * size + w.member(size)
         with w.block(guard(w, (column, count))):
             write_sweep(w, nest, w.let(count, w.index(column)))
-    return w.finish("scatter" if sweep.target else "cumsum", groups, size, nest.nodes)
+    return w.finish("scatter" if sweep.target else "cumsum", groups, size)
 
 
 def _running_sums(w: Writer, nest: Nest, along: Var) -> tuple[int, int]:
