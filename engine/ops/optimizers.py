@@ -28,33 +28,44 @@ from tfl.engine.program.elementwise import (
     typed,
 )
 from tfl.engine.program.errors import OpError, require
-from tfl.engine.program.ir import Origin, Tensor, on_behalf_of
+from tfl.engine.program.ir import Origin, Tensor, constant, on_behalf_of
 from tfl.engine.program.open_sizes import typical
 from tfl.engine.program.row_updates import Rows, as_update, combined, replaced, rows_of_gradient
 from tfl.engine.program.static_values import constant_value
 from tfl.graphio.data.tensors.floats import is_float, is_half
 from tfl.graphio.diagnostics import suggest
 
+_Scalars = dict[tuple[str, DType, str | None], Tensor]  # By name, type and device.
+
 
 class Update:
     """What a rule sees while it updates one variable: the settings, in its type, and the variable's slots."""
 
-    def __init__(self, settings: Mapping[str, Any], count: Tensor, variable: Variable, prefix: str) -> None:
+    def __init__(
+        self, settings: Mapping[str, Any], count: Tensor, variable: Variable, prefix: str, scalars: _Scalars
+    ) -> None:
         self.settings = settings
+        self.count = count  # 1 in the first update.
         self.variable = variable
         self.prefix = prefix
         self.dtype = FLOAT32 if is_half(variable.start.dtype) else variable.start.dtype
-        self.count = cast(count, self.dtype)  # 1 in the first update.
+        self.scalars = scalars
         self.writes: dict[Variable, Tensor] = {}
         self.indices: Tensor | None = None  # If the rule sees only these rows.
         self.sharers: Replicas | None = None  # If the rule sees only this rank's part, and keeps only its state.
 
     def __getitem__(self, setting: str) -> Tensor:
-        return cast(self.settings[setting], self.dtype)
+        return self.scalar(setting, lambda: self.settings[setting])
+
+    def scalar(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
+        """A number in the variable's type. It is traced once for all the variables of that type on one device."""
+        if (key := (name, self.dtype, current_step().node.device)) not in self.scalars:
+            self.scalars[key] = cast(compute(), self.dtype)
+        return self.scalars[key]
 
     def complement(self, setting: str) -> Tensor:
         """One minus a setting, before rounding can eat the digits of 0.999."""
-        return cast(1 - self.settings[setting], self.dtype)
+        return self.scalar(f"1 - {setting}", lambda: 1 - self.settings[setting])
 
     def is_on(self, setting: str) -> bool:
         value = self.settings[setting]
@@ -68,7 +79,9 @@ class Update:
         name, shape = f"{self.prefix}/{slot}/{self.variable.name}", self.variable.start.shape
         if self.sharers:
             name, shape = part_name(name, shape), (part_length(self.variable.start.size, self.sharers.world),)
-        state = current_step().slot(name, p.broadcast(initial, shape) if initial else p.full(shape, 0, self.dtype))
+        state = current_step().slot(
+            name, p.broadcast(initial or self.scalar("0", lambda: constant(0, self.dtype)), shape)
+        )
         self.write(state, value := rule(self.read(state)))
         return value
 
@@ -85,6 +98,10 @@ class Update:
         elif self.sharers and variable is self.variable:
             value = self.sharers.joined(value, variable.start.shape)
         self.writes[variable] = value
+
+
+def _decay(u: Update) -> Tensor:
+    return u.scalar("decay", lambda: u["weight_decay"] * u["learning_rate"])
 
 
 def _sgd(u: Update, g: Tensor) -> Tensor:
@@ -111,9 +128,9 @@ def _rmsprop(u: Update, g: Tensor) -> Tensor:
 
 def _adam(u: Update, g: Tensor) -> Tensor:
     def unbiased(beta: str) -> Tensor:  # 1 - beta ** count, without cancellation.
-        return -elementwise("expm1", u.count * cast(log(u.settings[beta]), u.dtype))
+        return -elementwise("expm1", cast(u.count, u.dtype) * cast(log(u.settings[beta]), u.dtype))
 
-    rate = u["learning_rate"] * sqrt(unbiased("beta_2")) / unbiased("beta_1")
+    rate = u.scalar("rate", lambda: u["learning_rate"] * sqrt(unbiased("beta_2")) / unbiased("beta_1"))
     momentum = u.advance("momentum", lambda m: m + (g - m) * u.complement("beta_1"))
     velocity = u.advance("velocity", lambda v: v + (g * g - v) * u.complement("beta_2"))
     if u.is_on("amsgrad"):
@@ -194,7 +211,8 @@ def apply_gradients(name: str, settings: Mapping[str, Any], gradients: Mapping[V
     prefix, zero = step.node.name, cast(literal(0), INT64)
     counter = step.slot(f"{prefix}/iterations", zero)
     writes = {counter: step.read(counter) + 1}
-    updates = [Update(settings, writes[counter], variable, prefix) for variable in gradients]
+    scalars: _Scalars = {}
+    updates = [Update(settings, writes[counter], variable, prefix, scalars) for variable in gradients]
     widened = [cast(g, u.dtype) for g, u in zip(gradients.values(), updates, strict=True)]
     if replicas := step.replicas:
         needs_norms = settings["clipnorm"] or settings["global_clipnorm"]  # Which only a whole gradient gives.
@@ -210,7 +228,7 @@ def apply_gradients(name: str, settings: Mapping[str, Any], gradients: Mapping[V
         with on_behalf_of(_part_for(step.node, u.variable)):
             value, g = cast(u.read(u.variable), u.dtype), p.take(g, holders[u]) if u in holders else g
             if u.is_on("weight_decay"):
-                value = value - value * (u["weight_decay"] * u["learning_rate"])
+                value = value - value * _decay(u)
             u.write(u.variable, cast(value - OPTIMIZERS[name].rule(u, g), u.variable.start.dtype))
         writes |= u.writes
     step.write(writes)

@@ -7,6 +7,7 @@ import hashlib
 import math
 
 from tfl.engine.ops.arguments import Sizes, Word
+from tfl.engine.ops.data_dependent_sizes import unknown
 from tfl.engine.ops.reductions import argmax
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.step import current_step
@@ -43,6 +44,8 @@ def _bits(shape: Shape, seed: Word, stream: int = 0) -> Tensor:
     """32 random bits an element. An op that needs more asks for several streams."""
     step = current_step()
     require(seed is None or type(seed) in (int, str), "needs an integer or a name in quotes for seed")
+    if step.types_only and step.inquiry.asks_from is None:  # Not even a size will depend on them.
+        return unknown([step.seed], UINT32, shape)
     name = step.node.name if seed is None else seed if isinstance(seed, str) else f"seed={seed}"
     digest = hashlib.sha256(f"{stream} {name}".encode()).digest()
     words = [int.from_bytes(digest[i : i + 4], "little") for i in range(0, 16, 4)]

@@ -75,7 +75,7 @@ class Op:
     def doc(self) -> str:
         return " ".join((self.function.__doc__ or "").split())
 
-    @property
+    @cached_property
     def usage(self) -> str:
         def shown(p: Parameter) -> str:
             return p.name if p.default is REQUIRED else f"{p.name}={_spelled(p)}"

@@ -35,13 +35,24 @@ _P = ParamSpec("_P")
 
 
 def elementwise(name: str, *operands: Operand) -> Tensor:
-    prim = PRIMITIVES[name]
+    prim, first, last = PRIMITIVES[name], operands[0], operands[-1]
+    # Most of a model's instructions take one or two tensors that need neither converting nor broadcasting.
+    if len(operands) < 3 and type(first) is Tensor and type(last) is Tensor and _are_alike(first, last):
+        require_family(first, prim.accepts or dtypes.ANYTHING)
+        return emit(
+            prim, (first, last)[: len(operands)], BOOL if prim.compares else first.dtype, first.shape or last.shape
+        )
     if (prim.compares or name in ("add", "subtract")) and _mix_signs(operands):
         return _with_mixed_signs(name, *operands)
     tensors = same_type(*operands, family=prim.accepts or dtypes.ANYTHING)
     if prim.compares:
         return emit(prim, tensors, BOOL, broadcast_shape(tensors))
     return emit(prim, tensors, tensors[0].dtype, broadcast_shape(tensors), tensors[0].weak)
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    """Whether they have one settled type, and one shape unless one is a scalar."""
+    return a.dtype is b.dtype and not (a.weak or b.weak) and (not a.shape or not b.shape or same(a.shape, b.shape))
 
 
 def _mix_signs(operands: Sequence[Operand]) -> bool:

@@ -118,6 +118,7 @@ def has_symbolic_size(tensor: Tensor) -> bool:
 
 Operand = Tensor | float
 Gradients = Sequence[Tensor | None]
+_ALWAYS = Known.ALWAYS
 _serials = itertools.count()
 current_origin: ContextVar[Origin | None] = ContextVar("current_origin", default=None)
 
@@ -126,13 +127,16 @@ class Instr:
     __slots__ = ("attrs", "inputs", "origin", "outputs", "prim", "serial")
 
     def __init__(self, prim: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
-        self.prim = primitive(prim)
+        self.prim = prim if isinstance(prim, Primitive) else primitive(prim)
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
         self.attrs = attrs
         self.origin = current_origin.get()
         self.serial = next(_serials)
-        known = max([tensor.known for tensor in inputs], default=Known.ALWAYS)
+        known = _ALWAYS
+        for tensor in inputs:  # Twice as quick as `max`, and every pass makes every instruction anew.
+            if tensor.known > known:
+                known = tensor.known
         for output in outputs:
             output.producer = self
             output.known = known
@@ -187,7 +191,8 @@ def on_behalf_of(origin: Origin | None) -> Iterator[None]:
 
 
 def emit(prim: str, inputs: Sequence[Tensor], dtype: DType, shape: Shape, weak: bool = False, **attrs: Any) -> Tensor:
-    return Instr(prim, inputs, [Tensor(dtype, tuple(shape), weak)], attrs).output
+    Instr(prim, inputs, (result := Tensor(dtype, tuple(shape), weak),), attrs)
+    return result
 
 
 def emit_like(prim: str, x: Tensor, shape: Sequence[int], *others: Tensor, **attrs: Any) -> Tensor:
@@ -269,12 +274,12 @@ def bodies(instr: Instr) -> list[Program]:
 def all_instrs(program: Program) -> Iterator[Instr]:
     for instr in program.instrs:
         yield instr
-        for body in bodies(instr):
+        for body in instr.attrs.get("bodies", ()):
             yield from all_instrs(body)
 
 
 def copy_instr(instr: Instr, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    outputs = Instr(instr.prim, inputs, [output.like() for output in instr.outputs], instr.attrs).outputs
+    outputs = Instr(instr.prim, inputs, tuple(map(Tensor.like, instr.outputs)), instr.attrs).outputs
     if instr.prim == "constant":
         outputs[0].value = instr.output.value
     return outputs
@@ -295,9 +300,12 @@ def replay(program: Program, inputs: Sequence[Tensor], rewrite: Rewrite = copy_i
     with on_behalf_of(None):
         for instr in program.instrs:
             current_origin.set(instr.origin)
-            results = rewrite(instr, [new[tensor] for tensor in instr.inputs])
-            for output, result in zip(instr.outputs, results, strict=True):
-                new.setdefault(output, result)
+            results = rewrite(instr, list(map(new.__getitem__, instr.inputs)))
+            if len(results) == 1 == len(instr.outputs):
+                new[instr.outputs[0]] = results[0]
+            else:  # Some of them may be inputs of the program.
+                for output, result in zip(instr.outputs, results, strict=True):
+                    new.setdefault(output, result)
     return [new[tensor] for tensor in program.outputs]
 
 
@@ -306,39 +314,42 @@ def rewritten(program: Program, rewrite: Rewrite) -> Program:
     return Program(inputs, replay(program, inputs, rewrite))
 
 
-def rewritten_throughout(program: Program, rewrite: Rewrite) -> Program:
-    """In its loops and branches too. `rewrite` sees only the instructions that have no bodies."""
+def rewritten_throughout(program: Program, rewrite: Rewrite, only: Callable[[Instr], bool] | None = None) -> Program:
+    """In its loops and branches too. `rewrite` sees only the instructions that have no bodies, and of those `only`
+    some. If there are none such, the program itself is the result, which saves copying it."""
 
     def visit(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
-        inner = [rewritten(body, visit) for body in bodies(instr)]
-        return with_bodies(instr, inputs, inner) if inner else rewrite(instr, inputs)
+        if "bodies" in instr.attrs:
+            return with_bodies(instr, inputs, [rewritten(body, visit) for body in bodies(instr)])
+        return (rewrite if only is None or only(instr) else copy_instr)(instr, inputs)
 
-    return rewritten(program, visit)
+    return rewritten(program, visit) if only is None or any(map(only, all_instrs(program))) else program
 
 
 def substituted(program: Program, replacements: Mapping[Tensor, Tensor]) -> Program | None:
     """With other tensors, which may be made of any of its own, in place of some. None if that would make a circle."""
     new = {tensor: tensor.like() for tensor in program.inputs}
     begun: set[Tensor] = set()
-    pending = [instr.output for instr in reversed(program.instrs)]  # The old order stays as far as it can.
-    while pending:
-        tensor = pending.pop()
-        if tensor in new:
-            continue
-        assert tensor.producer
-        needs = [replacements[tensor]] if tensor in replacements else tensor.producer.inputs
-        if missing := [other for other in needs if other not in new]:
-            if tensor in begun:
-                return None
-            begun.add(tensor)
-            pending += [tensor, *reversed(missing)]
-        elif tensor in replacements:
-            new[tensor] = new[replacements[tensor]]
-        else:
-            with on_behalf_of(tensor.producer.origin):
-                results = copy_instr(tensor.producer, [new[other] for other in needs])
-            for output, result in zip(tensor.producer.outputs, results, strict=True):
-                new.setdefault(output, result)
+    pending = [instr.outputs[0] for instr in reversed(program.instrs)]  # The old order stays as far as it can.
+    with on_behalf_of(None):
+        while pending:
+            tensor = pending.pop()
+            if tensor in new:
+                continue
+            assert tensor.producer
+            needs = [replacements[tensor]] if tensor in replacements else tensor.producer.inputs
+            if not all(map(new.__contains__, needs)):
+                if tensor in begun:
+                    return None
+                begun.add(tensor)
+                pending += [tensor, *(other for other in reversed(needs) if other not in new)]
+            elif tensor in replacements:
+                new[tensor] = new[replacements[tensor]]
+            else:
+                current_origin.set(tensor.producer.origin)
+                results = copy_instr(tensor.producer, list(map(new.__getitem__, needs)))
+                for output, result in zip(tensor.producer.outputs, results, strict=True):
+                    new.setdefault(output, result)
     return Program([new[tensor] for tensor in program.inputs], [new[tensor] for tensor in program.outputs])
 
 

@@ -155,9 +155,11 @@ def names_in(sizes: Iterable[object]) -> frozenset[str]:
 
 def same(a: object, b: object) -> bool:
     """Whether two sizes, or two tuples of them, are equal whatever is fed."""
+    if a is b:
+        return True
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(same, a, b))
-    return a is b or (type(a) is not OpenSize and type(b) is not OpenSize and a == b)
+    return type(a) is not OpenSize and type(b) is not OpenSize and a == b
 
 
 def surely_at_most(a: int, b: int) -> bool:

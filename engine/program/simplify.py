@@ -68,9 +68,10 @@ def _value(tensor: Tensor) -> Array | None:
 
 
 def _is(tensor: Tensor, number: float) -> bool:
-    value = _value(tensor)
-    is_number = value is not None and value.size == 1 and value.dtype.kind != "T" and value.item() == number
-    return is_number and not is_adjustable(tensor)
+    value = tensor.value
+    if value is None or tensor.prim != "constant" or is_adjustable(tensor):
+        return False
+    return value.size == 1 and value.dtype.kind != "T" and value.item() == number
 
 
 class Simplifier:
@@ -78,18 +79,19 @@ class Simplifier:
         self.seen: dict[Hashable, Sequence[Tensor]] = {}
 
     def rewrite(self, instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
-        if instr.prim.is_marker:
+        prim, result = instr.prim, instr.outputs[0]
+        if prim.is_marker:
             return inputs[:1]
-        if instr.prim == "constant":
-            return [(adjustable_constant if is_adjustable(instr.output) else self.constant)(instr.output.value)]
-        if bodies(instr):
+        if prim == "constant":
+            return [(adjustable_constant if is_adjustable(result) else self.constant)(result.value)]
+        if "bodies" in instr.attrs:
             return self._structure(instr, inputs)
-        if instr.prim == "split":
+        if prim == "split":
             axis = instr.attrs["axis"]
             return [self.make("slice", inputs, part, axis=axis, start=start, step=1) for part, start in _parts(instr)]
         if len(instr.outputs) > 1:
-            return self._shared(instr.prim, inputs, instr.outputs, instr.attrs)
-        return [self.make(instr.prim, inputs, instr.output, **instr.attrs)]
+            return self._shared(prim, inputs, instr.outputs, instr.attrs)
+        return [self.make(prim, inputs, result, **instr.attrs)]
 
     def _structure(self, instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Simplifies the bodies, which get their own copies of the scalar constants that they capture."""
@@ -118,19 +120,16 @@ class Simplifier:
 
     def make(self, prim: str, inputs: Sequence[Tensor], like: Tensor, **attrs: Any) -> Tensor:
         """The simplest tensor that equals `prim` of `inputs`, which has the type and shape of `like`."""
-        if primitive(prim).is_elementwise and any(tensor.prim == "broadcast" for tensor in inputs):
+        prim, makers = primitive(prim), [tensor.producer.prim if tensor.producer else "" for tensor in inputs]
+        if prim.is_elementwise and "broadcast" in makers:
             # Work on the few distinct values, and repeat the result instead.
             inputs = [operand(tensor) if tensor.prim == "broadcast" else tensor for tensor in inputs]
             return self.grown(self.make(prim, inputs, Tensor(like.dtype, broadcast_shape(inputs))), like.shape)
-        if (
-            primitive(prim).is_view
-            and (source := operand(inputs[0]) if inputs[0].prim == "broadcast" else None)
-            and source.size == 1
-        ):
+        if prim.is_view and makers[0] == "broadcast" and (source := operand(inputs[0])).size == 1:
             return self.grown(self.make("reshape", [source], Tensor(like.dtype, ())), like.shape)
         if (rule := _RULES.get(prim)) and (simpler := rule(self, inputs, like, **attrs)):
             return self.grown(simpler, like.shape)
-        if inputs and primitive(prim).folds and all(tensor.prim == "constant" for tensor in inputs):
+        if inputs and prim.folds and makers.count("constant") == len(makers):
             instr = Instr(prim, inputs, [like.like()], attrs)
             # Large weights of 8 or 16 bits stay that narrow.
             widens = (
@@ -171,9 +170,9 @@ class Simplifier:
             repr(attrs) if attrs else "",
             origin and origin.device,
         )
-        if key not in self.seen:
-            self.seen[key] = Instr(prim, inputs, [Tensor(x.dtype, x.shape) for x in like], attrs).outputs
-        return self.seen[key]
+        if (found := self.seen.get(key)) is None:
+            found = self.seen[key] = Instr(prim, inputs, [Tensor(x.dtype, x.shape) for x in like], attrs).outputs
+        return found
 
 
 def _cast(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:

@@ -61,8 +61,8 @@ class Functions:
         """`build` gives a nest on some of `regions`, or None. The key must say all that decides that nest, apart from
         which regions those are."""
         if key not in self._known:
-            function = Function(nest) if (nest := build()) else None
-            self._known[key] = function and (function, list(map(regions.index, function.parameters)))
+            nest = build()
+            self._known[key] = (new := Function(nest), list(map(regions.index, new.parameters))) if nest else None
         found = self._known[key]
         return found and Call(found[0], [regions[i] for i in found[1]], nodes)
 

@@ -9,7 +9,8 @@ from tfl.devices.compiler.rewrites.rounded_products import with_rounded_activati
 from tfl.devices.compiler.rewrites.winograd import with_winograd
 from tfl.devices.compiler.target import Target
 from tfl.engine.program.convolution import expand_convolution
-from tfl.engine.program.ir import Program, rewritten_throughout
+from tfl.engine.program.dtypes import INT32
+from tfl.engine.program.ir import Instr, Program, rewritten_throughout
 from tfl.engine.program.simplify import simplify
 from tfl.engine.runtime.device import Lifetimes
 
@@ -21,8 +22,18 @@ def rewrite_for_schedules(program: Program, lifetimes: Lifetimes, target: Target
         program = rewritten_throughout(program, with_rounded_activations)
     if not lifetimes.as_written and not target.is_gpu:
         steady = {program.inputs[i] for i in lifetimes.steady}
-        program = rewritten_throughout(program, lambda instr, inputs: with_winograd(instr, inputs, steady, target))
-    program = rewritten_throughout(program, expand_convolution)
+        program = rewritten_throughout(
+            program, lambda instr, inputs: with_winograd(instr, inputs, steady, target), _is_convolution
+        )
+    program = rewritten_throughout(program, expand_convolution, _is_convolution)
     if target.language == "c":
-        program = rewritten_throughout(program, with_byte_products)
+        program = rewritten_throughout(program, with_byte_products, _is_integer_product)
     return simplify(rewritten_throughout(program, lambda instr, inputs: cut_into_parts(instr, inputs, target)))
+
+
+def _is_convolution(instr: Instr) -> bool:
+    return instr.prim.is_convolution
+
+
+def _is_integer_product(instr: Instr) -> bool:
+    return instr.prim == "dot" and instr.output.dtype == INT32
