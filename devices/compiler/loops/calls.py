@@ -39,6 +39,10 @@ class Call:
     def argument(self, parameter: Region) -> Region:
         return self.regions[self.function.parameters[parameter]]
 
+    def parameter(self, argument: Region) -> Region | None:
+        pairs = zip(self.function.parameters, self.regions, strict=True)
+        return next((parameter for parameter, region in pairs if region is argument), None)
+
     def inlined(self) -> Nest:
         """The nest on this call's own regions, with axes of its own. It is slow, so a pass calls it once a function."""
         nest = self.function.nest

@@ -7,6 +7,7 @@ still fused into the product that gives its gradient.
 
 from __future__ import annotations
 
+import functools
 import graphlib
 import itertools
 from collections import defaultdict
@@ -14,8 +15,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tfl.devices.compiler.loops.calls import Call, Function, Statement
 from tfl.devices.compiler.loops.expr import Region, loads_in
-from tfl.devices.compiler.loops.nests import Control, Nest, Statement, all_statements
+from tfl.devices.compiler.loops.nests import Control, Nest, all_statements
 
 _Needs = Sequence[Collection[int]]  # For each statement, the positions of those that must run before it.
 
@@ -40,19 +42,21 @@ def update_in_place(
     decisive = [i for region in awaited for i in writers[region]]
     decisive += [i for i, statement in enumerate(statements) if _may_not_end(statement)]
     early = set(_depth_first(decisive, needs))
+    can_overwrite = functools.cache(_can_overwrite)
     writer_of = {
         new: writers[new][0]
         for new, old in wanted.items()
         if len(writers[new]) == 1
         and writers[new][0] not in early
-        and _can_overwrite(statements[writers[new][0]], new, old)
+        and isinstance(call := statements[writers[new][0]], Call)
+        and can_overwrite(call.function, call.parameter(new), call.parameter(old))
     }
     needs = _after_last_readers(needs, writer_of, {new: readers[wanted[new]] for new in writer_of})
     updates, overwrites = set(writer_of.values()), {new: wanted[new] for new in writer_of}
 
     def turn(i: int) -> float:
         """An update that is a nest by itself runs as soon as it can, so that its gradient's memory is soon free."""
-        is_apart = i in updates and isinstance(nest := statements[i], Nest) and not nest.product
+        is_apart = i in updates and isinstance(call := statements[i], Call) and not call.function.nest.product
         return min(i, max(needs[i], default=i) + 0.5) if is_apart else i
 
     gated = [{*others, *decisive} if i in updates else others for i, others in enumerate(needs)]
@@ -86,15 +90,14 @@ def _may_not_end(statement: Statement) -> bool:
     return any(isinstance(part, Control) and part.kind == "while" for part in inner)
 
 
-def _can_overwrite(statement: Statement, new: Region, old: Region) -> bool:
+def _can_overwrite(function: Function, new: Region, old: Region | None) -> bool:
     """Whether each point of a nest reads, of the old value, only the element that it replaces."""
-    if not isinstance(statement, Nest) or statement.has_own_order or statement.writes.count(new) > 1:
+    nest = function.nest
+    if nest.has_own_order or nest.writes.count(new) > 1:
         return False
-    store = statement.stores[statement.writes.index(new)]
-    operands = loads_in(statement.product[:2]) if statement.product else []
-    return all(
-        load.index == store.index and load not in operands for load in loads_in(statement.exprs) if load.data is old
-    )
+    store = nest.stores[nest.writes.index(new)]
+    operands = loads_in(nest.product[:2]) if nest.product else []
+    return all(load.index == store.index and load not in operands for load in loads_in(nest.exprs) if load.data is old)
 
 
 def _after_last_readers(needs: _Needs, writer_of: dict[Region, int], readers: Mapping[Region, list[int]]) -> _Needs:
@@ -127,7 +130,15 @@ def _depth_first(roots: Sequence[int], needs: _Needs) -> Iterator[int]:
             yield pending.pop()
 
 
-def _storing_into(nest: Statement, overwrites: Mapping[Region, Region]) -> Nest:
-    assert isinstance(nest, Nest)
-    stores = [replace(store, region=overwrites.get(store.region, store.region)) for store in nest.stores]
-    return replace(nest, stores=stores)
+def _storing_into(call: Statement, overwrites: Mapping[Region, Region]) -> Statement:
+    assert isinstance(call, Call)
+    targets = [overwrites.get(region, region) for region in call.writes]
+    regions = [*call.regions, *targets]
+
+    def build() -> Nest:
+        nest = call.inlined()
+        return replace(nest, stores=[replace(s, region=target) for s, target in zip(nest.stores, targets, strict=True)])
+
+    result = call.function.derived.call(("into", *map(regions.index, targets)), regions, call.nodes, build)
+    assert result
+    return result
