@@ -5,7 +5,8 @@
 
 Build llama-cpp-python for the machine: a ready-made build can be half as fast. Each side runs in a process of its own,
 with a cache of 512 tokens, and they take turns. A speed is the best of the rounds. Decoding is 64 greedy tokens after a
-prompt of 128. `float32` keeps tfl's weights in the file's bfloat16, which loses nothing.
+prompt of 256. `float32` keeps tfl's weights in the file's bfloat16, which loses nothing. With the other formats, tfl
+has `--precision int8`, since llama.cpp rounds its activations to bytes too.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from pathlib import Path
 import numpy as np
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WINDOW, PROMPT, GENERATED = 512, 128, 64
+WINDOW, PROMPT, GENERATED = 512, 256, 64
 THEIR_FORMATS = {"float32": "ALL_F32", "int8": "MOSTLY_Q8_0", "int4": "MOSTLY_Q4_0"}
 
 
@@ -85,7 +86,7 @@ class Tfl:
             folder / "restartable.yaml",
             restore=folder / "model.safetensors",
             set={"window": WINDOW},
-            quantize=None if name == "float32" else name,
+            **({} if name == "float32" else {"quantize": name, "precision": "int8"}),
         )
 
     def restart(self):

@@ -120,18 +120,60 @@ INLINE $T dot4_$T($T a, $T b, $T c) {
   return c;
 }
 
-// weight_offset for i32 vectors
-INLINE $T weight_offset_$T(void) {
-  // VNNI takes one side as unsigned. So 128 is added to each weight, and a group's sum starts that much lower.
+// has_vnni for i32 vectors
 #if (defined(__AVX512VNNI__) && defined(__AVX512VL__)) || (defined(__AVXVNNI__) && $BYTES <= 32)
-  return splat_$T(128);
+#define has_vnni_$T() 1
 #else
-  return splat_$T(0);
+#define has_vnni_$T() 0
+#endif
+
+// sums_halves for i32 vectors
+// Without VNNI, AVX2 is quickest if it sums a group's products with 4-bit weights in the two halves of each lane.
+#if defined(__AVX2__) && $BYTES <= 32
+#define sums_halves_$T() (!has_vnni_$T())
+#else
+#define sums_halves_$T() 0
+#endif
+
+// weight_bytes for i32 vectors
+INLINE $T weight_bytes_$T($T codes) {
+  // x86 takes one side as unsigned. So 128 is added to each weight, and a group's sum starts that much lower.
+  return has_vnni_$T() ? codes ^ -0x7f7f7f80 : codes;
+}
+
+// weight_nibbles for i32 vectors
+INLINE $T weight_nibbles_$T($T codes) {
+  return sums_halves_$T() ? to_$T(to_$BITS(codes ^ -0x7f7f7f80) >> 4) : weight_bytes_$T(codes);
+}
+
+// begin_bytes for i32 vectors
+#define begin_bytes_$T(start) (start)
+
+// end_bytes for i32 vectors
+#define end_bytes_$T(total, start) (total)
+
+// begin_nibbles for i32 vectors
+#define begin_nibbles_$T(start) (sums_halves_$T() ? splat_$T(0) : (start))
+
+// add_nibbles for i32 vectors
+INLINE $T add_nibbles_$T($T weights, $T activations, $T total) {
+#if sums_halves_$T()
+  $T sums;
+  __asm__("vpmaddubsw %3, %2, %0; vpaddw %0, %1, %1" : "=&x"(sums), "+x"(total) : "x"(weights), "x"(activations));
+  return total;
+#else
+  return add_bytes_$T(weights, activations, total);
 #endif
 }
 
-// weight_bytes for i32 vectors
-INLINE $T weight_bytes_$T($T codes) { return codes ^ to_$T(to_$BITS(weight_offset_$T()) * 0x01010101u); }
+// end_nibbles for i32 vectors
+INLINE $T end_nibbles_$T($T total, $T start) {
+#if sums_halves_$T()
+  __asm__("vpmaddwd %1, %0, %0" : "+x"(total) : "xm"(splat_$T(0x100010)));
+  total += start;
+#endif
+  return total;
+}
 
 // add_bytes for i32 vectors
 INLINE $T add_bytes_$T($T weights, $T activations, $T total) {
@@ -177,7 +219,7 @@ INLINE i8$X low_bytes_$T($T x) {
 }
 
 // round_groups for f32 vectors
-INLINE void round_groups_$T(i32 *records, const f32 *values, i64 count, const int evens_first) {
+INLINE void round_groups_$T(i32 *records, const f32 *values, i64 count, const int for_nibbles) {
   // Writes the records of loops/byte_products.py, as many at a time as a vector has lanes.
   enum { GROUP = 32, RECORD = 11, EACH = GROUP / $N };
   // A whole number that is added to this one appears in its lowest bits.
@@ -213,7 +255,7 @@ INLINE void round_groups_$T(i32 *records, const f32 *values, i64 count, const in
       #pragma GCC unroll 8
       for (int i = 0; i < EACH; i++) {
         const $MASK a = codes[2 * i % EACH], b = codes[(2 * i + 1) % EACH];
-        const $MASK next = !evens_first ? codes[i] : i < EACH / 2 ? even_$MASK(a, b) : odd_$MASK(a, b);
+        const $MASK next = !for_nibbles ? codes[i] : i < EACH / 2 ? even_$MASK(a, b) : odd_$MASK(a, b);
         const i8$X bytes = low_bytes_$MASK(next);
         __builtin_memcpy((char *)(records + g * RECORD) + i * $N, &bytes, $N);
       }
@@ -225,7 +267,8 @@ INLINE void round_groups_$T(i32 *records, const f32 *values, i64 count, const in
       parts[i] = to_$MASK(to_$BITS(even_$MASK(a, b)) + to_$BITS(odd_$MASK(a, b)));
     }
     const $BITS sums = to_$BITS(parts[$N - 2]) - (u32)whole_bits * GROUP;
-    const $MASK starts = to_$MASK((u32)whole_bits - sums * to_$BITS(weight_offset_$MASK()));
+    const u32 offset = has_vnni_$MASK() || (for_nibbles && sums_halves_$MASK()) ? 128 : 0;
+    const $MASK starts = to_$MASK((u32)whole_bits - sums * offset);
     const $MASK scale_bits = to_$MASK(bits_$T(scales)), bias_bits = to_$MASK(bits_$T(biases));
     for (int g = 0; g < groups; g++) {
       i32 *last = records + g * RECORD + GROUP / 4;

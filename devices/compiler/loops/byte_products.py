@@ -32,7 +32,7 @@ def rounding_nest(instr: Instr, homes: Sequence[Home], value: _Value) -> Nest:
     (home,), (source,) = homes, instr.inputs
     axes = [Var(size) for size in source.shape]
     at = tuple(axis.index for axis in axes)
-    rounded = x.make("rounded", INT32, [value(source, at)], instr.attrs["evens_first"])
+    rounded = x.make("rounded", INT32, [value(source, at)], instr.attrs["for_nibbles"])
     store = Store(home.region, home.at((*at[:-1], ZERO, ZERO)), rounded)
     return Nest([axis for axis in axes if is_long(axis.size)], [store])
 

@@ -54,7 +54,7 @@ def _records(x: Tensor, weight: _Weight) -> Tensor:
     """The weight's last group is filled up with zeros too."""
     x = p.pad_axis(x, x.rank - 1, 0, -x.shape[-1] % GROUP)
     shape = (*x.shape[:-1], x.shape[-1] // GROUP, RECORD)
-    return emit("round_groups", [x], INT32, shape, evens_first=FORMATS[weight.format].bits == 4)
+    return emit("round_groups", [x], INT32, shape, for_nibbles=FORMATS[weight.format].bits == 4)
 
 
 def _product(records: Tensor, weight: _Weight, shape: Shape) -> Tensor:

@@ -35,18 +35,18 @@ def _register_tile(c: Contraction, target: Target) -> tuple[int, int]:
 
     def cycles(tile: tuple[int, int]) -> float:
         height, width = tile[0], tile[1] * per_panel
-        step = max(height * width / 2, (height + width) / 1.6, 4.4) + width * 0.25
+        step = max(height * width / 2, 4.4) + height * 0.15 + width * 0.4
         return ceil_div(c.m, height) * ceil_div(panels, tile[1]) * step
 
-    # AVX2 takes several instructions for each product, and they need registers too.
-    spare = 2 if target.registers > 16 else 6
-    tiles = itertools.product(range(1, min(c.m, 12) + 1), range(1, 4 + 1))
-    return min((t for t in tiles if (t[0] + 1) * t[1] * per_panel + spare <= target.registers), key=cycles)
+    most = target.registers // 2  # Each cell has a sum in integers and one in float32. A few of the latter may spill.
+    tiles = itertools.product(range(1, min(c.m, 8) + 1), range(1, 4 + 1))
+    return min((tile for tile in tiles if tile[0] * tile[1] * per_panel <= most), key=cycles)
 
 
 class ByteProductSchedule:
     def __init__(self, c: Contraction, target: Target) -> None:
         self.c, self.lanes, self.format = c, target.lanes(INT32), c.b.data
+        self.kind = "bytes" if FORMATS[self.format].bits == 8 else "nibbles"  # In the names of the library's functions.
         self.m, self.groups, self.panels = extent(c.rows), extent(c.inner), ceil_div(c.n, LANES)
         self.height, panels = _register_tile(c, target)
         self.columns, self.all_strips = panels * LANES, ceil_div(self.panels, panels)
@@ -136,7 +136,7 @@ class _Item:
 
     def _stored_group(self, first_word: Expr, group: Index) -> tuple[list[Expr], Expr]:
         words, scale = group_as_bytes(first_word, self.s.format, group)
-        return [x.make("weight_bytes", INT32, [word]) for word in words], scale
+        return [x.make(f"weight_{self.s.kind}", INT32, [word]) for word in words], scale
 
     def _unpacked_place(self, strip: Index, group: Index, row: int) -> Index:
         return strip * self.s.strip_size + (group * (WORDS + 1) + row) * self.s.columns
@@ -189,6 +189,7 @@ class _Item:
     def _multiply(self, records: list[Expr], tile: Index, strip: Index) -> None:
         s, w = self.s, self.w
         integers, floats = f.register_type(INT32, s.lanes), f.register_type(FLOAT32, s.lanes)
+        suffix = f"{s.kind}_{integers}"
 
         def field(i: int, word: int) -> Expr:
             record = records[i]
@@ -202,18 +203,19 @@ class _Item:
                 for i in range(s.height)
                 for j, offset in enumerate(self.offsets)
             }
-            for place in places.values():
-                w.store(self.sums, place, w.value(x.scalar(0, FLOAT32), s.lanes))
+            sums = {cell: w.declare(floats, w.value(x.scalar(0, FLOAT32), s.lanes), "sum") for cell in places}
             with self._each_group(tile, strip, lane) as groups:
-                totals = {(i, j): w.declare(integers, w.value(field(i, START), s.lanes), "total") for i, j in places}
+                starts = [w.value(field(i, START), s.lanes) for i in range(s.height)]
+                totals = {(i, j): w.declare(integers, f"begin_{suffix}({starts[i]})", "total") for i, j in places}
                 for word, ((i, j), total) in itertools.product(range(WORDS), totals.items()):
                     weights, activations = w.value(groups[j][0][word]), w.value(field(i, word), s.lanes)
-                    w.line(f"{total} = add_bytes_{integers}({weights}, {activations}, {total});")
+                    w.line(f"{total} = add_{suffix}({weights}, {activations}, {total});")
                 for (i, j), total in totals.items():
                     scale, bias = (w.value(x.make("from_bits", FLOAT32, [field(i, k)]), s.lanes) for k in (SCALE, BIAS))
-                    term = f"fma_{floats}(({floats}){total}, {scale}, {bias})"
-                    before = w.value(x.load(self.sums, places[i, j]))
-                    w.store(self.sums, places[i, j], f"fma_{floats}({term}, {w.value(groups[j][1])}, {before})")
+                    term = f"fma_{floats}(({floats})end_{suffix}({total}, {starts[i]}), {scale}, {bias})"
+                    w.line(f"{sums[i, j]} = fma_{floats}({term}, {w.value(groups[j][1])}, {sums[i, j]});")
+            for cell, place in places.items():
+                w.store(self.sums, place, sums[cell])
 
     def _finish(self, first_row: Index, first_strip: Index) -> None:
         s, w, c = self.s, self.w, self.c
