@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tfl.engine.model.model import Model, ModelFiles
+from tfl.engine.graph.nodes import Graph
+from tfl.engine.model.model import Built, Model, ModelFiles, built_afresh
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.execution.partition import Plan
+from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.runtime.session import Session
 from tfl.graphio.diagnostics import TflError, listed
+
+if TYPE_CHECKING:
+    from tfl.graphio.syntax.document import Document
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 
@@ -40,18 +45,31 @@ class Runtime:
 
     def open(self, files: ModelFiles) -> Model:
         """Uses the cache. The graph may then lack what only the commands that rewrite or describe one need."""
-        from tfl.devices.cache.graphs import open_graph
+        if not self._may_use_cache:
+            return files.open()
+        graph, traces, _ = _cached(files.graph_file, files.settings, files.graph)
+        return files.open(graph, traces)
+
+    def build(self, document: Document) -> Built:
+        """Like `open`, for a caller that has read the document and goes on using it, as training does."""
+        if not self._may_use_cache:
+            return built_afresh(document)
+
+        def read() -> Graph:
+            from tfl.engine.graph.build import build_graph
+
+            return build_graph(document)
+
+        built = _cached(document.source.path, document.essence(), read)
+        built.graph.document = document
+        return built
+
+    @property
+    def _may_use_cache(self) -> bool:
+        """A plugin's code may depend on anything, and placing needs a step's whole trace."""
         from tfl.devices.plugins.devices import REGISTERED
 
-        # A plugin's code may depend on anything, and placing needs a step's whole trace.
-        if REGISTERED or self.devices or self.world.size > 1:
-            return files.open()
-        graph, token = open_graph(files.graph_file, files.settings, files.graph)
-        if token is None:
-            return files.open(graph)
-        from tfl.devices.cache.traces import TraceCache
-
-        return files.open(graph, TraceCache(graph, token))
+        return not REGISTERED and not self.devices and self.world.size == 1
 
     def start(self, model: Model, shares_batches: bool = False, **options: Any) -> Session:
         """With `shares_batches` each rank takes a share of each batch, unless a device's name has a worker, which
@@ -79,3 +97,14 @@ class Runtime:
             on_compile=self.on_compile,
             **options,
         )
+
+
+def _cached(file: str, options: object, read: Callable[[], Graph]) -> Built:
+    from tfl.devices.cache.graphs import open_graph
+
+    graph, token, lookups = open_graph(file, options, read)
+    if token is None:
+        return Built(graph, Traces(), lookups)
+    from tfl.devices.cache.traces import TraceCache
+
+    return Built(graph, TraceCache(graph, token), lookups)

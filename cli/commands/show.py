@@ -101,12 +101,12 @@ def _draw(graph: Graph, shared: Shared, output: Path | None, logdir: Path | None
     nodes, imported = drawn_nodes(graph, wanted, shared.dims), graph.document.source.imported
     with together() as written:
         if logdir:
-            from tfl.graphio.reports.events import EventFile, event_path
+            from tfl.graphio.reports.events import EventFile, event_path, graph_drawing
 
             make_folder(logdir)
             clear_leftovers(logdir)
             with atomic_file(path := event_path(logdir)) as file:
-                EventFile(path, file).graph(nodes)
+                EventFile(path, file).graph(graph_drawing(nodes))
         if output:
             suffix = output.suffix.lower()
             picture = picture_of(timed(nodes, read_profile(profile)) if profile else nodes, imported)

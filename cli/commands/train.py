@@ -65,6 +65,7 @@ def train_command(
     run = TrainingRun(
         shared.files(file),
         functools.partial(shared.start, shares_batches=True),
+        shared.runtime().build,
         shared.overrides(batch_size=batch_size, epochs=epochs, steps=steps),
         out=out,
         learning_rate=learning_rate,

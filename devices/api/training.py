@@ -61,9 +61,11 @@ def train(
             {name: source_of(x, f"the data of {name}") for name, x in (part or {}).items()}
             for part in (data, validation)
         ]
+        runtime = Runtime(device, names_of(devices))
         run = TrainingRun(
             model_files(path, restore, restore_skip, seed, set, roots),
-            Runtime(device, names_of(devices)).start,
+            runtime.start,
+            runtime.build,
             Overrides(given[0], given[1], None if data_dir is None else Path(data_dir), batch_size, epochs, steps),
             out=None if out is None else Path(out),
             learning_rate=None if learning_rate is None else float(learning_rate),

@@ -6,7 +6,7 @@ import contextlib
 import importlib.util
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -34,6 +34,7 @@ _State = tuple[str, bytes]  # A file's real path and digest.
 class Opened(NamedTuple):
     graph: Graph
     token: str | None = None  # Names this entry of the cache, to which traced steps belong.
+    lookups: Sequence[Lookup] = ()  # How it names the files that it read.
 
 
 class _Entry(NamedTuple):
@@ -47,7 +48,8 @@ class _Entry(NamedTuple):
 def open_graph(file: str, options: object, read: Callable[[], Graph]) -> Opened:
     """What `read` gives. `options` is whatever decides that apart from the files, and has a `repr` that says it all."""
     if file == "-" or not os.path.isfile(file) or not outlasts_process():
-        return Opened(read())
+        with watching_lookups((lookups := list[Lookup]()).append):
+            return Opened(read(), None, lookups)
     key = repr((code_version(), list(map(_installed, _READERS)), file, os.path.abspath(file), options))
     if stored := recall("graph", key):
         # Only tfl writes this folder, and it holds machine code anyway. Users' files are never unpickled.
@@ -81,7 +83,11 @@ def _read_and_remember(file: str, key: str, read: Callable[[], Graph]) -> Opened
             if places is not None and (opened := _unless_stale(entry)):
                 remember("graph", key, pickle.dumps(entry))
                 return opened
-    return Opened(graph)
+    return Opened(graph, None, _lookups(witness.digested))
+
+
+def _lookups(sources: Iterable[_Source]) -> list[Lookup]:
+    return [source for source in sources if isinstance(source, Lookup)]
 
 
 class _Witness:
@@ -129,7 +135,8 @@ def _unless_stale(entry: _Entry) -> Opened | None:
         return None
     allow_deep_expressions()
     graph = graph_from_bytes(entry.data, arrays)
-    return Opened(graph, entry.token) if {s: wait() for s, wait in states.items()} == entry.files else None
+    is_current = {source: wait() for source, wait in states.items()} == entry.files
+    return Opened(graph, entry.token, _lookups(entry.files)) if is_current else None
 
 
 def _start_state(source: _Source) -> Callable[[], _State | None]:

@@ -9,7 +9,6 @@ from tfl.engine.graph.scopes import (
     Place,
     Word,
     shipped_blocks,
-    visible_documents,
 )
 from tfl.engine.ops.registry import ALIASES, REQUIRED, Op, find_op, public_ops
 from tfl.graphio.diagnostics import Location, TflError, counted, did_you_mean, listed
@@ -33,7 +32,7 @@ def find_callee(function: str, location: Location, place: Place) -> Op | Callee:
         return target
     if isinstance(passed, Word):
         return find_callee(passed.name.text, passed.name.location, passed.place)
-    documents = [*visible_documents(place.frame.document), shipped_blocks()]
+    documents = [*place.frame.document.with_includes(), shipped_blocks()]
     known = [*(op.name for op in public_ops()), *ALIASES, *(name for document in documents for name in document.blocks)]
     bare = function.rpartition(".")[2]
     help = did_you_mean(f"reduce_{bare}" if find_op(f"reduce_{bare}") else bare, known) or "`tfl ops` lists them all"
@@ -43,7 +42,7 @@ def find_callee(function: str, location: Location, place: Place) -> Op | Callee:
 
 
 def lookup(function: str, document: Document) -> Op | Callee | None:
-    for visible in visible_documents(document):
+    for visible in document.with_includes():
         if function in visible.blocks:
             return Callee(visible.blocks[function], visible)
     if op := find_op(function):

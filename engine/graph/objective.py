@@ -26,8 +26,7 @@ class TrainingPhase(NamedTuple):
     learning_rate: Ref | float
 
 
-@dataclass(frozen=True)
-class Freeze:
+class Freeze(NamedTuple):
     patterns: tuple[str, ...]
 
     def __call__(self, name: str) -> bool:

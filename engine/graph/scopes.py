@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -103,11 +103,3 @@ def has_failed(value: Value) -> bool:
 @functools.cache
 def shipped_blocks() -> Document:
     return parse_document(SourceFile("<built-in>", Path(__file__).with_name("blocks.yaml").read_text("utf-8"), True))
-
-
-def visible_documents(document: Document) -> Iterator[Document]:
-    """A file and all that it includes, nearest first."""
-    queue = [document]
-    for current in queue:
-        yield current
-        queue += [included for included in current.includes if included not in queue]

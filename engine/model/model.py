@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tfl.engine.graph.nodes import Graph, Ref, needed_by
 from tfl.engine.model.run_record import Record, apply_replacements, chosen_seed, record_of
@@ -14,6 +14,7 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.runtime.state.state import State
 from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.files import Lookup, watching_lookups
 from tfl.graphio.importers.formats import is_model_file, model_file
 
 if TYPE_CHECKING:  # A warm start of a plain graph needs none of these, nor what the methods below import.
@@ -65,6 +66,19 @@ class Model:
             raise TflError(
                 message, help="name a training folder as the model, or pass --restore PATH", code="untrained"
             )
+
+
+class Built(NamedTuple):
+    graph: Graph
+    traces: Traces
+    lookups: Sequence[Lookup]  # How the graph names the files that it loads.
+
+
+def built_afresh(document: Document) -> Built:
+    from tfl.engine.graph.build import build_graph
+
+    with watching_lookups((lookups := list[Lookup]()).append):
+        return Built(build_graph(document), Traces(), lookups)
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ class GraphCopy:
         self._contents: dict[Path, Contents] = {path: raw_contents(path) for path in paths}
         self._modes = {path: stat.S_IMODE(path.stat().st_mode) | 0o600 for path in (main, *paths) if path.exists()}
         absolute = {lookup.name: path for lookup, path in named.items() if os.path.isabs(lookup.name)}
-        for one in _with_includes(document):
+        for one in document.with_includes():
             text, path = one.source.text, main if one is document else Path(os.path.abspath(one.source.path))
             for name, target in absolute.items():  # The copy must not reach back to the original's files.
                 text = text.replace(name, Path(os.path.relpath(target, path.parent)).as_posix())
@@ -162,14 +162,6 @@ def way(start: Path, end: Path) -> Path:
     with contextlib.suppress(ValueError):  # On Windows they may lie on two drives.
         return Path(os.path.relpath(end, start))
     return end.absolute()
-
-
-def _with_includes(document: Document) -> set[Document]:
-    found, waiting = set[Document](), [document]
-    while waiting:
-        found.add(one := waiting.pop())
-        waiting += set(one.includes) - found
-    return found
 
 
 def _has_no_files(folder: Path) -> bool:

@@ -100,7 +100,7 @@ class Session:
         self.optimize, self.opening = optimize, opening
         self.expected_steps = expected_steps  # None in a session or a stream.
         self.quantize = quantize  # The storage format of the large weights that a step does not write.
-        self.traces = traces or Traces()  # A placer, a plugin's kernels and `Mode.frozen` need one that keeps nothing.
+        self.traces = traces or Traces()  # A placer and a plugin's kernels need one that keeps nothing.
         self.placer, self.device_of, self.on_compile = placer, device_of, on_compile
         self.timings = timings  # If it is a list, every kernel's run is added to it.
         self.device: Device | None = None  # Chosen when the first step is compiled.
@@ -111,6 +111,7 @@ class Session:
         self._kinds: dict[Hashable, _Kind] = {}
         # The step that was compiled last, until a step runs. Its variables' initial values need its trace.
         self._fresh: tuple[Prepared, Lowered] | None = None
+        self._ahead: dict[str, tuple[Lowered, Program]] = {}  # Steps that are traced, and not yet compiled.
 
     def fork(self, with_locals: bool = True) -> Session:
         """A session with a state of its own, which shares this one's compiled steps and its copy of the weights."""
@@ -259,14 +260,28 @@ class Session:
 
     def forget_plans(self) -> None:
         self._kinds.clear()
+        self._ahead.clear()
         self._fresh = None
+
+    def lower_ahead(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> Lowered:
+        """Traces a step for a caller that must look at it first. Running it then needs no second trace."""
+        lowered, program = lower(self.graph, fetches, feeds, mode)
+        if not lowered.fixed and not lowered.interlude:
+            self._ahead[step_with_shapes(fetches, feeds, mode)] = lowered, program
+        return lowered
 
     def _compile(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode, openings: Openings) -> Prepared:
         fresh: tuple[Program, Simplified] | None = None  # Unless the step is found in the cache.
+        ahead = self._ahead.pop(step_with_shapes(fetches, feeds, mode), None)
+        if ahead is None:  # The steps that run are not those that were foreseen, whose traces would only take memory.
+            self._ahead.clear()
 
         def trace(shapes: Mapping[Ref, Shape]) -> tuple[Program, Simplified]:
-            lowered, program = lower(self.graph, fetches, feeds, mode, shapes, asks_from)
-            if (assumptions := current_assumptions()) and has_kernels(program):  # Plugins' kernels expect numbers.
+            assumptions = current_assumptions()
+            lowered, program = (None if assumptions else ahead) or lower(
+                self.graph, fetches, feeds, mode, shapes, asks_from
+            )
+            if assumptions and has_kernels(program):  # Plugins' kernels expect numbers.
                 assumptions.fixed.update(assumptions.values)
             return program, simplified(lowered, program, *manner)
 
@@ -351,12 +366,7 @@ class Session:
         def afresh() -> Traced:
             return self._initializer(trace or lower(self.graph, fetches, feeds, mode)[0], missing)
 
-        key = (
-            _key_of(fetches, feeds, mode),
-            [fed.shape for fed in feeds.values()],
-            missing,
-            list(self.state.variables),
-        )
+        key = step_with_shapes(fetches, feeds, mode), missing, list(self.state.variables)
         initializer = self.traces.found_or(key, by_name(feeds), afresh)
         if initializer.signature.fixed or any(initializer.program.used_inputs()[len(SETTINGS) :]):
             values = self._initial_values(initializer, feeds)
@@ -440,7 +450,11 @@ def by_name(feeds: Mapping[Ref, Array]) -> dict[str, Array]:
 def _key_of(fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> object:
     """A kind of step, in words that mean the same to another process."""
     fed = [(ref.name, value.dtype) for ref, value in feeds.items()]
-    return [ref.name for ref in fetches], fed, mode._asdict() | {"frozen": None}
+    return [ref.name for ref in fetches], fed, mode
+
+
+def step_with_shapes(fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode) -> str:
+    return repr((_key_of(fetches, feeds, mode), [fed.shape for fed in feeds.values()]))
 
 
 def _traced(step: Simplified, openings: Openings) -> Traced:

@@ -18,10 +18,12 @@ from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.ir import Tensor
 from tfl.engine.program.static_values import constant_value
 from tfl.engine.runtime.feeds import declared_shape
-from tfl.engine.runtime.lowering.step_program import Lowered, Mode, lower
-from tfl.engine.tools.synthetic_inputs import index_bounds
+from tfl.engine.runtime.lowering.step_program import Mode
+from tfl.engine.runtime.lowering.traces import Traces
+from tfl.engine.runtime.session import Session
 from tfl.engine.training.job_sources import located_sources, open_dataset
 from tfl.engine.training.overrides import Overrides
+from tfl.engine.training.previews import Preview, preview
 from tfl.engine.training.splits import Split
 from tfl.engine.training.steps import training_mode
 from tfl.engine.training.stopping import direction_in
@@ -44,7 +46,7 @@ class Job:
     epochs: int | None
     without_gradient: list[str]
     unwritten: set[str]  # The variables that no training step changes.
-    pooled: list[str]  # The figures that are no means over examples.
+    pooled: list[str]  # The metrics that are no means over examples.
     stopping_mode: str | None  # Whether the figure that early stopping watches is best at its `min` or its `max`.
     origins: Record  # Where the data came from, and the share of it that was held out.
 
@@ -142,15 +144,19 @@ def batch_size_for(graph: Graph, data: Dataset, given: int | None, what: str = "
     return fixed
 
 
-def check_data(graph: Graph, data: Dataset, fetches: Sequence[Ref], batch_size: int, mode: Mode) -> Lowered:
-    """Lowers the step for a real batch, and checks every index and label in the data against it."""
-    lowered, _ = lower(graph, fetches, data.take(data.rows[:batch_size]), mode)
-    data.check_bounds(index_bounds(lowered))
-    return lowered
+def check_data(
+    graph: Graph, data: Dataset, fetches: Sequence[Ref], batch_size: int, mode: Mode, session: Session | None = None
+) -> Preview:
+    """Traces the step for a real batch, and checks every index and label in the data against it."""
+    found = preview(graph, fetches, data.take(data.rows[:batch_size]), mode, session)
+    data.check_bounds(found.bounds)
+    return found
 
 
-def plan_job(graph: Graph, objective: Objective, overrides: Overrides, warn: Warn) -> Job:
-    """The document's class lists and inputs are used, and completed."""
+def plan_job(
+    graph: Graph, objective: Objective, overrides: Overrides, warn: Warn, session: Session | None = None
+) -> Job:
+    """The document's class lists and inputs are used, and completed. `session` is the one that will run the job."""
     section, measured = objective.section, list(measures(graph).values())
     document, mode = graph.document, _stopping_mode(graph, overrides)
     is_split = not section.validation and not overrides.validation
@@ -167,26 +173,32 @@ def plan_job(graph: Graph, objective: Objective, overrides: Overrides, warn: War
         message = f"the placeholders take exactly {batch_size} examples, so the last {dropped} of the data are dropped"
         warn(warning(message, help="name the placeholders' first dimension, as in [batch, ...]", code="dropped"))
     with naming_all_faults(data, validation):
-        lowered = [
-            check_data(graph, data, objective.fetches(i), batch_size, training_mode(objective))
+        previews = [
+            check_data(graph, data, objective.fetches(i), batch_size, training_mode(objective), session)
             for i in range(len(objective.phases))
         ]
         if validation:
             size = batch_size_for(graph, validation, batch_size, "validation data")
-            check_data(graph, validation, measured, size, Mode())
+            check_data(graph, validation, measured, size, Mode(), session)
     steps, epochs = (
         (overrides.steps, overrides.epochs)
         if overrides.epochs or overrides.steps is not None
         else (section.steps, section.epochs)
     )
-    idle = [variable.name for step in lowered for variable in step.tracer.step.without_gradient]
-    written = {variable.name for step in lowered for variable in step.tracer.step.latest}
-    # Only the last stage of a step would tell what it writes.
-    unwritten = set() if any(step.interlude for step in lowered) else graph.variables.keys() - written
+    idle = [name for step in previews for name in step.without_gradient]
+    written = {name for step in previews for name in (graph.variables if step.written is None else step.written)}
+    unwritten = graph.variables.keys() - written
     epochs = None if steps is not None else epochs or 1
-    pooled = list(not_means(graph, data))
+    pooled = _pooled_metrics(graph, data, session.traces if session else Traces())
     origins = {"sources": overrides.recorded(document.data_folder), "held_out": split.share}
     return Job(graph, objective, data, validation, batch_size, steps, epochs, idle, unwritten, pooled, mode, origins)
+
+
+def _pooled_metrics(graph: Graph, data: Dataset, traces: Traces) -> list[str]:
+    if not (metrics := dict(require_train_section(graph).metrics)):
+        return []
+    key = "pooled", [(ref.name, x.dtype, x.shape) for ref, x in data.sample.items()], len(data), data.is_ragged
+    return traces.facts_or(key, lambda: [name for name in not_means(graph, data) if name in metrics])
 
 
 def _stopping_mode(graph: Graph, overrides: Overrides) -> str | None:
@@ -205,10 +217,10 @@ def _stopping_mode(graph: Graph, overrides: Overrides) -> str | None:
 
 
 def plan_fine_tuning(
-    graph: Graph, objective: Objective, overrides: Overrides, restored: Checkpoint, is_whole: bool, warn: Warn
+    session: Session, objective: Objective, overrides: Overrides, restored: Checkpoint, is_whole: bool, warn: Warn
 ) -> Job:
     """A model that is restored whole keeps what it learnt if the data fits that. A new head may have new classes."""
-    document = graph.document
+    graph, document = session.graph, session.graph.document
     own = document.classes, document.inputs
     adopt(document, restored)
     inherited = document.classes
@@ -218,9 +230,10 @@ def plan_fine_tuning(
     }
     if is_whole and (inherited or restored.state.get("inputs")):
         with contextlib.suppress(TflError):
-            return plan_job(graph, objective, overrides, warn)
+            return plan_job(graph, objective, overrides, warn, session)
     document.classes, document.inputs = words | own[0], own[1]
-    job = plan_job(graph, objective, overrides, warn)
+    session.forget_plans()  # Whatever it has traced has the inherited classes.
+    job = plan_job(graph, objective, overrides, warn, session)
     if changed := [name for name, classes in document.classes.items() if inherited.get(name, classes) != classes]:
         message = f"the classes or columns of {listed(changed)} are numbered afresh, and not as in the restored run"
         warn(warning(message, help="to choose their numbers, list them under classes: in the graph", code="classes"))

@@ -129,7 +129,7 @@ class Trainer:
                 folder.spare_model(max(self.total, self.done))
                 folder.unwritten = self.job.unwritten
                 self.recorder = stack.enter_context(
-                    contextlib.closing(FolderRecorder(folder, graph, self.done, self.total))
+                    contextlib.closing(FolderRecorder(folder, graph, session.traces, self.done, self.total))
                 )
             with naming_all_faults(self.job.data, self.job.validation):
                 learn_variables(session, self.job.data)

@@ -13,12 +13,13 @@ from tfl.engine.graph.nodes import Graph
 from tfl.engine.model.training_folder import MODEL
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import Array
+from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.tools.description import drawn_nodes, drawn_roots
 from tfl.engine.training.folder import RunFolder
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.data.outputs.results import flattened, write_npz
 from tfl.graphio.reports.curves import Points, draw_curves
-from tfl.graphio.reports.events import EventFile, event_path
+from tfl.graphio.reports.events import EventFile, event_path, graph_drawing
 from tfl.graphio.writer import write_text, writing
 
 _RECORD_KEYS = ("step", "epoch", "validation")  # A metric with one of these names is logged as metrics/NAME.
@@ -52,14 +53,14 @@ class Recorder:
 
 
 class FolderRecorder(Recorder):
-    def __init__(self, folder: RunFolder, graph: Graph, done: int, total: int) -> None:
+    def __init__(self, folder: RunFolder, graph: Graph, traces: Traces, done: int, total: int) -> None:
         self.folder, self.graph, self.total = folder, graph, total
         self._waiting: list[Any] = []
         self._written = 0.0
         folder.open_metrics(done)
         with writing(path := event_path(folder.path)):
             self.events = EventFile(path, open(path, "wb"), done + 1)  # noqa: SIM115
-        self.events.graph(drawn_nodes(graph, drawn_roots(graph)))
+        self.events.graph(traces.facts_or("drawing", lambda: graph_drawing(drawn_nodes(graph, drawn_roots(graph)))))
 
     def log(self, step: int, epoch: int, values: Mapping[str, float], validation: Mapping[str, float] | None) -> None:
         """Steps are written several at a time, since a step leaves the processor's caches cold for this code."""

@@ -6,20 +6,20 @@ import contextlib
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tfl.engine.graph.build import build_graph
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.graph.objective import OPTIMIZER_SCOPE, build_objective, require_train_section
 from tfl.engine.graph.warnings import training_warnings
-from tfl.engine.model.model import Model, ModelFiles
+from tfl.engine.model.model import Built, Model, ModelFiles, built_afresh
 from tfl.engine.model.recipe import adopt
 from tfl.engine.model.restoring import restored_variables
 from tfl.engine.model.run_record import Record, compare_training, record_of
 from tfl.engine.model.training_folder import GraphCopy
 from tfl.engine.program.world import ALONE, World
+from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.runtime.session import Session
 from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.job import plan_fine_tuning, plan_job
@@ -28,6 +28,7 @@ from tfl.engine.training.overrides import Overrides
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.diagnostics import TflError, announce, notify
 from tfl.graphio.files import Lookup, watching_lookups
+from tfl.graphio.syntax.document import Document
 
 Report = Callable[[Progress], None]
 
@@ -36,6 +37,7 @@ Report = Callable[[Progress], None]
 class TrainingRun:
     files: ModelFiles
     start: Callable[[Model], Session]
+    build: Callable[[Document], Built]
     overrides: Overrides = field(default_factory=Overrides)
     out: Path | None = None
     learning_rate: float | None = None
@@ -59,7 +61,7 @@ class TrainingRun:
         )
         folder = RunFolder(self.out or usual, self.keep)
         if document.train is None:  # Say why, before a folder is made for it.
-            require_train_section(build_graph(files.configure(document, None)))
+            require_train_section(built_afresh(files.configure(document, None)).graph)
         with folder.locked() if is_first else contextlib.nullcontext():
             resumed = self.world.broadcast(self._claim(folder) if is_first else None)
             restored = None if resumed else files.checkpoint
@@ -68,11 +70,10 @@ class TrainingRun:
             files.configure(document, resumed or restored, bool(resumed))
             if resumed and files.options.seed is None:
                 document.given_seed = resumed.state.get("seed", document.given_seed)
-            with watching_lookups(lookups.append):
-                graph = build_graph(document)
+            graph, traces, loaded = self.build(document)
             if is_first and not (files.folder and files.folder.samefile(folder.path)):
-                folder.graph_copy = GraphCopy(document, lookups)
-            trainer, record = self._trainer(graph, resumed, restored, folder.path)
+                folder.graph_copy = GraphCopy(document, [*lookups, *loaded])
+            trainer, record = self._trainer(graph, traces, resumed, restored, folder.path)
             if start := resumed or restored:  # The session can update in place only what it alone holds.
                 start.tensors = {}
             try:
@@ -88,7 +89,7 @@ class TrainingRun:
         return folder.resume() if self.resume else None
 
     def _trainer(
-        self, graph: Graph, resumed: Checkpoint | None, restored: Checkpoint | None, folder: Path
+        self, graph: Graph, traces: Traces, resumed: Checkpoint | None, restored: Checkpoint | None, folder: Path
     ) -> tuple[Trainer, Record]:
         before, rate = record_of(resumed or restored), self.learning_rate
         if resumed and rate is None and (rate := before.get("learning_rate")) is not None:
@@ -98,11 +99,12 @@ class TrainingRun:
             overrides = overrides.as_in_run(before, graph.document.data_folder, "data", "validation")
         for warning in training_warnings(graph, objective):
             notify(warning)
-        session = self.start(self._resumed_model(graph, resumed, folder) if resumed else self._fresh_model(graph))
+        model = self._resumed_model(graph, resumed, folder) if resumed else self._fresh_model(graph)
+        session = self.start(replace(model, traces=traces.given(rate)))
         if restored:
-            job = plan_fine_tuning(graph, objective, overrides, restored, not self.files.options.restore_skip, notify)
+            job = plan_fine_tuning(session, objective, overrides, restored, not self.files.options.restore_skip, notify)
         else:
-            job = plan_job(graph, objective, overrides, notify)
+            job = plan_job(graph, objective, overrides, notify, session)
         compare_training(before, record := job.record(session.seed, rate))
         for warning in job.unreached("warning"):
             notify(warning)

@@ -89,20 +89,24 @@ class EventFile:
             histogram.bucket.extend(counts)
         self._write(event)
 
-    def graph(self, nodes: Iterable[DrawnNode]) -> None:
-        def path(name: str) -> str:  # TensorBoard folds names at slashes.
-            return name.replace(".", "/")
+    def graph(self, drawing: bytes) -> None:
+        self._write(Event(graph_def=drawing))
 
-        graph = GraphDef()
-        graph.versions.producer = 22
-        for node in nodes:
-            drawn = graph.node.add(name=path(node.name), op=node.op)
-            drawn.input.extend([*map(path, node.inputs), *(f"^{path(name)}" for name in node.after)])
-            if node.shape is not None:
-                shape = drawn.attr["_output_shapes"].list.shape.add()
-                for size in node.shape:
-                    shape.dim.add(size=size)
-        self._write(Event(graph_def=graph.SerializeToString()))
+
+def graph_drawing(nodes: Iterable[DrawnNode]) -> bytes:
+    def path(name: str) -> str:  # TensorBoard folds names at slashes.
+        return name.replace(".", "/")
+
+    graph = GraphDef()
+    graph.versions.producer = 22
+    for node in nodes:
+        drawn = graph.node.add(name=path(node.name), op=node.op)
+        drawn.input.extend([*map(path, node.inputs), *(f"^{path(name)}" for name in node.after)])
+        if node.shape is not None:
+            shape = drawn.attr["_output_shapes"].list.shape.add()
+            for size in node.shape:
+                shape.dim.add(size=size)
+    return bytes(graph.SerializeToString())
 
 
 def _fill_image(image: Any, values: Array, least: float, most: float) -> None:

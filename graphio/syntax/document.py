@@ -68,6 +68,29 @@ class Document:
         """What its data sources are relative to."""
         return self.moved_from or self.folder
 
+    def with_includes(self) -> list[Document]:
+        """Itself and all that it includes, nearest first."""
+        queue = [self]
+        for current in queue:
+            queue += [included for included in dict.fromkeys(current.includes) if included not in queue]
+        return queue
+
+    def essence(self) -> object:
+        """All of it that has a say in how its graph is built, as plain data."""
+        files = [(one.source.path, one.source.text) for one in self.with_includes()]
+        changed = (d.expression for d in self.definitions if d.names[0] in self.replaced)
+        settings = [
+            (expression.location.source.path, expression.location.source.text) for expression in changed if expression
+        ]
+        return (
+            files,
+            list(self.replaced),
+            settings,
+            self.roots,
+            self.classes,
+            [output.name for output in self.outputs or ()],
+        )
+
     def keep_only(self, names: Sequence[str]) -> None:
         """Makes `names` the outputs, if there are any."""
         self.outputs = tuple(map(Reference, names)) or self.outputs

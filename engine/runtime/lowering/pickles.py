@@ -16,20 +16,25 @@ import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Node
 from tfl.engine.ops.registry import OPS, Op
-from tfl.engine.program.dtypes import Array
-from tfl.engine.program.ir import Instr, Origin, Program, Tensor
+from tfl.engine.program.dims import Shape
+from tfl.engine.program.dtypes import Array, DType
+from tfl.engine.program.ir import Instr, Known, Origin, Program, Tensor
+from tfl.engine.program.static_values import constant_value
 from tfl.graphio.data.tensors.floats import kind_of
 from tfl.graphio.diagnostics import SourceFile
 from tfl.graphio.syntax.document import Document
 
 # What pickle raises for a value that holds a local function, say, or is nested too deeply.
 NOT_PLAIN_DATA = (pickle.PicklingError, AttributeError, TypeError, RecursionError)
+Parts = Sequence[object]  # Of a graph, which a step refers to and does not own.
 _LARGE_BYTES = 1024  # Devices take smaller constants into their kernels' own memory anyway.
+_KNOWN = list(Known)
 _NODE_SLOTS = (*Origin.__slots__, *Node.__slots__)
 
 
 def graph_to_bytes(graph: Graph) -> tuple[bytes, list[Array]]:
-    """Keeps what running needs: of a node's result only its type, and of the document no definitions."""
+    """Keeps what running needs: of a node's result its type, and its value if that is one fixed number, and of the
+    document no definitions."""
     rows = [[getattr(node, slot) for slot in _NODE_SLOTS] for node in graph.nodes]
     data, arrays = _to_bytes((rows, graph), graph.nodes)
     return len(rows).to_bytes(8) + data, arrays
@@ -44,17 +49,16 @@ def graph_from_bytes(data: bytes, arrays: Sequence[Array]) -> Graph:
     return cast(Graph, graph)
 
 
-def step_to_bytes(step: object, graph: Graph) -> tuple[bytes, list[Array]]:
-    return _to_bytes(step, _parts_of(graph))
-
-
-def step_from_bytes(data: bytes, arrays: Sequence[Array], graph: Graph) -> Any:
-    return _Unpickler(data, _parts_of(graph), arrays).load()
-
-
-def _parts_of(graph: Graph) -> list[object]:
-    """What a step refers to, and does not own."""
+def parts_of(graph: Graph) -> Parts:
     return [*graph.nodes, *dict.fromkeys(node.location.source for node in graph.nodes if node.location)]
+
+
+def step_to_bytes(step: object, parts: Parts) -> tuple[bytes, list[Array]]:
+    return _to_bytes(step, parts)
+
+
+def step_from_bytes(data: bytes, arrays: Sequence[Array], parts: Parts) -> Any:
+    return _Unpickler(data, parts, arrays).load()
 
 
 def _to_bytes(value: object, shared: Sequence[object]) -> tuple[bytes, list[Array]]:
@@ -81,10 +85,12 @@ class _Pickler(pickle.Pickler):
         if id(value) in self.numbers:
             return _shared, (self.numbers[id(value)],)
         if type(value) is np.ndarray and kind_of(value.dtype) in "fiub" and value.nbytes >= _LARGE_BYTES:
+            if not any(value.strides):  # One number, such as an optimizer's first state.
+                return np.broadcast_to, (value.flat[:1].reshape(()), value.shape)
             self.arrays.append(value)
             return _large_array, (len(self.arrays) - 1,)
         if type(value) is Tensor:
-            return Tensor, _type_of(value)
+            return _checked_tensor, (*_type_of(value), int(value.known), None if value.shape else constant_value(value))
         if type(value) is Program:
             return _program_from_table, _table_of(value)
         if type(value) is Op:
@@ -108,6 +114,12 @@ class _Unpickler(pickle.Unpickler):
 
 def _op_called(name: str) -> Op:
     return OPS[name]
+
+
+def _checked_tensor(dtype: DType, shape: Shape, weak: bool, known: int, value: Array | None) -> Tensor:
+    tensor = Tensor(dtype, shape, weak, _KNOWN[known])
+    tensor.value = value
+    return tensor
 
 
 def _type_of(tensor: Tensor) -> tuple[Any, ...]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple
 
 from tfl.engine.graph.nodes import UNKNOWN, Graph, Node, Ref, error_at, in_order, needed_by, unfed
+from tfl.engine.graph.objective import Freeze
 from tfl.engine.graph.tracer import Tracer, dependencies
 from tfl.engine.graph.unsupported_nodes import require_supported
 from tfl.engine.ops.arguments import to_tensor
@@ -27,6 +28,7 @@ from tfl.engine.program.ir import (
     Program,
     Tensor,
     all_instrs,
+    ancestors,
     constant,
     has_symbolic_size,
     next_serial,
@@ -43,15 +45,11 @@ from tfl.engine.runtime.lowering.stages import Facts, Interlude, held_results, r
 from tfl.graphio.diagnostics import TflError
 
 
-def _never(name: str) -> bool:
-    return False
-
-
 class Mode(NamedTuple):
     """How a step is run, apart from what it fetches and is fed."""
 
     training: bool = False
-    frozen: Callable[[str], bool] = _never
+    frozen: Freeze = Freeze(())
     check_numerics: bool = False
     split_dimensions: tuple[str, ...] = ()  # The names of the batch, when a step computes only a share of it.
     sizes: tuple[tuple[str, int], ...] = ()  # For dimensions that no feed sizes.
@@ -139,6 +137,7 @@ class Lowered:
         running = in_order(nodes, lambda node: unfed(node.inputs if node.is_variable else node.needs(), self.feeds))
         wanted = {*missing, *(v.name for node in running if isinstance(v := self.tracer.values[node], Variable))}
         initial: dict[Variable, Tensor] = {}
+        starts: set[Tensor] = set()
         for variable in self.tracer.step.variables.values():  # Each comes after those that it uses.
             if variable.name in wanted and variable.name not in stored:
                 if variable.initial is None:
@@ -146,7 +145,11 @@ class Lowered:
                     raise error_at(
                         variable.start.origin, message, "assign it first, or restore it with --restore", "uninitialized"
                     )
-                initial[variable] = self._starting_from(initial, [variable.initial], [])[0]
+                uses_others = not starts.isdisjoint(_leaves(variable.initial))
+                initial[variable] = (
+                    self._starting_from(initial, [variable.initial], [])[0] if uses_others else variable.initial
+                )
+                starts.add(variable.start)
         # The checks on the way may read these variables too.
         program, read = self.program(self._starting_from(initial, list(initial.values()), running), [])
         return Program(program.inputs, program.outputs[:-1]), self.signature(read, list(initial), [])
@@ -159,6 +162,11 @@ class Lowered:
         if not any(variable in initial for variable in read):
             return list(program.outputs)
         return replay(program, program.inputs[: -len(read)] + [initial.get(other, other.start) for other in read])
+
+
+def _leaves(tensor: Tensor) -> list[Tensor]:
+    used = [tensor, *(operand for instr in ancestors([tensor]) for operand in instr.inputs)]
+    return [x for x in used if x.producer is None]
 
 
 def _slots(variables: Sequence[Variable]) -> tuple[Slot, ...]:

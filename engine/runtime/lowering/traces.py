@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program
 from tfl.engine.runtime.execution.partition import Variables
 from tfl.engine.runtime.lowering.signature import Signature
+
+_T = TypeVar("_T")
 
 
 class Traced(NamedTuple):
@@ -31,3 +33,11 @@ class Traces:
     def values_or(self, key: object, afresh: Callable[[], dict[str, Array]]) -> dict[str, Array]:
         """Likewise for variables' initial values, and for weights in their storage formats."""
         return afresh()
+
+    def facts_or(self, key: object, afresh: Callable[[], _T], lasts: Callable[[_T], bool] = lambda facts: True) -> _T:
+        """Likewise for plain data that was found out about the graph. What does not last is not kept."""
+        return afresh()
+
+    def given(self, setting: object) -> Traces:
+        """For steps that also depend on something which is not in the graph, and has a `repr` that says it all."""
+        return self
