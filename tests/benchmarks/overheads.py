@@ -3,6 +3,7 @@
 python tests/benchmarks/overheads.py [NAME ...]
 """
 
+import itertools
 import json
 import os
 import subprocess
@@ -73,6 +74,37 @@ def first_steps():
             f"{model}, to the end of the first step: {cold - later:.2f} s with "
             f"an empty cache, {warm - later:.2f} s with a warm one"
         )
+
+
+def _training_start(graph, cache, *flags):
+    """Seconds until `train --steps 1` reports its step, and until it has saved and ended."""
+    with tempfile.TemporaryDirectory(dir=".") as out:
+        command = [*TFL, "train", graph, "--data", "bytes=ids.npy", "--data", "label=ids.npy", "--steps", "1", *flags]
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            [*command, "--device", "cpu", "--out", out],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            env={**os.environ, "TFL_CACHE_DIR": str(cache)},
+        )
+        first = next(time.perf_counter() for line in process.stderr if line.startswith(b"step 1/1"))
+        process.communicate()
+        assert process.returncode == 0, command
+        return first - start, time.perf_counter() - start
+
+
+def depth(rounds=2):
+    """How the start of training grows with the number of layers."""
+    np.save("ids.npy", np.random.default_rng(0).integers(0, 256, (64, 128), np.int32))
+    text, times = (HERE / "graphs/gpt.yaml").read_text(), []
+    for _, layers in itertools.product(range(rounds), (4, 40)):
+        Path("deep.yaml").write_text(text.replace("repeat(layer, 4,", f"repeat(layer, {layers},"))
+        with tempfile.TemporaryDirectory(dir=".") as cache:
+            times += [_training_start("deep.yaml", cache, *flags) for flags in ([], [], ["--learning-rate", "0.002"])]
+    shallow, deep = np.reshape(times, (rounds, 2, 3, 2)).min(0)
+    for name, few, many in zip(("an empty cache", "a warm cache", "a new learning rate"), shallow, deep, strict=True):
+        for i, end in enumerate(("the first step", "the whole command")):
+            print(f"{name}, {end}: {few[i]:.2f} s for 4 layers, {many[i]:.2f} s for 40, or {many[i] / few[i]:.2f} times")
 
 
 def step_memory():
@@ -180,6 +212,6 @@ if __name__ == "__main__":
         sys.exit(_memory_of(*sys.argv[2:]))
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for measure in (start_up, chains, first_steps, step_memory, epoch, long_runs, sorting):
+        for measure in (start_up, chains, first_steps, depth, step_memory, epoch, long_runs, sorting):
             if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 measure()
