@@ -120,6 +120,43 @@ INLINE $T dot4_$T($T a, $T b, $T c) {
   return c;
 }
 
+// pair for f32 scalars
+INLINE $T pair_$T($T a, $T b) { return from_bits_$T(bfloat_bits_$T(a) | (u32)bfloat_bits_$T(b) << 16); }
+
+// pair for f32 vectors
+INLINE $T pair_$T($T a, $T b) {
+  // Both are rounded to bfloat16, with `a` in the lower half of each lane.
+  typedef u16 halves __attribute__((vector_size($BYTES)));
+  halves both;
+#if defined(__AVX512BF16__) && defined(__AVX512VL__) && $BYTES >= 16
+  __asm__("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(a), "v"(b));
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && $BYTES == 16
+  __asm__("bfcvtn %0.4h, %1.4s\n\tbfcvtn2 %0.8h, %2.4s" : "=&w"(both) : "w"(a), "w"(b));
+#else
+  const u16$X sides[2] = {bfloat_bits_$T(a), bfloat_bits_$T(b)};
+  __builtin_memcpy(&both, sides, $BYTES);
+#endif
+#ifdef __clang__
+  return ($T)__builtin_shufflevector(both, both, $EACH(@, @ + $N));
+#else
+  return ($T)__builtin_shuffle(both, (halves){$EACH(@, @ + $N)});
+#endif
+}
+
+// dot2 for f32
+INLINE $T dot2_$T($T a, $T b, $T c) {
+  // Adds the two products of the `pair`s in each lane.
+#if defined(__AVX512BF16__) && defined(__AVX512VL__) && $BYTES >= 16
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && $BYTES == 16
+  __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(c) : "w"(a), "w"(b));
+#else
+  c = fma_$T(from_bits_$T(bits_$T(a) & 0xffff0000u), from_bits_$T(bits_$T(b) & 0xffff0000u), c);
+  c = fma_$T(from_bits_$T(bits_$T(a) << 16), from_bits_$T(bits_$T(b) << 16), c);
+#endif
+  return c;
+}
+
 // has_vnni for i32 vectors
 #if (defined(__AVX512VNNI__) && defined(__AVX512VL__)) || (defined(__AVXVNNI__) && $BYTES <= 32)
 #define has_vnni_$T() 1

@@ -58,6 +58,7 @@ class Expr:
     load         the Region, at `index`
     position     nothing: it is `index` as a number
     fma          nothing: it is a * b + c
+    pair         nothing: it is a word of its two arguments as bfloat16, held like a float32 but never computed with
     from_bits    nothing: it is the float whose bits are the lowest ones of an int32
     within       a size: whether 0 <= `index` < size
     branch       nothing: like `select`, but the side not chosen may be out of bounds, so it is not evaluated
@@ -103,6 +104,10 @@ def value_of(constant: Expr) -> Any:
 
 def load(region: Region, index: Index) -> Expr:
     return make("load", region.dtype, data=region, index=index)
+
+
+def pair(first: Expr, second: Expr) -> Expr:
+    return make("pair", first.dtype, (first, second))
 
 
 def position(index: Index, dtype: DType) -> Expr:

@@ -340,7 +340,7 @@ class _Builder:
         order = sorted(inner.values(), key=lambda var: -abs(typical((a.index and a.index.stride(var)) or 0)))
         merged, values = x.merge_axes(order, x.indices_in([a, b]))
         a, b = x.substitute([a, b], values)
-        nest.product = Product(a, b, merged)
+        nest.product = Product(a, b, merged, instr.attrs.get("may_round", False))
         return x.make("accumulator", dtype, index=flatten(at, instr.output.shape))
 
     def _scatter(self, instr: Instr, nest: Nest, rows: Var, at: Coordinates) -> Expr:

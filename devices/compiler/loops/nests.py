@@ -53,6 +53,7 @@ class Product(NamedTuple):
     a: Expr
     b: Expr
     inner: Sequence[Var]
+    may_round: bool = False  # Its operands to bfloat16.
 
 
 class Sweep(NamedTuple):
@@ -131,7 +132,7 @@ class Nest:
         stores = [
             Store(s.region, s.index.substitute(values), value) for s, value in zip(self.stores, exprs, strict=False)
         ]
-        product = self.product and Product(exprs[-2], exprs[-1], self.product.inner)
+        product = self.product and self.product._replace(a=exprs[-2], b=exprs[-1])
         return replace(self, axes=list(axes), stores=stores, product=product)
 
     def merged(self) -> Nest:

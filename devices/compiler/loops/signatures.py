@@ -21,6 +21,7 @@ class Signature:
         self.key = (
             tuple(map(self._part, nest.axes)),
             product and (tuple(map(self._part, product.inner)), self._expr(product.a), self._expr(product.b)),
+            product and product.may_round,
             sweep and (self._part(sweep.along), sweep.target and self._part(sweep.target), self._index(sweep.row)),
             sweep and (sweep.kind, sweep.is_sparse),
             attention and tuple(map(self._part, [attention.key, *attention.rows])),

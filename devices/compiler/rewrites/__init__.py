@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tfl.devices.compiler.rewrites.attention import fuse_attention
+from tfl.devices.compiler.rewrites.bfloat16_products import repays_rounding, with_bfloat16_operands
 from tfl.devices.compiler.rewrites.integer_products import with_byte_products
 from tfl.devices.compiler.rewrites.parts import cut_into_parts
 from tfl.devices.compiler.rewrites.rounded_products import with_rounded_activations
@@ -28,7 +29,10 @@ def rewrite_for_schedules(program: Program, lifetimes: Lifetimes, target: Target
     program = rewritten_throughout(program, expand_convolution, _is_convolution)
     if target.language == "c":
         program = rewritten_throughout(program, with_byte_products, _is_integer_product)
-    return simplify(rewritten_throughout(program, lambda instr, inputs: cut_into_parts(instr, inputs, target)))
+    program = simplify(rewritten_throughout(program, lambda instr, inputs: cut_into_parts(instr, inputs, target)))
+    if target.precision == "bfloat16":
+        program = rewritten_throughout(program, with_bfloat16_operands, repays_rounding)
+    return program
 
 
 def _is_convolution(instr: Instr) -> bool:

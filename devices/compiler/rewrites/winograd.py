@@ -29,6 +29,7 @@ _POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 # Cycles of a core, beside one for each vector's multiply-add. They were fitted to ResNet, VGG and Inception layers.
 _TRANSFORM_CYCLES = 0.9  # For each element of a square, which also goes to a cache and comes back.
 _WEIGHT_CYCLES = 0.7  # For each element of a filter, which comes from memory.
+_BFLOAT16_SHARE = 0.65  # Of its time in float32, that a plain convolution takes. This one stays in float32.
 _LEAST_GAIN = 1.15  # The estimate is rough, and a plain convolution rounds less.
 _LEAST_CYCLES = 500_000  # Of a convolution that repays compiling three more kernels.
 _ROW, _COLUMN, _GROUP, _CHANNEL, _PANEL, _FILTER, _SQUARE = range(7)  # Labels.
@@ -70,8 +71,8 @@ def _transposed(matrix: Matrix) -> Matrix:
     return tuple(zip(*matrix, strict=True))
 
 
-def _choice(filters: Shape, results: Shape, groups: int, is_steady: bool, lanes: int) -> _Algorithm | None:
-    taps, _, channels, outputs = filters
+def _choice(filters: Shape, results: Shape, groups: int, is_steady: bool, target: Target) -> _Algorithm | None:
+    (taps, _, channels, outputs), lanes = filters, target.lanes(FLOAT32)
     # Thin products, and channels that end in the middle of a vector, run too far below the estimate.
     if any(count < lanes or count % ceil_div(lanes, 2) for count in (channels, outputs // groups)):
         return None
@@ -85,6 +86,7 @@ def _choice(filters: Shape, results: Shape, groups: int, is_steady: bool, lanes:
         return algorithm.side**2 * (squares * (products + _TRANSFORM_CYCLES * moved) + weights)
 
     plain = taps**2 * (batch * results[1] * results[2] * products + channels * outputs * _WEIGHT_CYCLES)
+    plain *= _BFLOAT16_SHARE if target.precision == "bfloat16" else 1
     best = min((_Algorithm(side, taps) for side in _POINTS if side > taps), key=cycles)
     return best if plain > max(_LEAST_GAIN * cycles(best), _LEAST_CYCLES) else None
 
@@ -101,7 +103,7 @@ def with_winograd(instr: Instr, inputs: list[Tensor], steady: Collection[Tensor]
     weight, lanes, padding = behind_views(instr.inputs[1]), target.lanes(FLOAT32), sliding.padding
     is_steady = weight in steady or weight.prim == "constant"
     if instr.prim == "conv_filter_grad":
-        if algorithm := _choice(filters, b.shape, sliding.groups, False, lanes):
+        if algorithm := _choice(filters, b.shape, sliding.groups, False, target):
             return [_filter_gradient(a, b, shape, sliding, algorithm)]
         return copy_instr(instr, inputs)
     if instr.prim == "conv_input_grad":  # It is a convolution too, with the filters turned round.
@@ -109,7 +111,7 @@ def with_winograd(instr: Instr, inputs: list[Tensor], steady: Collection[Tensor]
             _turned_round(b, sliding.groups),
             tuple((filters[0] - 1 - i, filters[0] - 1 - j) for i, j in padding),
         )
-    algorithm = _choice(b.shape, shape, sliding.groups, is_steady, lanes) if min(map(min, padding)) >= 0 else None
+    algorithm = _choice(b.shape, shape, sliding.groups, is_steady, target) if min(map(min, padding)) >= 0 else None
     return (
         [_convolved(a, b, shape, padding, sliding.groups, algorithm, lanes)] if algorithm else copy_instr(instr, inputs)
     )

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from tfl.devices.compiler.loops import expr as x
 from tfl.devices.compiler.loops.expr import Expr
-from tfl.devices.compiler.loops.index import Var, extent, sizes_text
-from tfl.devices.compiler.loops.nests import Nest
+from tfl.devices.compiler.loops.index import Var, extent, is_long, sizes_text
+from tfl.devices.compiler.loops.nests import Nest, Product
+from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.open_sizes import (
+    divides,
     is_open,
     typical,
 )
@@ -13,6 +18,7 @@ from tfl.engine.program.open_sizes import (
 
 def stride_of(load: Expr, var: Var) -> int:
     """How far apart its elements lie along `var`, or typically do. It is 1 only if they surely touch."""
+    load = load.args[0] if load.op == "pair" else load
     stride = (load.index and load.index.stride(var)) or 0
     return max(2, abs(typical(stride))) if is_open(stride) else abs(stride)
 
@@ -23,9 +29,9 @@ class Contraction:
     def __init__(self, nest: Nest) -> None:
         self.nest = nest = nest.merged()
         assert nest.product
-        self.a, self.b, inner = nest.product
-        self.inner = list(inner)
-        self.dtype, self.is_decoded = self.a.dtype, self.b.op != "load"
+        self.a, self.b, self.inner = nest.product.a, nest.product.b, list(nest.product.inner)
+        self.dtype, self.is_paired = self.a.dtype, self.a.op == "pair"
+        self.is_decoded = (self.b.args[0] if self.is_paired else self.b).op != "load"
         self.batch = [axis for axis in nest.axes if axis in self.a.vars and axis in self.b.vars]
         self.rows = [axis for axis in nest.axes if axis not in self.b.vars]
         self.columns = [axis for axis in nest.axes if axis in self.b.vars and axis not in self.a.vars]
@@ -35,4 +41,24 @@ class Contraction:
 
     def __str__(self) -> str:
         groups = (self.batch, self.rows, self.inner, self.columns)
-        return " x ".join(sizes_text(axes) for axes in groups if axes)
+        return " x ".join(sizes_text(axes) for axes in groups if axes) + ", in pairs of bfloat16" * self.is_paired
+
+    def in_pairs(self) -> Contraction | None:
+        """The same sum in half as many steps, each of which takes a term from both halves of one inner axis.
+
+        Unlike neighbouring terms, those lie side by side in two vectors however the operands are laid out.
+        """
+        even = [axis for axis in self.inner if divides(2, axis.size)]
+        # An odd one's last term is paired with 0, and vectors along it could not test for that.
+        strided = [axis for axis in self.inner if 1 not in (stride_of(self.a, axis), stride_of(self.b, axis))]
+        axis = next(iter(even or ([] if self.is_decoded else strided)), None)
+        if axis is None:
+            return None
+        half = Var(ceil_div(axis.size, 2))
+        later = half.index + half.size
+        firsts, seconds = (x.substitute([self.a, self.b], {axis: place}) for place in (half.index, later))
+        if not even:
+            seconds = [x.branch(x.within(later, axis.size), term, x.scalar(0, self.dtype)) for term in seconds]
+        inner = [half if var is axis else var for var in self.inner]
+        a, b = map(x.pair, firsts, seconds)
+        return Contraction(replace(self.nest, product=Product(a, b, [v for v in inner if is_long(v.size)] or [half])))

@@ -17,6 +17,7 @@ from tfl.devices.compiler.loops.index import ZERO, Index, Var, extent, is_long, 
 from tfl.devices.compiler.loops.nests import Store
 from tfl.devices.compiler.schedules.contraction import Contraction, stride_of
 from tfl.devices.compiler.schedules.cpu_tiles import Tiling, count_vectors
+from tfl.devices.compiler.schedules.reduction_loops import widest
 from tfl.devices.compiler.target import CACHE_LINE
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.open_sizes import (
@@ -91,7 +92,10 @@ class _Item:
     def write(self) -> None:
         w, s, t, dtype = self.w, self.s, self.t, self.c.dtype
         self.sums = w.local_array(dtype, t.height * self.row_size * (t.tiles if is_long(s.passes) else 1))
-        self.packed_a = w.local_array(dtype, self.depth * t.height * t.lanes) if t.pack_a else None
+        is_packed = t.pack_a or self.c.is_paired
+        self.packed_a = (
+            w.local_array(dtype, self.depth * t.height * (t.lanes if t.pack_a else 1)) if is_packed else None
+        )
         if t.pack_b and not t.share_b:
             self.packed_b = w.local_array(dtype, s.block_size)
         with w.loop(Var(s.passes)) as current:
@@ -127,13 +131,11 @@ class _Item:
         if not divides(part.size, length):
             self.stop = self.w.index(self.w.at_most(number(length) - start, part.size))
 
-    @contextlib.contextmanager
-    def _block_loop(self, count: int, block: Index, total: int, start: str = "0") -> Iterator[Index]:
+    def _block_loop(
+        self, count: int, block: Index, total: int, start: str = "0"
+    ) -> contextlib.AbstractContextManager[Index]:
         """Over the `count` things of one block, the last of which may be short."""
-        is_short = not surely_at_most((block.highest + 1) * count, total)
-        stop = self.w.index(self.w.at_most(number(total) - block * count, count)) if is_short else None
-        with self.w.loop(Var(count), start, stop) as index:
-            yield index
+        return self.w.loop_within(count, block * count, total, start)
 
     @contextlib.contextmanager
     def _inner_loops(self, unroll: int = 1) -> Iterator[None]:
@@ -222,7 +224,7 @@ class _Item:
         if is_open(self.c.inner[-1].size):
             return False
         shortest = self.c.inner[-1].size % last.size or last.size
-        return lanes > 1 and shortest >= lanes and self.b.index is not None and self.b.index.is_contiguous(last)
+        return lanes > 1 and shortest >= lanes and stride_of(self.b, last) == 1
 
     def _pack_b_transposed(self) -> None:
         """Loads square blocks along the inner axis, and turns them in registers."""
@@ -235,9 +237,7 @@ class _Item:
             (value,) = x.substitute([self.b], self._columns(panel * t.width + vector, column.index))
             for var in outer:
                 loops.enter_context(w.loop(var, stop=self.stop if var is outer[0] else None))
-            length = str(last.size) if outer else self.stop
-            step = w.index(loops.enter_context(w.loop(Var(last.size), stop=length, step=t.lanes)))
-            start = w.let(last.size, f"{step} < {length} - {t.lanes} ? {step} : {length} - {t.lanes}")
+            start = loops.enter_context(self._vectors_along_last(t.lanes))
             lane = loops.enter_context(w.vectors(t.lanes))
             rows = [w.value(x.substitute([value], {column: number(i), last: start + lane})[0]) for i in range(t.lanes)]
             for i, row in enumerate(w.transposed(rows, self.c.dtype)):
@@ -247,10 +247,11 @@ class _Item:
     def _rows(self, tile: Index, first: Index) -> list[Expr]:
         """The tile's elements of `a`, at the inner loops' position."""
         w, t, c = self.w, self.t, self.c
-        if self.packed_a is None:
+        if self.packed_a is None or not t.pack_a:
             # An open number of rows may be less than a tile's, so there the last row is repeated instead.
             rows = [w.at_most(first + i, self.s.m - 1) for i in range(t.height)]
-            return [self._anchored(x.substitute([self.a], spread(row, c.rows))[0]) for row in rows]
+            sources = [self._anchored(x.substitute([self.a], spread(row, c.rows))[0]) for row in rows]
+            return self._paired_rows(sources) if c.is_paired else sources
         span = t.height * t.lanes
         vectors, position = (self.down * (t.tiles // t.lanes) + tile // t.lanes) * t.height, joint(self.s.along) * span
         start = (
@@ -269,17 +270,37 @@ class _Item:
         own = w.offset_pointer(self.packed_a, first - start)
         return [x.load(own, position + i) for i in range(t.height)]
 
-    def _anchored(self, load: Expr) -> Expr:
-        """The same load, with all that the inner loops do not change worked out before them."""
-        assert load.index
-        moving = {*self.s.along, self.w.lane}
-        fixed = Index({atom: scale for atom, scale in load.index.terms.items() if atom not in moving})
-        return x.load(self.w.offset_pointer(load.data, fixed), load.index - fixed)
+    def _paired_rows(self, sources: list[Expr]) -> list[Expr]:
+        """Rounds the tile's rows of `a` into the nearest cache, in vectors along the inner axis."""
+        w, (*outer, last) = self.w, self.s.along
+        assert self.packed_a
+        lanes = widest(self.c.inner[-1].size % last.size or last.size, self.t.lanes)
+        places = [joint(self.s.along) + i * self.depth for i in range(len(sources))]
+        with contextlib.ExitStack() as loops:
+            for var in outer:
+                loops.enter_context(w.loop(var, stop=self.stop if var is outer[0] else None))
+            start = loops.enter_context(self._vectors_along_last(lanes))
+            stores = [Store(self.packed_a, place, source) for place, source in zip(places, sources, strict=True)]
+            for store in moved(stores, {last: start + loops.enter_context(w.vectors(lanes))}):
+                w.store_all([store])
+        return [x.load(self.packed_a, place) for place in places]
+
+    @contextlib.contextmanager
+    def _vectors_along_last(self, lanes: int) -> Iterator[Index]:
+        """Gives where each begins on the last inner axis. The last one moves back to fit."""
+        w, (*outer, last) = self.w, self.s.along
+        length = str(last.size) if outer else self.stop
+        with w.loop(Var(last.size), stop=length, step=lanes) as position:
+            step = w.index(position)
+            yield w.let(last.size, f"{step} < {length} - {lanes} ? {step} : {length} - {lanes}")
+
+    def _anchored(self, expr: Expr) -> Expr:
+        return self.w.anchored(expr, self.s.along)
 
     def _multiply(self, rows: list[Expr], panel: Index, width: int, sums: Index, current: Index) -> None:
         w, t = self.w, self.t
         c_type = f.register_type(self.c.dtype, t.lanes)
-        multiply_add = f"{'fma' if is_float(self.c.dtype) else 'dot4'}_{c_type}"
+        multiply_add = f"{'dot2' if self.c.is_paired else 'fma' if is_float(self.c.dtype) else 'dot4'}_{c_type}"
         with w.vectors(t.lanes) as lane:
             if self.packed_b:
                 step = joint(self.s.along)

@@ -22,6 +22,7 @@ _L1_SHARE = 16 * 1024  # Bytes that a block may take of the first cache, which i
 _USUAL_BLOCK = 256 * 1024
 _NEAR = 128  # Rows at most this many bytes apart stream as well as packed ones.
 _MOST_SHARED_BYTES = 8 * 2**20  # Of a packed copy that has to be made in every step.
+_LEAST_PAIRED_LANES, _LEAST_PAIRED_HEIGHT, _LEAST_PAIRED_ROWS = 8, 4, 16
 
 
 class Tiling(NamedTuple):
@@ -45,9 +46,26 @@ def count_vectors(c: Contraction, lanes: int) -> int:
 def tilings(c: Contraction, target: Target, b_is_fixed: bool) -> list[Callable[[], Tiling]]:
     """Likeliest best first. Packing a `b` that is fixed costs nothing, since it is done once."""
     lanes = widest(c.columns[-1].size, target.lanes(c.dtype))
-    tiles = _register_tiles(c, lanes, target)[:4]
+    tiles = [tile for tile in _register_tiles(c, lanes, target) if _can_read_a(c, lanes, tile[0])][:4]
     choices = [(tile, 1.0) for tile in tiles] + [(tiles[0], 0.5), (tiles[0], 2.0)]
     return [partial(_blocked, c, target, b_is_fixed, lanes, *tile, cache) for tile, cache in choices]
+
+
+def gains_by_pairs(c: Contraction, target: Target, b_is_fixed: bool) -> bool:
+    """Of a product in pairs. Both its operands must be packed, which takes vectors, and enough uses of each element."""
+    lanes = widest(c.columns[-1].size, target.lanes(c.dtype))
+    repays_b = b_is_fixed or c.m >= _LEAST_PAIRED_ROWS
+    return lanes >= _LEAST_PAIRED_LANES and repays_b and _can_read_a(c, lanes, min(c.m, _LEAST_PAIRED_HEIGHT))
+
+
+def has_terms_in_vectors(c: Contraction) -> bool:
+    """Whether each row of `a` can be copied as whole vectors."""
+    last = c.inner[-1]
+    return stride_of(c.a, last) == 1 and not is_open(last.size) and last.size >= _LEAST_PAIRED_LANES
+
+
+def _can_read_a(c: Contraction, lanes: int, height: int) -> bool:
+    return not c.is_paired or has_terms_in_vectors(c) or _has_rows_in_vectors(c, lanes, height)
 
 
 def _register_tiles(c: Contraction, lanes: int, target: Target) -> list[tuple[int, int]]:
@@ -89,9 +107,10 @@ def _blocked(
     )
     b_rows_apart = stride_of(c.b, c.inner[-1]) * size
     streams = b_rows_apart <= _NEAR and b_rows_apart % (lanes * size) == 0
-    must_pack = stride_of(c.b, c.columns[-1]) != 1 or not surely_at_most(lanes, c.columns[-1].size)
+    must_pack = c.is_paired or stride_of(c.b, c.columns[-1]) != 1 or not surely_at_most(lanes, c.columns[-1].size)
     pack_b = must_pack or (not streams and (all_tiles > 2 or b_is_fixed))
     pack_a = stride_of(c.a, c.inner[-1]) * size > _NEAR and _has_rows_in_vectors(c, lanes, height) and all_panels > 1
+    pack_a = not has_terms_in_vectors(c) if c.is_paired else pack_a
     # A block of `b` shares the second cache with the next one, `a` and the sums. A small cache must give half.
     share = min(target.cache_bytes // 2, max(target.cache_bytes // 4, _USUAL_BLOCK))
     budget = int(share * cache if target.runs_in_process else min(share * cache, target.local_bytes // 3))
@@ -117,7 +136,7 @@ def _blocked(
     least_flops = 100_000 if target.runs_in_process else 1_000_000  # Worth handing to another core.
     cores, batch = min(target.units, ceil_div(2 * c.matrices * c.m * c.n * c.k, least_flops)), c.matrices
 
-    per_tile = 0.6 if pack_a else 0.3
+    per_tile = 0.6 if pack_a or c.is_paired else 0.3
     # Each tensor that the stores touch misses the cache where a row of a block begins, unless rows are whole.
     broken_rows = (
         10 * (len(c.nest.stores) + sum(load.vars >= set(c.nest.axes) for load in loads_in(c.nest.exprs))) / c.k
@@ -158,11 +177,6 @@ def _blocked(
 
 def _has_rows_in_vectors(c: Contraction, lanes: int, height: int) -> bool:
     """Whether `lanes` tiles of `a` can be copied as whole vectors."""
-    if (
-        not c.rows
-        or is_open(extent(c.rows))
-        or c.m < lanes * height
-        or not (c.a.index and c.a.index.is_contiguous(c.rows[-1]))
-    ):
+    if not c.rows or is_open(extent(c.rows)) or c.m < lanes * height or stride_of(c.a, c.rows[-1]) != 1:
         return False
     return len(c.rows) == 1 or c.rows[-1].size % lanes == 0

@@ -22,7 +22,7 @@ from tfl.devices.compiler.schedules.cpu_contraction import ContractionSchedule
 from tfl.devices.compiler.schedules.cpu_few_rows import FewRowsSchedule, has_few_rows
 from tfl.devices.compiler.schedules.cpu_maps import MapSchedule
 from tfl.devices.compiler.schedules.cpu_rounding import RoundingSchedule
-from tfl.devices.compiler.schedules.cpu_tiles import Tiling, tilings
+from tfl.devices.compiler.schedules.cpu_tiles import Tiling, gains_by_pairs, tilings
 from tfl.devices.compiler.schedules.gpu import gpu_options
 from tfl.devices.compiler.schedules.scan_scatter import schedule_cpu_sweep
 from tfl.devices.compiler.target import Choose, Command, Kernel, Target
@@ -105,7 +105,9 @@ class Scheduler:
             return [partial(self._byte_product, c)]
         if has_few_rows(c, target):
             return [partial(self._few_rows, c)]
-        return [partial(self._cpu_contraction, c, tiling) for tiling in tilings(c, target, b_is_fixed)]
+        if nest.product.may_round and (paired := c.in_pairs()) and gains_by_pairs(paired, target, b_is_fixed):
+            c = paired
+        return [partial(self._cpu_contraction, c, tiling, nest.flops) for tiling in tilings(c, target, b_is_fixed)]
 
     def _cpu_map(self, nest: Nest) -> list[Kernel]:
         schedule = MapSchedule(nest, self.target)
@@ -127,10 +129,10 @@ class Scheduler:
         s = FewRowsSchedule(c, self.target)
         return [self._cpu_kernel("contraction", s.write, s.items, c.nest.flops, str(s))]
 
-    def _cpu_contraction(self, c: Contraction, tiling: Callable[[], Tiling]) -> list[Kernel]:
+    def _cpu_contraction(self, c: Contraction, tiling: Callable[[], Tiling], flops: int) -> list[Kernel]:
         s = ContractionSchedule(c, tiling())
         packing = [self._cpu_kernel("pack", s.write_packing, s.packing_items, 0, str(s))] if s.shared_b else []
-        return [*packing, self._cpu_kernel("contraction", s.write, s.items, c.nest.flops, str(s))]
+        return [*packing, self._cpu_kernel("contraction", s.write, s.items, flops, str(s))]
 
     def _cpu_kernel(
         self, kind: str, write: Callable[[Writer, Index], None], items: int, flops: int, schedule: str

@@ -44,16 +44,26 @@ class _Blocks:
         self.height = 2 * _HEIGHT if self.width == 2 and grid.target.registers > 16 else _HEIGHT
         self.queries, self.keys = self.width * self.lanes, 64 if is_long else 32
         self.query_blocks = ceil_div(grid.query.size, self.queries)
+        self.rounds = grid.target.precision == "bfloat16" and self.lanes >= 4
         self.copies: dict[Hashable, Region] = {}
 
     def __str__(self) -> str:
-        return f"{self.g}, block {self.queries}x{self.keys}"
+        return f"{self.g}, block {self.queries}x{self.keys}{', in pairs of bfloat16' * self.rounds}"
 
     def begin(self, w: Writer, place: Mapping[Var, Index], block: Index) -> None:
         """Starts a block of queries."""
         g, self.w, self.place, self.first = self.g, w, place, block * self.queries
-        self.turned = {score: self.turn(g.factors_of(score)[0]) for score in g.scores}
+        self.factors = {score: list(map(self._in_pairs, g.factors_of(score))) for score in g.scores}
+        self.turned = {score: self.turn(self.factors[score][0]) for score in g.scores}
         self.blocks = {score: w.local_array(FLOAT32, self.keys * self.queries) for score in g.scores}
+
+    def _in_pairs(self, operand: Operand) -> Operand:
+        """Each place in the first half of the depth then holds that in the second half too."""
+        if not self.rounds or operand.depth.size % (2 * self.lanes):
+            return operand
+        half, value = Var(operand.depth.size // 2), with_branches(*operand)
+        sides = (x.substitute([value], {operand.depth: half.index + start})[0] for start in (0, half.size))
+        return Operand(x.pair(*sides), half)
 
     def array(self, rows: int, fill: float) -> Region:
         """[rows, queries]"""
@@ -166,6 +176,7 @@ class _Blocks:
         start: Callable[[int, int], Expr],
         inner: Var,
         stop: str | None = None,
+        is_paired: bool = False,
     ) -> dict[tuple[int, int], str]:
         """Sums of a scalar for each row times a vector for each column, in registers."""
         w, c_type, cells = self.w, self.g.c_type, list(itertools.product(range(shape[0]), range(shape[1])))
@@ -173,11 +184,11 @@ class _Blocks:
         with w.loop(inner, stop=stop, unroll=4) as step:
             for cell, total in totals.items():
                 a, b = (w.value(factor, self.lanes) for factor in factors(*cell, step))
-                w.line(f"{total} = fma_{c_type}({a}, {b}, {total});")
+                w.line(f"{total} = {'dot2' if is_paired else 'fma'}_{c_type}({a}, {b}, {total});")
         return totals
 
     def _multiply_scores(self, score: Expr) -> None:
-        w, keys, height = self.w, self.g.factors_of(score)[1], self.height
+        w, keys, height = self.w, self.factors[score][1], self.height
         rows, depth = self.keys_of(keys), keys.depth.size
         stop = f"({self.key_count} + {height - 1}) / {height}"
         with w.loop(Var(self.keys // height), stop=stop) as down, w.vectors(self.lanes) as lane:
@@ -186,13 +197,18 @@ class _Blocks:
                 query = x.load(self.turned[score], step * self.queries + lane + j * self.lanes)
                 return x.load(rows, (down * height + i) * depth + step), query
 
-            for (i, j), total in self.tile((height, self.width), factors, lambda *_: constant(0), Var(depth)).items():
+            shape, is_paired = (height, self.width), keys.value.op == "pair"
+            for (i, j), total in self.tile(shape, factors, lambda *_: constant(0), Var(depth), None, is_paired).items():
                 w.store(self.blocks[score], (down * height + i) * self.queries + lane + j * self.lanes, total)
 
     def add_over_keys(self, weights: Region, operand: Operand, into: Region, shrink: Region | None = None) -> None:
         """To [depth, queries], which is first multiplied by each query's `shrink`."""
         w, depth, rows = self.w, operand.depth.size, self.keys_of(operand)
         height = self.height if depth % self.height == 0 else _HEIGHT
+        steps, stop = Var(self.keys), self.key_count
+        if self.rounds:
+            weights, rows = self._pairs_of_keys(weights, self.queries), self._pairs_of_keys(rows, depth)
+            steps, stop = Var(self.keys // 2), f"({stop} + 1) / 2"
         with w.loop(Var(depth // height)) as down, w.vectors(self.lanes) as lane:
 
             def place(i: int, j: int) -> Index:
@@ -206,8 +222,20 @@ class _Blocks:
                 weight = x.load(weights, key * self.queries + lane + j * self.lanes)
                 return x.load(rows, key * depth + down * height + i), weight
 
-            for cell, total in self.tile((height, self.width), factors, start, Var(self.keys), self.key_count).items():
+            for cell, total in self.tile((height, self.width), factors, start, steps, stop, self.rounds).items():
                 w.store(into, place(*cell), total)
+
+    def _pairs_of_keys(self, array: Region, width: int) -> Region:
+        """[keys, width] as [keys / 2, width]. An odd last key is paired with 0."""
+        w, paired = self.w, self.w.local_array(FLOAT32, self.keys // 2 * width)
+        with w.loop(Var(self.keys // 2), stop=f"({self.key_count} + 1) / 2") as step:
+            has_second = x.within(self.first_key + step * 2 + 1, self.g.key.size)
+            with w.loop(Var(width // self.lanes), unroll=4) as vector, w.vectors(self.lanes) as lane:
+                place = vector * self.lanes + lane
+                first, second = (x.load(array, (step * 2 + i) * width + place) for i in (0, 1))
+                value = x.pair(first, x.branch(has_second, second, constant(0)))
+                w.store_all([Store(paired, step * width + place, value)])
+        return paired
 
 
 class Forward(_Blocks):
