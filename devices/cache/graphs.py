@@ -79,8 +79,8 @@ def _read_and_remember(file: str, key: str, read: Callable[[], Graph]) -> Opened
             data, arrays = graph_to_bytes(graph)
             places = store_arrays(arrays)
             entry = _Entry(files, notices, data, places or [], os.urandom(16).hex())
-            # Going on with the cache's copy frees the weights that were read, and makes the first run like later ones.
-            if places is not None and (opened := _unless_stale(entry)):
+            # Going on with the cache's copy frees the weights that were read.
+            if places is not None and (opened := _unless_stale(entry, None if places else graph)):
                 remember("graph", key, pickle.dumps(entry))
                 return opened
     return Opened(graph, None, _lookups(witness.digested))
@@ -125,7 +125,8 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _unless_stale(entry: _Entry) -> Opened | None:
+def _unless_stale(entry: _Entry, graph: Graph | None = None) -> Opened | None:
+    """`graph` is the entry's, if the caller has that already."""
     states = {source: _start_state(source) for source in entry.files}
     from tfl.engine.runtime.lowering.pickles import (
         graph_from_bytes,  # Slow, so it is done while the files are digested.
@@ -134,7 +135,7 @@ def _unless_stale(entry: _Entry) -> Opened | None:
     if (arrays := mapped_arrays(entry.places)) is None:
         return None
     allow_deep_expressions()
-    graph = graph_from_bytes(entry.data, arrays)
+    graph = graph or graph_from_bytes(entry.data, arrays)
     is_current = {source: wait() for source, wait in states.items()} == entry.files
     return Opened(graph, entry.token, _lookups(entry.files)) if is_current else None
 

@@ -98,6 +98,8 @@ class GraphBuilder:
 
     @staticmethod
     def _check_reach(node: Node) -> None:
+        if not any(ref.node.body for ref in (*node.inputs, *node.after)):
+            return
         for ref in refs_in([value for value in node.args.values() if not isinstance(value, Body)] + list(node.after)):
             if ref.node.body and not (node.body and node.body.is_within(ref.node.body)):
                 message = f"{ref.node.label} exists only inside its loop or cond"

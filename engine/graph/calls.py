@@ -59,7 +59,8 @@ def expand_call(ex: Evaluator, call: Call, place: Place, name: str | None) -> Ev
         else:
             value = yield from _op_call(ex, target, call, keywords, place, name)
     finally:
-        ex.pending_tags.subtract(tags)
+        if tags:
+            ex.pending_tags.subtract(tags)
     for ref in refs_in(value) if tags else ():
         ref.node.collections += tuple(tags)
         if "updates" in tags and ref.node.body:

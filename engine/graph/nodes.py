@@ -81,7 +81,7 @@ class Node(Origin):
         super().__init__(name, name, location)
         self.op = op
         self.args = args
-        self.inputs: list[Ref] = list(refs_in(list(args.values())))
+        self.inputs: list[Ref] = refs_in(list(args.values()))
         self.after: tuple[Ref, ...] = ()
         self.follows: tuple[Node, ...] = ()  # Like `after`, but only for nodes that run anyway.
         self.collections: tuple[str, ...] = ()
@@ -105,7 +105,7 @@ class Node(Origin):
 
     def needs(self) -> Iterable[Ref]:
         """What must run for this node to run. A variable's initial value is computed apart from any step."""
-        if self.is_variable:
+        if self.op.name == "variable":
             return ()
         if self.op.type_of:
             return (*refs_in([value for key, value in self.args.items() if key != self.op.type_of]), *self.after)
@@ -127,17 +127,20 @@ def is_automatic(name: str) -> bool:
     return bool(re.search(r"(/\w+_\d+|\.return)$", name))
 
 
-def refs_in(value: Value) -> Iterator[Ref]:
+def refs_in(value: Value) -> list[Ref]:
     if isinstance(value, Ref):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            if not isinstance(item, float | int):
-                yield from refs_in(item)
-    elif isinstance(value, slice):
-        yield from refs_in([value.start, value.stop, value.step])
-    elif isinstance(value, Body):
-        yield from refs_in(value.result)
+        return [value]
+    if isinstance(value, slice):
+        return refs_in([value.start, value.stop, value.step])
+    if isinstance(value, Body):
+        return refs_in(value.result)
+    found = []
+    for item in value if isinstance(value, list) else ():
+        if isinstance(item, Ref):
+            found.append(item)
+        elif not isinstance(item, (float, int)):
+            found += refs_in(item)
+    return found
 
 
 def in_order(roots: Iterable[Node], edges: Callable[[Node], Iterable[Node]]) -> list[Node]:
@@ -146,12 +149,14 @@ def in_order(roots: Iterable[Node], edges: Callable[[Node], Iterable[Node]]) -> 
     entered: set[Node] = set()
     stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
     while stack:
-        following = next((node for node in stack[-1][1] if node not in entered), None)
-        if following is not None:
-            entered.add(following)
-            stack.append((following, iter(edges(following))))
-        elif (finished := stack.pop()[0]) is not None:
-            ordered.append(finished)
+        for following in stack[-1][1]:
+            if following not in entered:
+                entered.add(following)
+                stack.append((following, iter(edges(following))))
+                break
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                ordered.append(finished)
     return ordered
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -32,7 +31,8 @@ class Naming(NamedTuple):
     shared: str
 
     def child(self, part: str, separator: str = ".") -> Naming:
-        return Naming(*(f"{whole}{separator}{part}" if whole else part for whole in self))
+        name, shared = self
+        return Naming(f"{name}{separator}{part}" if name else part, f"{shared}{separator}{part}" if shared else part)
 
 
 class Binding(NamedTuple):
@@ -59,15 +59,15 @@ class Owner:
     path: Naming
     order: tuple[int, ...]
     scope_taken: bool = False
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: dict[str, int] = field(default_factory=dict)
 
     def next(self, what: str) -> str:
-        self.counts[what] += 1
-        return f"{what}_{self.counts[what]}"
+        count = self.counts[what] = self.counts.get(what, 0) + 1
+        return f"{what}_{count}"
 
     def next_order(self) -> tuple[int, ...]:
-        self.counts[""] += 1
-        return (*self.order, self.counts[""])
+        count = self.counts[""] = self.counts.get("", 0) + 1
+        return (*self.order, count)
 
 
 class Place(NamedTuple):
@@ -93,11 +93,12 @@ class Word:
 
 
 def has_failed(value: Value) -> bool:
-    if isinstance(value, slice):
+    kind = type(value)
+    if kind is slice:
         return has_failed([value.start, value.stop, value.step])
-    if isinstance(value, Body):
+    if kind is Body:
         return has_failed(value.result)
-    return value is FAILED or (isinstance(value, list) and any(map(has_failed, value)))
+    return value is FAILED or (kind is list and any(map(has_failed, value)))
 
 
 @functools.cache

@@ -105,6 +105,8 @@ def is_data(value: list[Any]) -> bool:
 
 
 def _data_tensor(value: Any, name: str) -> Tensor:
+    if type(value) is float or (type(value) is int and abs(value) < 2**63):
+        return constant(np.array(value, FLOAT64 if type(value) is float else INT64), weak=True)
     shape, items = [], [value]
     while items and all(isinstance(item, list) for item in items):
         require(len({len(item) for item in items}) == 1, f"needs the rows of {name} to be equally long")

@@ -20,7 +20,7 @@ from tfl.engine.program.dims import (
     never_negative,
     shapes_differ,
 )
-from tfl.engine.program.dtypes import INT32, INT64, INTEGERS, NUMBERS, NUMBERS_OR_BOOLEANS
+from tfl.engine.program.dtypes import INT32, INT64, INTEGERS, NUMBERS, NUMBERS_OR_BOOLEANS, Array
 from tfl.engine.program.elementwise import broadcast_shape, cast, select, settle, typed
 from tfl.engine.program.errors import OpError, normalize_axis, require, require_family
 from tfl.engine.program.ir import Known, Tensor, constant
@@ -59,6 +59,8 @@ def index(x: Raw, *keys: Raw) -> Tensor | list[Tensor]:
         if not isinstance(keys[0], Tensor) or keys[0].known == Known.ALWAYS:
             return to_tensor(x[_position(to_int(keys[0], "an index"), len(x), "a list")])
     x = to_tensor(x)
+    if len(keys) == 1 and type(keys[0]) is int and (sizes := _fixed_integers(x)) is not None:  # As in `shape(x)[-1]`.
+        return constant(sizes[_position(keys[0], len(sizes), "an axis")], x.dtype, x.weak)
     taken = sum(key is not None and key is not ... for key in keys)
     require(taken <= x.rank, f"was given {taken} indices", x)
     require(sum(key is ... for key in keys) <= 1, "takes ... only once")
@@ -73,6 +75,11 @@ def index(x: Raw, *keys: Raw) -> Tensor | list[Tensor]:
             continue
         axis += skipped if key is ... else 1
     return x  # type: ignore[no-any-return]
+
+
+def _fixed_integers(x: Tensor) -> Array | None:
+    is_list = x.known == Known.ALWAYS and x.value is not None and x.rank == 1 and x.value.dtype.kind in "iu"
+    return x.value if is_list else None
 
 
 def _bounds(key: slice) -> list[Any]:

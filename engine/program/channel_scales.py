@@ -66,7 +66,7 @@ def _chains(program: Program) -> dict[Tensor, _Scaled]:
 def fold_scales(program: Program) -> Program:
     """Like `optimize`, it takes the images to be finite."""
     with np.errstate(all="ignore"):
-        chains = _chains(program)
+        chains = _chains(program) if any(instr.prim == "conv" for instr in program.instrs) else {}
     if not chains:
         return program
     images: dict[Instr, Tensor] = {}

@@ -248,7 +248,7 @@ def ancestors(outputs: Iterable[Tensor], stop: Container[Tensor] = (), since: in
         if instr is not None and instr.serial >= since and instr.serial not in found and tensor not in stop:
             found[instr.serial] = instr
             pending += instr.inputs
-    return [found[serial] for serial in sorted(found)]
+    return list(map(found.__getitem__, sorted(found)))
 
 
 class Program:
@@ -256,10 +256,11 @@ class Program:
 
     __slots__ = ("inputs", "instrs", "outputs")
 
-    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], instrs: list[Instr] | None = None) -> None:
+        """`instrs` saves finding them, for a caller that has just those that the outputs need, in order."""
         self.inputs = list(inputs)
         self.outputs = list(outputs)
-        self.instrs = ancestors(outputs, set(inputs))
+        self.instrs = ancestors(outputs, set(inputs)) if instrs is None else instrs
 
     def used_inputs(self) -> list[bool]:
         used = {tensor for instr in self.instrs for tensor in instr.inputs}.union(self.outputs)
@@ -354,8 +355,10 @@ def substituted(program: Program, replacements: Mapping[Tensor, Tensor]) -> Prog
 
 
 def users_in(program: Program) -> Mapping[Tensor, list[Instr]]:
-    users = defaultdict(list)
+    users: dict[Tensor, list[Instr]] = defaultdict(list)
     for instr in program.instrs:
-        for tensor in dict.fromkeys(instr.inputs):
-            users[tensor].append(instr)
+        for tensor in instr.inputs:
+            own = users[tensor]
+            if not own or own[-1] is not instr:
+                own.append(instr)
     return users

@@ -104,7 +104,9 @@ def depth(rounds=2):
     shallow, deep = np.reshape(times, (rounds, 2, 3, 2)).min(0)
     for name, few, many in zip(("an empty cache", "a warm cache", "a new learning rate"), shallow, deep, strict=True):
         for i, end in enumerate(("the first step", "the whole command")):
-            print(f"{name}, {end}: {few[i]:.2f} s for 4 layers, {many[i]:.2f} s for 40, or {many[i] / few[i]:.2f} times")
+            print(
+                f"{name}, {end}: {few[i]:.2f} s for 4 layers, {many[i]:.2f} s for 40, or {many[i] / few[i]:.2f} times"
+            )
 
 
 def step_memory():

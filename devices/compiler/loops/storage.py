@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -31,11 +32,12 @@ _Users = Mapping[Tensor, list[Instr]]
 
 class _Inlined(NamedTuple):
     cost: int
-    sources: frozenset[Tensor]
+    sources: set[Tensor]
 
 
 def _size(tensor: Tensor) -> int:
-    return typical(tensor.size)
+    size = math.prod(tensor.shape)
+    return size if type(size) is int else typical(size)
 
 
 def behind_views(tensor: Tensor) -> Tensor:
@@ -73,22 +75,34 @@ def choose_stored(program: Program) -> set[Tensor]:
     stored: set[Tensor] = set()
     inlined: dict[Tensor, _Inlined] = {}
     for instr in program.instrs:
-        parts = [inlined.get(tensor) or _Inlined(0, frozenset([tensor])) for tensor in dict.fromkeys(instr.inputs)]
-        own = (
-            0 if instr.prim in VIEWS or instr.prim == "decode" or not parts else 1 if instr.prim in _CHEAP else _COSTLY
-        )
-        whole = _Inlined(own + sum(part.cost for part in parts), frozenset().union(*(part.sources for part in parts)))
+        whole = None  # It is worked out only for a result that may be inlined.
         for tensor in instr.outputs:
+            must_store = tensor in outputs or not _can_inline(instr)
+            if must_store and tensor not in on_grid and tensor not in masks:
+                stored.add(tensor)
+                continue
+            whole = whole or _joined(instr, inlined)
             too_large = whole.cost > _MOST_INLINED or len(whole.sources) > _MOST_SOURCES
             if tensor in on_grid or (tensor in masks and _is_cheap_outer_form(tensor, whole)):
                 inlined[tensor] = whole
-            elif (
-                tensor in outputs or not _can_inline(instr) or too_large or _pays_to_store(tensor, whole, reads, users)
-            ):
+            elif must_store or too_large or _pays_to_store(tensor, whole, reads, users):
                 stored.add(tensor)
             else:
                 inlined[tensor] = whole
     return stored
+
+
+def _joined(instr: Instr, inlined: Mapping[Tensor, _Inlined]) -> _Inlined:
+    """The instruction together with those of its operands that are inlined."""
+    is_free = instr.prim in VIEWS or instr.prim == "decode" or not instr.inputs
+    cost, sources = 0 if is_free else 1 if instr.prim in _CHEAP else _COSTLY, set()
+    for operand in dict.fromkeys(instr.inputs):
+        if part := inlined.get(operand):
+            cost += part.cost
+            sources |= part.sources
+        else:
+            sources.add(operand)
+    return _Inlined(cost, sources)
 
 
 def _on_grid(program: Program) -> set[Tensor]:
@@ -103,11 +117,13 @@ def _on_grid(program: Program) -> set[Tensor]:
 def _only_for(on_grid: set[Tensor], program: Program, users: _Users) -> set[Tensor]:
     """The tensors, such as a mask, that reach only those, and only through elementwise steps."""
     found: set[Tensor] = set()
+
+    def leads_there(user: Instr) -> bool:
+        return user.prim != "scores" and (user.outputs[0] in on_grid or user.outputs[0] in found)
+
     for instr in reversed(program.instrs if on_grid else []):
-        later = [user.output for user in users[instr.output] if user.prim != "scores"]
-        is_elementwise = instr.prim in ELEMENTWISE or instr.prim in VIEWS
-        if is_elementwise and len(later) == len(users[instr.output]) and all(x in on_grid or x in found for x in later):
-            found.add(instr.output)
+        if (instr.prim in ELEMENTWISE or instr.prim in VIEWS) and all(map(leads_there, users[instr.outputs[0]])):
+            found.add(instr.outputs[0])
     return found
 
 
@@ -121,29 +137,36 @@ def _count_reads(program: Program, users: _Users, outputs: set[Tensor]) -> dict[
     reads: dict[Tensor, float] = defaultdict(float, dict.fromkeys(outputs, 1.0))
     part_of: dict[Instr, Instr] = {}  # The last instruction of the one elementwise expression that uses it.
     for instr in reversed(program.instrs):
-        result = instr.output
-        wholes = {
-            part_of[user] if user.prim in ELEMENTWISE and same(user.output.shape, result.shape) else None
-            for user in users[result]
-        }
+        result, prim = instr.outputs[0], instr.prim
         part_of[instr] = instr
-        if instr.prim in ELEMENTWISE and result not in outputs and len(wholes) == 1 and (whole := wholes.pop()):
+        if prim in ELEMENTWISE and result not in outputs and (whole := _expression_of(result, users, part_of)):
             part_of[instr], reads[result] = whole, 1.0  # An expression computes each of its parts once.
-        for position, tensor in enumerate(instr.inputs):
-            if tensor in instr.inputs[:position]:
-                continue
-            if instr.prim in VIEWS:
-                count = sum(reads[output] * _size(output) for output in instr.outputs)
-            elif instr.prim in ELEMENTWISE or instr.prim == "take":
-                count = _size(instr.output)
-            elif instr.prim in ATTENTION:  # Each block of queries reads the keys and the values again.
-                count = _size(tensor) * (1 if has_few_queries(instr) else 2)
-            elif instr.prim in (*PRODUCTS, "scan", "while", "cond"):
-                count = 1000 * _size(tensor)
-            else:
-                count = _size(tensor)
-            reads[tensor] += count / max(_size(tensor), 1)
+        if prim in VIEWS or prim in ELEMENTWISE or prim == "take":
+            count = sum(reads[output] * _size(output) for output in instr.outputs) if prim in VIEWS else _size(result)
+            for tensor in dict.fromkeys(instr.inputs):
+                reads[tensor] += count / (_size(tensor) or 1)
+        else:
+            for tensor in dict.fromkeys(instr.inputs):
+                reads[tensor] += _passes(instr) if _size(tensor) else 0
     return reads
+
+
+def _expression_of(tensor: Tensor, users: _Users, part_of: Mapping[Instr, Instr]) -> Instr | None:
+    """The last instruction of the elementwise expression that has all its users, if there is one."""
+    whole = None
+    for user in users[tensor]:
+        is_alike = user.prim in ELEMENTWISE and same(user.outputs[0].shape, tensor.shape)
+        if not is_alike or whole not in (None, part_of[user]):
+            return None
+        whole = part_of[user]
+    return whole
+
+
+def _passes(instr: Instr) -> int:
+    """About how often it reads each element of its operands."""
+    if instr.prim in ATTENTION:  # Each block of queries reads the keys and the values again.
+        return 1 if has_few_queries(instr) else 2
+    return 1000 if instr.prim in (*PRODUCTS, "scan", "while", "cond") else 1
 
 
 def _pays_to_store(tensor: Tensor, inlined: _Inlined, reads: dict[Tensor, float], users: _Users) -> bool:

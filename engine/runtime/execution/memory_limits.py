@@ -32,7 +32,7 @@ def require_room(program: Program, footprint: Footprint, device: Device) -> None
     if not is_too_large and footprint.total <= device.memory_bytes:
         return
     # A buffer may be a padded or repacked form of a tensor, and so somewhat larger than it.
-    stored = [tensor for tensor in _sized_tensors(program) if tensor.nbytes <= footprint.largest]
+    stored = [x for x in _all_tensors(program) if not is_open(x.size) and x.nbytes <= footprint.largest]
     culprit = max(stored, key=lambda tensor: tensor.nbytes, default=None)
     need = byte_size(footprint.largest if is_too_large else footprint.total)
     message = f"{_described(culprit)} needs {need} of memory{'' if is_too_large else ' with the rest of the step'}"
@@ -41,7 +41,8 @@ def require_room(program: Program, footprint: Footprint, device: Device) -> None
 
 
 def require_finite_work(program: Program) -> None:
-    largest = max(_sized_tensors(program), key=lambda tensor: tensor.size, default=None)
+    of_shape = {tensor.shape: tensor for tensor in reversed(_all_tensors(program))}
+    largest = max((x for x in reversed(of_shape.values()) if not is_open(x.size)), key=lambda x: x.size, default=None)
     if largest and largest.size >= _ENDLESS_ELEMENTS:
         message = (
             f"{_described(largest)} would need {byte_size(largest.nbytes)} of memory, "
@@ -56,9 +57,8 @@ def require_room_for_variable(variable: Origin | None, nbytes: int, device: Devi
         raise error_at(variable, f"{message}, and {_largest_allowed(device)}", "use a smaller shape", "memory")
 
 
-def _sized_tensors(program: Program) -> list[Tensor]:
-    tensors = [*program.inputs, *(tensor for instr in all_instrs(program) for tensor in instr.outputs)]
-    return [tensor for tensor in tensors if not is_open(tensor.size)]
+def _all_tensors(program: Program) -> list[Tensor]:
+    return [*program.inputs, *(tensor for instr in all_instrs(program) for tensor in instr.outputs)]
 
 
 def _origin(tensor: Tensor) -> Origin | None:

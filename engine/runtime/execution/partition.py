@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tfl.engine.graph.device_names import DeviceName, parse_device
@@ -14,6 +16,7 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, bodies
 from tfl.engine.program.open_programs import at_sizes
 from tfl.engine.program.open_sizes import assuming, current_assumptions
+from tfl.engine.program.registry import Kind
 from tfl.engine.program.sizes import value_of
 from tfl.engine.program.verifier import verified
 from tfl.engine.runtime.device import Device, Devices, Executable, Lifetimes, Remote, Stored, Timing
@@ -30,6 +33,7 @@ from tfl.engine.runtime.execution.segments import Item, cut, rough_seconds
 from tfl.graphio.diagnostics import TflError, counted
 
 _ANY = "any device"
+_dtype_of = operator.attrgetter("dtype")
 _LONG_EXCHANGE = 2**19  # Elements, which take a network much longer than handing over to a thread takes.
 
 
@@ -126,14 +130,21 @@ class Plan:
 
     def _lanes(self, instrs: Sequence[Instr]) -> list[_Lane]:
         """Each rank decides for its own devices, since only it knows what they lack."""
-        own = {}
+        own: dict[int, _Lane] = {}
+        place_of = functools.cache(self.placement.__getitem__)
+        usual: dict[Hashable, _Lane] = {}  # Of the primitives, in their types, that a device was seen to have.
         for i, instr in enumerate(instrs):
-            rank, device = self.placement[instr.origin]
-            if device:
-                device = self._able(instr, device)
+            rank, asked = place_of(instr.origin)
+            kind = (asked, instr.prim, *map(_dtype_of, instr.inputs), instr.outputs[0].dtype)
+            if lane := usual.get(kind):
+                own[i] = lane
+            elif asked:
+                device = self._able(instr, asked)
                 self._devices[device.name] = device
                 is_apart = instr.prim == "call" and (device.calls_apart or _is_long_exchange(instr))
                 own[i] = _Lane(rank, device.name, i if is_apart else None)
+                if device is asked and instr.prim.kind not in (Kind.CONTROL, Kind.OTHER):
+                    usual[kind] = own[i]
         outline = [(instr.prim, instr.output.shape) for instr in instrs] if self.world.size > 1 else []
         outlines, decided = zip(*self.world.gather((outline, own)), strict=True)
         if any(other != outline for other in outlines):

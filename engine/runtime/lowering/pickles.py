@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Any, cast
 
 import numpy as np
@@ -127,28 +128,27 @@ def _type_of(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _table_of(program: Program) -> tuple[Any, ...]:
-    tensors = [*program.inputs, *(tensor for instr in program.instrs for tensor in instr.outputs)]
-    numbers: dict[Tensor, int] = {}
-    for number, tensor in enumerate(tensors):
-        numbers.setdefault(tensor, number)
-    rows = [
-        (
-            instr.prim,
-            [numbers[tensor] for tensor in instr.inputs],
-            list(map(_type_of, instr.outputs)),
-            instr.attrs,
-            instr.origin,
-            instr.output.value if instr.prim == "constant" else None,
-        )
-        for instr in program.instrs
-    ]
+    """A model's layers repeat, so the rows share what their operations have in common."""
+    numbers = {tensor: number for number, tensor in enumerate(program.inputs)}
+    count, operations, rows = len(program.inputs), dict[Hashable, Any](), []
+    for instr in program.instrs:
+        types = tuple(map(_type_of, instr.outputs))
+        operation = instr.prim, types, instr.attrs
+        if not instr.attrs:
+            operation = operations.setdefault((instr.prim, types), operation)
+        value = instr.outputs[0].value if instr.prim == "constant" else None
+        rows.append((operation, tuple(map(numbers.__getitem__, instr.inputs)), instr.origin, value))
+        for tensor in instr.outputs:
+            numbers.setdefault(tensor, count)
+            count += 1
     return list(map(_type_of, program.inputs)), rows, [numbers[tensor] for tensor in program.outputs]
 
 
 def _program_from_table(input_types: list[Any], rows: list[Any], outputs: list[int]) -> Program:
-    tensors = [Tensor(*kind) for kind in input_types]
-    for prim, inputs, output_types, attrs, origin, value in rows:
-        instr = Instr(prim, [tensors[i] for i in inputs], [Tensor(*kind) for kind in output_types], attrs)
-        instr.origin, instr.output.value = origin, value
+    tensors, instrs = list(starmap(Tensor, input_types)), []
+    for (prim, types, attrs), inputs, origin, value in rows:
+        instr = Instr(prim, tuple(map(tensors.__getitem__, inputs)), tuple(starmap(Tensor, types)), attrs)
+        instr.origin, instr.outputs[0].value = origin, value
         tensors += instr.outputs
-    return Program(tensors[: len(input_types)], [tensors[i] for i in outputs])
+        instrs.append(instr)
+    return Program(tensors[: len(input_types)], [tensors[i] for i in outputs], instrs)

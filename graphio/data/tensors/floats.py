@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ def is_bfloat16(dtype: np.dtype[Any]) -> bool:
     return str(dtype.char) == "E"  # By its letter, so that ml_dtypes is imported only where the type occurs.
 
 
+@functools.cache
 def kind_of(dtype: np.dtype[Any]) -> str:
     """numpy's letter for the type's kind, which is `f` for bfloat16 too."""
     return "f" if is_bfloat16(dtype) else dtype.kind
