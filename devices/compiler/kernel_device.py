@@ -18,6 +18,7 @@ from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Resi
 from tfl.engine.runtime.execution.memory_limits import require_room
 
 _LARGE_BYTES = 32 * 2**20
+_USABLE_SHARE = 0.7  # Of the memory. The rest is for gaps between tensors, for data, and for other programs.
 
 
 def cpu_rates(target: Target) -> Rates:
@@ -69,7 +70,8 @@ class KernelDevice(Device):
         def afresh() -> Compiled:
             from tfl.devices.compiler.pipeline import compile_step
 
-            compiled = compile_step(program, lifetimes, self.target, self.tuning.chooser(), bool(self.tuning.trial))
+            choose, most_bytes = self.tuning.chooser(), int(_USABLE_SHARE * self.memory_bytes)
+            compiled = compile_step(program, lifetimes, self.target, choose, bool(self.tuning.trial), most_bytes)
             if compiled.peak_bytes > _LARGE_BYTES:
                 gc.collect()  # Compiling leaves many cycles, whose memory the step can use.
             return compiled
@@ -80,7 +82,7 @@ class KernelDevice(Device):
         return self._cache(*lift_constants(program, lifetimes)[:2]).find(sizes) is not None
 
     def _cache(self, program: Program, lifetimes: Lifetimes) -> StepCache:
-        return StepCache(program, lifetimes, (self.target, self.tuning.winners, lifetimes.replaces))
+        return StepCache(program, lifetimes, (self.target, self.tuning.winners, self.memory_bytes))
 
     def tune(self, time_kernels: Callable[[], Sequence[Timing]]) -> int:
         return self.tuning.search(time_kernels)

@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     fixed_bytes: int
     prepared: list[Region]  # Only the set-up writes these. They come first in `fixed`, so that they can be left out.
     prepared_bytes: int
+    arena_start: int  # From here to the end of `fixed`, nothing lasts from one run to the next.
     open_slots: dict[Slot, list[int]]  # With the words of their regions. They are laid out for each size.
     scratch_bytes: int  # For each thread.
 
@@ -88,6 +89,7 @@ def lay_out(
         end + arena.nbytes - arena.block_bytes,
         prepared,
         sum(spaced(region.nbytes) for region in prepared),
+        end,
         open_slots,
         scratch_bytes,
     )

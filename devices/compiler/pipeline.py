@@ -14,6 +14,7 @@ from tfl.devices.compiler.loops.in_place import InPlace, update_in_place
 from tfl.devices.compiler.loops.nest_builder import build_nests, new_home
 from tfl.devices.compiler.loops.nests import all_statements, read_by
 from tfl.devices.compiler.memory import plan_memory
+from tfl.devices.compiler.recomputation import with_recomputation
 from tfl.devices.compiler.rewrites import rewrite_for_schedules
 from tfl.devices.compiler.schedules.scheduler import Scheduler
 from tfl.devices.compiler.target import Choose, Kernel, Target
@@ -25,7 +26,7 @@ from tfl.engine.program.open_sizes import (
 from tfl.engine.runtime.device import Lifetimes
 
 # Bytes of one variable, and of all together, from which writing in place repays Python's work on it.
-_LEAST_IN_PLACE, _LEAST_COMMIT = 2**16, 2**23
+_LEAST_IN_PLACE, _LEAST_COMMIT = 2**16, 2**22
 
 
 class Loops(NamedTuple):
@@ -67,9 +68,14 @@ def _with_commit(loops: Loops, lifetimes: Lifetimes, target: Target) -> InPlace:
 
 
 def compile_step(
-    program: Program, lifetimes: Lifetimes, target: Target, choose: Choose | None, is_trial: bool = False
+    program: Program,
+    lifetimes: Lifetimes,
+    target: Target,
+    choose: Choose | None,
+    is_trial: bool = False,
+    most_bytes: int | None = None,
 ) -> Compiled:
-    """In a tuner's trial, each kernel must be timed by itself."""
+    """In a tuner's trial, each kernel must be timed by itself. To stay within `most_bytes`, some run twice."""
     loops = build_loops(program, lifetimes, target)
     steady = {loops.inputs[i] for i in lifetimes.steady} | {region for early in loops.setup for region in early.writes}
     scheduler = Scheduler(target, steady, choose)
@@ -77,6 +83,9 @@ def compile_step(
     outputs = [output for output in loops.outputs if output.region not in overwrites]
     commands, commit = scheduler.schedule(statements), scheduler.schedule(last_statements)
     setup = scheduler.schedule(loops.setup) + scheduler.setup
+    lasting = {*loops.inputs, *(region for command in setup for region in command.writes)}
+    room = None if most_bytes is None else most_bytes - sum(region.nbytes for region in lasting)
+    commands, commit = with_recomputation(commands, commit, {o.region for o in outputs}, set(loops.inputs), room)
     if target.language == "opencl":
         setup, commands = (as_launches(part, target, may_share=not is_trial) for part in (setup, commands))
 

@@ -54,6 +54,7 @@ class StepCache:
                     list(lifetimes.resident),
                     list(lifetimes.steady),
                     lifetimes.as_written,
+                    lifetimes.replaces,
                     *_described(program),
                 )
             )

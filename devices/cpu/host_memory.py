@@ -36,7 +36,7 @@ def _untouched(count: int) -> Array:
     return np.frombuffer(mmap.mmap(-1, count, access=mmap.ACCESS_COPY), np.uint8)
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """Compiling and initial values leave megabytes of holes in the heap, which glibc keeps and no large block fits."""
     with contextlib.suppress(AttributeError, OSError, TypeError):  # Other C libraries have no such call.
         ctypes.CDLL(None).malloc_trim(0)
@@ -68,7 +68,7 @@ class Blocks:
         if self.nbytes in _KEPT_BY_MALLOC:
             return _untouched(self.nbytes)
         if self.nbytes >= _KEPT_BY_MALLOC.stop:
-            _return_freed_memory()
+            return_freed_memory()
         return aligned_bytes(self.nbytes)
 
 

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,10 +18,18 @@ from tfl.devices.compiler.loops.index import Var
 from tfl.devices.compiler.memory import spaced
 from tfl.devices.cpu.host_memory import Blocks, HostArray, address_of, aligned_bytes
 from tfl.devices.cpu.prepared_weights import allocate_prepared, find_prepared, recipes_of, share_prepared
+from tfl.devices.cpu.workspaces import LEAST_SHARED_BYTES, Workspaces, shared_workspaces
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.device import Stored, to_host
 
 _WORTH_ALIGNING = 4096  # Elements of a result.
+
+
+class _Borrowed(NamedTuple):
+    """What lies in a workspace, which a step borrows for each run."""
+
+    offsets: dict[int, int]  # By word.
+    nbytes: int
 
 
 def _address(value: Stored, in_use: list[object]) -> int:
@@ -54,9 +62,15 @@ class HostStep(CompiledStep):
         )
         self.prepared: dict[Region, Array] = {}
         self.setup_parts = [[command] for command in compiled.setup]
-        self.memory = aligned_bytes(layout.fixed_bytes - layout.prepared_bytes)
+        is_large = layout.fixed_bytes - layout.arena_start >= LEAST_SHARED_BYTES
+        first, end = layout.prepared_bytes, layout.arena_start if is_large else layout.fixed_bytes
+        self.memory = aligned_bytes(end - first)
         start = address_of(self.memory)
-        own = {region: at - layout.prepared_bytes for region, at in layout.fixed.items() if at >= layout.prepared_bytes}
+        arena = {layout.word_of[region]: at - end for region, at in layout.fixed.items() if is_large and at >= end}
+        self.borrowed_arena = _Borrowed(arena, layout.fixed_bytes - end)
+        self.workspaces: Workspaces | None = None
+        self._borrow(self.borrowed_arena)
+        own = {r: at - first for r, at in layout.fixed.items() if at >= first and layout.word_of[r] not in arena}
         for region, offset in own.items():
             self.words[layout.word_of[region]] = start + offset
             if region.data is not None:
@@ -69,20 +83,35 @@ class HostStep(CompiledStep):
         super().resize(sizes)
         for name, size in sizes.items():
             self.set_counter(name, size)
-        lengths = [slot.bytes_at(sizes) for slot in self.layout.open_slots]
-        *starts, end = itertools.accumulate(map(spaced, lengths), initial=0)
+        lengths = {slot: slot.bytes_at(sizes) for slot in self.layout.open_slots}
+        passing = [slot for slot in lengths if not slot.first.frame]  # A frame's border lasts from run to run.
+        offsets, end = dict(self.borrowed_arena.offsets), self.borrowed_arena.nbytes
+        if sum(map(lengths.__getitem__, passing)) >= LEAST_SHARED_BYTES:
+            for slot in passing:
+                offsets |= dict.fromkeys(self.layout.open_slots[slot], end)
+                end += spaced(lengths.pop(slot))
+        self._borrow(_Borrowed(offsets, end))
+        *starts, end = itertools.accumulate(map(spaced, lengths.values()), initial=0)
         if end > len(self.open_memory):
             self.open_memory = aligned_bytes(end + end // 2)  # Pages that are never touched cost nothing.
         address = address_of(self.open_memory)
-        for (slot, words), start, length in zip(self.layout.open_slots.items(), starts, lengths, strict=True):
-            self.words[words] = address + start
+        for (slot, length), start in zip(lengths.items(), starts, strict=True):
+            self.words[self.layout.open_slots[slot]] = address + start
             if frame := slot.first.frame:
                 self.open_memory[start : start + length].view(slot.first.dtype).fill(frame.fill)
+
+    def _borrow(self, borrowed: _Borrowed) -> None:
+        self.borrowed_bytes, self.borrowed_words = borrowed.nbytes, np.array(list(borrowed.offsets), np.intp)
+        self.borrowed_offsets = np.array(list(borrowed.offsets.values()), np.int64)
 
     def bind(self, inputs: Sequence[Stored], results: list[Any]) -> None:
         count = len(self.block_offsets)
         in_use: list[object] = []
         self.in_use = in_use
+        if self.borrowed_bytes:
+            self.workspaces = self.workspaces or shared_workspaces()
+            in_use.append(workspace := self.workspaces.lend(self.borrowed_bytes))
+            self.words[self.borrowed_words] = self.borrowed_offsets + workspace.address
         if not all(map(operator.is_, map(inputs.__getitem__, self.steady_positions), self.steady_values)):
             steady = [inputs[position] for position in self.steady_positions]
             self.words[self.steady_words] = [_address(value, in_use) for value in steady]
