@@ -139,7 +139,10 @@ def _read_feed(model: Model, name: str, text: str, in_batches: bool) -> dict[str
 def _describe(plan: Plan) -> None:
     kernels = sum(segment.executable.kernels for segment in plan.segments)
     names = listed(dict.fromkeys(segment.device.name for segment in plan.segments if segment.executable.kernels))
-    note(f"running on {names or plan.device.name}: {len(plan.program.instrs)} instructions in {kernels} kernels")
+    narrow = "" if plan.device.precision == "float32" else f" in {plan.device.precision}"
+    note(
+        f"running on {names or plan.device.name}{narrow}: {len(plan.program.instrs)} instructions in {kernels} kernels"
+    )
     for origin, instr in {instr.origin: instr for instr in reversed(plan.fallbacks)}.items():
         op, device = getattr(getattr(origin, "op", None), "name", instr.prim), plan.placement[origin][1] or plan.device
         what, lacked = f"{origin.name} ({op})" if origin else op, op if instr.prim == "call" else instr.prim

@@ -71,15 +71,18 @@ class Runtime:
 
         return not REGISTERED and not self.devices and self.world.size == 1
 
-    def start(self, model: Model, shares_batches: bool = False, **options: Any) -> Session:
+    def start(
+        self, model: Model, shares_batches: bool = False, precision: str | None = None, **options: Any
+    ) -> Session:
         """With `shares_batches` each rank takes a share of each batch, unless a device's name has a worker, which
-        splits the graph instead. `options` are the session's."""
+        splits the graph instead. `precision` is the job's own, if the user chose none. `options` are the session's."""
         from tfl.devices.discovery import Machine
 
         names = {*self.devices, *(node.device or "" for node in model.graph.nodes)} if shares_batches else {"worker:"}
         is_split = any(name.lower().startswith("worker:") for name in names)
         world, replicas = (self.world, ALONE) if is_split else (ALONE, self.world)
-        machine = Machine("numpy" if self.devices else self.device, world, replicas, self.precision or "float32")
+        precision = self.precision or precision or "float32"
+        machine = Machine("numpy" if self.devices else self.device, world, replicas, precision)
         if self.devices:
             from tfl.devices.cluster.topology import open_topology
             from tfl.engine.placement.placer import Placer

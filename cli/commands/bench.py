@@ -78,15 +78,18 @@ def bench_command(
     model, before = shared.files(file).open(), _read_baseline(baseline) if baseline else {}
     feeds, fetches = shared.feed_values(model), None if train else shared.fetched(model.graph)
     results: list[dict[str, Any]] = []
-    world = current_world()
+    world, section = current_world(), model.graph.document.train
+    precision = shared.precision or (section.precision if train and section else None)
     if tune and (world.size > 1 or shared.device_list):
         raise click.UsageError("--tune works on one device at a time, so it cannot have --devices or several workers")
     for device in ["numpy"] if shared.device_list else devices or world.broadcast(("numpy", *compiling_devices())):
-        session = shared.start(model, device, shares_batches=train, expected_steps=_EXPECTED_STEPS)
+        session = shared.start(model, device, shares_batches=train, precision=precision, expected_steps=_EXPECTED_STEPS)
         benchmark = Benchmark(session, generated_step(session, fetches, feeds, shared.dims, shared.training), world)
         if tune:
             note(f"{device}: tuning found faster schedules for {counted(benchmark.tune(seconds), 'kernel')}")
         result = benchmark.measure(seconds)
+        if precision not in (None, result["precision"]):
+            note(f"{result['device']} is no quicker in {precision}, so it computes in float32")
         if old := before.get(result["device"]):
             for _ in range(_ATTEMPTS - 1):
                 if world.broadcast(result["median_ms"] > old * (1 + tolerance / 100)):

@@ -41,21 +41,23 @@ def explained(difference: Difference, between: str) -> Diagnostic:
     "devices",
     metavar="D",
     multiple=True,
-    help="Give two to compare them. Default for one graph: numpy and opencl, or cpu if there is no driver.",
+    help="Give two. Default for one graph: numpy and opencl, or cpu without a driver or with --precision.",
 )
 @click.option(
-    "--rtol", type=click.FloatRange(min=0), default=1e-4, show_default=True, help="The relative difference allowed."
+    "--rtol",
+    type=click.FloatRange(min=0),
+    help="The relative difference allowed. Default: 0.0001, or with --precision 0.05 of a node's largest value.",
 )
 @click.option(
     "--atol", type=click.FloatRange(min=0), default=1e-5, show_default=True, help="The absolute difference allowed."
 )
 @click.option("--outputs-only", is_flag=True, help="Judge only the outputs, by their values, whatever their types.")
-@shared_options("feed", "fetch", *GRAPH, "dim", *RESTORING, "training", *SESSION)
+@shared_options("feed", "fetch", *GRAPH, "dim", *RESTORING, "training", "quantize", *SESSION)
 def compare_command(
     first: str,
     second: str | None,
     devices: tuple[str, ...],
-    rtol: float,
+    rtol: float | None,
     atol: float,
     outputs_only: bool,
     **options: Any,
@@ -67,12 +69,15 @@ def compare_command(
       tfl compare model.yaml small.yaml
     """
     shared = Shared(**options)
+    is_narrow = shared.precision not in (None, "float32")
+    # The error of a sum of rounded terms goes by the sizes of its terms, and not by its own.
+    tolerance = Tolerance((0.05 if is_narrow else 1e-4) if rtol is None else rtol, atol, of_largest=is_narrow)
     if len(devices) > 2 or (second is None and len(devices) == 1):
         raise click.UsageError("give two graphs, or one graph and two --device options")
     if devices or second:
         pair = list((devices or (os.environ.get("TFL_DEVICE", "auto"),)) * 2)[:2]
     else:
-        pair = ["numpy", "cpu" if not usable_opencl() and usable_cpu() else "opencl"]
+        pair = ["numpy", "cpu" if (is_narrow or not usable_opencl()) and usable_cpu() else "opencl"]
     model = shared.files(first).open()
     graph, other = model.graph, shared.files(second).open(may_ignore=True) if second else model  # B may be frozen.
     sessions = [in_one_process(shared, one, device) for one, device in zip((model, other), pair, strict=True)]
@@ -89,7 +94,7 @@ def compare_command(
         for ref, value in generate_inputs(graph, fetches, given, shared.dims, mode, sessions[0].seed).items()
     }
     find = output_difference if outputs_only else first_difference
-    difference = find(sessions, outputs, feeds, mode, Tolerance(rtol, atol))
+    difference = find(sessions, outputs, feeds, mode, tolerance)
     between = f"between {first} and {second}" if second else f"between {pair[0]} and {pair[1]}"
     print_diagnostics([explained(difference, between)] if difference else [])
     if shared.as_json:

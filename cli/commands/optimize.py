@@ -60,7 +60,7 @@ def _chosen_passes(text: str | None, fast_math: bool) -> list[str]:
 @click.option("--fast-math", is_flag=True, help="Allow rewrites that can change NaN, infinity or more than rounding.")
 @click.option("--verify", "verifies", is_flag=True, help="Run both graphs, and exit 3 if they differ.")
 @click.option("--check", is_flag=True, help="Write nothing, and exit 3 if a node that the file names would go.")
-@shared_options("fetch", "feed", *GRAPH, "dim", "restore-skip", "device", "seed", "quantize")
+@shared_options("fetch", "feed", *GRAPH, "dim", "restore-skip", "device", "seed", "quantize", "precision")
 def optimize_command(
     file: str,
     output: str | None,
@@ -79,6 +79,7 @@ def optimize_command(
       tfl optimize model.onnx -o small.onnx --verify
     """
     format = options.pop("quantize")  # The sessions that verify must not apply it again.
+    format = format or ("int8" if options["precision"] == "int8" else None)
     shared, chosen = Shared(**options, restore=freeze), _chosen_passes(passes, fast_math)
     check_graph_output(output, (".yaml", ".json", ".onnx"))
     files = shared.files(file)

@@ -50,13 +50,14 @@ class Outcome:
 
 
 def _sessions(shared: Shared, original: Model, result: Graph) -> tuple[Session, Session]:
-    as_written = replace(shared, no_optimize=True)
+    as_written = replace(shared, no_optimize=True, precision=None)
     result.document.given_seed = original.seed
     return in_one_process(as_written, replace(original, step=0)), in_one_process(shared, Model(result))
 
 
 def checked(shared: Shared, original: Model, result: Graph, is_frozen: bool) -> list[Diagnostic]:
-    difference = verify(*_sessions(shared, original, result), shared.feed_values(original), shared.dims, is_frozen)
+    sessions = _sessions(replace(shared, precision=None), original, result)  # It judges the passes alone.
+    difference = verify(*sessions, shared.feed_values(original), shared.dims, is_frozen)
     return [explained(difference, "after optimizing")] if difference else []
 
 

@@ -44,7 +44,7 @@ _HEAVY_ROWS = 12
 @click.option("--train", is_flag=True, help="Place the training step.")
 @click.option("--measure", is_flag=True, help="Time the step on each device, in place of estimating.")
 @click.option("--all", "lists_all", is_flag=True, help="List every node, and not only the heaviest.")
-@shared_options("devices", "feed", "fetch", *GRAPH, "dim", "training")
+@shared_options("devices", "feed", "fetch", *GRAPH, "dim", "training", "precision")
 def place_command(
     file: str,
     cluster: Path | None,
@@ -111,7 +111,11 @@ def place_command(
 
 def _measure(graph: Graph, placer: Placer, site: int, shared: Shared, feeds: dict[str, Any], train: bool) -> None:
     name = placer.topology.sites[site].name
-    session, fetches = Session(graph, Machine(name.local)), None if train else shared.fetched(graph)
+    machine = Machine(name.local, precision=shared.precision or "float32")
+    session, fetches = (
+        Session(graph, machine, quantize=shared.runtime().weight_format),
+        None if train else shared.fetched(graph),
+    )
     try:
         measure_site(placer, site, session, generated_step(session, fetches, feeds, shared.dims, shared.training))
     except TflError as error:

@@ -69,6 +69,7 @@ def train_command(
         shared.overrides(batch_size=batch_size, epochs=epochs, steps=steps),
         out=out,
         learning_rate=learning_rate,
+        precision=shared.precision,
         checkpoint_every=checkpoint_every,
         keep=keep,
         resume=resume,

@@ -21,7 +21,8 @@ class CpuDevice(KernelDevice):
     def __init__(self, name: str, toolchain: Toolchain, threads: int, precision: str = "float32") -> None:
         self.toolchain, unit = toolchain, best_unit(toolchain)
         self.precisions = ("float32", *quick_precisions(toolchain))
-        target = c_target(unit, threads, precision if precision in self.precisions else "float32")
+        self.precision = precision if precision in self.precisions else "float32"
+        target = c_target(unit, threads, self.precision)
         super().__init__(
             name, target._replace(cache_bytes=second_cache_bytes() or target.cache_bytes), toolchain.identity
         )

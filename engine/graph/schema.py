@@ -9,6 +9,7 @@ from tfl.engine.ops.optimizer_wrappers import Wrapping
 from tfl.engine.ops.optimizers import OPTIMIZERS
 from tfl.graphio.syntax.data_source import DATE_PARTS, RESIZINGS
 from tfl.graphio.syntax.document import FORMAT_VERSION
+from tfl.graphio.syntax.train_section import TRAINING_PRECISIONS
 
 Schema = dict[str, Any]
 
@@ -105,6 +106,7 @@ def _training() -> dict[str, Schema]:
         epochs=_count("Passes over the data."),
         steps=_count("Steps to train for."),
         shuffle={"type": "boolean"},
+        precision={"enum": list(TRAINING_PRECISIONS)},
         early_stopping=_closed(
             [],
             monitor={"type": "string", "description": "The loss or a metric, on the validation data."},

@@ -131,6 +131,7 @@ class Device(ABC):
     memory_bytes: int
     largest_tensor_bytes: int
     rates: Rates
+    precision = "float32"  # What its products may round their operands to.
     takes_open_sizes = False  # Else it is given a program for each value of them.
     fuses = False  # Some tensors get no memory, so only `compile` can tell whether a program fits.
     calls_apart = False  # Each `call` must come to `compile` as a program by itself.

@@ -64,9 +64,11 @@ class Benchmark:
             "peak_bytes": sum(executable.peak_bytes for executable in executables),
         }
         counts, repeats = self.session.devices.world.gather(own), self.ranks.size // self.session.devices.world.size
+        precisions = [segment.device.precision for plan in self.plans for segment in plan.segments]
         programs = [at_sizes(plan.program, plan.sizes) for plan in self.plans]
         return {
             "device": self.session.device_name,
+            "precision": next((name for name in precisions if name != "float32"), "float32"),
             "median_ms": median * 1e3,
             "min_ms": times[0] * 1e3,
             "p90_ms": times[min(len(times) - 1, int(0.9 * len(times)))] * 1e3,

@@ -26,9 +26,10 @@ from tfl.engine.training.job import plan_fine_tuning, plan_job
 from tfl.engine.training.loop import Diverged, Progress, Trainer
 from tfl.engine.training.overrides import Overrides
 from tfl.graphio.data.checkpoints import Checkpoint
-from tfl.graphio.diagnostics import TflError, announce, notify
+from tfl.graphio.diagnostics import TflError, announce, listed, notify
 from tfl.graphio.files import Lookup, watching_lookups
 from tfl.graphio.syntax.document import Document
+from tfl.graphio.syntax.train_section import TRAINING_PRECISIONS
 
 Report = Callable[[Progress], None]
 
@@ -36,11 +37,12 @@ Report = Callable[[Progress], None]
 @dataclass
 class TrainingRun:
     files: ModelFiles
-    start: Callable[[Model], Session]
+    start: Callable[..., Session]  # Takes a Model, and a `precision`.
     build: Callable[[Document], Built]
     overrides: Overrides = field(default_factory=Overrides)
     out: Path | None = None
     learning_rate: float | None = None
+    precision: str | None = None
     checkpoint_every: int | None = None
     keep: int = 3
     resume: bool = False
@@ -51,6 +53,9 @@ class TrainingRun:
 
     def run(self, reporting: contextlib.AbstractContextManager[Report]) -> dict[str, Any]:
         """Gives the summary. `reporting` is entered once the steps begin."""
+        if self.precision not in (None, *TRAINING_PRECISIONS):
+            message = f"training takes the precision {listed(TRAINING_PRECISIONS, 'or')}, and not {self.precision}"
+            raise TflError(message, help="int8 is for weights that a step does not write", code="argument")
         files, is_first, lookups = self.files, not self.world.rank, list[Lookup]()
         with watching_lookups(lookups.append):
             document = files.as_written()
@@ -94,18 +99,23 @@ class TrainingRun:
         before, rate = record_of(resumed or restored), self.learning_rate
         if resumed and rate is None and (rate := before.get("learning_rate")) is not None:
             announce(f"using --learning-rate {rate}, as the run did")
+        precision = self.precision
+        if resumed and precision is None and (precision := before.get("precision")):
+            announce(f"using --precision {precision}, as the run did")
         objective, overrides = build_objective(graph, rate), self.overrides
         if self.files.folder:
             overrides = overrides.as_in_run(before, graph.document.data_folder, "data", "validation")
         for warning in training_warnings(graph, objective):
             notify(warning)
         model = self._resumed_model(graph, resumed, folder) if resumed else self._fresh_model(graph)
-        session = self.start(replace(model, traces=traces.given(rate)))
+        session = self.start(
+            replace(model, traces=traces.given(rate)), precision=precision or objective.section.precision
+        )
         if restored:
             job = plan_fine_tuning(session, objective, overrides, restored, not self.files.options.restore_skip, notify)
         else:
             job = plan_job(graph, objective, overrides, notify, session)
-        compare_training(before, record := job.record(session.seed, rate))
+        compare_training(before, record := job.record(session.seed, rate) | {"precision": precision})
         for warning in job.unreached("warning"):
             notify(warning)
         return Trainer(job, session, resumed, self.checkpoint_every, self.check_numerics), record

@@ -192,6 +192,7 @@ def train_data(
         "early_stopping": train.early_stopping
         and {key: value for key, value in vars(train.early_stopping).items() if value and key != "location"},
     }
+    data["precision"] = train.precision
     return {key: value for key, value in data.items() if value} | ({} if train.shuffle else {"shuffle": False})
 
 

@@ -17,8 +17,9 @@ PHASE_KEYS = ("loss", "variables", "optimizer")
 TRAIN_KEYS = (
     *PHASE_KEYS,
     *("metrics", "freeze", "phases", "data", "validation", "batch_size", "epochs", "steps", "shuffle", "summaries"),
-    "early_stopping",
+    *("early_stopping", "precision"),
 )
+TRAINING_PRECISIONS = ("float32", "bfloat16")
 DEFAULT_OPTIMIZER = "sgd"
 DEFAULT_BATCH_SIZE = 32
 
@@ -58,6 +59,7 @@ class TrainSection:
     steps: int | None = None
     shuffle: bool = True
     early_stopping: EarlyStopping | None = None
+    precision: str | None = None
 
 
 def read_train_section(tree: Tree) -> TrainSection:
@@ -79,6 +81,10 @@ def read_train_section(tree: Tree) -> TrainSection:
             setattr(section, key, fields.integer(entries[key], key, 1))
     if "shuffle" in entries:
         section.shuffle = fields.boolean(entries["shuffle"], "shuffle")
+    if "precision" in entries:
+        section.precision = fields.text(entries["precision"], "precision")
+        if section.precision not in TRAINING_PRECISIONS:
+            raise fields.wrong_value(entries["precision"], "precision", " or ".join(TRAINING_PRECISIONS))
     if "early_stopping" in entries:
         figures = ["loss", *(name for name, _ in section.metrics), *(p.loss.name for p in section.phases if phases[1:])]
         section.early_stopping = _read_early_stopping(entries["early_stopping"], figures)
