@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tfl.engine.ops.step import Variable
 from tfl.engine.program.chains import order_products
 from tfl.engine.program.ir import Program, Tensor
+from tfl.engine.program.row_chunks import with_logits_in_chunks
 from tfl.engine.program.simplify import simplify
 from tfl.engine.program.storage_formats import Encoding
 from tfl.engine.program.verifier import verified
@@ -73,7 +74,9 @@ def simplified(
         patched={variable.name: (found[2 * i], found[2 * i + 1]) for i, variable in enumerate(patches)},
         encodings={steady[x]: encoding for x, encoding in encodings.items() if x in steady},
     )
-    return Simplified(lowered, _with_words(program, encodings), list(read), variables, signature)
+    program = _with_words(program, encodings)
+    program = with_logits_in_chunks(program) if optimize else program
+    return Simplified(lowered, program, list(read), variables, signature)
 
 
 def _with_words(program: Program, encodings: Mapping[Tensor, Encoding]) -> Program:
