@@ -26,6 +26,9 @@ from tfl.devices.compiler.schedules.cpu_tiles import Tiling, gains_by_pairs, til
 from tfl.devices.compiler.schedules.gpu import gpu_options
 from tfl.devices.compiler.schedules.scan_scatter import schedule_cpu_sweep
 from tfl.devices.compiler.target import Choose, Command, Kernel, Target
+from tfl.engine.program.open_sizes import typical
+
+_MOST_PACKED_BYTES, _MANY_ROWS = 2**25, 256
 
 
 class Scheduler:
@@ -57,7 +60,7 @@ class Scheduler:
                 if (region in self.steady or region.data is not None) and not b.index.is_open:
                     home = self.setup
                 elif before is not None and varying is not None and region.buffer not in varying:
-                    home = before
+                    home = commands if _is_better_packed_in_passing(statement.function.nest, region) else before
             *packing, kernel = self._kernels(statement, home is not commands)
             home += packing
             commands.append(kernel)
@@ -146,6 +149,11 @@ def _fixed_operand(nest: Nest) -> Expr | None:
     """A product's `b`, if it is a plain load at the same places in every iteration of the loops around it."""
     product = nest.product
     return product.b if product and product.b.op == "load" and product.b.vars <= {*nest.axes, *product.inner} else None
+
+
+def _is_better_packed_in_passing(nest: Nest, b: Region) -> bool:
+    """Beside a product with many rows, packing takes little time, and a whole copy of a large `b` much memory."""
+    return typical(b.nbytes) > _MOST_PACKED_BYTES and Contraction(nest).m >= _MANY_ROWS
 
 
 def _moved(kernels: Sequence[Kernel], pairs: Iterable[tuple[Any, Any]], nodes: tuple[str, ...]) -> list[Kernel]:
