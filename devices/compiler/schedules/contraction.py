@@ -43,22 +43,19 @@ class Contraction:
         groups = (self.batch, self.rows, self.inner, self.columns)
         return " x ".join(sizes_text(axes) for axes in groups if axes) + ", in pairs of bfloat16" * self.is_paired
 
-    def in_pairs(self) -> Contraction | None:
+    def in_pairs(self) -> Contraction:
         """The same sum in half as many steps, each of which takes a term from both halves of one inner axis.
 
         Unlike neighbouring terms, those lie side by side in two vectors however the operands are laid out.
         """
         even = [axis for axis in self.inner if divides(2, axis.size)]
-        # An odd one's last term is paired with 0, and vectors along it could not test for that.
-        strided = [axis for axis in self.inner if 1 not in (stride_of(self.a, axis), stride_of(self.b, axis))]
-        axis = next(iter(even or ([] if self.is_decoded else strided)), None)
-        if axis is None:
-            return None
+        axis = even[0] if even else max(self.inner, key=lambda axis: typical(axis.size))
         half = Var(ceil_div(axis.size, 2))
-        later = half.index + half.size
+        later = half.index + (axis.size - half.size)
         firsts, seconds = (x.substitute([self.a, self.b], {axis: place}) for place in (half.index, later))
-        if not even:
-            seconds = [x.branch(x.within(later, axis.size), term, x.scalar(0, self.dtype)) for term in seconds]
+        if not even:  # The halves overlap, and the second one's copy of the middle term becomes 0.
+            is_new, zero = x.within(later - half.size, half.size), x.scalar(0, self.dtype)
+            seconds = [x.make("select", self.dtype, (is_new, term, zero)) for term in seconds]
         inner = [half if var is axis else var for var in self.inner]
         a, b = map(x.pair, firsts, seconds)
         return Contraction(replace(self.nest, product=Product(a, b, [v for v in inner if is_long(v.size)] or [half])))

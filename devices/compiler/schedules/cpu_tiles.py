@@ -22,7 +22,8 @@ _L1_SHARE = 16 * 1024  # Bytes that a block may take of the first cache, which i
 _USUAL_BLOCK = 256 * 1024
 _NEAR = 128  # Rows at most this many bytes apart stream as well as packed ones.
 _MOST_SHARED_BYTES = 8 * 2**20  # Of a packed copy that has to be made in every step.
-_LEAST_PAIRED_LANES, _LEAST_PAIRED_HEIGHT, _LEAST_PAIRED_ROWS = 8, 4, 16
+# Below these, packing bfloat16 takes about as long as its products save.
+_LEAST_PAIRED_LANES, _LEAST_PAIRED_TERMS, _LEAST_PAIRED_HEIGHT, _LEAST_PAIRED_ROWS = 4, 8, 4, 16
 
 
 class Tiling(NamedTuple):
@@ -61,7 +62,7 @@ def gains_by_pairs(c: Contraction, target: Target, b_is_fixed: bool) -> bool:
 def has_terms_in_vectors(c: Contraction) -> bool:
     """Whether each row of `a` can be copied as whole vectors."""
     last = c.inner[-1]
-    return stride_of(c.a, last) == 1 and not is_open(last.size) and last.size >= _LEAST_PAIRED_LANES
+    return stride_of(c.a, last) == 1 and not is_open(last.size) and last.size >= _LEAST_PAIRED_TERMS
 
 
 def _can_read_a(c: Contraction, lanes: int, height: int) -> bool:

@@ -108,7 +108,7 @@ class Scheduler:
             return [partial(self._byte_product, c)]
         if has_few_rows(c, target):
             return [partial(self._few_rows, c)]
-        if nest.product.may_round and (paired := c.in_pairs()) and gains_by_pairs(paired, target, b_is_fixed):
+        if nest.product.may_round and gains_by_pairs(paired := c.in_pairs(), target, b_is_fixed):
             c = paired
         return [partial(self._cpu_contraction, c, tiling, nest.flops) for tiling in tilings(c, target, b_is_fixed)]
 
