@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -17,7 +16,6 @@ from tfl.engine.program.ir import Program
 from tfl.engine.runtime.device import Device, Executable, Lifetimes, Rates, Resident, Stored, Timing
 from tfl.engine.runtime.execution.memory_limits import require_room
 
-_LARGE_BYTES = 32 * 2**20
 _USABLE_SHARE = 0.7  # Of the memory. The rest is for gaps between tensors, for data, and for other programs.
 
 
@@ -71,10 +69,7 @@ class KernelDevice(Device):
             from tfl.devices.compiler.pipeline import compile_step
 
             choose, most_bytes = self.tuning.chooser(), int(_USABLE_SHARE * self.memory_bytes)
-            compiled = compile_step(program, lifetimes, self.target, choose, bool(self.tuning.trial), most_bytes)
-            if compiled.peak_bytes > _LARGE_BYTES:
-                gc.collect()  # Compiling leaves many cycles, whose memory the step can use.
-            return compiled
+            return compile_step(program, lifetimes, self.target, choose, bool(self.tuning.trial), most_bytes)
 
         return afresh() if self.tuning.trial else self._cache(program, lifetimes).found_or(afresh)
 

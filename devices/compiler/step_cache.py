@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from tfl.devices.cache.fingerprints import code_version
 from tfl.devices.cache.store import recall, remember
 from tfl.devices.compiler.compiled import Compiled
 from tfl.engine.program.adjustable import is_adjustable
 from tfl.engine.program.dtypes import Array
-from tfl.engine.program.ir import Program, Tensor, bodies
+from tfl.engine.program.ir import Instr, Origin, Program, Tensor, bodies
 from tfl.engine.program.open_sizes import (
     Assumptions,
     assuming,
@@ -34,7 +34,7 @@ def lift_constants(program: Program, lifetimes: Lifetimes) -> tuple[Program, Lif
         return program, lifetimes, []
     steady = [*lifetimes.steady, *range(len(program.inputs), len(program.inputs) + len(lifted))]
     return (
-        Program([*program.inputs, *lifted], program.outputs),
+        Program([*program.inputs, *lifted], program.outputs, [i for i in program.instrs if i.outputs[0] not in lifted]),
         lifetimes._replace(steady=steady),
         list(lifted.values()),
     )
@@ -77,19 +77,27 @@ class StepCache:
         return found[1]
 
 
-def _described(program: Program) -> Iterator[object]:
-    numbers: dict[Tensor, int] = {tensor: i for i, tensor in enumerate(program.inputs)}
-    yield [(tensor.dtype.char, tensor.shape) for tensor in program.inputs]
+def _described(program: Program) -> tuple[object, ...]:
+    """Operations and nodes repeat, so each is spelt out once, and the instructions are a list of numbers."""
+    tensors = {tensor: i for i, tensor in enumerate(program.inputs)}
+    operations: dict[Hashable, int] = {}
+    nodes: dict[Origin | None, int] = {}
+    numbers: list[int] = []
     for instr in program.instrs:
-        value = instr.output.value if instr.prim == "constant" else None
-        yield (
-            instr.prim,
-            instr.origin and instr.origin.name,
-            [numbers[tensor] for tensor in instr.inputs],
-            [(tensor.dtype.char, tensor.shape) for tensor in instr.outputs],
-            {**instr.attrs, "bodies": [list(_described(body)) for body in bodies(instr)]} if instr.attrs else None,
-            None if value is None else hashlib.sha256(value.tobytes()).digest()[:16],
-        )
+        operation = (instr.prim.name, len(instr.inputs), _settings(instr), *map(_type_of, instr.outputs))
+        numbers += operations.setdefault(operation, len(operations)), nodes.setdefault(instr.origin, len(nodes))
+        numbers += map(tensors.__getitem__, instr.inputs)
         for tensor in instr.outputs:
-            numbers.setdefault(tensor, len(numbers))
-    yield [numbers[tensor] for tensor in program.outputs]
+            tensors.setdefault(tensor, len(tensors))
+    ends = list(map(_type_of, program.inputs)), [tensors[tensor] for tensor in program.outputs]
+    return *ends, list(operations), [node and node.name for node in nodes], numbers
+
+
+def _type_of(tensor: Tensor) -> Hashable:
+    return tensor.dtype.char, tensor.shape
+
+
+def _settings(instr: Instr) -> Hashable:
+    if instr.prim == "constant" and instr.output.value is not None:
+        return hashlib.sha256(instr.output.value.tobytes()).digest()[:16]
+    return repr({**instr.attrs, "bodies": list(map(_described, bodies(instr)))}) if instr.attrs else None
