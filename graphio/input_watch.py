@@ -45,26 +45,26 @@ class _OpenFile:
 
 
 class InputWatch:
-    def __init__(self) -> None:
-        self.paths: set[str] = set()
-        self.open_files: list[_OpenFile] = []
+    """It is the current one inside a `with` block."""
+
+    def __init__(self, paths: Iterable[str] = (), open_files: Iterable[_OpenFile] = ()) -> None:
+        self.paths, self.open_files = set(paths), list(open_files)
+
+    def __enter__(self) -> InputWatch:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _current.reset(self._token)
 
 
 _current: ContextVar[InputWatch | None] = ContextVar("input_watch", default=None)
 _mappings: weakref.WeakKeyDictionary[mmap.mmap, _OpenFile] = weakref.WeakKeyDictionary()
 
 
-@contextlib.contextmanager
-def watching_inputs(outer: InputWatch | None = None) -> Iterator[InputWatch]:
+def watching_inputs(outer: InputWatch | None = None) -> InputWatch:
     """It also looks after the files of `outer`, such as the weights of the model that a request uses."""
-    watch = InputWatch()
-    if outer:
-        watch.paths, watch.open_files = set(outer.paths), list(outer.open_files)
-    token = _current.set(watch)
-    try:
-        yield watch
-    finally:
-        _current.reset(token)
+    return InputWatch(outer.paths, outer.open_files) if outer else InputWatch()
 
 
 def current_watch() -> InputWatch | None:

@@ -21,6 +21,7 @@ from tfl.graphio.data.tensors.literals import json_value
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.input_watch import InputWatch, watching_inputs
 
+_MODES = {training: Mode(training) for training in (False, True)}
 _USUAL_TOKENS = 50  # For a model that does not say when it has finished.
 
 
@@ -45,12 +46,15 @@ class Session:
     ) -> dict[str, Any]:
         """Runs one step, and gives each fetched node's array by name."""
         names = self.outputs if fetch is None else names_of(fetch)
-        for name in (name for name, value in (feeds or {}).items() if hasattr(value, "columns")):
-            help = "give it to predict, which matches its columns by name, or feed its to_numpy()"
-            raise TflError(f"run takes arrays, and {name} was fed a DataFrame", help=help, code="feed")
-        copies = {name: _own(value) for name, value in (feeds or {}).items()}  # A variable may come to hold one.
+        copies = {}
+        for name, value in feeds.items() if feeds else ():
+            if hasattr(value, "columns"):
+                help = "give it to predict, which matches its columns by name, or feed its to_numpy()"
+                raise TflError(f"run takes arrays, and {name} was fed a DataFrame", help=help, code="feed")
+            copies[name] = _own(value)  # A variable may come to hold it.
         with watching_inputs(self._watch), self._session.lock:
-            return {name: _own(value) for name, value in self._session.run(names, copies, Mode(training)).items()}
+            results = self._session.run(names, copies, _MODES[bool(training)])
+            return {name: _own(value) for name, value in results.items()}
 
     def predict(
         self,

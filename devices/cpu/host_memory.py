@@ -21,7 +21,7 @@ _KEPT_BY_MALLOC = range(2**15, 2**22)
 
 
 def address_of(array: Array) -> int:
-    if array.flags.writeable and array.size and array.dtype.isbuiltin == 1:  # This way is several times as quick.
+    if array.flags.writeable and array.size and array.dtype.kind in "fiub":  # This way is several times as quick.
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return array.ctypes.data
 

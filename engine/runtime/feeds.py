@@ -45,8 +45,8 @@ def feed_target(graph: Graph, name: str, purpose: str = "--feed") -> Ref:
 
 def declared_dtype(ref: Ref) -> DType | None:
     """The type that a feed must have. None for a literal, which adapts, and for a node that is not checked yet."""
-    if isinstance(ref.checked, Tensor):
-        return None if ref.checked.weak else ref.checked.dtype
+    if isinstance(checked := ref.checked, Tensor):
+        return None if checked.weak else checked.dtype
     if ref.node.op.name == "placeholder":
         name = str(ref.node.args.get("dtype", "float32")).lower()
         return dtype_called(name) if name in DTYPE_NAMES else None
@@ -79,6 +79,8 @@ def convert(values: Array, dtype: DType, what: str) -> Array:
 def conform(ref: Ref, value: Any) -> Array:
     """`value` as an array of the type that `ref` has."""
     dtype = declared_dtype(ref)
+    if type(value) is np.ndarray and dtype is not None and value.dtype == dtype and value.size:
+        return value
     is_array = isinstance(value, np.ndarray | np.generic)
     array = native(np.asarray(value)) if is_array else array_of(value, f"the value fed to {ref.name}", dtype == STRING)
     if dtype is None:
