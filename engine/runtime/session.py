@@ -233,7 +233,8 @@ class Session:
 
     def prepare(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode = _USUAL) -> Prepared:
         key = (mode, len(fetches), *fetches, *[(ref, value.ndim, value.dtype) for ref, value in feeds.items()])
-        kind = self._kinds[key] = self._kinds.pop(key, None) or _Kind()  # Most recently used last.
+        known = self._kinds.pop(key, None)
+        kind = self._kinds[key] = known or _Kind()  # Most recently used last.
         shapes = [value.shape for value in feeds.values()]
         if kind.last and kind.last[0] == shapes and not kind.last[1].signature.fixed:
             return kind.last[1]
