@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tfl.devices.cpu.cpu_device import CpuDevice
     from tfl.devices.opencl.probe import Probe
 
+_LARGE_STATE = 2**27  # Bytes of the variables that a step writes. numpy would hold them twice, and their gradients.
 _SHORT_SESSION = 100  # Steps.
 _TRIAL_SHARE = 0.4
 _latest_probe: Probe | None = None
@@ -63,7 +64,8 @@ class Machine(Devices):
         if any(instr.prim == "decode" for instr in job.program.instrs):  # numpy would decode each weight in each step.
             return Choice(self.named(_best_kind(opencl_pays=True)))
         estimate = Estimate(at_sizes(job.program, job.sizes) if job.sizes else job.program)
-        if not estimate.fits_unfused(self.host.memory_bytes):
+        replaced = sum(job.program.inputs[position].nbytes for position in job.lifetimes.replaces.values())
+        if replaced >= _LARGE_STATE or not estimate.fits_unfused(self.host.memory_bytes):
             return Choice(self.named(_best_kind(opencl_pays=True)))
         if job.steps is not None and estimate.pays(job.steps, compile_cost.CPU):
             kind = _best_kind(estimate.pays(job.steps, compile_cost.OPENCL))

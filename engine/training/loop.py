@@ -326,7 +326,9 @@ class Trainer:
         refs = {name: self.job.graph.require(name, "summaries") for name, _ in self.job.objective.section.summaries}
         for fetches in self.step.fetches if refs else ():  # The training step, not this one, should choose the devices.
             self.session.prepare(fetches, batch.feeds, self.step.mode)
+        chosen = self.session.device
         results = self.session.evaluate(list(refs.values()), batch.feeds, commit=False) if refs else []
+        self.session.device = chosen
         self.recorder.summaries(self.done + 1, dict(zip(refs, results, strict=True)))
 
     def _snapshot(self) -> Checkpoint:
