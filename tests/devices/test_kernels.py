@@ -157,6 +157,15 @@ def test_auto_counts_the_time_to_compile():
     assert (Estimate(program).pays(1, CPU), Estimate(program).pays(10_000, CPU)) == (False, True)
 
 
+def test_auto_counts_a_repeated_layer_as_little_more_than_one():
+    def seconds(widths):
+        nodes = {"h0": "ones([8, 8])"} | {f"h{i + 1}": f"tanh(dense(h{i}, {n}))" for i, n in enumerate(widths)}
+        graph = session_of(nodes).graph
+        return Estimate(lower(graph, [graph.names["h100"]], {}, Mode())[1]).compile_seconds(CPU)
+
+    assert 3 * seconds([8] * 100) < seconds(range(8, 108))
+
+
 @pytest.mark.parametrize("schedule", ["", pytest.param("gpu", marks=pytest.mark.slow)])
 def test_tuning_changes_no_result(folder, schedule):
     Path("g.yaml").write_text(
