@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import click
 from onnx import ModelProto
 
 from tfl.cli.command_context import Shared
@@ -31,6 +33,10 @@ def _read_back(model: ModelProto, target: Path) -> Graph:
 def optimize_to_onnx(
     shared: Shared, files: ModelFiles, target: Path, passes: Sequence[str], format: str | None, verifies: bool
 ) -> Outcome:
+    in_bytes = shared.precision == "int8"
+    if in_bytes and format not in ("int8", "int4"):
+        raise click.UsageError("--precision int8 needs --quantize int8 or int4, or no --quantize")
+    shared = replace(shared, precision=None)  # The file is judged by what its own ops give.
     original, host, file = files.open(files.graph(shared.fetches)), HostOnly(Machine("numpy").host), files.given_path
     require_writable(target)
     is_direct = Path(file).suffix.lower() == ".onnx" and not shared.replacements
@@ -42,7 +48,7 @@ def optimize_to_onnx(
         result = _read_back(model, target)
         outcome.findings += checked(shared, original, result, is_frozen=True) if verifies else []
     if format:
-        model, changes["quantize"] = quantize_model(model, Path(file), format, host)
+        model, changes["quantize"] = quantize_model(model, Path(file), format, in_bytes, host)
         outcome.errors = output_errors(shared, original, result := _read_back(model, target))
     sizes = {name: size for name, size in shared.dims.items() if name in result.dimensions}
     outcome.after = totals(result, sizes) | {"nodes": count_nodes(model)}

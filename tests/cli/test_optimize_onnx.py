@@ -351,6 +351,26 @@ def test_quantize_reports_what_onnxruntime_finds(tfl, format, opset, share, erro
     assert Path("small.onnx").stat().st_size < (share + 0.05) * Path("m.onnx").stat().st_size
 
 
+@pytest.mark.parametrize(("format", "opset", "share", "error"), [("int8", 11, 0.3, 0.04), ("int4", 18, 0.17, 0.2)])
+def test_products_in_bytes_keep_examples_apart(tfl, format, opset, share, error):
+    text = """(float[n, 64] x) => (float[n, 67] y, float[n, 129] z) {
+        z = MatMul(x, other) h = MatMul(x, first) r = Tanh(h) y = Gemm <transB = 1> (r, second, bias)
+    }"""
+    model = model_of(text, opset, first=f(64, 129) / 8, other=f(64, 129), second=f(67, 129), bias=f(67))
+    np.savez("feeds.npz", x=(x := f(9, 64)))
+    small, report = optimized(tfl, model, "--quantize", format, "--precision", "int8", "--feed", "feeds.npz")
+    onnx.checker.check_model(small, full_check=True)
+    ops = [node.op_type for node in small.graph.node]
+    assert (ops.count("MatMulInteger"), ops.count("QuantizeLinear"), report["changes"]["quantize"]) == (3, 2, 3)
+    found, expected = in_onnxruntime(small, {"x": x})[0], in_onnxruntime(model, {"x": x})[0]
+    relative = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+    assert 0 < relative < error and report["errors"]["y"]["relative"] == pytest.approx(relative, 0.05)
+    assert report["weight_bytes_after"] < share * report["weight_bytes_before"]
+    x[0], x[1, 5], x[2] = 0, np.nan, 1e6
+    y, z = in_onnxruntime(small, {"x": x})
+    assert not z[0].any() and np.isnan(z[1]).all() and np.array_equal(y[3:], found[3:])
+
+
 def test_a_quantized_graph_file_gives_what_run_quantize_gives(tfl):
     onnx.save(_wide_model(17), "m.onnx")
     outcome = tfl("optimize", "m.onnx", "-o", "q.yaml", "--quantize", "int8")

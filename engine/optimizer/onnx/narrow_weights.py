@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from tfl.engine.optimizer.onnx.byte_products import FIRST_OPSET, ByteProducts, column_scales, is_plain_product
 from tfl.engine.optimizer.onnx.model import Model, Node
 from tfl.engine.program.dtypes import Array, dtype_called
 from tfl.engine.program.storage_formats import (
@@ -36,11 +37,16 @@ _FIRST_WITH_BFLOAT16 = 13
 _FIRST_WITH_SLICE_INPUTS = 10
 
 
-def quantize(m: Model, format: str) -> None:
+def quantize(m: Model, format: str, in_bytes: bool = False) -> int:
+    """Gives how many weights it has narrowed. With `in_bytes`, their products round the activations too."""
     if format == "bfloat16" and m.opset < _FIRST_WITH_BFLOAT16:
         message = f"bfloat16 needs opset {_FIRST_WITH_BFLOAT16}, and the model has {m.opset}"
         raise TflError(message, help="use --quantize float16", code="quantize")
+    if in_bytes and m.opset < FIRST_OPSET:
+        message = f"the precision int8 needs opset {FIRST_OPSET}, and the model has {m.opset}"
+        raise TflError(message, help="use --quantize without --precision", code="quantize")
     widening: list[Node] = []
+    count, products = 0, ByteProducts(m)
     for name, tensor in list(m.constants.items()):
         users = [user for user in m.users[name] if isinstance(user, Node)]
         uses = [user for user in users if any(user.input(i) == name for i in _WEIGHTS.get(user.op, ()))]
@@ -48,20 +54,44 @@ def quantize(m: Model, format: str) -> None:
         if weight is not None and weight.size >= LEAST_QUANTIZED and weight.ndim > 1 and not m.is_output(name):
             # A table that is both a model's first layer and its last loses far more than the others.
             is_tied = len({user.op == "Gather" for user in uses}) > 1
-            if nodes := _stored(m, name, weight, "int8" if is_tied and format == "int4" else format, uses[0]):
-                widening += nodes
-                del m.constants[name]
-                m.changes += 1
+            own = "int8" if is_tied and format == "int4" else format
+            # Weights share a scale with those that are summed with them.
+            is_turned = weight.ndim == 2 and _sums_its_rows(uses[0], name)
+            turned = weight.T if is_turned else weight
+            if is_discrete(weight, own) or spoiled_share(turned.reshape(1, -1), own) > MOST_SPOILED:
+                continue
+            is_alike = all(is_plain_product(user, name) and _sums_its_rows(user, name) == is_turned for user in users)
+            if in_bytes and weight.ndim == 2 and is_alike:
+                widening += _for_byte_products(products, name, turned, is_turned, own)
+            else:
+                widening += _stored(m, name, turned, is_turned, own)
+            del m.constants[name]
+            count += 1
     m.top.nodes[:0] = widening
+    return count
 
 
-def _stored(m: Model, name: str, weight: Array, format: str, user: Node) -> list[Node]:
-    """The nodes that give `name` from its narrow form. There are none if that would spoil it."""
-    # Weights share a scale with those that are summed with them.
-    is_turned = weight.ndim == 2 and user.input(1) == name and user.op in ("MatMul", "Gemm") and not user.get("transB")
-    turned = weight.T if is_turned else weight
-    if is_discrete(weight, format) or spoiled_share(turned.reshape(1, -1), format) > MOST_SPOILED:
-        return []
+def _sums_its_rows(user: Node, name: str) -> bool:
+    return user.input(1) == name and user.op in ("MatMul", "Gemm") and not user.get("transB")
+
+
+def _for_byte_products(products: ByteProducts, name: str, turned: Array, is_turned: bool, format: str) -> list[Node]:
+    """Rewrites the weight's users, and gives the nodes that they need first."""
+    m, scales, nodes = products.m, column_scales(turned.T), list[Node]()
+    users = [user for user in m.users[name] if isinstance(user, Node)]
+    if format == "int8":
+        codes = m.add_constant(f"{name}/codes", np.rint(turned.T / scales), np.int8)
+    else:
+        nodes = _stored(m, name, turned, is_turned, format) + products.codes_of(name, not is_turned, scales)
+        codes = nodes[-1].output
+    for user in users:
+        products.replace(user, codes, scales)
+    return nodes
+
+
+def _stored(m: Model, name: str, turned: Array, is_turned: bool, format: str) -> list[Node]:
+    """The nodes that give `name` from its narrow form. `turned` is the weight, transposed if it `is_turned`."""
+    weight = turned.T if is_turned else turned
     nodes: list[Node] = []
 
     def node(op: str, *inputs: str, **attributes: Any) -> str:

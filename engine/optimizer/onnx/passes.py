@@ -77,10 +77,10 @@ def optimize_model(
     return model, dict(changes)
 
 
-def quantize_model(model: ModelProto, path: Path, format: str, host: Devices) -> tuple[ModelProto, int]:
+def quantize_model(model: ModelProto, path: Path, format: str, in_bytes: bool, host: Devices) -> tuple[ModelProto, int]:
     """The new model, and how many weights it stores in `format`."""
-    quantize(m := Model(model, _facts_of(model, path, host)), format)
-    return m.written(), m.changes
+    count = quantize(m := Model(model, _facts_of(model, path, host)), format, in_bytes)
+    return m.written(), count
 
 
 def _facts_of(model: ModelProto, path: Path, host: Devices) -> Facts:
