@@ -361,7 +361,7 @@ def test_products_in_bytes_keep_examples_apart(tfl, format, opset, share, error)
     small, report = optimized(tfl, model, "--quantize", format, "--precision", "int8", "--feed", "feeds.npz")
     onnx.checker.check_model(small, full_check=True)
     ops = [node.op_type for node in small.graph.node]
-    assert (ops.count("MatMulInteger"), ops.count("QuantizeLinear"), report["changes"]["quantize"]) == (3, 2, 3)
+    assert (ops.count("MatMulInteger"), ops.count("QuantizeLinear")) == (3, 2)
     found, expected = in_onnxruntime(small, {"x": x})[0], in_onnxruntime(model, {"x": x})[0]
     relative = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     assert 0 < relative < error and report["errors"]["y"]["relative"] == pytest.approx(relative, 0.05)

@@ -42,11 +42,8 @@ class ByteProducts:
         nodes: list[Node] = []
         node = functools.partial(self._node, nodes, self.m.top, weight)
         steps = node("Div", node("Transpose", weight, perm=[1, 0]) if is_turned else weight, self._constant(scales))
-        node(
-            "Cast",
-            node("Clip", node("Round", steps), *map(self._constant, (-_WEIGHT_REACH, _WEIGHT_REACH))),
-            to=TensorProto.INT8,
-        )
+        limits = self._constant(-_WEIGHT_REACH), self._constant(_WEIGHT_REACH)
+        node("Cast", node("Clip", node("Round", steps), *limits), to=TensorProto.INT8)
         return nodes
 
     def replace(self, product: Node, codes: str, scales: Array) -> None:
@@ -77,12 +74,9 @@ class ByteProducts:
         # A maximum may pass over NaN, which a mean does not. The last term keeps a row of zeros from giving 0 / 0.
         not_finite = node("Mul", along_rows("ReduceMean", x), self._constant(0))
         largest = node("Sum", along_rows("ReduceMax", node("Abs", x)), not_finite, self._constant(1e-30))
-        self._rounded[x, body] = (
-            node("QuantizeLinear", node("Div", x, largest), self._constant(1 / _REACH), self._zero),
-            largest,
-        )
-        maker = self.m.producers.get(x)
-        place = body.nodes.index(maker) + 1 if maker and maker.body is body else 0
+        rows = node("QuantizeLinear", node("Div", x, largest), self._constant(1 / _REACH), self._zero)
+        self._rounded[x, body], maker = (rows, largest), self.m.producers.get(x)
+        place = body.nodes.index(maker) + 1 if maker and maker in body.nodes else 0
         body.nodes[place:place] = nodes
         return self._rounded[x, body]
 
