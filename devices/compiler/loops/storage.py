@@ -71,7 +71,7 @@ def _can_inline(instr: Instr) -> bool:
 def choose_stored(program: Program) -> set[Tensor]:
     users, on_grid = users_in(program), _on_grid(program)
     outputs = set(program.outputs)
-    reads, masks = _count_reads(program, users, outputs), _only_for(on_grid, program, users) - outputs
+    reads, masks = _count_reads(program, users, outputs), _reaching(on_grid, program, users) - outputs
     stored: set[Tensor] = set()
     inlined: dict[Tensor, _Inlined] = {}
     for instr in program.instrs:
@@ -114,15 +114,15 @@ def _on_grid(program: Program) -> set[Tensor]:
     return found
 
 
-def _only_for(on_grid: set[Tensor], program: Program, users: _Users) -> set[Tensor]:
-    """The tensors, such as a mask, that reach only those, and only through elementwise steps."""
+def _reaching(on_grid: set[Tensor], program: Program, users: _Users) -> set[Tensor]:
+    """The tensors, such as a mask, that reach those through elementwise steps."""
     found: set[Tensor] = set()
 
     def leads_there(user: Instr) -> bool:
         return user.prim != "scores" and (user.outputs[0] in on_grid or user.outputs[0] in found)
 
     for instr in reversed(program.instrs if on_grid else []):
-        if (instr.prim in ELEMENTWISE or instr.prim in VIEWS) and all(map(leads_there, users[instr.outputs[0]])):
+        if (instr.prim in ELEMENTWISE or instr.prim in VIEWS) and any(map(leads_there, users[instr.outputs[0]])):
             found.add(instr.outputs[0])
     return found
 

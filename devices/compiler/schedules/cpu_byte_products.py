@@ -35,7 +35,7 @@ def _register_tile(c: Contraction, target: Target) -> tuple[int, int]:
 
     def cycles(tile: tuple[int, int]) -> float:
         height, width = tile[0], tile[1] * per_panel
-        step = max(height * width / 2, 4.4) + height * 0.15 + width * 0.4
+        step = max(height * width / 2, 4.4) + height * 0.3 + width * 0.3
         return ceil_div(c.m, height) * ceil_div(panels, tile[1]) * step
 
     most = target.registers // 2  # Each cell has a sum in integers and one in float32. A few of the latter may spill.
