@@ -105,13 +105,14 @@ def drawn_roots(graph: Graph) -> list[Ref]:
 
 def drawn_nodes(graph: Graph, wanted: Sequence[Ref], dims: Mapping[str, int] | None = None) -> list[DrawnNode]:
     """The nodes that `wanted` need. With `dims`, their costs too."""
-    nodes = [node for node in needed_by(wanted) if not _is_detail(node)]
+    needed = needed_by(wanted)
+    nodes = [node for node in needed if not _is_detail(node)]
     costs: Costs | None = None if dims is None else measure(graph, wanted, dims)
     shown, outputs = set(nodes), {ref.node for name in graph.outputs if (ref := graph.find(name))}
     scopes = {node.owner[: dot.start()] for node in nodes for dot in re.finditer(r"\.(?!return$)", node.owner)}
 
     steady: set[Node] = set()
-    for node in needed_by(wanted):
+    for node in needed:
         is_fixed = isinstance(node.result, Tensor) and node.result.known == Known.ALWAYS
         is_derived = _only_computes(node) and node.inputs and all(ref.node in steady for ref in node.needs())
         steady |= {node} if is_fixed or is_derived or node.is_variable else set()

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -30,9 +30,9 @@ def _hiding(package: str) -> Iterator[None]:
 
 
 with _hiding("torch"):  # tensorboardX imports it wherever it is installed, which takes two seconds.
+    from tensorboardX.crc32c import crc_update
     from tensorboardX.proto.event_pb2 import Event, SessionLog
     from tensorboardX.proto.graph_pb2 import GraphDef
-    from tensorboardX.record_writer import masked_crc32c
 
 _MOST_IMAGES = 16
 _BUCKETS = 30
@@ -40,6 +40,23 @@ _BUCKETS = 30
 
 def event_path(folder: Path) -> Path:
     return folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+
+
+class Summed(NamedTuple):
+    """Bytes with their CRC-32C. That is slow to compute in Python, so a large graph's is kept with it."""
+
+    data: bytes
+    crc: int
+
+    def extended(self, more: bytes) -> Summed:
+        return Summed(self.data + more, crc_update(self.crc, more))
+
+    def masked_crc(self) -> bytes:
+        """As a record of TensorFlow's has it."""
+        return (((self.crc >> 15 | self.crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
+
+
+_NOTHING = Summed(b"", 0)
 
 
 class EventFile:
@@ -50,12 +67,13 @@ class EventFile:
         if first_step is not None:
             self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
-    def _write(self, event: Any) -> None:
+    def _write(self, event: Any, start: Summed = _NOTHING) -> None:
+        """`start` holds further fields of the event."""
         event.wall_time = time.time()
-        data = event.SerializeToString()
+        whole = start.extended(event.SerializeToString())
         with writing(self.path):
-            for part in (len(data).to_bytes(8, "little"), data):
-                self._file.write(part + int(masked_crc32c(part)).to_bytes(4, "little"))
+            for part in (_NOTHING.extended(len(whole.data).to_bytes(8, "little")), whole):
+                self._file.write(part.data + part.masked_crc())
 
     def flush(self) -> None:
         with writing(self.path):
@@ -89,11 +107,11 @@ class EventFile:
             histogram.bucket.extend(counts)
         self._write(event)
 
-    def graph(self, drawing: bytes) -> None:
-        self._write(Event(graph_def=drawing))
+    def graph(self, drawing: Summed) -> None:
+        self._write(Event(), drawing)
 
 
-def graph_drawing(nodes: Iterable[DrawnNode]) -> bytes:
+def graph_drawing(nodes: Iterable[DrawnNode]) -> Summed:
     def path(name: str) -> str:  # TensorBoard folds names at slashes.
         return name.replace(".", "/")
 
@@ -106,7 +124,7 @@ def graph_drawing(nodes: Iterable[DrawnNode]) -> bytes:
             shape = drawn.attr["_output_shapes"].list.shape.add()
             for size in node.shape:
                 shape.dim.add(size=size)
-    return bytes(graph.SerializeToString())
+    return _NOTHING.extended(Event(graph_def=graph.SerializeToString()).SerializeToString())
 
 
 def _fill_image(image: Any, values: Array, least: float, most: float) -> None:

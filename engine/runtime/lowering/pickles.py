@@ -11,6 +11,7 @@ import pickle
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from itertools import starmap
+from operator import attrgetter
 from typing import Any, cast
 
 import numpy as np
@@ -36,16 +37,16 @@ _NODE_SLOTS = (*Origin.__slots__, *Node.__slots__)
 def graph_to_bytes(graph: Graph) -> tuple[bytes, list[Array]]:
     """Keeps what running needs: of a node's result its type, and its value if that is one fixed number, and of the
     document no definitions."""
-    rows = [[getattr(node, slot) for slot in _NODE_SLOTS] for node in graph.nodes]
-    data, arrays = _to_bytes((rows, graph), graph.nodes)
-    return len(rows).to_bytes(8) + data, arrays
+    columns = [list(map(attrgetter(slot), graph.nodes)) for slot in _NODE_SLOTS]
+    data, arrays = _to_bytes((columns, graph), graph.nodes)
+    return len(graph.nodes).to_bytes(8) + data, arrays
 
 
 def graph_from_bytes(data: bytes, arrays: Sequence[Array]) -> Graph:
     nodes = [Node.__new__(Node) for _ in range(int.from_bytes(data[:8]))]
-    rows, graph = _Unpickler(data[8:], nodes, arrays).load()
-    for node, row in zip(nodes, rows, strict=True):
-        for slot, value in zip(_NODE_SLOTS, row, strict=True):
+    columns, graph = _Unpickler(data[8:], nodes, arrays).load()
+    for slot, column in zip(_NODE_SLOTS, columns, strict=True):
+        for node, value in zip(nodes, column, strict=True):
             setattr(node, slot, value)
     return cast(Graph, graph)
 
