@@ -365,7 +365,10 @@ class Session:
         """Like `initialize`, but it traces the step only if neither the caller nor the cache has done so."""
 
         def afresh() -> Traced:
-            return self._initializer(trace or lower(self.graph, fetches, feeds, mode)[0], missing)
+            # An optimizer's state is declared by the step, and a later stage holds only for its own fetches.
+            needs_step = mode.facts or not all(name in self.graph.variables for name in missing)
+            wanted = fetches if needs_step else [Ref(self.graph.variables[name]) for name in missing]
+            return self._initializer(trace or lower(self.graph, wanted, feeds, mode)[0], missing)
 
         key = step_with_shapes(fetches, feeds, mode), missing, list(self.state.variables)
         initializer = self.traces.found_or(key, by_name(feeds), afresh)
