@@ -15,9 +15,16 @@ from tfl.devices.compiler.compiled import Compiled
 from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.loops.index import Var
+from tfl.devices.compiler.loops.nests import read_by
 from tfl.devices.compiler.memory import spaced
 from tfl.devices.cpu.host_memory import Blocks, HostArray, address_of, aligned_bytes
-from tfl.devices.cpu.prepared_weights import allocate_prepared, find_prepared, recipes_of, share_prepared
+from tfl.devices.cpu.prepared_weights import (
+    allocate_prepared,
+    find_prepared,
+    kernels_needed,
+    recipes_of,
+    share_prepared,
+)
 from tfl.devices.cpu.workspaces import LEAST_SHARED_BYTES, Workspaces, shared_workspaces
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.device import Stored, to_host
@@ -133,20 +140,29 @@ class HostStep(CompiledStep):
                 results[position] = HostArray(region.dtype, shape, block, offsets[region])
 
     def set_up(self, inputs: Sequence[Stored]) -> None:
-        """Runs only the kernels whose results no other step holds."""
-        given = {region: inputs[position] for position, region in self.compiled.inputs}
-        recipes = recipes_of(self.compiled.setup, given, self.layout.prepared)
+        """Runs only the kernels whose results no other step holds, and keeps only what the step itself reads."""
+        compiled = self.compiled
+        given = {region: inputs[position] for position, region in compiled.inputs}
+        passing = set(self.layout.prepared).difference(read_by([*compiled.commands, *compiled.commit]))
+        recipes = recipes_of(compiled.setup, given, [r for r in self.layout.prepared if r not in passing])
         self.prepared = found = find_prepared(recipes)
         new = allocate_prepared([region for region in recipes if region not in found])
-        self.prepared = found | new
-        for region, memory in self.prepared.items():
+        self.prepared, memories = found | new, found | new
+        for region, memory in memories.items():
             self.words[self.layout.word_of[region]] = address_of(memory)
-        for part in self.setup_parts:
-            if not all(region in found for region in part[0].writes):
-                self.perform(part)
-                for region in part[0].reads:
-                    if isinstance(weight := given.get(region), HostArray):
-                        weight.page_out()
+        parts = [self.setup_parts[i] for i in kernels_needed(compiled.setup, found, passing)]
+        last_user = {region: kernel for (kernel,) in parts for region in (*kernel.writes, *kernel.reads)}
+        for part in parts:
+            (kernel,) = part
+            temporary = allocate_prepared([r for r in kernel.writes if r in passing and r not in memories])
+            for region, memory in temporary.items():
+                memories[region], self.words[self.layout.word_of[region]] = memory, address_of(memory)
+            self.perform(part)
+            for region in (*kernel.writes, *kernel.reads):
+                if isinstance(weight := given.get(region), HostArray):
+                    weight.page_out()
+                elif region in passing and last_user[region] is kernel:
+                    del memories[region]
         share_prepared({recipes[region]: memory for region, memory in new.items()})
 
     def finish(self, results: list[Any]) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Hashable, Mapping, Sequence
 
 from tfl.devices.compiler.loops.expr import Region
+from tfl.devices.compiler.loops.ordering import depth_first
 from tfl.devices.compiler.memory import spaced
 from tfl.devices.compiler.target import Command, Kernel
 from tfl.devices.cpu.host_memory import aligned_bytes
@@ -42,6 +44,19 @@ def _at_first(region: Region) -> Recipe:
 
 def find_prepared(recipes: Mapping[Region, Recipe]) -> dict[Region, Array]:
     return {region: memory for region, recipe in recipes.items() if (memory := _shared.get(recipe)) is not None}
+
+
+def kernels_needed(setup: Sequence[Command], found: Container[Region], passing: Container[Region]) -> list[int]:
+    """The positions of the kernels that must run. One whose results are all `passing`, such as a widened weight that
+    is then packed, comes just before the first that reads them, so that few of those are in memory at once."""
+    makers: dict[Region, list[int]] = defaultdict(list)
+    needs = []
+    for position, kernel in enumerate(setup):
+        needs.append({i for region in (*kernel.reads, *kernel.writes) if region not in found for i in makers[region]})
+        for region in kernel.writes:
+            makers[region].append(position)
+    roots = [i for i, kernel in enumerate(setup) if any(r not in found and r not in passing for r in kernel.writes)]
+    return list(depth_first(roots, needs))
 
 
 def allocate_prepared(regions: Sequence[Region]) -> dict[Region, Array]:

@@ -11,15 +11,14 @@ import functools
 import graphlib
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tfl.devices.compiler.loops.calls import Call, Function, Statement
 from tfl.devices.compiler.loops.expr import Region, loads_in
 from tfl.devices.compiler.loops.nests import Control, Nest, all_statements
-
-_Needs = Sequence[Collection[int]]  # For each statement, the positions of those that must run before it.
+from tfl.devices.compiler.loops.ordering import Needs, depth_first
 
 
 class InPlace(NamedTuple):
@@ -41,7 +40,7 @@ def update_in_place(
     # Ctrl-C does not interrupt a commit, so no loop that may go on for ever belongs there.
     decisive = [i for region in awaited for i in writers[region]]
     decisive += [i for i, statement in enumerate(statements) if _may_not_end(statement)]
-    early = set(_depth_first(decisive, needs))
+    early = set(depth_first(decisive, needs))
     can_overwrite = functools.cache(_can_overwrite)
     writer_of = {
         new: writers[new][0]
@@ -60,7 +59,7 @@ def update_in_place(
         return min(i, max(needs[i], default=i) + 0.5) if is_apart else i
 
     gated = [{*others, *decisive} if i in updates else others for i, others in enumerate(needs)]
-    order = list(_depth_first(sorted(range(len(statements)), key=turn), gated))
+    order = list(depth_first(sorted(range(len(statements)), key=turn), gated))
     cut = next((place for place, i in enumerate(order) if i in updates), len(order))
     ordered = [_storing_into(statements[i], overwrites) if i in updates else statements[i] for i in order]
     for new, old in overwrites.items():
@@ -70,7 +69,7 @@ def update_in_place(
 
 def _dependencies(
     statements: Sequence[Statement],
-) -> tuple[Mapping[Region, list[int]], Mapping[Region, list[int]], _Needs]:
+) -> tuple[Mapping[Region, list[int]], Mapping[Region, list[int]], Needs]:
     """Which statements write each region, which read it, and what each statement needs."""
     writers: dict[Region, list[int]] = defaultdict(list)
     readers: dict[Region, list[int]] = defaultdict(list)
@@ -100,7 +99,7 @@ def _can_overwrite(function: Function, new: Region, old: Region | None) -> bool:
     return all(load.index == store.index and load not in operands for load in loads_in(nest.exprs) if load.data is old)
 
 
-def _after_last_readers(needs: _Needs, writer_of: dict[Region, int], readers: Mapping[Region, list[int]]) -> _Needs:
+def _after_last_readers(needs: Needs, writer_of: dict[Region, int], readers: Mapping[Region, list[int]]) -> Needs:
     """Makes each update wait for all that read the old value. One that they wait for in turn, as when two variables
     are swapped, is taken out of `writer_of`."""
     while True:
@@ -114,20 +113,6 @@ def _after_last_readers(needs: _Needs, writer_of: dict[Region, int], readers: Ma
             reader, writer = next(pair for pair in itertools.pairwise(error.args[1]) if pair[0] not in needs[pair[1]])
             for new in [new for new, i in writer_of.items() if i == writer and reader in readers[new]]:
                 del writer_of[new]
-
-
-def _depth_first(roots: Sequence[int], needs: _Needs) -> Iterator[int]:
-    """The roots in their order, each after whatever it needs that has not yet come."""
-    done: set[int] = set()
-    pending = list(reversed(roots))
-    while pending:
-        if pending[-1] in done:
-            pending.pop()
-        elif missing := [other for other in needs[pending[-1]] if other not in done]:
-            pending += sorted(missing, reverse=True)
-        else:
-            done.add(pending[-1])
-            yield pending.pop()
 
 
 def _storing_into(call: Statement, overwrites: Mapping[Region, Region]) -> Statement:
