@@ -57,7 +57,9 @@ class TraceCache(Traces):
         remember("trace", index, pickle.dumps([*variants[-_MOST_VARIANTS:], (name, guard)]))
         return (self._read_step(name) if places else None) or step  # That copy shares its weights with other steps.
 
-    def values_or(self, key: object, afresh: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+    def values_or(
+        self, key: object, afresh: Callable[[], dict[str, Array]], last: Callable[[], bool] = lambda: True
+    ) -> dict[str, Array]:
         index = self._index(key)
         values: dict[str, Array] | None = self._read(index)
         if values:
@@ -65,9 +67,8 @@ class TraceCache(Traces):
         start = time.perf_counter()
         values = afresh()
         seconds = time.perf_counter() - start
-        if seconds > max(
-            _LEAST_SECONDS, sum(value.nbytes for value in values.values() if any(value.strides)) / _READ_BYTES_A_SECOND
-        ):
+        nbytes = sum(value.nbytes for value in values.values() if any(value.strides))
+        if seconds > max(_LEAST_SECONDS, nbytes / _READ_BYTES_A_SECOND) and last():
             self._write(index, values)
         return values
 

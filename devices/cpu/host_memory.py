@@ -36,6 +36,18 @@ def _untouched(count: int) -> Array:
     return np.frombuffer(mmap.mmap(-1, count, access=mmap.ACCESS_COPY), np.uint8)
 
 
+def _touched(count: int) -> Array:
+    """Zeros that will all be written soon. Linux gives their pages at once far sooner than it does one by one."""
+    if not hasattr(mmap, "MAP_POPULATE"):
+        return _untouched(count)
+    return np.frombuffer(mmap.mmap(-1, count, mmap.MAP_PRIVATE | mmap.MAP_POPULATE), np.uint8)
+
+
+def _is_zeros(array: Array) -> bool:
+    """Whether it is one 0 that stands for all its elements."""
+    return not any(array.strides) and not any(array.flat[:1].tobytes())
+
+
 def return_freed_memory() -> None:
     """Compiling and initial values leave megabytes of holes in the heap, which glibc keeps and no large block fits."""
     with contextlib.suppress(AttributeError, OSError, TypeError):  # Other C libraries have no such call.
@@ -90,7 +102,7 @@ class HostArray(Resident):
     def of(cls, array: Array, must_copy: bool = False) -> HostArray:
         if array.flags.c_contiguous and array.flags.aligned and not array.flags.writeable and not must_copy:
             return cls(array.dtype, array.shape, Block(array.reshape(-1).view(np.uint8), []))
-        if array.nbytes >= _KEPT_BY_MALLOC.start and not any(array.strides) and not any(array.flat[:1].tobytes()):
+        if array.nbytes >= _KEPT_BY_MALLOC.start and _is_zeros(array):
             return cls(array.dtype, array.shape, Block(_untouched(array.nbytes), []))  # Zeros, such as a new cache's.
         kept = cls(array.dtype, array.shape, Blocks(array.nbytes).take())
         copy_pieces(array, kept._view())
@@ -104,7 +116,13 @@ class HostArray(Resident):
         if isinstance(value, np.ndarray) and not is_shared and _is_only_view(value):
             value.flags.writeable = True
             return cls(value.dtype, value.shape, Block(value.reshape(-1).view(np.uint8), []))
-        return cls.of(viewed(value), must_copy=True)
+        array = viewed(value)
+        if array.nbytes not in _KEPT_BY_MALLOC:
+            return cls.of(array, must_copy=True)
+        kept = cls(array.dtype, array.shape, Block(_touched(array.nbytes), []))
+        if not _is_zeros(array):
+            copy_pieces(array, kept._view())
+        return kept
 
     def renewed(self) -> HostArray:
         """The same memory once it has been overwritten. It is another object, since an object stands for its values."""

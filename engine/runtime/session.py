@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import math
 import threading
 import time
@@ -371,12 +372,14 @@ class Session:
             return self._initializer(trace or lower(self.graph, wanted, feeds, mode)[0], missing)
 
         key = step_with_shapes(fetches, feeds, mode), missing, list(self.state.variables)
-        initializer = self.traces.found_or(key, by_name(feeds), afresh)
-        if initializer.signature.fixed or any(initializer.program.used_inputs()[len(SETTINGS) :]):
-            values = self._initial_values(initializer, feeds)
-        else:  # They depend on the seed alone.
-            values = self.traces.values_or((key, self.seed), lambda: self._initial_values(initializer, feeds))
-        self.state.variables.update(values)
+        initializer = functools.cache(lambda: self.traces.found_or(key, by_name(feeds), afresh))
+
+        def depend_on_seed_alone() -> bool:
+            return not initializer().signature.fixed and not any(initializer().program.used_inputs()[len(SETTINGS) :])
+
+        self.state.variables |= self.traces.values_or(
+            (key, self.seed), lambda: self._initial_values(initializer(), feeds), depend_on_seed_alone
+        )
 
     def _initializer(self, lowered: Lowered, missing: Sequence[str]) -> Traced:
         program, signature = lowered.initializer(missing, self.state.variables)

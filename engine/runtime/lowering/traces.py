@@ -30,8 +30,11 @@ class Traces:
         """A step that was kept under the same `repr` of `key` and holds for these feeds, or else a new one."""
         return afresh()
 
-    def values_or(self, key: object, afresh: Callable[[], dict[str, Array]]) -> dict[str, Array]:
-        """Likewise for variables' initial values, and for weights in their storage formats."""
+    def values_or(
+        self, key: object, afresh: Callable[[], dict[str, Array]], last: Callable[[], bool] = lambda: True
+    ) -> dict[str, Array]:
+        """Likewise for variables' initial values, and for weights in their storage formats. Those that do not
+        `last`, since more than the key decides them, are not kept."""
         return afresh()
 
     def facts_or(self, key: object, afresh: Callable[[], _T], lasts: Callable[[_T], bool] = lambda facts: True) -> _T:
