@@ -242,12 +242,16 @@ def _vector_norm(x: Tensor, axes: Ints, order: float) -> Tensor:
 
 
 @op
-def dequantize(words: Tensor, format: str, shape: Ints, split: int = 1, inner_first: bool = False) -> Tensor:
+def dequantize(
+    words: Tensor, format: str, shape: Ints, split: int = 1, inner_first: bool = False, channels_last: bool = False
+) -> Tensor:
     """A `float32` weight of `shape` from the words that `tfl optimize --quantize` stored it in. The axes before `split`
-    are those that its product sums over if `inner_first`, and otherwise the others."""
+    are those that its product sums over if `inner_first`, and otherwise the others. With `channels_last`, the second
+    axis was stored after the later ones."""
     require(format in FORMATS, f"knows the formats {', '.join(FORMATS)}")
     require(0 < split < len(shape) and min(shape) > 0, "needs a split inside a shape that is not empty")
-    encoding = Encoding(format, tuple(shape), split, inner_first)
+    require(not channels_last or (split == 1 and not inner_first), "needs the outputs first to take channels_last")
+    encoding = Encoding(format, tuple(shape), split, inner_first, channels_last)
     fits = (words.dtype, words.shape) == (INT32, encoding.stored_shape)
     require(fits, f"needs int32 words of the shape {list(encoding.stored_shape)}", words)
     return encoding.decoded(words)

@@ -47,8 +47,8 @@ class Format(NamedTuple):
 
 _MASK = 20  # Trained weights are smaller. A mask, or data in its own units, would round its neighbours coarsely.
 FORMATS = {
-    "int8": Format(8, _MASK, reaches=(127,)),
     # There is one more integer below 0 than above, so the largest weight goes to that side.
+    "int8": Format(8, _MASK, reaches=(-128, -127, -126, -125, -124)),
     "int4": Format(4, _MASK, many=28, reaches=(-8, -7, -7.5, -8.5, -9)),
     "bfloat16": Format(16, 3.38e38),
     "float16": Format(16, 65504),
@@ -64,6 +64,8 @@ class Encoding(NamedTuple):
     shape: Shape
     split: int
     inner_first: bool
+    # Its second axis is stored after the later ones. PyTorch's filters then have groups of one pixel's channels.
+    channels_last: bool = False
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -84,11 +86,14 @@ class Encoding(NamedTuple):
         return 4 * math.prod(self.stored_shape)
 
     def matrix_of(self, weight: Array) -> Array:
+        weight = np.moveaxis(weight, 1, -1) if self.channels_last else weight
         return weight.reshape(self.sides).T if self.inner_first else weight.reshape(self.sides)
 
     def decoded(self, words: Tensor) -> Tensor:
         """The weight again, as float32."""
         matrix = emit("decode", (words,), FLOAT32, self.matrix_shape, format=self.format)
+        if self.channels_last:
+            return p.move_axis(p.reshape(matrix, (self.shape[0], *self.shape[2:], self.shape[1])), -1, 1)
         return p.reshape(p.matrix_transpose(matrix) if self.inner_first else matrix, self.shape)
 
 
@@ -132,17 +137,15 @@ def quantized(matrix: Array, name: str) -> tuple[Array, Array]:
         codes = groups / np.where(scales == 0, 1, scales)
         return np.asarray(np.clip(np.rint(codes, out=codes), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=codes))
 
-    scales = largest / np.float32(reaches[0])
-    if len(reaches) > 1:
-        unit = np.where(largest == 0, 1, largest)
-        shares, best = groups / unit, np.zeros_like(largest)  # As shares of the largest, their squares cannot overflow.
-        for reach in reaches:
-            codes = codes_for(largest / np.float32(reach))
-            # With these codes, least squares gives the scale, and how much of the group's squares it explains.
-            overlap, norm = np.einsum("gij,gij->ij", codes, shares), np.einsum("gij,gij->ij", codes, codes)
-            fitted = overlap / np.maximum(norm, 1)
-            scales = np.where(fitted * overlap > best, fitted * unit, scales)
-            best = np.maximum(best, fitted * overlap)
+    scales, unit = largest / np.float32(reaches[0]), np.where(largest == 0, 1, largest)
+    shares, best = groups / unit, np.zeros_like(largest)  # As shares of the largest, their squares cannot overflow.
+    for reach in reaches:
+        codes = codes_for(largest / np.float32(reach))
+        # With these codes, least squares gives the scale, and how much of the group's squares it explains.
+        overlap, norm = np.einsum("gij,gij->ij", codes, shares), np.einsum("gij,gij->ij", codes, codes)
+        fitted = overlap / np.maximum(norm, 1)
+        scales = np.where(fitted * overlap > best, fitted * unit, scales)
+        best = np.maximum(best, fitted * overlap)
     scales = scales.astype(dtype_called("bfloat16")).astype(FLOAT32)
     return np.moveaxis(codes_for(scales).astype(np.int8), 0, -1), scales[..., None]
 

@@ -24,6 +24,7 @@ _MOST_PADDING = 1.1  # Of a 16-bit weight that keeps its type.
 
 class _Use(NamedTuple):
     inner: frozenset[int]  # The weight's axes that a product sums over. There are none where rows are looked up.
+    has_channels_first: bool = False  # It is a convolution's filters, as [outputs, channels, taps...].
 
 
 _Users = Mapping[Tensor, list[Instr]]
@@ -38,7 +39,8 @@ def _uses(x: Tensor, axes: Sequence[Collection[int]], users: _Users) -> Iterator
             inner = [own for own, label in zip(axes, operands[position], strict=True) if label not in result]
             yield _Use(frozenset().union(*inner))
         elif instr.prim == "conv" and position == 1 and instr.attrs["sliding"].groups == 1:
-            yield _Use(frozenset().union(*axes[:-1]))
+            is_torch_like = [list(own) for own in axes] == [[axis] for axis in (*range(2, x.rank), 1, 0)]
+            yield _Use(frozenset().union(*axes[:-1]), is_torch_like and min(x.shape[-2:]) > 1)
         elif instr.prim == "take" and position == 0:
             yield _Use(frozenset())
         elif instr.prim == "transpose":
@@ -79,7 +81,7 @@ def _encoding_for(weight: Tensor, uses: Sequence[_Use], format: str | None) -> E
         return None
     inner = inner or frozenset(long[1:])
     split = next((axis for axis in long if (axis in inner) != (long[0] in inner)), long[-1])
-    encoding = Encoding(format, weight.shape, split, inner_first=long[0] in inner)
+    encoding = Encoding(format, weight.shape, split, long[0] in inner, uses[0].has_channels_first and split == 1)
     most = _MOST_PADDING * weight.nbytes if format == weight.dtype.name else weight.nbytes - 1
     return encoding if encoding.nbytes <= most else None
 

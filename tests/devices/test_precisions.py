@@ -122,6 +122,14 @@ def test_a_convolution_in_bytes(taps, channels, stride, format):
     assert_near(found, convolved(as_bytes(x), as_stored(w, format), stride, taps // 2))
 
 
+def test_filters_in_the_order_of_pytorch_are_multiplied_in_bytes():
+    x, w = normal(1, 64, 7, 7), normal(3, 3, 64, 20)
+    convolution = "conv2d(transpose(x, [0, 2, 3, 1]), transpose(w, [2, 3, 1, 0]), 1, VALID)"
+    nodes = {"x": placeholder(x), "w": "variable(zeros([20, 64, 3, 3]))", "y": convolution}
+    session = started(nodes, "int8", weights={"w": w.transpose(3, 2, 0, 1).copy()}, quantize="int8")
+    assert_near(session.run(["y"], {"x": x})["y"], convolved(as_bytes(x.transpose(0, 2, 3, 1)), as_stored(w, "int8")))
+
+
 def test_bytes_keep_special_values_to_their_rows_and_their_bits_to_any_threads():
     x, w = normal(40, 64), normal(64, 80)
     x[0], x[1], x[2], x[3], x[4, 40], x[5, 3] = 0, x[1] * 1e-20, x[2] * 1e30, 1, np.nan, -np.inf
