@@ -139,7 +139,7 @@ def _phase(
     rate = (
         float(rate)
         if type(rate) in (int, float)
-        else _node(f"train/learning_rate{suffix}", "identity", location, input=rate)
+        else _node(f"train/learning_rate{suffix}", "multiply", location, x=rate, y=1.0)  # A float, even if it is whole.
     )
     return TrainingPhase(loss, update, [_runner(node) for node in updates], rate)
 

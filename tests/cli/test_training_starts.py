@@ -77,7 +77,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_a_new_learning_rate_compiles_nothing(tfl, work, way):
     # The later ones equal other numbers in the step, or would let it skip a product.
-    for i, rate in enumerate((0.3, 0.5, 1.0, 0.0, 2.0)):
+    for i, rate in enumerate((0.3, 0.5, 1.0, 0.0, 2)):
         text, flags, rates = WAYS[way](rate)
         work.clear()
         weights = trained(tfl, "--device", "cpu", *flags, graph=GRAPH.replace("RATE", text))
