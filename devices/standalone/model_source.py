@@ -75,5 +75,5 @@ def _kernels(variants: Sequence[Variant]) -> tuple[str, dict[str, str]]:
         for kernel in (kernel for kernel in compiled.distinct_kernels if kernel.source not in names):
             name = names[kernel.source] = compiled.names[kernel.source] + (f"_of_{number}" if number else "")
             entry = entry_point(kernel, f"enter_{name}", name)
-            texts += [kernel.source.replace("KERNEL", name, 1), f"static {entry}"]
+            texts += [kernel.source.replace("KERNEL", name), f"static {entry}"]
     return "\n".join(texts), names

@@ -120,12 +120,12 @@ class Writer:
         if not is_open(size):
             return str(size)
         if size not in self._sizes:
-            text = size_formula(size, self._counter)
+            text = size_formula(size, self.counter)
             self._sizes[size] = name = self.name("size")
             self.declarations.append(f"  const {self.index_type} {name} = {text};")
         return self._sizes[size]
 
-    def _counter(self, counter: Var | str) -> str:
+    def counter(self, counter: Var | str) -> str:
         if counter not in self.counters:
             self.counters.append(counter)
         return f"counter{self.counters.index(counter)}"
@@ -211,7 +211,7 @@ class Writer:
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Var):
             if atom not in self._vars:  # A counter of a loop around the kernel.
-                name = self._counter(atom)
+                name = self.counter(atom)
                 self._vars[atom] = name if self.index_type == "i64" else f"(i32){name}"
             return self._vars[atom]
         if atom not in self.known:

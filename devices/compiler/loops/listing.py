@@ -54,6 +54,7 @@ class _Listing:
         flag = control.flag and self._region(control.flag)
         headers = {
             "scan": [f"for {counter} < {control.limit}, in order:"],
+            "map": [f"for {counter} < {control.limit}, each on one thread:"],
             "while": [f"while {flag}[{counter}], with {counter} taking 0 and 1 by turns:"],
             "cond": [f"if {flag}[0]:", "else:"],
         }[control.kind]

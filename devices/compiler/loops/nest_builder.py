@@ -57,7 +57,7 @@ def build_nests(program: Program, inputs: Sequence[Home], outputs: Sequence[Home
     builder = _Builder(program, dict(zip(program.inputs, inputs, strict=True)))
     copies = []
     for tensor, home in zip(program.outputs, outputs, strict=True):
-        if tensor in builder.homes or tensor.prim in ("constant", "scan", "while", "cond"):
+        if tensor in builder.homes or tensor.prim == "constant" or (tensor.producer and bodies(tensor.producer)):
             copies.append((tensor, home))
         else:
             builder.homes[tensor] = home
@@ -117,6 +117,8 @@ class _Builder:
             if tensor.size > 1:
                 self.homes[tensor] = dense_home(Region(tensor.dtype, tensor.size, tensor.value), tensor.shape)
                 self.ready.add(tensor)
+        elif instr.prim == "map":
+            self._add_map(instr)
         elif bodies(instr):
             self._add_control(instr)
         elif instr.prim in _OWN_NESTS:
@@ -369,6 +371,29 @@ class _Builder:
         if home.offset != ZERO:
             self.copy(flag, home := new_home(flag))
         return home.region
+
+    def _strided_home(self, tensor: Tensor) -> Home:
+        """Where a view lies in what it is a view of."""
+        self.store_strided(tensor)
+        self._values, (axes, at) = {}, _axes(tensor.shape)
+        load = self.value(tensor, at)
+        assert load.index
+        strides = [load.index.stride(axis) or 0 for axis in axes]
+        return Home(load.data, strides, load.index.substitute(dict.fromkeys(axes, ZERO)))
+
+    def _add_map(self, instr: Instr) -> None:
+        homes, result, chunks = (
+            list(map(self._strided_home, instr.inputs)),
+            new_home(instr.output),
+            instr.output.shape[:2],
+        )
+        counter = Var(math.prod(chunks))
+        outer, inner = unflatten(counter.index, chunks)
+        *sliced, own = (home.row(outer).row(inner) for home in (*homes[: instr.sliced], result))
+        body = _body(bodies(instr)[0], sliced + homes[instr.sliced :], [own])
+        self.statements.append(Control("map", [body], [result.region], counter, counter.size))
+        self.homes[instr.output] = result
+        self.ready.add(instr.output)
 
     def _add_control(self, instr: Instr) -> None:
         carried, varying = instr.attrs.get("carried", 0), instr.attrs.get("carried", 0) + instr.attrs.get("sliced", 0)

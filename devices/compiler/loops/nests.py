@@ -156,7 +156,7 @@ _Leaf = TypeVar("_Leaf", bound=Touches)
 class Control(Generic[_Leaf]):
     """A loop or a branch."""
 
-    kind: str  # scan, while or cond
+    kind: str  # scan, while or cond; or map, whose iterations need nothing from one another
     bodies: list[list[_Leaf | Control[_Leaf]]]
     writes: list[Region]
     counter: Var

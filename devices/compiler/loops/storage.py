@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tfl.devices.compiler.loops.attention_nests import ATTENTION, has_few_queries
-from tfl.engine.program.ir import Instr, Program, Tensor, behind, users_in
+from tfl.engine.program.ir import Instr, Program, Tensor, behind, bodies, users_in
 from tfl.engine.program.open_sizes import (
     same,
     typical,
@@ -166,7 +166,7 @@ def _passes(instr: Instr) -> int:
     """About how often it reads each element of its operands."""
     if instr.prim in ATTENTION:  # Each block of queries reads the keys and the values again.
         return 1 if has_few_queries(instr) else 2
-    return 1000 if instr.prim in (*PRODUCTS, "scan", "while", "cond") else 1
+    return 1000 if instr.prim in PRODUCTS or bodies(instr) else 1
 
 
 def _pays_to_store(tensor: Tensor, inlined: _Inlined, reads: dict[Tensor, float], users: _Users) -> bool:

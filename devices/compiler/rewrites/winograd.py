@@ -15,6 +15,7 @@ import numpy as np
 
 from tfl.devices.compiler.loops.storage import behind_views
 from tfl.devices.compiler.loops.transforms import Matrix, transformed
+from tfl.devices.compiler.rewrites.chunks import Chunk, largest_chunk, map_chunks
 from tfl.devices.compiler.target import Target
 from tfl.engine.program import primitives as p
 from tfl.engine.program.convolution import Padding, Sliding, spatial_windows
@@ -32,6 +33,10 @@ _WEIGHT_CYCLES = 0.7  # For each element of a filter, which comes from memory.
 _BFLOAT16_SHARE = 0.65  # Of its time in float32, that a plain convolution takes. This one stays in float32.
 _LEAST_GAIN = 1.15  # The estimate is rough, and a plain convolution rounds less.
 _LEAST_CYCLES = 500_000  # Of a convolution that repays compiling three more kernels.
+_CHUNK_BYTES, _CHUNK_FILTER_BYTES = 320 * 1024, 640 * 1024
+_LEAST_CHUNKS = 8
+# In a chunk. Each chunk reads all the transformed filters, or in their gradient writes as much.
+_LEAST_SQUARES, _LEAST_SUMMED_SQUARES = 12, 64
 _ROW, _COLUMN, _GROUP, _CHANNEL, _PANEL, _FILTER, _SQUARE = range(7)  # Labels.
 
 
@@ -100,11 +105,11 @@ def with_winograd(instr: Instr, inputs: list[Tensor], steady: Collection[Tensor]
     sizes = [size for x in (a, b, instr.output) for size in x.shape[1:]]
     if not is_plain or any(map(is_open, (*sizes, *filters))) or 0 in sizes or filters[:2] not in ((3, 3), (5, 5)):
         return copy_instr(instr, inputs)
-    weight, lanes, padding = behind_views(instr.inputs[1]), target.lanes(FLOAT32), sliding.padding
+    weight, padding = behind_views(instr.inputs[1]), sliding.padding
     is_steady = weight in steady or weight.prim == "constant"
     if instr.prim == "conv_filter_grad":
         if algorithm := _choice(filters, b.shape, sliding.groups, False, target):
-            return [_filter_gradient(a, b, shape, sliding, algorithm)]
+            return [_filter_gradient(a, b, shape, sliding, algorithm, target)]
         return copy_instr(instr, inputs)
     if instr.prim == "conv_input_grad":  # It is a convolution too, with the filters turned round.
         b, padding = (
@@ -113,7 +118,9 @@ def with_winograd(instr: Instr, inputs: list[Tensor], steady: Collection[Tensor]
         )
     algorithm = _choice(b.shape, shape, sliding.groups, is_steady, target) if min(map(min, padding)) >= 0 else None
     return (
-        [_convolved(a, b, shape, padding, sliding.groups, algorithm, lanes)] if algorithm else copy_instr(instr, inputs)
+        [_convolved(a, b, shape, padding, sliding.groups, algorithm, target)]
+        if algorithm
+        else copy_instr(instr, inputs)
     )
 
 
@@ -123,51 +130,84 @@ def _turned_round(filters: Tensor, groups: int) -> Tensor:
     return p.reshape(p.transpose(grouped, (0, 1, 4, 3, 2)), (taps, taps, outputs // groups, groups * channels))
 
 
-def _squares(x: Tensor, padding: Padding, counts: Sequence[int], step: int, matrix: Matrix, groups: int) -> Tensor:
-    """Transforms the squares that begin every `step` places. Gives [side, side, squares, groups, channels]."""
+def _padded(x: Tensor, padding: Padding, counts: Sequence[int], step: int, side: int) -> Tensor:
+    """To just so many squares, which begin every `step` places."""
+    sizes = zip(padding, counts, x.shape[1:3], strict=True)
+    borders = [(before, (count - 1) * step + side - before - size) for (before, _), count, size in sizes]
+    return p.pad(x, [(0, 0), *borders, (0, 0)], 0)
+
+
+def _squares(x: Tensor, step: int, matrix: Matrix, groups: int) -> Tensor:
+    """Transforms the squares of padded images. Gives [side, side, squares, groups, channels]."""
     side = len(matrix[0])
-    padding = tuple(
-        (before, (count - 1) * step + side - before - size)
-        for (before, _), count, size in zip(padding, counts, x.shape[1:3], strict=True)
-    )
-    windows = spatial_windows(x, (side, side), counts, Sliding((step, step), (1, 1), padding))
+    counts = [(size - side) // step + 1 for size in x.shape[1:3]]
+    windows = spatial_windows(x, (side, side), counts, Sliding((step, step), (1, 1), ((0, 0), (0, 0))))
     squares = transformed(p.transpose(windows, (2, 4, 0, 1, 3, 5)), matrix, (0, 1))
     return p.reshape(squares, (*squares.shape[:2], x.shape[0] * math.prod(counts), groups, x.shape[3] // groups))
 
 
+def _chunk(batch: int, counts: Sequence[int], filters: Shape, channels: int, side: int, least: int) -> Chunk | None:
+    """None unless its squares, and the transformed filters that each chunk reads or writes, fit in a core's cache.
+    It does not depend on the processor, since it decides how a filter's gradient is summed."""
+    squares = max(least, _CHUNK_BYTES // (4 * side**2 * (channels + filters[3])))
+    chunk = largest_chunk(batch, counts[0], squares // counts[1])
+    fits = 4 * side**2 * filters[2] * filters[3] <= _CHUNK_FILTER_BYTES
+    is_even = chunk.examples * chunk.rows * counts[1] >= least
+    return chunk if fits and is_even and chunk.count(batch, counts[0]) >= _LEAST_CHUNKS else None
+
+
 def _convolved(
-    x: Tensor, filters: Tensor, shape: Shape, padding: Padding, groups: int, algorithm: _Algorithm, lanes: int
+    x: Tensor, filters: Tensor, shape: Shape, padding: Padding, groups: int, algorithm: _Algorithm, target: Target
 ) -> Tensor:
-    matrices, (side, taps), step = _matrices(algorithm), algorithm, algorithm.results
+    matrices, (side, taps), step, lanes = _matrices(algorithm), algorithm, algorithm.results, target.lanes(FLOAT32)
     batch, height, width, outputs = shape
     counts = [ceil_div(height, step), ceil_div(width, step)]
-    images = _squares(x, padding, counts, step, matrices.images, groups)
     # In panels as wide as a register tile, so that the product need not pack them.
     panel = 2 * lanes if outputs // groups % (2 * lanes) == 0 else outputs // groups
     panels = p.reshape(filters, (taps, taps, filters.shape[2], groups, outputs // groups // panel, panel))
-    products = p.dot(
-        images,
-        transformed(p.transpose(panels, (0, 1, 3, 4, 2, 5)), matrices.filters, (0, 1)),
-        (_ROW, _COLUMN, _SQUARE, _GROUP, _CHANNEL),
-        (_ROW, _COLUMN, _GROUP, _PANEL, _CHANNEL, _FILTER),
-        (_ROW, _COLUMN, _SQUARE, _GROUP, _PANEL, _FILTER),
-    )
-    squares = p.transpose(p.reshape(products, (side, side, batch, *counts, outputs)), (2, 3, 0, 4, 1, 5))
-    whole = p.reshape(
-        transformed(squares, matrices.results, (2, 4)), (batch, counts[0] * step, counts[1] * step, outputs)
-    )
+
+    def convolve(images: Tensor, weights: Tensor) -> Tensor:
+        products = p.dot(
+            _squares(images, step, matrices.images, groups),
+            weights,
+            (_ROW, _COLUMN, _SQUARE, _GROUP, _CHANNEL),
+            (_ROW, _COLUMN, _GROUP, _PANEL, _CHANNEL, _FILTER),
+            (_ROW, _COLUMN, _SQUARE, _GROUP, _PANEL, _FILTER),
+        )
+        grid = (images.shape[0], (images.shape[1] - side) // step + 1, counts[1])
+        squares = p.transpose(p.reshape(products, (side, side, *grid, outputs)), (2, 3, 0, 4, 1, 5))
+        return transformed(squares, matrices.results, (2, 4))
+
+    images = _padded(x, padding, counts, step, side)
+    weights = transformed(p.transpose(panels, (0, 1, 3, 4, 2, 5)), matrices.filters, (0, 1))
+    chunk = _chunk(batch, counts, filters.shape, x.shape[3], side, _LEAST_SQUARES) if target.runs_in_process else None
+    if chunk and chunk.count(batch, counts[0]) >= target.units:
+        whole = map_chunks(convolve, [chunk.of(images, step, side)], [weights])
+    else:
+        whole = convolve(images, weights)
+    whole = p.reshape(whole, (batch, counts[0] * step, counts[1] * step, outputs))
     return p.slice_axis(p.slice_axis(whole, 1, 0, height), 2, 0, width)
 
 
-def _filter_gradient(x: Tensor, slopes: Tensor, shape: Shape, sliding: Sliding, algorithm: _Algorithm) -> Tensor:
-    """The images' squares are those of the forward pass, so they are transformed once."""
-    matrices, step = _matrices(algorithm), algorithm.results
+def _filter_gradient(
+    x: Tensor, slopes: Tensor, shape: Shape, sliding: Sliding, algorithm: _Algorithm, target: Target
+) -> Tensor:
+    matrices, side, step = _matrices(algorithm), algorithm.side, algorithm.results
     counts = [ceil_div(size, step) for size in slopes.shape[1:3]]
-    products = p.dot(
-        _squares(x, sliding.padding, counts, step, matrices.images, sliding.groups),
-        _squares(slopes, ((0, 0), (0, 0)), counts, step, _transposed(matrices.results), sliding.groups),
-        (_ROW, _COLUMN, _SQUARE, _GROUP, _CHANNEL),
-        (_ROW, _COLUMN, _SQUARE, _GROUP, _FILTER),
-        (_ROW, _COLUMN, _CHANNEL, _GROUP, _FILTER),
-    )
+
+    def multiply(images: Tensor, slopes: Tensor) -> Tensor:
+        return p.dot(
+            _squares(images, step, matrices.images, sliding.groups),
+            _squares(slopes, step, _transposed(matrices.results), sliding.groups),
+            (_ROW, _COLUMN, _SQUARE, _GROUP, _CHANNEL),
+            (_ROW, _COLUMN, _SQUARE, _GROUP, _FILTER),
+            (_ROW, _COLUMN, _CHANNEL, _GROUP, _FILTER),
+        )
+
+    images = _padded(x, sliding.padding, counts, step, side)
+    slopes = _padded(slopes, ((0, 0), (0, 0)), counts, step, step)
+    if target.runs_in_process and (chunk := _chunk(x.shape[0], counts, shape, x.shape[3], side, _LEAST_SUMMED_SQUARES)):
+        products = p.total(map_chunks(multiply, [chunk.of(images, step, side), chunk.of(slopes, step, step)]), [0, 1])
+    else:
+        products = multiply(images, slopes)
     return p.reshape(transformed(products, _transposed(matrices.filters), (0, 1)), shape)

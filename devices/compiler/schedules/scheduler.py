@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import hashlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from tfl.devices.compiler.loops.signatures import Signature
 from tfl.devices.compiler.schedules.contraction import Contraction
 from tfl.devices.compiler.schedules.cpu_attention import attention_schedule
 from tfl.devices.compiler.schedules.cpu_byte_products import ByteProductSchedule
+from tfl.devices.compiler.schedules.cpu_chunks import chunk_kernel
 from tfl.devices.compiler.schedules.cpu_contraction import ContractionSchedule
 from tfl.devices.compiler.schedules.cpu_few_rows import FewRowsSchedule, has_few_rows
 from tfl.devices.compiler.schedules.cpu_maps import MapSchedule
@@ -47,6 +49,9 @@ class Scheduler:
         """Inside a loop, `varying` is what the loop writes, and `before` is the list of commands that it will join."""
         commands: list[Command] = []
         for statement in statements:
+            if isinstance(statement, Control) and statement.kind == "map":
+                commands.append(self._map(statement, commands))
+                continue
             if isinstance(statement, Control):
                 inner: list[Statement] = [statement, *all_statements(statement.bodies)]
                 written = {region.buffer for part in inner for region in part.writes}
@@ -65,6 +70,18 @@ class Scheduler:
             home += packing
             commands.append(kernel)
         return commands
+
+    @functools.cached_property
+    def _for_one_thread(self) -> Scheduler:
+        scheduler = Scheduler(self.target._replace(units=1), self.steady, None)
+        scheduler.setup = self.setup
+        return scheduler
+
+    def _map(self, control: Control[Call], before: list[Command]) -> Kernel:
+        (body,) = control.bodies
+        written = {region for statement in body for region in statement.writes}
+        kernels = self._for_one_thread.schedule(body, written, before)
+        return chunk_kernel(control, [kernel for kernel in kernels if isinstance(kernel, Kernel)], self.target)
 
     def _kernels(self, call: Call, b_is_fixed: bool) -> list[Kernel]:
         if (key := (call.function, b_is_fixed)) not in self._of_function:
