@@ -95,8 +95,8 @@ def _import(case):
 
 
 class Tfl:
-    def __init__(self, device="auto"):
-        self.device = device
+    def __init__(self, device="auto", precision="float32"):
+        self.device, self.precision = device, precision
 
     def step(self, case, exact=False):
         """The step that `tfl bench` times. It also gives the case its inputs and weights."""
@@ -112,7 +112,8 @@ class Tfl:
         from tfl.graphio.syntax.document import parse_document
 
         graph = build_graph(parse_document(SourceFile(case.name, case.graph)) if case.graph else _import(case))
-        self.session = session = Session(graph, Machine(self.device), expected_steps=10_000)
+        machine = Machine(self.device, precision=self.precision)
+        self.session = session = Session(graph, machine, expected_steps=10_000)
         objective = build_objective(graph) if case.training else None
         fetches = objective.all_fetches if objective else [graph.names[graph.outputs[0]]]
         feeds = generate_inputs(graph, fetches, session.conformed(case.inputs), {}, Mode(case.training), 0)

@@ -249,6 +249,12 @@ class Functional:
         return self.einsum("tbu->btu", self.scan_first(cell, self.einsum("btf,fu->tbu", x, w) + b, (blank, blank)))
 
 
+class TorchAutocast(Torch):
+    def load(self, case, exact):
+        model = self.t.autocast(self.device, self.t.bfloat16)(super().load(case, exact))
+        return lambda *arguments: model(*arguments).float()
+
+
 class Jax(Functional):
     """One jitted function a step, with its buffers donated."""
 
@@ -375,6 +381,7 @@ class TensorFlowWithXla(TensorFlow):
 
 PEERS = {
     "torch": Torch,
+    "autocast": TorchAutocast,
     "jax": Jax,
     "tensorflow": TensorFlow,
     "tf-xla": TensorFlowWithXla,

@@ -2,14 +2,18 @@
 
 import copy
 import platform
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from support import assert_close, machine, placeholders, program, run, session_of
+from support import assert_close, machine, placeholders, program, run, session_of, with_target
+from tfl.devices.compiler import step_cache
 from tfl.devices.compiler.rewrites import winograd
 from tfl.devices.cpu.cpu_device import CpuDevice
 from tfl.devices.cpu.toolchain import toolchain_of
+from tfl.devices.cpu.vector_units import c_target
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 
 RANDOM = np.random.default_rng(11)
 
@@ -22,14 +26,17 @@ def _compiled(nodes, feeds, fetches, device="cpu", **options):
 
 def _check_convolution(monkeypatch, images, filters, padding, side, device):
     monkeypatch.setattr(winograd, "_choice", lambda shape, *_: winograd._Algorithm(side, shape[0]))
+    monkeypatch.setattr(winograd, "transformed", transformed := Mock(wraps=winograd.transformed))
+    monkeypatch.setattr(step_cache, "recall", lambda *_: None)
     feeds = {name: RANDOM.normal(size=shape).astype(np.float32) for name, shape in (("x", images), ("w", filters))}
     nodes = {"y": f"conv2d(x, w, 1, {padding})", "slopes": "gradients(square(y), [x, w])"}
     results, compiled = _compiled(nodes, feeds, ["y", "slopes"], device)
     wide = {name: value.astype(np.float64) for name, value in feeds.items()}
     expected = run(placeholders(wide) | nodes, wide, fetch=["y", "slopes"])
-    assert sum(k.schedule.startswith(f"{side * side}") for k in compiled.kernels if k.kind == "contraction") == 3
+    assert transformed.call_count == 3 * 3  # Two operands and the result, of the convolution and both its gradients.
     for ours, theirs in zip((results["y"], *results["slopes"]), (expected["y"], *expected["slopes"]), strict=True):
         assert np.abs(ours - theirs).max() < 5e-6 * np.abs(theirs).max()
+    return compiled
 
 
 def test_winograd_forward_and_backward(monkeypatch):
@@ -51,10 +58,39 @@ def test_winograd_in_other_forms(monkeypatch, images, filters, padding, side, de
     _check_convolution(monkeypatch, images, filters, padding, side, device)
 
 
+@pytest.mark.parametrize(
+    ("images", "filters", "padding"),
+    [
+        ((16, 30, 29, 16), (3, 3, 16, 16), "SAME"),
+        pytest.param((1, 131, 70, 32), (3, 3, 16, 64), "VALID", marks=pytest.mark.slow),
+        pytest.param((54, 12, 11, 20), (5, 5, 20, 50), "SAME", marks=pytest.mark.slow),
+    ],
+)
+def test_winograd_in_chunks(monkeypatch, images, filters, padding):
+    compiled = _check_convolution(monkeypatch, images, filters, padding, 6, "cpu")
+    assert sum(kernel.schedule.endswith("in chunks") for kernel in compiled.kernels) >= 2
+
+
+def test_chunks_take_any_batch_and_give_the_same_bits_on_any_threads():
+    nodes = {
+        "x": "placeholder(float32, [batch, 62, 64, 16])",
+        "w": "variable(random_normal([3, 3, 16, 32]))",
+        "y": "conv2d(x, w, 1, SAME)",
+    }
+    sessions = [session_of(nodes, with_target("cpu", units=n), opening=Opening.ALL, timings=[]) for n in (3, 64)]
+    for batch in (3, 1, 5):
+        feeds = {"x": RANDOM.normal(size=(batch, 62, 64, 16)).astype(np.float32)}
+        chunked, whole = (session.run(["y"], feeds)["y"] for session in sessions)
+        np.testing.assert_array_equal(chunked, whole)
+        assert np.abs(chunked - run(nodes, feeds, fetch=["y"])["y"]).max() < 5e-6 * np.abs(whole).max()
+    assert [any("in chunks" in timing.schedule for timing in one.timings) for one in sessions] == [True, False]
+
+
 def test_winograd_is_chosen_only_where_it_pays():
-    assert winograd._choice((3, 3, 128, 128), (1, 28, 28, 128), 1, True, 16).side == 6
-    assert winograd._choice((3, 3, 3, 64), (1, 224, 224, 64), 1, True, 16) is None
-    assert winograd._choice((3, 3, 1, 128), (8, 56, 56, 128), 128, True, 16) is None
+    avx512 = c_target("avx512", 2)
+    assert winograd._choice((3, 3, 128, 128), (1, 28, 28, 128), 1, True, avx512).side == 6
+    assert winograd._choice((3, 3, 3, 64), (1, 224, 224, 64), 1, True, avx512) is None
+    assert winograd._choice((3, 3, 1, 128), (8, 56, 56, 128), 128, True, avx512) is None
 
 
 def _check_bytes(types, device):
