@@ -14,6 +14,7 @@ results, and which operands want one.
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -32,12 +33,14 @@ from tfl.engine.program.ir import (
     Program,
     Tensor,
     ancestors,
+    behind,
     bodies,
     constant,
     copy_instr,
     next_serial,
     replay,
 )
+from tfl.engine.program.open_sizes import same
 from tfl.engine.program.registry import Kind, Primitive, any_types
 
 # Too costly to compute again for a gradient, so a scan keeps them. Unused ones are dropped later.
@@ -88,13 +91,29 @@ def scan(
     parameters = [item.parameter for item in carried] + [item.parameter for item in sliced]
     results = [*(item.next for item in carried), *stacked]
     inside, captured = _loop_body(parameters, results, since)
-    kept = parameters[: len(carried)] + [instr.output for instr in inside if instr.prim in _KEPT_FOR_GRADIENT]
+    kept = parameters[: len(carried)] + _kept_for_gradient(inside, results)
     outputs = [item.parameter.like() for item in carried]
     outputs += [Tensor(tensor.dtype, (length, *tensor.shape), tensor.weak) for tensor in (*stacked, *kept)]
     body = Program(parameters + captured, results + kept)
     attrs = {"bodies": [body], "carried": len(carried), "sliced": len(sliced), "length": length, "reverse": reverse}
     Instr("scan", [item.initial for item in carried] + [item.whole for item in sliced] + captured, outputs, attrs)
     return outputs[: len(carried)], outputs[len(carried) : len(results)]
+
+
+def _kept_for_gradient(instrs: Sequence[Instr], results: Sequence[Tensor]) -> list[Tensor]:
+    """The costly results. Where one is only added to something, the sum is kept, so the gradient reads neither term."""
+    users = defaultdict(list)
+    for instr in instrs:
+        for tensor in instr.inputs:
+            users[tensor].append(instr)
+    kept: dict[Tensor, None] = {}
+    for tensor in (instr.output for instr in instrs if instr.prim in _KEPT_FOR_GRADIENT):
+        while len(own := users[tensor]) == 1 and own[0].prim == "add" and tensor not in results:
+            if not same(own[0].output.shape, tensor.shape):
+                break
+            tensor = own[0].output
+        kept[tensor] = None
+    return list(kept)
 
 
 def while_loop(carried: Sequence[Carried], limit: int | None, since: int) -> list[Tensor]:
@@ -221,8 +240,11 @@ def _scan_gradient(instr: Instr, incoming: Gradients, wanted: list[bool]) -> Gra
             so_far = gradient.like()
             loop[i] = Carried(p.zeros_like(tensor), so_far, so_far + gradient)
     length, reverse = instr.attrs["length"], not instr.attrs["reverse"]
-    finals, stacks = scan(list(loop.values()), sliced, list(stacked), length, since, reverse)
-    final, stack = dict(zip(loop, finals, strict=True)), dict(zip(stacked, stacks, strict=True))
+    wholes = {item.parameter: item.whole for item in sliced}
+    stack = {tensor: wholes[source] for tensor in stacked if (source := behind(tensor, "identity")) in wholes}
+    made = [tensor for tensor in stacked if tensor not in stack]
+    finals, stacks = scan(list(loop.values()), sliced, made, length, since, reverse)
+    final, stack = dict(zip(loop, finals, strict=True)), stack | dict(zip(made, stacks, strict=True))
     if checks.statuses:
         report(final["status"])
     return [

@@ -87,15 +87,17 @@ class _Item:
         self.first_block = (batch * schedule.grid[2] + across) * schedule.passes
         self.packed_b, self.packed_start = schedule.shared_b, ZERO
         self.a, self.b, self.stop = self.c.a, self.c.b, str(schedule.along[0].size)
+        self.packed_a: Region | None = None
+        # From one step's packed rows of `a` to the next. An odd number of lines spreads a tile over a cache's sets.
+        line = CACHE_LINE // self.c.dtype.itemsize
+        self.a_pitch = (ceil_div(self.t.height * self.t.lanes, line) | 1) * line
         self.is_narrow, self.tile, self.first_row = False, ZERO, ZERO
 
     def write(self) -> None:
         w, s, t, dtype = self.w, self.s, self.t, self.c.dtype
         self.sums = w.local_array(dtype, t.height * self.row_size * (t.tiles if is_long(s.passes) else 1))
-        is_packed = t.pack_a or self.c.is_paired
-        self.packed_a = (
-            w.local_array(dtype, self.depth * t.height * (t.lanes if t.pack_a else 1)) if is_packed else None
-        )
+        if t.pack_a or self.c.is_paired:
+            self.packed_a = w.local_array(dtype, self.depth * (self.a_pitch if t.pack_a else t.height))
         if t.pack_b and not t.share_b:
             self.packed_b = w.local_array(dtype, s.block_size)
         with w.loop(Var(s.passes)) as current:
@@ -253,7 +255,10 @@ class _Item:
             sources = [self._anchored(x.substitute([self.a], spread(row, c.rows))[0]) for row in rows]
             return self._paired_rows(sources) if c.is_paired else sources
         span = t.height * t.lanes
-        vectors, position = (self.down * (t.tiles // t.lanes) + tile // t.lanes) * t.height, joint(self.s.along) * span
+        vectors, position = (
+            (self.down * (t.tiles // t.lanes) + tile // t.lanes) * t.height,
+            joint(self.s.along) * self.a_pitch,
+        )
         start = (
             w.at_most(vectors, c.m // t.lanes - t.height) * t.lanes
             if c.m % t.lanes == 0

@@ -21,7 +21,7 @@ from tfl.engine.program.open_sizes import (
 _L1_SHARE = 16 * 1024  # Bytes that a block may take of the first cache, which is 32 KiB or more everywhere.
 _USUAL_BLOCK = 256 * 1024
 _NEAR = 128  # Rows at most this many bytes apart stream as well as packed ones.
-_MOST_SHARED_BYTES = 8 * 2**20  # Of a packed copy that has to be made in every step.
+_MOST_SHARED_BYTES = 4 * 2**20  # Of a packed copy that has to be made in every step.
 # Below these, packing bfloat16 takes about as long as its products save.
 _LEAST_PAIRED_LANES, _LEAST_PAIRED_TERMS, _LEAST_PAIRED_HEIGHT, _LEAST_PAIRED_ROWS = 4, 8, 4, 16
 
