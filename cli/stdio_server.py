@@ -14,7 +14,8 @@ import numpy as np
 from tfl.cli.cluster.ranks import current_world
 from tfl.cli.output.terminal import print_json
 from tfl.engine.inference.generation import Runner
-from tfl.engine.inference.predictions import Prediction, records_source
+from tfl.engine.inference.predictions import records_source
+from tfl.engine.inference.tasks import prediction_for
 from tfl.engine.model.model import Model
 from tfl.engine.runtime.session import Session
 from tfl.graphio.data.examples import in_memory
@@ -84,7 +85,8 @@ class Server:
             if request.keys() <= {"id", "reset"}:
                 return {"reset": True}
         if "records" in request:
-            prediction = Prediction(self.model, self.session, fetches, feeds, keep, self.batch_size)
+            task = prediction_for(self.model.graph, fetches)
+            prediction = task(self.model, self.session, fetches, feeds, keep, self.batch_size)
             return {"predictions": prediction.records(records_source(request["records"]), self.roots)}
         fetches = fetches or self.model.graph.outputs
         if "id" in request and "id" in fetches and not output:

@@ -17,8 +17,14 @@ def read_document(path: str | Path, roots: Sequence[Path] = (), trainable: bool 
     refuse_other_formats(Path(path))
     refuse_data(Path(path))
     if os.path.isdir(path) and not is_model_file(path):
+        if os.path.isfile(Path(path, "config.json")):
+            from tfl.graphio.importers.published.families import published_document
+
+            return published_document(Path(path), roots)
         help = "name one run's folder, or a .yaml or .onnx file; a folder of weights goes after --restore"
-        raise TflError(f"{path} is a folder, and not a SavedModel or a training folder", help=help, code="file")
+        raise TflError(
+            f"{path} is a folder, and not a SavedModel, a training folder or a published model", help=help, code="file"
+        )
     if not is_model_file(path):
         return read_graph_file(path, roots)
     return imported_document(import_model(Path(path), tuple(roots), trainable), path)

@@ -10,7 +10,7 @@ import click
 from tfl.cli.command_context import Shared
 from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, shared_options
 from tfl.cli.output.terminal import note, print_json
-from tfl.engine.inference.predictions import Prediction
+from tfl.engine.inference.tasks import prediction_for
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.graphio.data.outputs.rows import ROW_SUFFIXES, RowWriter
 from tfl.graphio.diagnostics import counted, listed
@@ -44,7 +44,8 @@ def predict_command(
     if model.graph.document.train and files.weights_path is None:
         raise click.UsageError(f"{file} is not trained, so predict needs --restore RUN, or RUN in its place")
     session = shared.start(model, opening=Opening.ALL)
-    prediction = Prediction(model, session, shared.fetches, shared.feed_values(model), keep, batch_size)
+    task = prediction_for(model.graph, shared.fetches)
+    prediction = task(model, session, shared.fetches, shared.feed_values(model), keep, batch_size)
     require_writable(output)
     with atomic_file(output or "-") as stream:
         writer = RowWriter(stream, suffix)

@@ -66,11 +66,12 @@ class Session:
         batch_size: int | None = None,
     ) -> list[dict[str, Any]]:
         """The rows of `tfl predict --json`, for a list of mappings of raw cells, a DataFrame or a path."""
-        from tfl.engine.inference.predictions import Prediction
+        from tfl.engine.inference.tasks import prediction_for
 
         batch_size = whole("batch_size", batch_size, 1)
         with watching_inputs(self._watch):
-            prediction = Prediction(self._model, self._session, names_of(fetch), feeds, names_of(keep), batch_size)
+            task = prediction_for(self._model.graph, names_of(fetch))
+            prediction = task(self._model, self._session, names_of(fetch), feeds, names_of(keep), batch_size)
             return prediction.records(source_of(records, "records"))
 
     def evaluate(self, records: Any = None, *, batch_size: int | None = None) -> dict[str, Any]:

@@ -116,7 +116,9 @@ def _check_references(ex: Expander) -> None:
 
     document = ex.graph.document
     for output in document.outputs or ():
-        check(output, "outputs")
+        is_null = (binding := ex.bindings.get(output.name)) and binding.fiber.done and binding.fiber.value is None
+        if not (is_null and output.location and output.name in ex.graph.top_level):
+            check(output, "outputs")
     if train := document.train:
         for phase in train.phases:
             check(phase.loss, "the loss", scalar=True)

@@ -237,7 +237,10 @@ class Graph:
     @property
     def outputs(self) -> list[str]:
         listed = self.document.outputs
-        return self.unused if listed is None else list(dict.fromkeys(output.name for output in listed))
+        if listed is None:
+            return self.unused
+        is_null = self.top_level.keys() - self.names.keys()
+        return list(dict.fromkeys(output.name for output in listed if output.name not in is_null))
 
     def placeholders(self, roots: Iterable[Ref], fed: Container[Ref] = ()) -> list[Node]:
         """The placeholders without a default that `roots` need, in file order."""

@@ -54,7 +54,8 @@ def _unused_nodes(graph: Graph) -> Iterator[Diagnostic]:
     scopes = {node.name.partition(".")[0] for node in wanted}
     for name in () if graph.document.source.imported else graph.unused:  # Such as a SavedModel's other signatures.
         node = graph.names[name].node
-        if node not in wanted and name not in scopes and node.op.name != "assert_that" and not name.startswith("_"):
+        is_check = node.op.name == "assert_that" or (node.op.name == "setting" and "among" in node.args)
+        if node not in wanted and name not in scopes and not is_check and not name.startswith("_"):
             help = "add it to outputs or remove it; a name that begins with _ is left alone"
             yield warning(f"{name} is never used", graph.top_level[name], help, "unused-node", name)
 

@@ -14,7 +14,7 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.runtime.state.state import State
 from tfl.graphio.diagnostics import TflError, listed
-from tfl.graphio.files import Lookup, watching_lookups
+from tfl.graphio.files import Lookup, require_inside, watching_lookups
 from tfl.graphio.importers.formats import is_model_file, model_file
 
 if TYPE_CHECKING:  # A warm start of a plain graph needs none of these, nor what the methods below import.
@@ -94,12 +94,17 @@ class ModelFiles:
     """The steps of opening a model. Most callers want only `open`; those that check or rewrite a graph stop between."""
 
     def __init__(self, path: str, options: ModelOptions) -> None:
+        if path.startswith("hf:"):
+            from tfl.graphio.importers.published.hub import hub_folder
+
+            path = str(hub_folder(path))
         self.options, self.roots, self.weights_path = options, tuple(options.roots), options.restore
         self.graph_file = str(model_file(path)) if is_model_file(path) else path
         self.moved_from: Path | None = None
         self.run_folder = Path()
         self.given_path = path
         self.folder: Path | None = None  # The training folder that is the model, if it is one.
+        self.published: Path | None = None  # The Hugging Face folder that is the model, if it is one.
         if Path(path).is_dir() and not is_model_file(path) and path != "-":
             self._find_in_folder(Path(path))
 
@@ -110,6 +115,12 @@ class ModelFiles:
             self.given_path = self.graph_file = str(saved.file)
             self.moved_from, self.roots = saved.moved_from, (*self.roots, folder / GRAPH)
             self.folder, self.weights_path, self.run_folder = folder, self.weights_path or folder, saved.run_folder
+        elif (folder / "config.json").is_file():
+            from tfl.graphio.importers.published.folders import require_readable
+
+            require_readable(folder, needs_weights=self.weights_path is None)
+            self.published, self.graph_file = folder, str(folder / "config.json")
+            self.weights_path = self.weights_path or folder
         elif (folder / METRICS).is_file():
             open_checkpoint(folder)  # A run that has saved nothing gets that error.
             help = f"name the graph that was trained, and add --restore {folder}, or --out {folder} --resume"
@@ -127,14 +138,27 @@ class ModelFiles:
     def settings(self) -> object:
         """All that decides the graph, apart from the files that it reads."""
         learnt = [self.checkpoint.state.get(key) for key in ("classes", "inputs", "run")] if self.checkpoint else []
-        return dict(self.options.replacements), self.roots, self.options.seed, self.moved_from, learnt
+        settings = dict(self.options.replacements), self.roots, self.options.seed, self.moved_from, learnt
+        if self.published:
+            from tfl.graphio.importers.published.folders import own_families
+
+            return settings, own_families()
+        return settings
 
     def as_written(self, trainable: bool = False) -> Document:
         from tfl.graphio.models import read_document
 
         document = read_document(self.given_path, self.roots, trainable)
         document.moved_from, document.run_folder = self.moved_from, self.run_folder
+        self._take_own_weights(document)
         return document
+
+    def _take_own_weights(self, document: Document) -> None:
+        """Those that the graph file names, unless the user has named others."""
+        if self.weights_path is None and document.weights and (name := document.weights.file):
+            require_inside(name, document.folder / name, document.folder, document.roots)
+            self.weights_path = document.folder / name
+            vars(self).pop("checkpoint", None)
 
     def configure(self, document: Document, checkpoint: Checkpoint | None, is_resumed: bool = False) -> Document:
         """Settles the `--set` values and the seed: those of the options, and else those of the checkpoint's run."""
@@ -163,7 +187,9 @@ class ModelFiles:
 
     def open(self, graph: Graph | None = None, traces: Traces | None = None, may_ignore: bool = False) -> Model:
         """`graph` is what `self.graph()` gives, if the caller has that already."""
-        graph, checkpoint, traces = graph or self.graph(), self.checkpoint, traces or Traces()
+        graph, traces = graph or self.graph(), traces or Traces()
+        self._take_own_weights(graph.document)
+        checkpoint = self.checkpoint
         if checkpoint is None or self.weights_path is None:
             return Model(graph, traces=traces)
         from tfl.engine.model.restoring import restored_variables

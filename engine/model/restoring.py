@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tfl.engine.graph.nodes import Graph, Ref, error_at
@@ -21,10 +21,29 @@ _MOST_ERRORS = 10
 _BUFFERS = ("inv_freq", "masked_bias", "num_batches_tracked", "position_ids", "token_type_ids")
 
 
+class _Renamed(Mapping[str, Array]):
+    def __init__(self, tensors: Mapping[str, Array], stored_names: Mapping[str, str]) -> None:
+        self.tensors, self.stored_names = tensors, stored_names
+
+    def __getitem__(self, name: str) -> Array:
+        return self.tensors[self.stored_names[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.stored_names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored_names)
+
+    def __len__(self) -> int:
+        return len(self.stored_names)
+
+
 def restored_variables(
     graph: Graph, checkpoint: Checkpoint, path: Path, skip: Sequence[str] = (), may_ignore: bool = False
 ) -> dict[str, Array]:
     """The graph's variables, and the state of its `minimize` nodes, as the checkpoint holds them."""
+    if (weights := graph.document.weights) and not checkpoint.state:
+        checkpoint = Checkpoint(_Renamed(checkpoint.tensors, weights.stored_names(checkpoint.tensors, graph.variables)))
     tensors, errors = checkpoint.tensors, list[Diagnostic]()
     for pattern in skip:
         if not any(matches(name, pattern) for name in (*graph.variables, *tensors)):

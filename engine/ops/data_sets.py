@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tfl.engine.ops.arguments import Static
 from tfl.engine.ops.indexing import gather
 from tfl.engine.ops.registry import op
 from tfl.engine.ops.step import Variable, current_step
@@ -77,16 +78,18 @@ def _chosen_from(index: Tensor) -> list[Tensor]:
 
 
 @op(type_of="label")
-def class_name(index: Tensor, label: Tensor, column: int = 0) -> Tensor:
-    """The name of class `index` of the placeholder `label`, which need not be fed. The step fails if the class was
-    chosen from NaN."""
+def class_name(index: Tensor, label: Tensor | None = None, column: int = 0, names: Static = None) -> Tensor:
+    """The name of class `index` of the placeholder `label`, which need not be fed, or else in the list `names`. The
+    step fails if the class was chosen from NaN."""
+    require((label is None) != (names is None), "needs either a placeholder or a list of names")
+    require(names is None or isinstance(names, list), "needs names to be a list")
     index = cast(index, INT32) if index.dtype == BOOL else index
     require(index.dtype.kind in "iu", "needs class numbers", index, help="take the argmax of the scores")
     for scores in _chosen_from(index):
         fail_if(not_equal(scores, scores), "its scores hold NaN, so there is no class to name", code="not-finite")
-    if found := _class_lists(label, column):
-        names = np.array(found[0], STRING) if current_step().has_strings else np.arange(len(found[0]), dtype=INT32)
-        return gather(constant(names), index)
+    if found := [names] if label is None else _class_lists(label, column):
+        table = np.array(found[0], STRING) if current_step().has_strings else np.arange(len(found[0]), dtype=INT32)
+        return gather(constant(table), index)
     return emit("unknown", [index], STRING, index.shape)
 
 

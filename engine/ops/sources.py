@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from typing import Any
 
@@ -44,6 +45,7 @@ from tfl.engine.program.ir import Known, Operand, Tensor, constant
 from tfl.engine.program.open_sizes import is_open
 from tfl.engine.program.static_values import constant_value
 from tfl.graphio.data.tensors.floats import is_float, kind_of
+from tfl.graphio.diagnostics import listed
 
 FAMILY = "Sources"
 
@@ -104,17 +106,27 @@ def load(file: str, key: str | None = None) -> Tensor:
 
 
 @op(adapts=True)
-def setting(file: str, key: Static, default: Tensor | None = None, optional: bool = False) -> Tensor:
+def setting(
+    file: str, key: Static, default: Tensor | None = None, optional: bool = False, among: Static = None
+) -> Tensor:
     """The value of `key` in a JSON file, or `default` if it is missing or null. A list of keys leads into nested
-    mappings. A number is a literal. An `optional` file may be missing too."""
-    keys = key if isinstance(key, list) else [key]
-    require(bool(keys) and all(isinstance(part, str) for part in keys), "needs a key in quotes, or a list of them")
-    value = current_step().setting(file, keys, optional)
-    if value is not None:
-        return constant(value) if value.dtype.kind == "T" else literal(value)
-    if default is None:
-        raise OpError(f"finds no {'.'.join(keys)} in {file}", help="add it there, or give a default", code="data")
-    return default
+    mappings and lists. A number is a literal. An `optional` file may be missing too. A value that is not `among` the
+    listed ones is refused."""
+    parts = key if isinstance(key, list) else [key]
+    require(bool(parts) and all(isinstance(part, str) for part in parts), "needs a key in quotes, or a list of them")
+    require(among is None or isinstance(among, list), "needs among to be a list")
+    value, name = current_step().setting(file, parts, optional), ".".join(parts)
+    if value is None:
+        if default is None:
+            raise OpError(f"finds no {name} in {file}", help="add it there, or give a default", code="data")
+        return default
+    if among is not None and any(item not in among for item in value.ravel().tolist()):
+        known = listed((json.dumps(item) for item in among), "or")
+        message = f"finds {name}: {json.dumps(value.tolist())[:80]} in {file}, which this graph does not compute"
+        raise OpError(
+            message, help=f"it computes {known}" if among else "it needs that to be unset", code="unsupported"
+        )
+    return constant(value) if value.dtype.kind == "T" else literal(value)
 
 
 @op

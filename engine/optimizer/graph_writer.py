@@ -60,6 +60,7 @@ class Listing:
             "name": document.name,
             "description": document.description,
             "seed": document.seed,
+            "task": document.task and document.task.name,
         }
         data = header | {"blocks": self.blocks, "nodes": nodes, "outputs": self.outputs, "classes": document.classes}
         data["inputs"] = inputs_data(document.inputs, document.folder, self.folder)

@@ -33,6 +33,7 @@ from tfl.graphio.data.tensors.readers import (
     parse_tensors,
     pick,
 )
+from tfl.graphio.data.text.published import TOKENIZER_CONFIG, folder_tokenizer
 from tfl.graphio.data.text.tokenizer import Texts
 from tfl.graphio.data.text.tokens import Tokens
 from tfl.graphio.data.windows import check_order, windows_of
@@ -108,6 +109,10 @@ class Reader:
     def read_tokenizer(self, source: Source) -> None:
         """The file goes into what the source has learnt, so that the model needs it no longer."""
         if source.tokenizer and "tokenizer" not in source.learnt:
+            folder, name = os.path.split(source.tokenizer)
+            if name == TOKENIZER_CONFIG:
+                source.learnt["tokenizer"] = folder_tokenizer(lambda file: Path(self.path(os.path.join(folder, file))))
+                return
             path = self.path(source.tokenizer)
             path = os.path.join(path, "tokenizer.json") if os.path.isdir(path) else path
             source.learnt["tokenizer"] = decode_text(read_bytes(path), path) or "nothing"

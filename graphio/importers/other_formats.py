@@ -72,7 +72,7 @@ _DATA = {
     "sound": ("a sound", _PREDICT),
     "table": ("a table", _PREDICT),
     "tokenizer": ("a tokenizer", "name the model first, and add --tokenizer FILE"),
-    "config": ("a Hugging Face model's configuration", "name its ONNX export, or a graph of the same architecture"),
+    "config": ("a Hugging Face model's configuration", "name the folder that it lies in"),
     "packed": ("a compressed file or an archive", "unpack it, and name the model that it holds"),
     "pointer": ("a Git LFS pointer", "fetch the file itself: git lfs pull"),
 }

@@ -21,6 +21,7 @@ from tfl.graphio.syntax.fields import Reference
 from tfl.graphio.syntax.markdown import unfenced
 from tfl.graphio.syntax.train_section import TrainSection, read_train_section
 from tfl.graphio.syntax.tree import Mapping, Tree
+from tfl.graphio.syntax.weights_section import Weights, read_weights
 from tfl.graphio.text import decode_text
 
 FORMAT_VERSION = 1
@@ -32,6 +33,8 @@ TOP_LEVEL_KEYS = (
     "train",
     "inputs",
     "classes",
+    "weights",
+    "task",
     "seed",
     "version",
     "name",
@@ -57,6 +60,8 @@ class Document:
     train: TrainSection | None = None
     classes: dict[str, Classes] = field(default_factory=dict)  # By placeholder.
     inputs: dict[str, Source] = field(default_factory=dict)  # How each placeholder's data is read.
+    weights: Weights | None = None
+    task: Reference | None = None  # What `predict` makes of the outputs.
     replaced: dict[str, str] = field(default_factory=dict)  # What `--set` gave.
     # Faults that left the rest readable. They are reported together with those that checking finds.
     errors: list[Diagnostic] = field(default_factory=list)
@@ -179,6 +184,10 @@ class _Reader:
                 document.classes = read_classes(tree)
             case "inputs":
                 document.inputs = read_inputs(tree)
+            case "weights":
+                document.weights = read_weights(tree)
+            case "task":
+                document.task = Reference(fields.text(tree, key), tree.location)
             case "blocks":
                 _read_blocks(document, fields.mapping(tree, key))
             case "include":

@@ -9,6 +9,7 @@ from typing import Any
 from tfl.graphio.data.tensors.file_bytes import parsing
 from tfl.graphio.data.tensors.literals import array_of
 from tfl.graphio.data.tensors.readers import Array, json_in
+from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import read_bytes
 
 
@@ -17,8 +18,20 @@ def read_settings(path: Path) -> Any:
         return json_in(read_bytes(path), str(path))
 
 
+def optional_settings(path: Path) -> dict[str, Any]:
+    """A file's mapping, which is empty if there is no such file."""
+    settings = read_settings(path) if path.exists() else {}
+    if not isinstance(settings, dict):
+        raise TflError(f"{path} holds no mapping of settings", help="get or save it again", code="data")
+    return settings
+
+
 def setting_in(settings: Any, keys: Sequence[str], file: str) -> Array | None:
-    """None if it is missing or null."""
+    """None if it is missing or null. A mapping whose keys count from 0, such as `id2label`, is a list."""
     for key in keys:
+        if isinstance(settings, list):
+            settings = {str(index): item for index, item in enumerate(settings)}
         settings = settings.get(key) if isinstance(settings, dict) else None
+    if isinstance(settings, dict) and settings.keys() == set(numbers := [str(i) for i in range(len(settings))]):
+        settings = [settings[number] for number in numbers]
     return None if settings is None else array_of(settings, f"{'.'.join(keys)} in {file}", as_text=True)

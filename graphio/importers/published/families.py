@@ -1,0 +1,90 @@
+"""Makes an ordinary graph file out of an architecture's file, those that it extends, and the head that a model has.
+
+The result is as if it lay in the model's folder, so its paths are relative to that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from tfl.graphio.data.tensors.settings import optional_settings, read_settings
+from tfl.graphio.diagnostics import Location, SourceFile, TflError, listed
+from tfl.graphio.files import confined_path, read_bytes
+from tfl.graphio.importers.published.folders import CONFIG, SAFETENSORS, family_folders, family_of
+from tfl.graphio.syntax import fields
+from tfl.graphio.syntax.document import TOP_LEVEL_KEYS, Document, parse_document
+from tfl.graphio.syntax.printer import plain_data, yaml_text
+from tfl.graphio.syntax.tree import tree_of
+from tfl.graphio.syntax.yaml_reader import read_tree
+from tfl.graphio.text import decode_text
+
+Data = dict[str, Any]
+_SECTIONS = ("description", "task", "weights", "inputs", "blocks", "nodes", "outputs")  # As they are written out.
+
+
+def published_document(folder: Path, roots: Sequence[Path] = ()) -> Document:
+    return document_in(folder, graph_data(folder, architecture_of(folder, roots)), roots)
+
+
+def document_in(folder: Path, data: Data, roots: Sequence[Path] = ()) -> Document:
+    document = parse_document(SourceFile(str(folder / f"{data['name']}.yaml"), yaml_text(data)), folder)
+    document.roots = tuple(roots)
+    return document
+
+
+def architecture_of(folder: Path, roots: Sequence[Path] = ()) -> str:
+    """The name of the class that saved the model."""
+    modules = confined_path("modules.json", folder, roots)
+    listed_modules = read_settings(modules) if modules.exists() else []
+    if isinstance(listed_modules, list) and len(listed_modules) > 1:
+        return "SentenceTransformer"
+    names = optional_settings(folder / CONFIG).get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else "Model"
+
+
+def graph_data(folder: Path, architecture: str) -> Data:
+    """The mapping of a graph file that needs no other."""
+    file = family_of(folder)
+    data = _extended(file, ())
+    heads = {patterns: head for patterns, head in data.pop("heads", {}).items() if head is not None}
+    fitting = (key for key in heads if any(fnmatchcase(architecture, part.strip()) for part in key.split(",")))
+    if heads and (chosen := next(fitting, None)):
+        data = _merged(data, heads[chosen])
+    elif heads:
+        message = f"{folder} is a {architecture[:60]}, and of {file.stem} tfl computes {listed(heads, most=len(heads))}"
+        raise TflError(message, help="export it to ONNX", code="unsupported")
+    data = _merged({"name": file.stem, "weights": {"file": SAFETENSORS}}, data)
+    return {key: data[key] for key in ("name", *_SECTIONS) if key in data} | data
+
+
+def _extended(file: Path, extending: tuple[Path, ...]) -> Data:
+    """A file's sections, on top of those of the files that it extends."""
+    source = SourceFile(str(file), decode_text(read_bytes(file), str(file)))
+    tree = read_tree(source) or tree_of({}, Location(source, 1, 1))
+    top = fields.mapping(tree, "an architecture's file", [*TOP_LEVEL_KEYS, "extends", "heads"])
+    for head in fields.mapping(top.entries["heads"], "heads").entries.values() if "heads" in top.entries else ():
+        if not fields.is_null(head):
+            fields.mapping(head, "a head", TOP_LEVEL_KEYS)
+    data: Data = {}
+    for name, location in fields.references(top.entries.get("extends"), "extends"):
+        paths = (folder / name for folder in (file.parent, *family_folders()))
+        path = next((path for path in paths if path.is_file() and path not in (file, *extending)), None)
+        if path is None:
+            raise TflError(f"there is no other file called {name} to extend", location, code="file")
+        data = _merged(data, _extended(path, (*extending, file)))
+    return _merged(data, {key: value for key, value in plain_data(top).items() if key != "extends"})
+
+
+def _merged(base: Data, own: Data) -> Data:
+    """Mappings are joined entry by entry, except that a block or a node replaces the one of its name whole."""
+    merged = base | own
+    for key, value in own.items():
+        if isinstance(value, dict) and isinstance(old := base.get(key), dict):
+            if key == "blocks":
+                names = {signature.partition("(")[0] for signature in value}
+                old = {signature: body for signature, body in old.items() if signature.partition("(")[0] not in names}
+            merged[key] = old | value if key in ("blocks", "nodes") else _merged(old, value)
+    return merged

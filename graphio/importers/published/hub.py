@@ -1,0 +1,120 @@
+"""Turns `hf:ORG/NAME[@REVISION]` into a folder in the Hugging Face cache."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from tfl.graphio.data.tensors.settings import optional_settings
+from tfl.graphio.diagnostics import TflError
+from tfl.graphio.importers.published.folders import (
+    CONFIG,
+    SAFETENSORS,
+    SHARD_INDEX,
+    family_file,
+    onnx_file,
+    require_safetensors,
+)
+
+_NAME = re.compile(r"hf:((?:\w[\w.-]*/)?\w[\w.-]*)(?:@(\w[\w./-]*))?")
+_SETTINGS = (
+    *(CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("[0-9]_*/config.json", "[0-9]_*/model.safetensors"),
+)
+_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
+_TRUSTED_SECONDS = 24 * 3600  # For so long a branch is taken not to have moved.
+
+
+def hub_folder(name: str) -> Path:
+    """A model that was fetched lately needs neither the network nor huggingface_hub, which is slow to import."""
+    if not (match := _NAME.fullmatch(name)):
+        raise TflError(f"{name} is no name of a model", help="write hf:ORG/NAME or hf:ORG/NAME@REVISION", code="file")
+    repository, revision = match[1], match[2] or "main"
+    receipt = _receipt_path(repository, revision)
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        noted = json.loads(receipt.read_bytes())
+        folder = Path(noted["folder"])
+        is_fresh = 0 <= time.time() - receipt.stat().st_mtime < _TRUSTED_SECONDS
+        ref = folder.parents[1] / "refs" / revision
+        is_current = folder.name == revision or (is_fresh and ref.read_text() == folder.name)
+        if is_current and all((folder / file).exists() for file in noted["files"]):
+            return folder
+    folder, files = _download(name, repository, revision)
+    with contextlib.suppress(OSError):
+        if files:
+            receipt.parent.mkdir(parents=True, exist_ok=True)
+            receipt.write_text(json.dumps({"folder": str(folder), "files": files}))
+    return folder
+
+
+def _receipt_path(repository: str, revision: str) -> Path:
+    """It lies in the folder that huggingface_hub sets aside for other libraries."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    assets = Path(os.environ.get("HF_ASSETS_CACHE") or Path(os.environ.get("HF_HOME") or cache, "assets"))
+    places = [os.environ.get(key) for key in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_ENDPOINT")]
+    key = hashlib.sha256(repr((repository, revision, places, _SETTINGS)).encode()).hexdigest()[:32]
+    return Path(os.path.expanduser(assets), "tfl", "downloads", "receipts", f"{key}.json")
+
+
+def needed_files(names: Collection[str]) -> list[str]:
+    """Those that tfl may read, apart from shards, which their index lists."""
+    patterns = [*_SETTINGS, SAFETENSORS if SAFETENSORS in names else SHARD_INDEX]
+    patterns += () if "tokenizer.json" in names else _VOCABULARIES
+    return sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
+
+
+def shards_of(index: Path) -> list[str]:
+    weight_map = optional_settings(index).get("weight_map")
+    files = {str(file) for file in weight_map.values()} if isinstance(weight_map, dict) else set()
+    return sorted(file for file in files if Path(file).name == file and file.endswith(".safetensors"))
+
+
+def _download(name: str, repository: str, revision: str) -> tuple[Path, list[str]]:
+    """The folder and its files. If the hub cannot be asked, the folder is what the cache has, and no file is listed."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    def fetch(file: str) -> Path:
+        return Path(hub.hf_hub_download(repository, file, revision=revision))
+
+    try:
+        try:
+            names = hub.list_repo_files(repository, revision=revision)
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except Exception:  # Offline, or any of the ways in which a connection fails.
+            if isinstance(cached := hub.try_to_load_from_cache(repository, CONFIG, revision=revision), str):
+                return Path(cached).parent, []
+            raise
+        onnx = onnx_file(names)
+        advice = onnx and f"name its ONNX file instead, which this fetches: hf download {repository} {onnx}"
+        if CONFIG not in names:
+            raise TflError(f"{name} has no {CONFIG}, so it is no transformers model", help=advice, code="format")
+        family_file(fetch(CONFIG), name, lambda: advice)
+        require_safetensors(name, names, is_local=False)
+        files = needed_files(names)
+        files += shards_of(fetch(SHARD_INDEX)) if SHARD_INDEX in files else []
+        return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=files)), files
+    except TflError:
+        raise
+    except errors.GatedRepoError:
+        problem, help = "it is gated", "accept its terms on its page, and log in with `hf auth login` or set HF_TOKEN"
+    except errors.RepositoryNotFoundError:
+        problem, help = "the hub has no such model", "check the name; for a private one, set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem, help = f"it has no revision {revision}", "name a branch, a tag or a commit"
+    except errors.OfflineModeIsEnabled:
+        problem, help = "it is not in the cache, and HF_HUB_OFFLINE is set", "unset that, or name a folder"
+    except Exception as error:  # The library passes on the errors of whichever HTTP client it uses.
+        problem = str(error).strip().partition("\n")[0] or type(error).__name__
+        help = "check the name and the connection, or name a folder"
+    raise TflError(f"cannot download {name}: {problem}", help=help, code="file")
