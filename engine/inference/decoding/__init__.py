@@ -1,0 +1,1 @@
+"""Generates sequences of tokens with any graph that follows the protocol in `decoder.py`."""
