@@ -23,6 +23,10 @@ from tfl.graphio.writer import atomic_file, require_writable
 @click.option("--keep", metavar="COLUMN", multiple=True, help="Copy a column of the table to each row; '*' copies all.")
 @click.option("-o", "--output", metavar="FILE", help=f"Write {listed(ROW_SUFFIXES, 'or')}. Default: print CSV.")
 @click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
+@click.option("--max-tokens", metavar="N", type=POSITIVE, help="The most tokens of a generated answer.")
+@click.option("--beams", metavar="N", type=POSITIVE, help="Beams in the search for an answer. Default: the model's.")
+@click.option("--task", metavar="NAME", help="One of the model's own, such as summarization, or Whisper's translate.")
+@click.option("--language", metavar="CODE", help="The language that is spoken. Default: detect it.")
 @shared_options(*RESTORING, "fetch", "feed", "device", *GRAPH, "quantize", *SESSION)
 def predict_command(
     file: str, source: str, keep: tuple[str, ...], output: str | None, batch_size: int | None, **options: Any
@@ -33,6 +37,7 @@ def predict_command(
     Example:
       tfl predict runs/model new.csv --keep id -o answers.csv
     """
+    of_task = {name: options.pop(name) for name in ("max_tokens", "beams", "task", "language")}
     shared, output = Shared(**options), None if output == "-" else output
     suffix = Path(output).suffix.lower() if output else ".jsonl" if shared.as_json else ".csv"
     if suffix not in ROW_SUFFIXES:
@@ -45,7 +50,7 @@ def predict_command(
         raise click.UsageError(f"{file} is not trained, so predict needs --restore RUN, or RUN in its place")
     session = shared.start(model, opening=Opening.ALL)
     task = prediction_for(model.graph, shared.fetches)
-    prediction = task(model, session, shared.fetches, shared.feed_values(model), keep, batch_size)
+    prediction = task(model, session, shared.fetches, shared.feed_values(model), keep, batch_size, of_task)
     require_writable(output)
     with atomic_file(output or "-") as stream:
         writer = RowWriter(stream, suffix)

@@ -64,14 +64,20 @@ class Session:
         fetch: Names | None = None,
         feeds: Mapping[str, Any] | None = None,
         batch_size: int | None = None,
+        max_tokens: int | None = None,
+        beams: int | None = None,
+        task: str | None = None,
+        language: str | None = None,
     ) -> list[dict[str, Any]]:
         """The rows of `tfl predict --json`, for a list of mappings of raw cells, a DataFrame or a path."""
         from tfl.engine.inference.tasks import prediction_for
 
         batch_size = whole("batch_size", batch_size, 1)
+        counts = {"max_tokens": whole("max_tokens", max_tokens, 1), "beams": whole("beams", beams, 1)}
+        options = counts | {"task": task, "language": language}
         with watching_inputs(self._watch):
-            task = prediction_for(self._model.graph, names_of(fetch))
-            prediction = task(self._model, self._session, names_of(fetch), feeds, names_of(keep), batch_size)
+            kind = prediction_for(self._model.graph, names_of(fetch))
+            prediction = kind(self._model, self._session, names_of(fetch), feeds, names_of(keep), batch_size, options)
             return prediction.records(source_of(records, "records"))
 
     def evaluate(self, records: Any = None, *, batch_size: int | None = None) -> dict[str, Any]:

@@ -62,6 +62,8 @@ def records_source(records: object) -> Source:
 
 
 class Prediction:
+    OPTIONS: tuple[str, ...] = ()  # Those that the task takes, such as max_tokens.
+
     def __init__(
         self,
         model: Model,
@@ -70,8 +72,13 @@ class Prediction:
         feeds: Mapping[str, Any] | None = None,
         keep: Sequence[str] = (),
         batch_size: int | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
-        """`feeds` are the same for every batch."""
+        """`feeds` are the same for every batch. An option that is None is not given."""
+        self.options = {name: value for name, value in (options or {}).items() if value is not None}
+        for name in (name for name in self.options if name not in self.OPTIONS):
+            message = f"--{name.replace('_', '-')} does nothing for {'--fetch' if fetches else 'this model'}"
+            raise TflError(message, help="leave it out", code="argument")
         self.model, self.session, self.keep, self.batch_size = model, session, keep, batch_size
         self.fetches = list(dict.fromkeys(fetches)) or outputs_by_example(model.graph)
         self.refs = [model.graph.require(name, "--fetch") for name in self.fetches]

@@ -104,8 +104,11 @@ class Recipe:
         return place
 
     def _with_tokenizer(self, given: Source, followed: Source) -> Source:
-        if not given.tokenizer:  # The model's own is relative to the model's file.
-            Reader(self.document.folder, self.document.roots).read_tokenizer(followed)
+        beside_model = Reader(self.document.folder, self.document.roots)  # The model's own are relative to its file.
+        if not given.tokenizer:
+            beside_model.read_tokenizer(followed)
+        if not given.preprocessor:
+            beside_model.read_preprocessor(followed)
         return followed
 
     def need(self, ref: Ref, learns: bool = False) -> Need:

@@ -53,9 +53,9 @@ def restored_variables(
     def is_skipped(name: str) -> bool:
         return any(matches(name, pattern) for pattern in skip)
 
-    values = {}
+    values, unset = {}, {*checkpoint.state.get("unset", ()), *(weights.optional if weights else ())}
     for name, node in graph.variables.items():
-        is_optional = name in checkpoint.state.get("unset", ()) or "local_variables" in node.collections
+        is_optional = name in unset or "local_variables" in node.collections
         if not is_skipped(name) and (name in tensors or not is_optional):
             try:
                 values[name] = _saved_value(graph, name, checkpoint, path, suggests=len(errors) < _MOST_ERRORS)

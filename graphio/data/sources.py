@@ -13,6 +13,8 @@ import numpy as np
 
 from tfl.graphio.data.examples import Need, Values
 from tfl.graphio.data.folders import FileList, folder_labels, kind_of, list_folder
+from tfl.graphio.data.media.log_mel import Spectrograms
+from tfl.graphio.data.media.preprocessors import read_preprocessor
 from tfl.graphio.data.media.sounds import Sounds, is_sound, rate_for, read_sound, shaped, takes_clips
 from tfl.graphio.data.tables.cells import clean, decimal_marks, number_of
 from tfl.graphio.data.tables.columns import column_values, read_columns, read_texts
@@ -95,6 +97,7 @@ class Reader:
         """The values, with examples along the first axis. `grid` stands in for the source's file."""
         try:
             self.read_tokenizer(source)
+            self.read_preprocessor(source)
             values = self._from_table(read_table(grid, source), need) if grid else self._values(source, need)
             if isinstance(values, np.ndarray) and values.dtype.kind in "TUS" and not need.as_text:
                 values = _numbers_for_text(native(values), source, need)
@@ -116,6 +119,11 @@ class Reader:
             path = self.path(source.tokenizer)
             path = os.path.join(path, "tokenizer.json") if os.path.isdir(path) else path
             source.learnt["tokenizer"] = decode_text(read_bytes(path), path) or "nothing"
+
+    def read_preprocessor(self, source: Source) -> None:
+        """Its settings go into what the source has learnt, as a tokenizer does."""
+        if source.preprocessor and "preprocessor" not in source.learnt:
+            source.learnt["preprocessor"] = read_preprocessor(source.preprocessor, lambda name: Path(self.path(name)))
 
     def is_table(self, source: Source) -> bool:
         """As far as its name and settings tell, and for JSON its first characters."""
@@ -201,7 +209,7 @@ class Reader:
         path = self.path(source.file)
         if kind_of(path) == "picture":
             return _from_files(FileList("", [path], "picture"), source, need)
-        if kind_of(path) == "sound" and not source.window and takes_clips(need.shape):
+        if kind_of(path) == "sound" and not source.window and (source.preprocessor or takes_clips(need.shape)):
             return _from_files(FileList("", [path], "sound"), source, need)
         if source.is_tokenized and not source.columns and not self.is_table(source):
             text = decode_text(bytes(self._bytes(path)), path, source.encoding)
@@ -298,7 +306,7 @@ def _from_files(files: FileList, source: Source, need: Need) -> Values:
 
         return Pictures(files, source, need.shape)
     if files.kind == "sound":
-        return Sounds(files, source, need.shape)
+        return Spectrograms(files, source) if source.preprocessor else Sounds(files, source, need.shape)
     paths = map(files.path, range(len(files)))
     return _from_texts(
         [decode_text(read_bytes(path), path, source.encoding).removesuffix("\n") for path in paths], source, need

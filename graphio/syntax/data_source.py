@@ -17,7 +17,7 @@ LEARNT_FILLS = ("mean", "median", "previous")
 RESIZINGS = ("stretch", "crop", "pad")
 PLACE_KEYS = ("file", "folder", "text")  # They say where the data is. The others say how it is read.
 _MEANINGS = (
-    *("fill", "missing", "classes", "unseen", "dates", "date_format", "resize", "size", "rate"),
+    *("fill", "missing", "classes", "unseen", "dates", "date_format", "resize", "size", "rate", "preprocessor"),
     *("tokenizer", "vocabulary", "max_length", "mask", "types", "learnt"),
 )
 _COLUMN_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
@@ -55,11 +55,13 @@ class Source:
     size: tuple[int, ...] = ()
     resize: str | None = None
     rate: int | None = None
+    preprocessor: str | None = None  # A published model's preprocessor_config.json.
 
     tokenizer: str | None = None
     vocabulary: int | None = None
     max_length: int | None = None
     is_prompt: bool = False  # A text that is to be continued gets no padding. No file says it.
+    prefix: str = ""  # What the task puts before each text. No file says it.
     mask: str | None = None
     types: str | None = None
 
@@ -103,7 +105,9 @@ class Source:
         """With the settings of `other` wherever it has none of its own. The two share what is learnt."""
         own = {"key", *self.given()} | ({"tokenizer", "vocabulary"} if self.is_tokenized else set())
         taken = {key: getattr(other, key) for key in other.settings() if key not in own}
-        learns_alike = all(getattr(self, key) in (None, getattr(other, key)) for key in ("tokenizer", "fill"))
+        learns_alike = all(
+            getattr(self, key) in (None, getattr(other, key)) for key in ("tokenizer", "preprocessor", "fill")
+        )
         taken["learnt"] = other.learnt if learns_alike else {}
         return replace(self, **taken)
 
@@ -177,7 +181,7 @@ def _learnt(tree: Tree, what: str) -> dict[str, str]:
 
 _FIELDS: dict[str, Callable[[Tree, str], Any]] = {
     **dict.fromkeys(("key", "folder", "text", "fill", "unseen", "date_format"), fields.text),
-    **dict.fromkeys(("tokenizer", "mask", "types"), fields.text),
+    **dict.fromkeys(("tokenizer", "preprocessor", "mask", "types"), fields.text),
     **dict.fromkeys(("window", "stride", "min_count", "rate", "max_length"), _positive),
     **dict.fromkeys(("header", "quotes", "tidy", "classes", "labels"), fields.boolean),
     "columns": _columns,

@@ -149,7 +149,8 @@ def moved_path(name: str, old: Path, new: Path) -> str:
 
 def with_paths_moved(source: Mapping[str, Any], moved: Callable[[str], str]) -> dict[str, Any]:
     return {
-        key: moved(str(value)) if key in ("file", "folder", "tokenizer") else value for key, value in source.items()
+        key: moved(str(value)) if key in ("file", "folder", "tokenizer", "preprocessor") else value
+        for key, value in source.items()
     }
 
 

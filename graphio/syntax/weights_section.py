@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tfl.graphio.syntax import fields
 from tfl.graphio.syntax.tree import Tree
 
-WEIGHTS_KEYS = ("file", "prefix", "rename", "tied", "unused")
+WEIGHTS_KEYS = ("file", "prefix", "rename", "tied", "unused", "optional")
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Weights:
     rename: dict[str, str] = field(default_factory=dict)  # From a stored name to the variable's. Each may hold one *.
     tied: dict[str, tuple[str, ...]] = field(default_factory=dict)  # The other names that a variable may be stored by.
     unused: tuple[str, ...] = ()  # Patterns of stored tensors that have no say in the results.
+    optional: tuple[str, ...] = ()  # Variables that keep their initial values if they are not stored.
 
     def stored_names(self, stored: Iterable[str], variables: Collection[str]) -> dict[str, str]:
         """The stored name for each name of the graph. A tensor that is neither used nor `unused` keeps its own."""
@@ -63,4 +64,5 @@ def read_weights(tree: Tree) -> Weights:
         {old: fields.text(new, "a new name") for old, new in mapping("rename").items()},
         {name: names(others, "tied") for name, others in mapping("tied").items()},
         names(entries.get("unused"), "unused"),
+        names(entries.get("optional"), "optional"),
     )

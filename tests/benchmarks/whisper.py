@@ -4,8 +4,8 @@
     python tests/benchmarks/whisper.py MODEL_FOLDER [--tokens 64] [--work FOLDER]
 
 The export is made from transformers' model, in two files: the encoder with the keys and values that it gives each
-layer, and one step of the decoder with its cache. Each side has a process of its own, and they take turns. A time is the
-best of the rounds. Both decode the same spectrogram of noise without stopping, and must choose the same tokens.
+layer, and one step of the decoder with its cache. Each side has a process of its own, and they take turns. A time is
+the best of the rounds. Both decode the same spectrogram of noise without stopping, and must choose the same tokens.
 """
 
 import argparse

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tfl.engine.graph.nodes import Graph, Ref
+from tfl.engine.graph.nodes import Ref
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_dtype, declared_shape
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
@@ -29,10 +29,6 @@ _PURPOSE = "generating"
 _EXPECTED_STEPS = 1000  # Enough that the steps are compiled.
 _BLANK_HISTORY = 2  # Sizes of 0 and 1 are compiled on their own, so a history starts with two blanks.
 _FIRST_CAPACITY = 64  # Tokens of each row.
-
-
-def is_decoder(graph: Graph) -> bool:
-    return all(map(graph.find, ("decoder_input_ids", "history", "logits"))) and bool(graph.collection("caches"))
 
 
 class Decoder:

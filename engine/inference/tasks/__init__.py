@@ -10,7 +10,10 @@ from tfl.engine.inference.predictions import Prediction
 from tfl.graphio.diagnostics import TflError, suggest
 
 # Each task's module in this folder, and its subclass of Prediction.
-TASKS: dict[str, str] = {}
+TASKS: dict[str, str] = {
+    "text_to_text": "generated_answers.TextToText",
+    "speech_to_text": "generated_answers.SpeechToText",
+}
 
 
 def prediction_for(graph: Graph, fetches: Sequence[str] = ()) -> type[Prediction]:

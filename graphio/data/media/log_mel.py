@@ -9,9 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tfl.graphio.data.media.sounds import MAX_RATE
+from tfl.graphio.data.examples import Examples
+from tfl.graphio.data.folders import FileList
+from tfl.graphio.data.media.preprocessors import preprocessor_of
+from tfl.graphio.data.media.sounds import MAX_RATE, read_sound
+from tfl.graphio.data.tensors.file_bytes import file_contents
 from tfl.graphio.data.tensors.readers import Array
-from tfl.graphio.diagnostics import TflError
+from tfl.graphio.diagnostics import TflError, announce
+from tfl.graphio.syntax.data_source import Source
 
 # Settings that would change the spectrogram, each with the only value that is computed.
 _FIXED = {"feature_extractor_type": "WhisperFeatureExtractor", "dither": 0, "padding_value": 0, "padding_side": "right"}
@@ -73,3 +78,30 @@ class LogMel:
         hertz = np.linspace(0, self.sampling_rate // 2, self.n_fft // 2 + 1)
         triangles = np.lib.stride_tricks.sliding_window_view(corners, 3)
         return np.array([np.interp(hertz, at, [0, 2 / (at[2] - at[0]), 0]) for at in triangles], np.float32)
+
+
+class Spectrograms(Examples):
+    """[sounds, bands, frames], with each file's channels mixed into one."""
+
+    def __init__(self, files: FileList, source: Source) -> None:
+        self.files, self.dtype = files, np.dtype(np.float32)
+        self.log_mel = LogMel.from_settings(preprocessor_of(source), str(source.preprocessor))
+        self.shape = (len(files), self.log_mel.feature_size, self.log_mel.chunk_frames)
+
+    def checksum(self) -> int:
+        return self.files.checksum()
+
+    def whole(self, row: int) -> Array:
+        """One sound, however long it is."""
+        path = self.files.unchanged_path(row)
+        sound = read_sound(file_contents(path, may_map=False), path)
+        mixed = sound._replace(samples=sound.samples.mean(axis=1))
+        return self.log_mel(mixed.at_rate(self.log_mel.sampling_rate, path))
+
+    def __getitem__(self, rows: Array) -> Array:
+        spectrograms, frames = [self.whole(row) for row in rows.tolist()], self.shape[2]
+        if any(spectrogram.shape[1] > frames for spectrogram in spectrograms):
+            announce(
+                f"sounds are cut to the model's {self.log_mel.chunk_length} seconds", "tfl predict hears them whole"
+            )
+        return np.stack([spectrogram[:, :frames] for spectrogram in spectrograms])

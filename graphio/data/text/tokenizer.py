@@ -33,9 +33,13 @@ class Tokenizer(Protocol):
     padding_type: int
     pads_left: bool
     size: int
+    is_bpe: bool
     longest: int | None  # Where it cuts a text unless it is told otherwise.
 
     def encode(self, texts: Texts, longest: int | None) -> list[Encoded]: ...
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
 
     def stream(self, prompt: Sequence[int]) -> TextStream:
         """A token's spelling depends on what precedes it, such as whether its leading space is dropped."""
@@ -55,6 +59,7 @@ class _Published:
             raise TflError(f"{name} is no tokenizer, or is damaged: {error}", help=help, code="damaged") from None
         named = (found for token in _PADDING_TOKENS if (found := inner.token_to_id(token)) is not None)
         self.name, self.size = name, inner.get_vocab_size()
+        self.is_bpe = isinstance(inner.model, tokenizers.models.BPE)
         padding, self._truncation = inner.padding or {}, inner.truncation or {}
         self.padding: int = padding["pad_id"] if padding else next(named, 0)
         self.padding_type: int = padding.get("pad_type_id", 0)
@@ -83,6 +88,9 @@ class _Published:
                 return [Encoded(e.ids, e.type_ids, bool(e.overflowing)) for e in self.inner.encode_batch_fast(bare)]
         except Exception as error:
             raise TflError(f"{self.name} cannot encode this text: {error}", code="data") from None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.inner.decode(list(ids)))
 
     def stream(self, prompt: Sequence[int]) -> TextStream:
         from tokenizers.decoders import DecodeStream
@@ -115,7 +123,7 @@ def learn_vocabulary(texts: Iterable[str], size: int, min_count: int) -> list[st
 
 
 class Vocabulary:
-    padding, padding_type, pads_left = 0, 0, False
+    padding, padding_type, pads_left, is_bpe = 0, 0, False, False
     longest: int | None = None
 
     def __init__(self, words: Sequence[str]) -> None:

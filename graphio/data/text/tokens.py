@@ -30,6 +30,10 @@ def tokenizer_of(source: Source, classes: Classes) -> Tokenizer:
     return Vocabulary(classes["0"])
 
 
+def _prefixed(texts: Texts, prefix: str) -> Texts:
+    return [prefix + text if isinstance(text, str) else (prefix + text[0], text[1]) for text in texts]
+
+
 class Tokens(Examples):
     """[texts, tokens]. A batch is as long as its longest text, unless the placeholder's length is fixed."""
 
@@ -45,7 +49,7 @@ class Tokens(Examples):
         longest = None if source.window else min(limits, default=None)
         ids, types, lengths, cut = [], [], [], 0
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            encoded = tokenizer.encode(texts[start : start + _TEXTS_AT_ONCE], longest)
+            encoded = tokenizer.encode(_prefixed(texts[start : start + _TEXTS_AT_ONCE], source.prefix), longest)
             ids.append(np.fromiter(itertools.chain.from_iterable(e.ids for e in encoded), np.int32))
             types.append(np.fromiter(itertools.chain.from_iterable(e.types for e in encoded), np.int32))
             lengths += [len(e.ids) for e in encoded]
