@@ -24,7 +24,8 @@ FLAGS = {
     "train": f"{SESSION} {SPREAD} {DATA} --out --steps --epochs --batch-size --learning-rate --checkpoint-every "
     "--keep --resume --check-numerics",
     "eval": f"{SESSION} {SPREAD} {DATA} -o --output --batch-size --training --quantize",
-    "predict": f"{SESSION} --keep -o --output --batch-size --fetch --feed --quantize",
+    "predict": "--max-tokens --beams --task --language "
+    f"{SESSION} --keep -o --output --batch-size --fetch --feed --quantize",
     "runs": "-o --output",
     "optimize": f"{GRAPH} -o --output --passes --freeze --fast-math --verify --check --fetch --feed --dim "
     "--device --seed --quantize --restore-skip",
