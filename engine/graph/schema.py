@@ -92,6 +92,13 @@ def _training() -> dict[str, Schema]:
         max_length=_count("Where texts are cut, in tokens."),
         mask={"type": "string", "description": "The placeholder that gets 1 for a token and 0 for padding."},
         types={"type": "string", "description": "The placeholder that gets the tokens' type ids."},
+        prompt={
+            "type": "string",
+            "description": "Names a published model's prompt, which goes before each text.",
+        },
+        pairs={"type": "boolean", "description": "Whether the model takes pairs of texts. Default: either."},
+        overlap=_count("How many tokens the windows of a long context share."),
+        first_position=_count("The first of the model's positions that a token can have."),
         learnt=_mapping_of({"type": "string"}, "What training settled. tfl writes this."),
     )
     train = _closed(

@@ -20,6 +20,7 @@ from tfl.engine.runtime.lowering.signature import Share
 from tfl.graphio.data.examples import Examples, Values
 from tfl.graphio.data.sources import companions
 from tfl.graphio.data.tensors.floats import is_float
+from tfl.graphio.data.text.tokens import Tokens
 from tfl.graphio.data.windows import is_same_series
 from tfl.graphio.diagnostics import Diagnostic, TflError, listed
 from tfl.graphio.syntax.data_source import Source
@@ -106,6 +107,12 @@ class Dataset:
     @property
     def is_ragged(self) -> bool:
         return any(column.example is None for column in self.columns.values())
+
+    @property
+    def lengths(self) -> Array | None:
+        """Each example's count of tokens, if a batch is as long as its longest."""
+        texts = (c.values for c in self.columns.values() if c.example is None and isinstance(c.values, Tokens))
+        return next((tokens.lengths for tokens in texts), None)
 
     @property
     def example_bytes(self) -> int:

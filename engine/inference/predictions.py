@@ -25,7 +25,7 @@ from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.engine.runtime.lowering.signature import WHOLE
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.graphio.data.examples import Examples
+from tfl.graphio.data.examples import Examples, Need
 from tfl.graphio.data.folders import kind_of
 from tfl.graphio.data.outputs.rows import Rows
 from tfl.graphio.data.sources import Reader
@@ -39,6 +39,7 @@ from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE
 ALL_COLUMNS = "*"
 _FAILED_CHECKS = ("run", "assertion", "not-finite")  # The codes of a step that the values make fail.
 _ROWS_A_BATCH = 2048  # Of a table. With fewer, the time goes to Python.
+_TOKENS_A_BATCH = 1024  # Enough for products to run at full speed. More would only take memory.
 _SORTED_TOGETHER = 2048  # Examples, whose results wait in memory for their turn.
 _FEED_BYTES = 2**19  # Of a batch of numbers, since a model's activations may be a thousand times its input.
 
@@ -61,8 +62,20 @@ def records_source(records: object) -> Source:
     return Source("the records", records=records)
 
 
+def _as_record(item: object) -> object:
+    """A text, or a pair of texts, stands for a record."""
+    if isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item):
+        return dict(zip(("text", "text_pair"), item, strict=True))
+    return {"text": item} if isinstance(item, str) else item
+
+
+def _takes_gaps(source: Source, need: Need) -> bool:
+    return bool(source.fill or source.unseen or need.gaps_are_nan or source.has_model_tokenizer)
+
+
 class Prediction:
     OPTIONS: tuple[str, ...] = ()  # Those that the task takes, such as max_tokens.
+    needs: tuple[str, ...] = ()  # The nodes that a task makes its answers from, if not the graph's outputs.
 
     def __init__(
         self,
@@ -80,7 +93,7 @@ class Prediction:
             message = f"--{name.replace('_', '-')} does nothing for {'--fetch' if fetches else 'this model'}"
             raise TflError(message, help="leave it out", code="argument")
         self.model, self.session, self.keep, self.batch_size = model, session, keep, batch_size
-        self.fetches = list(dict.fromkeys(fetches)) or outputs_by_example(model.graph)
+        self.fetches = list(dict.fromkeys(fetches or self.needs)) or outputs_by_example(model.graph)
         self.refs = [model.graph.require(name, "--fetch") for name in self.fetches]
         self.feeds = session.conformed(feeds or {})
         model.require_trained(self.refs, [*session.state.written, *(ref.name for ref in self.feeds)])
@@ -88,9 +101,12 @@ class Prediction:
     def rows(self, place: Source, roots: Sequence[Path] | None = None) -> Iterator[Rows]:
         """`roots` confines the files that are read, as it does for a `Reader`."""
         graph, reader, recipe = self.model.graph, Reader(Path(), roots), self.model.recipe
-        sources = self._sources(recipe, place, reader)
+        takes_texts = any(source.has_model_tokenizer for source in graph.document.inputs.values())
+        if takes_texts and isinstance(place.records, list | tuple):
+            place = replace(place, records=list(map(_as_record, place.records)))
+        sources = {ref: reader.with_text_columns(one) for ref, one in self._sources(recipe, place, reader).items()}
         needs = {ref: recipe.need(ref) for ref in sources}
-        if all(source.fill or source.unseen or needs[ref].gaps_are_nan for ref, source in sources.items()):
+        if all(_takes_gaps(source, needs[ref]) for ref, source in sources.items()):
             sources = {ref: replace(source, keeps_gaps=True) for ref, source in sources.items()}
         first = next(iter(sources.values()))
         is_table = reader.is_table(first)
@@ -182,8 +198,22 @@ class Prediction:
             for start in range(0, len(data), _SORTED_TOGETHER):
                 parts = replace(data, rows=data.rows[start : start + _SORTED_TOGETHER]).evenly_padded(size)
                 yield from _in_order(list(self._results_of(data, parts, place, earlier)))
+        elif size > 1 and data.lengths is not None and not data.fixed_batch_size:
+            for start in range(0, len(data), _SORTED_TOGETHER):
+                parts = self._by_length(replace(data, rows=data.rows[start : start + _SORTED_TOGETHER]))
+                yield from _in_order(list(self._results_of(data, parts, place, earlier)))
         else:
             yield from self._results_of(data, np.split(data.rows, range(size, len(data), size)), place, earlier)
+
+    def _by_length(self, data: Dataset) -> list[Array]:
+        """Batches of texts that are about equally long, so that little of the work is on padding."""
+        assert data.lengths is not None
+        rows, parts = data.rows[np.argsort(-data.lengths[data.rows], kind="stable")], []
+        while len(rows):
+            count = self.batch_size or max(1, _TOKENS_A_BATCH // max(int(data.lengths[rows[0]]), 1))
+            parts.append(rows[:count])
+            rows = rows[count:]
+        return parts
 
     def _results_of(
         self, data: Dataset, parts: Sequence[Array], place: Source, earlier: int

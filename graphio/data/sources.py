@@ -35,11 +35,12 @@ from tfl.graphio.data.tensors.readers import (
     parse_tensors,
     pick,
 )
-from tfl.graphio.data.text.published import TOKENIZER_CONFIG, folder_tokenizer
+from tfl.graphio.data.text.columns import begins_as_table, text_table
+from tfl.graphio.data.text.published import folder_tokenizer
 from tfl.graphio.data.text.tokenizer import Texts
 from tfl.graphio.data.text.tokens import Tokens
 from tfl.graphio.data.windows import check_order, windows_of
-from tfl.graphio.diagnostics import Location, SourceFile, TflError, suggest
+from tfl.graphio.diagnostics import Location, SourceFile, TflError, announce, counted, suggest
 from tfl.graphio.files import confined_path, read_bytes, require_inside
 from tfl.graphio.input_watch import note_input
 from tfl.graphio.syntax.data_source import Source, read_source, split_key
@@ -98,6 +99,7 @@ class Reader:
         try:
             self.read_tokenizer(source)
             self.read_preprocessor(source)
+            source = source if grid else self.with_text_columns(source)
             values = self._from_table(read_table(grid, source), need) if grid else self._values(source, need)
             if isinstance(values, np.ndarray) and values.dtype.kind in "TUS" and not need.as_text:
                 values = _numbers_for_text(native(values), source, need)
@@ -112,9 +114,12 @@ class Reader:
     def read_tokenizer(self, source: Source) -> None:
         """The file goes into what the source has learnt, so that the model needs it no longer."""
         if source.tokenizer and "tokenizer" not in source.learnt:
-            folder, name = os.path.split(source.tokenizer)
-            if name == TOKENIZER_CONFIG:
-                source.learnt["tokenizer"] = folder_tokenizer(lambda file: Path(self.path(os.path.join(folder, file))))
+            if source.has_model_tokenizer:
+                folder = os.path.dirname(source.tokenizer)
+                found = folder_tokenizer(
+                    lambda name: Path(self.path(os.path.join(folder, name))), source.first_position
+                )
+                source.learnt["tokenizer"], source.learnt["adjustments"] = found
                 return
             path = self.path(source.tokenizer)
             path = os.path.join(path, "tokenizer.json") if os.path.isdir(path) else path
@@ -132,10 +137,21 @@ class Reader:
             return True
         if suffix == ".json":
             return source.key is None and is_record_list(self._bytes(self.path(source.file)))
+        if source.file == "-" and source.has_model_tokenizer and begins_as_table(self._bytes("-")):
+            return True
         is_other = not source.file or suffix in BINARY_SUFFIXES or kind_of(source.file) in ("picture", "sound")
         return not is_other and bool(
             source.columns or (source.file == "-" and not source.is_tokenized and not source.window)
         )
+
+    def with_text_columns(self, source: Source) -> Source:
+        """A published model knows no column's name, so its texts are looked for. That is settled by a table's start."""
+        if not source.has_model_tokenizer or source.columns or not self.is_table(source):
+            return source
+        try:
+            return text_table(next(self.table_parts(source, False)), source)
+        except TflError as error:
+            raise error.at(source.location) from None
 
     def table_parts(self, source: Source, is_whole: bool) -> Iterator[Grid]:
         if source.records is not None:
@@ -215,9 +231,7 @@ class Reader:
             text = decode_text(bytes(self._bytes(path)), path, source.encoding)
             source.learnt.setdefault("files", "text")
             is_one_text = source.window or len(need.shape or ()) == 1
-            return _from_texts(
-                [text] if is_one_text else [line for line in text.split("\n") if line.strip()], source, need
-            )
+            return _from_texts([text] if is_one_text else _lines(text, source), source, need)
         found = self._contents(source, need)
         return self._from_table(read_table(found, source), need) if isinstance(found, Grid) else found
 
@@ -289,6 +303,13 @@ class Reader:
         return files
 
 
+def _lines(text: str, source: Source) -> list[str]:
+    lines = [line for line in text.split("\n") if line.strip()]
+    if source.has_model_tokenizer and lines and (blank := text.rstrip().count("\n") + 1 - len(lines)):
+        announce(f"left out {counted(blank, 'blank line')} of {source}", "to keep empty texts, put them in a table")
+    return lines
+
+
 def _usual_column(source: Source) -> str | None:
     """Of a table that is given to a model which was trained on files, and so knows no column's name."""
     return "label" if source.labels else {"text": "text", "sound": "path"}.get(source.learnt.get("files", ""))
@@ -316,6 +337,10 @@ def _from_files(files: FileList, source: Source, need: Need) -> Values:
 def _from_texts(texts: Texts, source: Source, need: Need) -> Values:
     if not texts:
         raise TflError(f"{source} is empty", help="export or save it again", code="data")
+    if source.pairs is not None and source.pairs == isinstance(texts[0], str):
+        takes, has = ("pairs of texts", "single ones") if source.pairs else ("single texts", "pairs")
+        help = f"use a table, and choose {'two columns' if source.pairs else 'one column'} with columns: [...]"
+        raise TflError(f"the model takes {takes}, and {source} has {has}", help=help, code="data")
     if source.is_tokenized:
         return Tokens(texts, source, need)
     if not need.as_text:

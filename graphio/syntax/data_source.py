@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ PLACE_KEYS = ("file", "folder", "text")  # They say where the data is. The other
 _MEANINGS = (
     *("fill", "missing", "classes", "unseen", "dates", "date_format", "resize", "size", "rate", "preprocessor"),
     *("tokenizer", "vocabulary", "max_length", "mask", "types", "learnt"),
+    *("prompt", "pairs", "overlap", "first_position"),
 )
 _COLUMN_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 
@@ -64,6 +66,10 @@ class Source:
     prefix: str = ""  # What the task puts before each text. No file says it.
     mask: str | None = None
     types: str | None = None
+    prompt: str | None = None  # The name of one of the model's prompts.
+    pairs: bool | None = None  # Whether the model takes pairs of texts. If it is not said, it takes either.
+    overlap: int | None = None  # Tokens that the windows of a long context share, when a question is answered.
+    first_position: int = 0  # Of the model's position embeddings, the first that a token can have.
 
     # What reading the training data settled, such as a column's mean. Readers add to it, and change nothing in it.
     learnt: dict[str, str] = field(default_factory=dict, compare=False)
@@ -77,6 +83,11 @@ class Source:
     @property
     def is_tokenized(self) -> bool:
         return bool(self.tokenizer or self.vocabulary)
+
+    @property
+    def has_model_tokenizer(self) -> bool:
+        """Whether the tokenizer is that of a published model's folder, with all its settings."""
+        return os.path.basename(self.tokenizer or "") == "tokenizer_config.json"
 
     @property
     def companions(self) -> dict[str, str]:
@@ -181,9 +192,9 @@ def _learnt(tree: Tree, what: str) -> dict[str, str]:
 
 _FIELDS: dict[str, Callable[[Tree, str], Any]] = {
     **dict.fromkeys(("key", "folder", "text", "fill", "unseen", "date_format"), fields.text),
-    **dict.fromkeys(("tokenizer", "preprocessor", "mask", "types"), fields.text),
-    **dict.fromkeys(("window", "stride", "min_count", "rate", "max_length"), _positive),
-    **dict.fromkeys(("header", "quotes", "tidy", "classes", "labels"), fields.boolean),
+    **dict.fromkeys(("tokenizer", "preprocessor", "mask", "types", "prompt"), fields.text),
+    **dict.fromkeys(("window", "stride", "min_count", "rate", "max_length", "overlap", "first_position"), _positive),
+    **dict.fromkeys(("header", "quotes", "tidy", "classes", "labels", "pairs"), fields.boolean),
     "columns": _columns,
     "offset": lambda tree, what: fields.integer(tree, what, 0),
     "vocabulary": lambda tree, what: fields.integer(tree, what, 3),  # Two ids are for padding and unknown words.

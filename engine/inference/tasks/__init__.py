@@ -13,6 +13,8 @@ from tfl.graphio.diagnostics import TflError, suggest
 TASKS: dict[str, str] = {
     "text_to_text": "generated_answers.TextToText",
     "speech_to_text": "generated_answers.SpeechToText",
+    "entities": "entities.Entities",
+    "question_answering": "questions.Answers",
 }
 
 

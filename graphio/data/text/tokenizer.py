@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import re
 import threading
 import unicodedata
@@ -11,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tfl.graphio.diagnostics import TflError
+from tfl.graphio.diagnostics import TflError, listed
 
 TextStream = Callable[[Sequence[int]], str]  # Gives the text that further ids add.
 Texts = Sequence[str | tuple[str, str]]
@@ -106,9 +107,88 @@ class _Published:
         return add
 
 
+class Passage(NamedTuple):
+    """A text or a pair, or a window of one, with each token's place in it."""
+
+    ids: list[int]
+    types: list[int]
+    spans: list[tuple[int, int]]  # In characters.
+    parts: list[int | None]  # Which text of a pair each token comes from. A special token comes from none.
+    words: list[int | None]  # Tokens of one word have one number.
+
+
+class ModelTokenizer(_Published):
+    """That of a published model's folder. `adjustments` are from published.py."""
+
+    def __init__(self, definition: str, name: str, adjustments: str) -> None:
+        super().__init__(definition, name)
+        self._opening = self._closing = ""
+        self.settings: dict[str, Any] = json.loads(adjustments)
+        try:
+            self._adjust(self.settings)
+        except Exception as error:  # The library raises nothing narrower.
+            raise TflError(f"{name} has a setting that is not valid: {error}", code="damaged") from None
+
+    def _adjust(self, settings: dict[str, Any]) -> None:
+        from tokenizers import AddedToken, normalizers, pre_tokenizers
+
+        inner = self.inner
+        if isinstance(inner.normalizer, normalizers.BertNormalizer) and "normalizer" in settings:
+            inner.normalizer = normalizers.BertNormalizer(**settings["normalizer"])
+        if isinstance(inner.pre_tokenizer, pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
+            inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=settings["add_prefix_space"])
+        if settings["lowercase"]:
+            inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [inner.normalizer])])
+        known = {token.content for token in inner.get_added_tokens_decoder().values()}
+        for token in settings["added"]:
+            if token["content"] not in known:
+                known.add(token["content"])
+                inner.add_tokens([AddedToken(**token)])
+        inner.encode_special_tokens = settings["splits_special"]
+        if settings["padding"] and (padding := inner.token_to_id(settings["padding"])) is not None:
+            self.padding = padding
+        # Padding on the left would move a text's positions, and so make its result depend on its batch.
+        self.size, self.longest, self.pads_left = inner.get_vocab_size(), settings["longest"], False
+        self._truncation = {"direction": "left" if settings["cuts_left"] else "right"}
+
+    def prompt(self, name: str | None) -> str:
+        """What goes before each text: the prompt of that name, or else the model's usual one."""
+        prompts, name = self.settings["prompts"], name or self.settings["prompt"]
+        if name and name not in prompts:
+            help = f"it has {listed(prompts) or 'none'}"
+            raise TflError(f"the model has no prompt called {name}", help=help, code="data")
+        if prompts.get(name) and not self.settings["pools_prompt"]:
+            message = "the model's pooling has include_prompt: false, which tfl does not compute"
+            raise TflError(message, code="unsupported")
+        return str(prompts.get(name, ""))
+
+    def encode(self, texts: Texts, longest: int | None) -> list[Encoded]:
+        found = super().encode(texts, longest)
+        return found if self.settings["has_types"] else [one._replace(types=[0] * len(one.ids)) for one in found]
+
+    def passages(self, text: str | tuple[str, str], longest: int | None, overlap: int | None = None) -> list[Passage]:
+        """With an `overlap`, windows cover all of a pair's second text. Otherwise the one passage is cut short."""
+        windows = {} if overlap is None else {"stride": overlap, "strategy": "only_second", "direction": "right"}
+        with self._turn:
+            cut: dict[str, Any] = self._truncation | {"max_length": longest} | windows
+            self.inner.enable_truncation(**cut) if longest else self.inner.no_truncation()
+            first = self.inner.encode(text) if isinstance(text, str) else self.inner.encode(*text)
+        return [
+            Passage(
+                e.ids, e.type_ids if self.settings["has_types"] else [0] * len(e), e.offsets, e.sequence_ids, e.word_ids
+            )
+            for e in (first, *(first.overflowing if windows else ()))
+        ]
+
+    @property
+    def knows_words(self) -> bool:
+        """Whether its tokens tell where a word begins."""
+        return bool(getattr(self.inner.model, "continuing_subword_prefix", None))
+
+
 @functools.cache
-def published_tokenizer(definition: str, name: str) -> Tokenizer:
-    return _Published(definition, name)
+def published_tokenizer(definition: str, name: str, adjustments: str | None = None) -> Tokenizer:
+    return _Published(definition, name) if adjustments is None else ModelTokenizer(definition, name, adjustments)
 
 
 def _words(text: str) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,15 @@ import numpy as np
 from tfl.graphio.data.examples import Examples, Need
 from tfl.graphio.data.tensors.file_bytes import parsing
 from tfl.graphio.data.tensors.readers import Array
-from tfl.graphio.data.text.tokenizer import Texts, Tokenizer, Vocabulary, learn_vocabulary, published_tokenizer
+from tfl.graphio.data.text.tokenizer import (
+    Encoded,
+    ModelTokenizer,
+    Texts,
+    Tokenizer,
+    Vocabulary,
+    learn_vocabulary,
+    published_tokenizer,
+)
 from tfl.graphio.diagnostics import TflError, announce, counted
 from tfl.graphio.syntax.classes import Classes
 from tfl.graphio.syntax.data_source import Source
@@ -24,7 +33,7 @@ _PADDED_PERCENT = 95
 def tokenizer_of(source: Source, classes: Classes) -> Tokenizer:
     """A tokenizer file must have been read into what the source has learnt. A vocabulary is its class list."""
     if source.tokenizer:
-        return published_tokenizer(source.learnt["tokenizer"], source.tokenizer)
+        return published_tokenizer(source.learnt["tokenizer"], source.tokenizer, source.learnt.get("adjustments"))
     if "0" not in classes:
         raise TflError("the model has no vocabulary yet", help="--restore the run that learnt it", code="data")
     return Vocabulary(classes["0"])
@@ -32,6 +41,14 @@ def tokenizer_of(source: Source, classes: Classes) -> Tokenizer:
 
 def _prefixed(texts: Texts, prefix: str) -> Texts:
     return [prefix + text if isinstance(text, str) else (prefix + text[0], text[1]) for text in texts]
+
+
+def _prompt(source: Source, tokenizer: Tokenizer) -> str:
+    if isinstance(tokenizer, ModelTokenizer):
+        return tokenizer.prompt(source.prompt)
+    if source.prompt:
+        raise TflError("prompt names one of a published model's prompts, and this model has none", code="data")
+    return ""
 
 
 class Tokens(Examples):
@@ -44,21 +61,25 @@ class Tokens(Examples):
             joined = (text if isinstance(text, str) else " ".join(text) for text in taught)
             need.classes["0"] = learn_vocabulary(joined, source.vocabulary, source.min_count)
         tokenizer = tokenizer_of(source, need.classes)
+        self.given, self.tokenizer = texts, tokenizer
+        prefix = source.prefix + _prompt(source, tokenizer)
         self.length = need.shape[1] if need.shape and len(need.shape) == 2 and not source.window else None
         limits = filter(None, (self.length, source.max_length or tokenizer.longest))
+        if source.overlap:  # The windows' length is only a wish, which a small model cannot grant.
+            limits = filter(None, (*limits, tokenizer.longest))
         longest = None if source.window else min(limits, default=None)
         ids, types, lengths, cut = [], [], [], 0
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            encoded = tokenizer.encode(_prefixed(texts[start : start + _TEXTS_AT_ONCE], source.prefix), longest)
+            encoded = tokenizer.encode(_prefixed(texts[start : start + _TEXTS_AT_ONCE], prefix), longest)
             ids.append(np.fromiter(itertools.chain.from_iterable(e.ids for e in encoded), np.int32))
             types.append(np.fromiter(itertools.chain.from_iterable(e.types for e in encoded), np.int32))
             lengths += [len(e.ids) for e in encoded]
             cut += sum(e.was_cut for e in encoded)
-        if cut and longest != source.max_length:
+        if cut and longest != source.max_length and not source.overlap:
             help = "say where to cut with max_length in the source"
             announce(f"cut {counted(cut, 'text')} of {source} to {longest} tokens", help)
-        self.flat, self.padding, self._tokenizer = np.concatenate(ids), tokenizer.padding, tokenizer
-        self.texts = None if source.columns or source.folder else texts  # Nothing else tells lines apart.
+        self.flat, self.padding, self.longest = np.concatenate(ids), tokenizer.padding, longest
+        self.texts = None if source.columns or source.folder else self.given  # Nothing else tells lines apart.
         self._types = np.concatenate(types) if source.types else None
         self.lengths = np.array(lengths, np.int64)
         self.starts = np.cumsum(self.lengths) - self.lengths
@@ -84,7 +105,16 @@ class Tokens(Examples):
         """The `mask` or the `types`, padded in the same way."""
         other = copy.copy(self)
         other.flat = np.ones_like(self.flat) if key == "mask" or self._types is None else self._types
-        other.padding = 0 if key == "mask" else self._tokenizer.padding_type
+        other.padding = 0 if key == "mask" else self.tokenizer.padding_type
+        return other
+
+    def holding(self, encoded: Sequence[Encoded]) -> Tokens:
+        """Other tokens, which are padded in the same way."""
+        other = copy.copy(self)
+        other.flat, other._types = (np.concatenate([one[part] for one in encoded], dtype=np.int32) for part in (0, 1))
+        other.lengths = np.array([len(one.ids) for one in encoded], np.int64)
+        other.starts = np.cumsum(other.lengths) - other.lengths
+        other.shape = (len(encoded), self.length or int(other.lengths.max()))
         return other
 
     def checksum(self) -> int:
@@ -92,7 +122,7 @@ class Tokens(Examples):
 
     def __getitem__(self, rows: Array) -> Array:
         places = np.arange(self.length or self.lengths[rows].max(initial=self._least or 1))
-        if self._tokenizer.pads_left:
+        if self.tokenizer.pads_left:
             places = places - (len(places) - self.lengths[rows, None])
         is_token = (places >= 0) & (places < self.lengths[rows, None])
         batch = np.full(is_token.shape, self.padding, self.dtype)

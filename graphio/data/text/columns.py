@@ -1,0 +1,87 @@
+"""Finds the texts in a table, for a model that has never seen one like it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tfl.graphio.data.tables.cells import is_number
+from tfl.graphio.data.tables.grid import Grid
+from tfl.graphio.data.tables.headers import holds_names, name_key
+from tfl.graphio.data.tables.table import Table, read_table
+from tfl.graphio.data.tensors.file_bytes import Contents
+from tfl.graphio.diagnostics import TflError, announce, listed, recording_notices
+from tfl.graphio.syntax.data_source import Source
+
+# The usual names of columns. The first that a table has counts.
+_PAIRS = (
+    *(("text", "text_pair"), ("text1", "text2"), ("text_a", "text_b"), ("sentence1", "sentence2")),
+    *(("premise", "hypothesis"), ("question1", "question2")),
+    *((first, second) for first in ("question", "query") for second in ("context", "passage", "document", "text")),
+)
+_TEXTS = ("text", "sentence")
+_HEADINGS = {*_TEXTS, *(name for pair in _PAIRS for name in pair), "review", "comment", "message", "id", "label"}
+_NAME = re.compile(r"[^\W\d][\w.-]{0,39}(?<!\.)")
+
+
+def begins_as_table(data: Contents) -> bool:
+    """For standard input, which has no suffix: JSON records, or a header that names the texts."""
+    line = bytes(data[:4096]).decode("utf-8-sig", "replace").partition("\n")[0].strip()
+    cells = [cell.strip('" ') for cell in re.split(r"[,;\t]", line)]
+    is_header = len(cells) > 1 and all(map(_NAME.fullmatch, cells)) and not _HEADINGS.isdisjoint(map(name_key, cells))
+    return is_header or bool(re.match(r'\[?\s*\{\s*"[^"]*"\s*:', line))
+
+
+def text_table(grid: Grid, source: Source) -> Source:
+    """`source`, with the column of its texts or the two of its pairs."""
+    rows = [row.cleaned().cells for row in grid.first_rows()]
+    usual = [*(_PAIRS if source.pairs is not False else ()), *((name,) for name in _TEXTS if not source.pairs)]
+    if source.header is not False and (names := next((n for n in usual if rows and holds_names(rows[0], n)), None)):
+        if len(names) == 2 and source.pairs is None and names[1] == "text":
+            announce(f"the columns {listed(names)} of {grid.name} are read as pairs", _help(source))
+        return replace(source, columns=names)
+    if source.header is None and grid.has_header is None and _is_header(rows):
+        source = replace(source, header=True)
+    with recording_notices():
+        table = read_table(grid, source)
+    chosen = _text_columns(table, source.pairs)
+    may_be_pair = source.pairs or (source.pairs is None and table.width <= 3)  # Perhaps beside an id or a label.
+    if not (may_be_pair if len(chosen) == 2 else len(chosen) == 1 and not source.pairs):
+        wanted = "two columns hold the pairs of texts" if source.pairs else "column holds the texts"
+        columns = listed(map(table.column_name, range(table.width)))
+        message = f"nothing says which {wanted} in {grid.name}, which has {columns}"
+        raise TflError(message, help=_help(source), code="data")
+    if table.width > 1:
+        what = "as pairs of texts" if len(chosen) == 2 else "as the texts"
+        announce(f"reading {listed(map(table.column_name, chosen))} of {grid.name} {what}", _help(source))
+    header = table.header or [""] * table.width
+    return replace(source, columns=tuple(header[column] or column for column in chosen))
+
+
+def _help(source: Source) -> str:
+    names, columns = ("them question and context", "A, B") if source.pairs else ("the column text", "NAME")
+    place = source.file if source.records is None else "FILE"
+    return f"call {names}, or choose with '{{file: {place}, columns: [{columns}]}}'"
+
+
+def _is_prose(cell: str) -> bool:
+    return (" " in cell and sum(map(str.isalpha, cell)) > len(cell) / 2) or (len(cell) > 8 and not cell.isascii())
+
+
+def _is_header(rows: Sequence[Sequence[str]]) -> bool:
+    """A row of names above prose."""
+    if len(rows) < 2:
+        return False
+    if not _HEADINGS.isdisjoint(map(name_key, rows[0])):
+        return True
+    is_plain = all(not cell or (cell.isascii() and _NAME.fullmatch(cell)) for cell in rows[0])
+    return is_plain and all(any(map(_is_prose, row)) for row in rows[1:] if any(row))
+
+
+def _text_columns(table: Table, pairs: bool | None) -> list[int]:
+    """Those of prose, or else all that are not numbers."""
+    cells = [[row[column] for row in table.sample if row[column]] for column in range(table.width)]
+    worded = [column for column, own in enumerate(cells) if table.width == 1 or not all(map(is_number, own))]
+    prose = [column for column in worded if 2 * sum(map(_is_prose, cells[column])) >= len(cells[column])]
+    return prose if len(prose) > bool(pairs) else worded

@@ -1,0 +1,2 @@
+description: XLM-RoBERTa, which differs from RoBERTa only in its tokenizer
+extends: roberta.yaml
