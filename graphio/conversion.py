@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
 from tfl.graphio.data.outputs.results import contents_of
+from tfl.graphio.files import reading
 from tfl.graphio.importers.formats import WEIGHTS
 from tfl.graphio.input_watch import is_input
 from tfl.graphio.limits import MAX_FILE_BYTES
@@ -16,7 +18,7 @@ from tfl.graphio.syntax.data_source import split_key
 from tfl.graphio.syntax.document import FORMAT_VERSION, Document
 from tfl.graphio.syntax.printer import moved_path, plain_data, with_paths_moved
 from tfl.graphio.syntax.yaml_reader import read_tree
-from tfl.graphio.writer import in_the_way
+from tfl.graphio.writer import atomic_file, in_the_way, make_folder
 
 _READERS = ("load", "setting")
 _LOAD = re.compile(r"""\b(load|setting)\(\s*(?:file\s*=\s*)?(['"])(.*?)\2""")
@@ -36,6 +38,30 @@ def tensor_file_beside(target: Path, mark: str) -> str:
     raise in_the_way(path)
 
 
+def copy_published(source: Path, target: Path) -> Path:
+    """Makes a published model's files reachable from the graph file `target`. Gives their folder, as seen from that.
+
+    A graph may read only what lies below its own folder, so files from elsewhere are copied.
+    """
+    from tfl.graphio.importers.published.folders import files_of
+
+    if source.resolve().is_relative_to(target.parent.resolve()):
+        return source.resolve().relative_to(target.parent.resolve())
+    copy = target.with_name(f"{target.stem}.files")
+    if copy.exists() and not (target.is_file() and os.fsencode(copy.name) in target.read_bytes()):
+        raise in_the_way(copy)
+    names = files_of(source)
+    if copy.exists() and set(files_of(copy)) - set(names):  # Another model's settings would change this one's results.
+        raise in_the_way(copy)
+    for name in names:
+        make_folder((copy / name).parent)
+        with reading(source / name):
+            original = open(source / name, "rb")  # noqa: SIM115
+        with original, atomic_file(copy / name) as file:
+            shutil.copyfileobj(original, file)
+    return Path(copy.name)
+
+
 def _is_named_elsewhere(name: str, target: Path) -> bool:
     """By a graph beside `target`, such as an earlier one that was renamed or copied."""
     word = re.compile(rb"(?<![\w.-])" + re.escape(os.fsencode(name)))
@@ -46,10 +72,15 @@ def _is_named_elsewhere(name: str, target: Path) -> bool:
     return False
 
 
-def document_data(document: Document, folder: Path, tensor_file: str = WEIGHTS) -> dict[str, Any]:
-    """The file's data, with its paths as seen from `folder`. An imported model's weights will be in `tensor_file`."""
+def document_data(
+    document: Document, folder: Path, tensor_file: str = WEIGHTS, files_in: Path | None = None
+) -> dict[str, Any]:
+    """The file's data, with its paths as seen from `folder`. An imported model's weights will be in `tensor_file`, and
+    a published model's files in `files_in`, which is relative to `folder`."""
 
     def moved(name: str) -> str:
+        if files_in is not None:
+            return (files_in / name).as_posix()
         if name in document.unsaved:
             return tensor_file
         file, key = split_key(name)
@@ -71,6 +102,9 @@ def document_data(document: Document, folder: Path, tensor_file: str = WEIGHTS) 
     if document.folder.resolve() == folder.resolve() and not document.unsaved:
         return data
     data |= {key: with_loads_moved(data[key]) for key in ("nodes", "blocks") if key in data}
+    if document.weights and document.weights.file:  # By its folder, since an index of shards may stand in for it.
+        weights = Path(document.weights.file)
+        data["weights"]["file"] = Path(moved(str(weights.parent)), weights.name).as_posix()
     if includes := data.get("include"):
         data["include"] = [moved(str(name)) for name in (includes if isinstance(includes, list) else [includes])]
     sections = [(data.get("train") or {}).get(key) for key in ("data", "validation")] + [data.get("inputs")]

@@ -16,12 +16,12 @@ from tfl.engine.graph.build import build_graph
 from tfl.engine.graph.unsupported_nodes import require_supported
 from tfl.engine.graph.warnings import roots
 from tfl.engine.model.model import ModelFiles
-from tfl.graphio.conversion import document_data, tensor_file_beside
+from tfl.graphio.conversion import copy_published, document_data, tensor_file_beside
 from tfl.graphio.data.outputs.results import write_safetensors
 from tfl.graphio.importers.formats import WEIGHTS, import_with_extra, is_model_file
 from tfl.graphio.syntax.document import Document
 from tfl.graphio.syntax.printer import graph_text
-from tfl.graphio.writer import together, write_text
+from tfl.graphio.writer import require_writable, together, write_text
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -37,14 +37,15 @@ _MARK = "tfl_imported"  # Not `optimize`'s, which would otherwise replace weight
 @click.option("--trainable", is_flag=True, help="Turn an imported model's float weights into variables.")
 @shared_options("fetch", *GRAPH, "dim", *RESTORING)
 def convert_command(file: str, output: str, trainable: bool, **options: Any) -> None:
-    """Convert a graph among YAML, JSON and ONNX, or import a TensorFlow model.
+    """Convert a graph among YAML, JSON and ONNX, or import a TensorFlow or a published model.
 
-    An imported model's weights go to a .safetensors file beside OUT. --fetch, --set, --dim and --restore choose
+    An imported model's weights go beside OUT. --fetch, --set, --dim and --restore choose
     what goes into an ONNX file.
 
     \b
     Example:
       tfl convert model.onnx -o model.yaml --trainable
+      tfl convert hf:microsoft/resnet-50 -o resnet.yaml
       tfl convert runs/model -o model.onnx
     """
     shared = Shared(**options)
@@ -64,6 +65,9 @@ def convert_command(file: str, output: str, trainable: bool, **options: Any) -> 
         raise click.UsageError("--trainable needs a .onnx, .pb or .pbtxt file, or a SavedModel")
     graph = build_graph(document := files.as_written(trainable))
     require_supported(graph, roots(graph))
+    if files.published:
+        _write_published(shared, document, files.published, output)
+        return
     if output == "-":
         if document.unsaved.get(WEIGHTS):
             raise click.BadParameter(f"{file} has weights, which need a file to lie beside", param_hint="-o")
@@ -77,6 +81,21 @@ def _report(shared: Shared, output: str, weights: Path | None) -> None:
         print_json({"output": output} | ({"weights": str(weights)} if weights else {}))
     else:
         note(f"wrote {output}" + (f" and {weights}" if weights else ""))
+
+
+def _write_published(shared: Shared, document: Document, source: Path, output: str) -> None:
+    """The graph still reads its settings, tokenizer and weights from the model's own files."""
+    if output == "-":
+        sys.stdout.write(graph_text(document_data(document, source), shared.as_json))
+        return
+    target = Path(output)
+    require_writable(target)
+    with together():
+        folder = copy_published(source, target)
+        data = document_data(document, target.parent, files_in=folder)
+        write_text(target, graph_text(data, target.suffix.lower() == ".json"))
+    is_copy = (target.parent / folder).resolve() != source.resolve()
+    _report(shared, output, target.parent / folder if is_copy else None)
 
 
 def _freeze(shared: Shared, files: ModelFiles, output: str) -> None:

@@ -39,7 +39,8 @@ def export_model(session: Session, fetches: Sequence[str], sizes: Mapping[str, i
         raise TflError(message, help="fix them with --dim NAME=N", code="unsupported") from None
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=_IR_VERSION)
     model.producer_name, model.doc_string = "tfl", document.description
-    sections = {"classes": document.classes, "inputs": {name: s.settings() for name, s in document.inputs.items()}}
+    inputs = {name: source.settings() for name, source in portable_inputs(document).items()}
+    sections = {"classes": document.classes, "inputs": inputs}
     helper.set_model_props(model, {ONNX_KEYS[key]: json.dumps(data) for key, data in sections.items() if data})
     for tensor in writer.tensors():
         model.graph.initializer.add().CopyFrom(tensor)

@@ -14,6 +14,7 @@ import numpy as np
 from tfl.engine.graph.nodes import Body, Dimension, Node, Ref, Value, error_at, is_automatic, refs_in
 from tfl.engine.ops.arguments import WORDS
 from tfl.engine.ops.registry import OPS
+from tfl.engine.model.portable_inputs import portable_inputs
 from tfl.engine.optimizer.passes import Optimized
 from tfl.engine.optimizer.rewriter import depends_on_name
 from tfl.engine.program.dtypes import Array, dtype_name
@@ -63,7 +64,7 @@ class Listing:
             "task": document.task and document.task.name,
         }
         data = header | {"blocks": self.blocks, "nodes": nodes, "outputs": self.outputs, "classes": document.classes}
-        data["inputs"] = inputs_data(document.inputs, document.folder, self.folder)
+        data["inputs"] = inputs_data(portable_inputs(document), document.folder, self.folder)
         if document.train:
             settings = [
                 {key: self._value(v, "Tensor", None) for key, v in values.items()} for values in self.r.graph.settings

@@ -14,7 +14,7 @@ from tfl.graphio.data.tensors.literals import json_value
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError
 
-ROW_SUFFIXES = (".csv", ".tsv", ".jsonl")
+ROW_SUFFIXES = (".csv", ".tsv", ".jsonl", ".npy", ".parquet")
 _SIGNED = re.compile(r" *(?:[-+][0-9.,]+(?:[eE][-+]?[0-9]+)?%?|-+) *")  # -1,5 is no formula, nor a dash for a gap.
 _NEEDS_QUOTES = re.compile(r'[,;\t\r\n"]')
 
@@ -38,6 +38,9 @@ class RowWriter:
         lines = self._json_lines(rows) if self.suffix == ".jsonl" else self._table_lines(rows)
         self.file.write(("\n".join(lines) + "\n").encode(errors="backslashreplace"))
         self.count += len(next(iter(rows.made.values())))
+
+    def finish(self) -> None:
+        """Called after the last rows."""
 
     def _json_lines(self, rows: Rows) -> list[str]:
         return [json.dumps(record, ensure_ascii=False) for record in rows.records()]
@@ -70,8 +73,8 @@ def _as_text(cells: list[str]) -> list[str]:
 
 
 def _spelled(values: Array) -> list[str]:
-    if values.dtype.kind in "TO":
-        return _as_text(values.tolist())
+    if values.dtype.kind in "TO":  # A list, such as a text's entities, is a cell of JSON.
+        return _as_text([x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in values.tolist()])
     if values.dtype.kind == "b":
         return ["true" if value else "false" for value in values.tolist()]
     # numpy gives a float the fewest digits that tell it from the others of its type.

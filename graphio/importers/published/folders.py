@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tfl.graphio.data.tensors.settings import optional_settings
@@ -12,6 +13,13 @@ from tfl.graphio.diagnostics import TflError, listed
 
 CONFIG, SAFETENSORS, SHARD_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 SHIPPED = Path(__file__).parent
+SETTINGS_FILES = (
+    *(CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("[0-9]_*/config.json", "[0-9]_*/model.safetensors"),
+)
+_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _RESAVE = (
     "import sys, torch, safetensors.torch as s; weights = torch.load(sys.argv[1], 'cpu', weights_only=True); "
@@ -78,6 +86,26 @@ def require_safetensors(model: str, names: Collection[str], is_local: bool) -> N
         help = f"name a revision that has safetensors, such as @refs/pr/1, or download it to FOLDER and {help}"
     message = f"{model} has its weights only in {pickles[0]}, a Python pickle, which could run code"
     raise TflError(message, help=help, code="format")
+
+
+def needed_files(names: Collection[str]) -> list[str]:
+    """Those that tfl may read, apart from shards, which their index lists."""
+    patterns = [*SETTINGS_FILES, SAFETENSORS if SAFETENSORS in names else SHARD_INDEX]
+    patterns += () if "tokenizer.json" in names else _VOCABULARIES
+    return sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
+
+
+def shards_of(index: Path) -> list[str]:
+    weight_map = optional_settings(index).get("weight_map")
+    files = {str(file) for file in weight_map.values()} if isinstance(weight_map, dict) else set()
+    return sorted(file for file in files if Path(file).name == file and file.endswith(".safetensors"))
+
+
+def files_of(folder: Path) -> list[str]:
+    """All that tfl may read there."""
+    paths = (*folder.glob("*"), *folder.glob("[0-9]_*/*"))
+    names = needed_files([path.relative_to(folder).as_posix() for path in paths if path.is_file()])
+    return names + (shards_of(folder / SHARD_INDEX) if SHARD_INDEX in names else [])
 
 
 def require_readable(folder: Path, needs_weights: bool) -> None:

@@ -17,20 +17,16 @@ from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.published.folders import (
     CONFIG,
     SAFETENSORS,
+    SETTINGS_FILES,
     SHARD_INDEX,
+    needed_files,
+    shards_of,
     family_file,
     onnx_file,
     require_safetensors,
 )
 
 _NAME = re.compile(r"hf:((?:\w[\w.-]*/)?\w[\w.-]*)(?:@(\w[\w./-]*))?")
-_SETTINGS = (
-    *(CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
-    *("[0-9]_*/config.json", "[0-9]_*/model.safetensors"),
-)
-_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
 _TRUSTED_SECONDS = 24 * 3600  # For so long a branch is taken not to have moved.
 
 
@@ -61,21 +57,8 @@ def _receipt_path(repository: str, revision: str) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     assets = Path(os.environ.get("HF_ASSETS_CACHE") or Path(os.environ.get("HF_HOME") or cache, "assets"))
     places = [os.environ.get(key) for key in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_ENDPOINT")]
-    key = hashlib.sha256(repr((repository, revision, places, _SETTINGS)).encode()).hexdigest()[:32]
+    key = hashlib.sha256(repr((repository, revision, places, SETTINGS_FILES)).encode()).hexdigest()[:32]
     return Path(os.path.expanduser(assets), "tfl", "downloads", "receipts", f"{key}.json")
-
-
-def needed_files(names: Collection[str]) -> list[str]:
-    """Those that tfl may read, apart from shards, which their index lists."""
-    patterns = [*_SETTINGS, SAFETENSORS if SAFETENSORS in names else SHARD_INDEX]
-    patterns += () if "tokenizer.json" in names else _VOCABULARIES
-    return sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
-
-
-def shards_of(index: Path) -> list[str]:
-    weight_map = optional_settings(index).get("weight_map")
-    files = {str(file) for file in weight_map.values()} if isinstance(weight_map, dict) else set()
-    return sorted(file for file in files if Path(file).name == file and file.endswith(".safetensors"))
 
 
 def _download(name: str, repository: str, revision: str) -> tuple[Path, list[str]]:
@@ -99,11 +82,14 @@ def _download(name: str, repository: str, revision: str) -> tuple[Path, list[str
         advice = onnx and f"name its ONNX file instead, which this fetches: hf download {repository} {onnx}"
         if CONFIG not in names:
             raise TflError(f"{name} has no {CONFIG}, so it is no transformers model", help=advice, code="format")
-        family_file(fetch(CONFIG), name, lambda: advice)
+        family_file(config := fetch(CONFIG), name, lambda: advice)
         require_safetensors(name, names, is_local=False)
         files = needed_files(names)
         files += shards_of(fetch(SHARD_INDEX)) if SHARD_INDEX in files else []
-        return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=files)), files
+        folder = config.parent
+        if not all((folder / file).exists() for file in files):
+            folder = Path(hub.snapshot_download(repository, revision=revision, allow_patterns=files))
+        return folder, files
     except TflError:
         raise
     except errors.GatedRepoError:
