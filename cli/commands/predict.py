@@ -12,7 +12,8 @@ from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, shared_options
 from tfl.cli.output.terminal import note, print_json
 from tfl.engine.inference.tasks import prediction_for
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
-from tfl.graphio.data.outputs.rows import ROW_SUFFIXES, RowWriter
+from tfl.graphio.data.outputs.binary_rows import row_writer
+from tfl.graphio.data.outputs.rows import ROW_SUFFIXES
 from tfl.graphio.diagnostics import counted, listed
 from tfl.graphio.writer import atomic_file, require_writable
 
@@ -36,6 +37,7 @@ def predict_command(
     \b
     Example:
       tfl predict runs/model new.csv --keep id -o answers.csv
+      tfl predict hf:sentence-transformers/all-MiniLM-L6-v2 lines.txt -o vectors.npy
     """
     of_task = {name: options.pop(name) for name in ("max_tokens", "beams", "task", "language")}
     shared, output = Shared(**options), None if output == "-" else output
@@ -53,9 +55,10 @@ def predict_command(
     prediction = task(model, session, shared.fetches, shared.feed_values(model), keep, batch_size, of_task)
     require_writable(output)
     with atomic_file(output or "-") as stream:
-        writer = RowWriter(stream, suffix)
+        writer = row_writer(stream, suffix)
         for rows in prediction.rows(place):
             writer.write(rows)
+        writer.finish()
     if output and shared.as_json:
         print_json({"output": output, "rows": writer.count})
     elif output:

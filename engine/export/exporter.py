@@ -15,6 +15,7 @@ from tfl.engine.export.onnx_primitives import applied, simplified
 from tfl.engine.export.onnx_writer import GraphWriter, onnx_type
 from tfl.engine.export.operators import as_onnx
 from tfl.engine.export.symbolic_program import refusal, trace_graph
+from tfl.engine.model.portable_inputs import portable_inputs
 from tfl.engine.program.dims import NotKnownYet
 from tfl.engine.program.ir import Instr, Program, all_instrs, bodies
 from tfl.engine.runtime.session import Session

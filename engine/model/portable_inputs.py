@@ -13,12 +13,17 @@ from tfl.graphio.syntax.document import Document
 
 
 def portable_inputs(document: Document) -> dict[str, Source]:
-    """Each holds its model's tokenizer itself, as a trained model's inputs do."""
-    inputs = dict(document.inputs)
+    """Each holds its model's tokenizer or preprocessor itself, as a trained model's inputs do."""
+    inputs, reader = dict(document.inputs), Reader(document.folder, document.roots)
     for name, source in inputs.items():
-        if source.has_model_tokenizer:
-            with contextlib.suppress(TflError):  # The model still runs on ids, and reading a text will explain.
+        if source.has_model_tokenizer or source.preprocessor:
+            with contextlib.suppress(TflError):  # The model still runs on numbers, and reading a file will explain.
                 own = replace(source, learnt=dict(source.learnt))
-                Reader(document.folder, document.roots).read_tokenizer(own)
-                inputs[name] = replace(own, tokenizer=os.path.basename(own.tokenizer or ""))
+                reader.read_tokenizer(own)
+                reader.read_preprocessor(own)
+                inputs[name] = replace(own, tokenizer=_bare(own.tokenizer), preprocessor=_bare(own.preprocessor))
     return inputs
+
+
+def _bare(path: str | None) -> str | None:
+    return path and os.path.basename(path)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from tfl.engine.graph.nodes import Body, Dimension, Node, Ref, Value, error_at, is_automatic, refs_in
+from tfl.engine.model.portable_inputs import portable_inputs
 from tfl.engine.ops.arguments import WORDS
 from tfl.engine.ops.registry import OPS
-from tfl.engine.model.portable_inputs import portable_inputs
 from tfl.engine.optimizer.passes import Optimized
 from tfl.engine.optimizer.rewriter import depends_on_name
 from tfl.engine.program.dtypes import Array, dtype_name

@@ -40,7 +40,9 @@ class _NpyWriter(RowWriter):
         (values,) = map(without_bfloat16, outputs.values())
         if (layout := (values.dtype, values.shape[1:])) != (self._layout or layout):
             help = "write .parquet or .jsonl, whose rows may differ in length"
-            raise TflError("the output changes its size from row to row, which an array cannot", help=help, code="output")
+            raise TflError(
+                "the output changes its size from row to row, which an array cannot", help=help, code="output"
+            )
         with open(self._path, "ab") as waiting:
             waiting.write(values.tobytes())
         self._layout, self.count = layout, self.count + len(values)
@@ -81,7 +83,7 @@ class _ParquetWriter(RowWriter):
         with tempfile.TemporaryDirectory(prefix="tfl-") as folder:
             path = f"{folder}/rows.parquet"
             try:
-                connection().execute(f"COPY (SELECT {names} FROM {rows}) TO {sql_text(path)} (FORMAT parquet)")
+                connection().sql(f"SELECT {names} FROM {rows}").write_parquet(path)
             except duckdb.Error as error:
                 raise OSError(str(error).partition("\n")[0]) from None
             with open(path, "rb") as written:
@@ -100,7 +102,9 @@ def _sql_type(values: Array) -> str | None:
     if is_float(dtype):
         kind = "DOUBLE" if dtype.itemsize == 8 else "FLOAT"
     else:
-        kind = {"T": "VARCHAR", "b": "BOOLEAN"}.get(dtype.kind) or "U" * (dtype.kind == "u") + _SQL_INTEGERS[dtype.itemsize]
+        kind = {"T": "VARCHAR", "b": "BOOLEAN"}.get(dtype.kind) or "U" * (dtype.kind == "u") + _SQL_INTEGERS[
+            dtype.itemsize
+        ]
     return kind + "[]" * (values.ndim - 1)
 
 

@@ -8,22 +8,18 @@ import json
 import os
 import re
 import time
-from collections.abc import Collection
-from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tfl.graphio.data.tensors.settings import optional_settings
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.published.folders import (
     CONFIG,
-    SAFETENSORS,
     SETTINGS_FILES,
     SHARD_INDEX,
-    needed_files,
-    shards_of,
     family_file,
+    needed_files,
     onnx_file,
     require_safetensors,
+    shards_of,
 )
 
 _NAME = re.compile(r"hf:((?:\w[\w.-]*/)?\w[\w.-]*)(?:@(\w[\w./-]*))?")
