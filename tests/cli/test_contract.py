@@ -13,7 +13,7 @@ from tfl import api
 from tfl.cli.main import COMMANDS, cli
 
 GRAPH = "--set --root"
-SESSION = f"{GRAPH} --device --restore --restore-skip --seed --no-optimize -v --verbose --threads"
+SESSION = f"{GRAPH} --device --restore --restore-skip --seed --no-optimize -v --verbose --threads --precision"
 SPREAD = "--devices --workers"
 DATA = "--data --validation --data-dir"
 FLAGS = {
@@ -27,16 +27,18 @@ FLAGS = {
     "predict": f"{SESSION} --keep -o --output --batch-size --fetch --feed --quantize",
     "runs": "-o --output",
     "optimize": f"{GRAPH} -o --output --passes --freeze --fast-math --verify --check --fetch --feed --dim "
-    "--device --seed --quantize --restore-skip",
-    "place": f"{GRAPH} {SPREAD} --cluster -o --output --train --measure --all --feed --fetch --dim --training",
-    "compare": f"{SESSION} --rtol --atol --outputs-only --feed --fetch --dim --training",
+    "--device --seed --quantize --restore-skip --precision",
+    "place": f"{GRAPH} {SPREAD} --cluster -o --output --train --measure --all --feed --fetch --dim --training "
+    "--precision",
+    "compare": f"{SESSION} --rtol --atol --outputs-only --feed --fetch --dim --training --quantize",
     "diff": "--format --check --root --dim",
     "convert": f"{GRAPH} -o --output --trainable --fetch --dim --restore --restore-skip",
     "bench": f"{SESSION} {SPREAD} --train --seconds --tune --profile --baseline --tolerance --feed --fetch "
     "--dim --training --quantize",
-    "show": f"{GRAPH} -o --output --logdir --profile --fetch --dim --emit --train --device --target --threads --feed",
+    "show": f"{GRAPH} -o --output --logdir --profile --fetch --dim --emit --train --device --target --threads --feed "
+    "--quantize --precision",
     "compile": f"{GRAPH} -o --output --main --input --target --threads --feed --fetch --dim --restore --restore-skip "
-    "--training --seed --no-optimize --quantize",
+    "--training --seed --no-optimize --quantize --precision",
     "cache": "--clear",
     "ops": "--markdown",
     **dict.fromkeys(("devices", "schema", "new", "completion"), ""),
