@@ -130,13 +130,15 @@ class ModelTokenizer(_Published):
             raise TflError(f"{name} has a setting that is not valid: {error}", code="damaged") from None
 
     def _adjust(self, settings: dict[str, Any]) -> None:
-        from tokenizers import AddedToken, normalizers, pre_tokenizers
+        from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
         inner = self.inner
         if isinstance(inner.normalizer, normalizers.BertNormalizer) and "normalizer" in settings:
             inner.normalizer = normalizers.BertNormalizer(**settings["normalizer"])
         if isinstance(inner.pre_tokenizer, pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
             inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=settings["add_prefix_space"])
+            if isinstance(marks := inner.post_processor, processors.RobertaProcessing):  # It corrects the offsets.
+                marks.add_prefix_space = settings["add_prefix_space"]
         if settings["lowercase"]:
             inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [inner.normalizer])])
         known = {token.content for token in inner.get_added_tokens_decoder().values()}

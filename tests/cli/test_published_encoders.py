@@ -1,0 +1,59 @@
+"""Published text encoders give the answers of transformers and sentence-transformers."""
+
+import json
+
+import pytest
+from encoder_answers import FIXTURE, REFERENCES, tiny_answers
+
+from support.tiny_encoders import CASES, LONG, PAIRS, TEXTS, assert_alike, write_case
+from tfl import api
+from tfl.graphio.importers.published.hub import hub_folder
+
+EXPECTED = json.loads(FIXTURE.read_text("utf-8"))
+_STORY = "Angela Merkel met José Álvarez of Siemens in São Paulo. "
+PUBLISHED = {
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "label",
+    "distilbert/distilbert-base-cased-distilled-squad": "answer",
+    "dslim/bert-base-NER": "entities",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "rerank",
+    "sentence-transformers/all-MiniLM-L6-v2": "embedding",
+    "sentence-transformers/all-mpnet-base-v2": "embedding",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": "embedding",
+    "intfloat/e5-small-v2": "embedding",
+    "google-bert/bert-base-uncased": "embedding",
+    "FacebookAI/roberta-base": "embedding",
+    "FacebookAI/xlm-roberta-base": "embedding",
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_tiny_model_gives_the_recorded_answers(folder, name):
+    write_case("model", name)
+    assert_alike(api.load("model", device="numpy").predict(CASES[name].inputs), EXPECTED[name])
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "mpnet embedding" else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+)
+def test_kernels_give_them_too_in_any_batches(folder, name):
+    write_case("model", name)
+    model = api.load("model", device="cpu")
+    for batch_size in (None, 2):
+        assert_alike(model.predict(CASES[name].inputs, batch_size=batch_size), EXPECTED[name])
+
+
+@pytest.mark.oracle
+def test_the_recorded_answers_are_those_of_transformers():
+    pytest.importorskip("sentence_transformers")
+    assert_alike(EXPECTED, tiny_answers())
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_model(name):
+    pytest.importorskip("sentence_transformers")
+    task, texts = PUBLISHED[name], [*TEXTS, _STORY, _STORY * 60]
+    pairs = [*PAIRS, ["Whom did Merkel meet?", f"{LONG}. {_STORY}"]]
+    inputs = pairs if task in ("rerank", "answer") else texts
+    expected = REFERENCES[task](str(hub_folder(f"hf:{name}")), inputs)
+    assert_alike(api.load(f"hf:{name}").predict(inputs), expected, 2e-4)
