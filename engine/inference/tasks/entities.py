@@ -49,7 +49,7 @@ def _words(text: str, passage: Passage, knows_words: bool, tags: Array, scores: 
         if knows_words:
             goes_on = passage.words[at] == passage.words[at - 1]
         else:
-            goes_on = start > 0 and not any(map(str.isspace, text[start - 1 : start + 1]))
+            goes_on = start > 0 and " " not in text[start - 1 : start + 1]
         if words and goes_on:
             words[-1] = words[-1]._replace(end=end)
         else:
