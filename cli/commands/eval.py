@@ -14,6 +14,7 @@ from tfl.cli.output.terminal import format_measures, print_json, print_table, pr
 from tfl.engine.graph.nodes import Graph, needed_by
 from tfl.engine.graph.objective import require_train_section
 from tfl.engine.inference.evaluation import measures
+from tfl.engine.model.training_folder import TUNING_RUN, saved_graph
 from tfl.engine.program.dtypes import Array
 from tfl.engine.training.held_out import evaluate_model
 from tfl.graphio.diagnostics import TflError, counted
@@ -38,6 +39,8 @@ def eval_command(file: str, source: str | None, batch_size: int | None, output: 
       tfl eval runs/model test.csv
     """
     shared = Shared(**options)
+    if saved_graph(Path(file, TUNING_RUN)):
+        file = str(Path(file, TUNING_RUN))
     if (files := shared.files(file)).weights_path is None:
         raise click.UsageError("eval needs a training folder, or --restore PATH, the trained model to evaluate")
     if output and Path(output).suffix.lower() != ".svg":

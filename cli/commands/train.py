@@ -19,6 +19,11 @@ from tfl.graphio.diagnostics import counted
 
 @click.command("train")
 @click.argument("file")
+@click.argument("examples", metavar="[DATA]", required=False)
+@click.option("--target", "column", metavar="COLUMN", help="The column of DATA that a published model is to learn.")
+@click.option(
+    "--lora", metavar="RANK", type=click.IntRange(1, 1024), help="Fine-tune changes of this rank, not all weights."
+)
 @click.option("--out", metavar="DIR", type=PATH, help="The run's folder. Default: runs/NAME.")
 @click.option(
     "--steps", metavar="N", type=click.IntRange(min=0), help="Train up to step N, counted from the very start."
@@ -38,6 +43,9 @@ from tfl.graphio.diagnostics import counted
 @on_workers
 def train_command(
     file: str,
+    examples: str | None,
+    column: str | None,
+    lora: int | None,
     out: Path | None,
     steps: int | None,
     epochs: int | None,
@@ -49,11 +57,12 @@ def train_command(
     check_numerics: bool,
     **options: Any,
 ) -> int:
-    """Train a graph as its train section says.
+    """Train a graph as its train section says, or fine-tune a published model on DATA.
 
     \b
     Example:
       tfl train model.yaml --epochs 5 --out runs/first --resume
+      tfl train hf:distilbert/distilbert-base-uncased tickets.csv --target team --out tuned
     """
     from tfl.cli.output.progress import showing_progress
     from tfl.engine.training.loop import Spoilt, Stopped
@@ -62,6 +71,8 @@ def train_command(
     shared, context = Shared(**options), click.get_current_context()
     if steps is not None and epochs:
         raise click.UsageError("give --steps or --epochs, not both")
+    if examples is None and (column or lora):
+        raise click.UsageError("--target and --lora need DATA, the table or folder to fine-tune a published model on")
     run = TrainingRun(
         shared.files(file),
         functools.partial(shared.start, shares_batches=True),
@@ -78,8 +89,13 @@ def train_command(
         plugins=context.meta["plugins"],
         note=note,
     )
+    train = run.run
+    if examples is not None:
+        from tfl.engine.training.tuning import Tuning
+
+        train = Tuning(run, shared.source(examples, "DATA"), column, lora).train
     try:
-        summary = run.run(showing_progress())
+        summary = train(showing_progress())
     except Stopped as stop:
         note(f"stopped after step {stop.step} and saved {stop.checkpoint}; go on with --resume")
         return 128 + stop.signal

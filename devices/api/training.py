@@ -17,7 +17,10 @@ from tfl.graphio.input_watch import watching_inputs
 
 def train(
     path: PathName,
+    examples: Any = None,
     *,
+    target: str | None = None,
+    lora: int | None = None,
     out: PathName | None = None,
     data: Mapping[str, Any] | None = None,
     validation: Mapping[str, Any] | None = None,
@@ -40,10 +43,12 @@ def train(
     roots: Sequence[PathName] = (),
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> dict[str, Any]:
-    """Trains a graph into the folder `out`, and gives the summary of `tfl train --json`."""
+    """Trains a graph into the folder `out`, and gives the summary of `tfl train --json`. With `examples`, a table or a
+    folder, it fine-tunes a published model."""
     from tfl.engine.training.loop import Progress, Stopped
     from tfl.engine.training.overrides import Overrides
     from tfl.engine.training.training_run import TrainingRun
+    from tfl.engine.training.tuning import Tuning
 
     batch_size, epochs, steps = whole("batch_size", batch_size, 1), whole("epochs", epochs, 1), whole("steps", steps, 0)
     if not all(part is None or isinstance(part, Mapping) for part in (data, validation)):
@@ -52,6 +57,9 @@ def train(
         raise TflError("give steps or epochs, not both", code="argument")
     if learning_rate is not None and not 0 <= learning_rate < math.inf:
         raise TflError(f"learning_rate must be a number from 0, and is {learning_rate}", code="argument")
+
+    if examples is None and (target or lora):
+        raise TflError("target and lora need examples to fine-tune a published model on", code="argument")
 
     def report(progress: Progress) -> None:
         if on_step:
@@ -76,8 +84,11 @@ def train(
             resume=resume,
             check_numerics=check_numerics,
         )
+        start = run.run
+        if examples is not None:
+            start = Tuning(run, source_of(examples, "the examples"), target, whole("lora", lora, 1)).train
         try:
-            return run.run(contextlib.nullcontext(report))
+            return start(contextlib.nullcontext(report))
         except Stopped as stop:
             stopped = stop
     signal.raise_signal(stopped.signal)  # Now that the run is saved, the program's own handler decides.

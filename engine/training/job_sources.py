@@ -47,6 +47,7 @@ def located_sources(
         names_tokenizer = given[name].tokenizer if name in given else (own.folder / (source.tokenizer or "")).exists()
         try:
             (reader if names_tokenizer else beside_graph).read_tokenizer(source)
+            (reader if name in given and given[name].preprocessor else beside_graph).read_preprocessor(source)
         except TflError as error:
             raise error.at(source.location) from None
         located[name] = replace(source, classes=True) if _must_have_classes(graph, name, source) else source, reader

@@ -31,7 +31,7 @@ from tfl.graphio.files import Lookup, watching_lookups
 from tfl.graphio.syntax.document import Document
 from tfl.graphio.syntax.train_section import TRAINING_PRECISIONS
 
-Report = Callable[[Progress], None]
+Reporting = contextlib.AbstractContextManager[Callable[[Progress], None]]
 
 
 @dataclass
@@ -51,7 +51,7 @@ class TrainingRun:
     plugins: Sequence[str] = ()  # For the command that an error suggests.
     note: Callable[[str], None] = lambda text: None
 
-    def run(self, reporting: contextlib.AbstractContextManager[Report]) -> dict[str, Any]:
+    def run(self, reporting: Reporting) -> dict[str, Any]:
         """Gives the summary. `reporting` is entered once the steps begin."""
         if self.precision not in (None, *TRAINING_PRECISIONS):
             message = f"training takes the precision {listed(TRAINING_PRECISIONS, 'or')}, and not {self.precision}"
@@ -65,6 +65,9 @@ class TrainingRun:
             else Path("runs", re.sub(r"[^\w.\- ]|^\.+", "_", document.name))
         )
         folder = RunFolder(self.out or usual, self.keep)
+        if document.train is None and files.published:
+            help = "name a table after it and pass --target COLUMN, or name a folder with a sub-folder for each class"
+            raise TflError("fine-tuning a published model needs data", help=help, code="argument")
         if document.train is None:  # Say why, before a folder is made for it.
             require_train_section(built_afresh(files.configure(document, None)).graph)
         with folder.locked() if is_first else contextlib.nullcontext():

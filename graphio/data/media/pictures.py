@@ -14,6 +14,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tfl.graphio.data.examples import Examples
 from tfl.graphio.data.folders import FileList
+from tfl.graphio.data.media.picture_preprocessor import PicturePreprocessor
+from tfl.graphio.data.media.preprocessors import preprocessor_of
 from tfl.graphio.data.media.sample_depths import unreadable, with_8_bits
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.diagnostics import TflError, announce
@@ -57,10 +59,15 @@ def _decoders() -> ThreadPoolExecutor:
 
 
 class Pictures(Examples):
-    """Bytes from 0 to 255. Only a batch is ever held."""
+    """Bytes from 0 to 255, or what a published model's preprocessor makes of them. Only a batch is ever held."""
 
     def __init__(self, files: FileList, source: Source, shape: tuple[int | None, ...] | None) -> None:
-        self.files, self.resize, self.dtype = files, source.resize, np.dtype(np.uint8)
+        self.files, self.resize, self.dtype = (
+            files,
+            source.resize,
+            np.dtype(np.float32 if source.preprocessor else np.uint8),
+        )
+        self.preprocess = source.preprocessor and PicturePreprocessor(preprocessor_of(source), source.preprocessor)
         self.layout = layout_for(shape)
         if source.size:
             self.layout = self.layout._replace(height=source.size[0], width=source.size[1])
@@ -87,7 +94,10 @@ class Pictures(Examples):
         path, layout = self.files.unchanged_path(row), self.layout
         with reading(path), open(path, "rb") as file:
             try:
-                pixels = np.asarray(self._decoded(Image.open(file, formats=_FORMATS), path))
+                image = _as_shown(Image.open(file, formats=_FORMATS), path)
+                if self.preprocess:  # Like transformers, it takes the colours that lie under what is transparent.
+                    return self.preprocess(image.convert(_MODES[layout.channels or 3]))
+                pixels = np.asarray(self._fitted(_with_channels(image, layout.channels)))
             except (TflError, MemoryError):
                 raise
             except Exception as error:  # Pillow's decoders raise errors of many kinds.
@@ -99,14 +109,7 @@ class Pictures(Examples):
         pixels = pixels[..., None] if pixels.ndim == 2 and layout.has_channel_axis else pixels
         return pixels.transpose(2, 0, 1) if layout.channels_first else pixels
 
-    def _decoded(self, image: Image.Image, path: str) -> Image.Image:
-        if image.width * image.height > MAX_PICTURE_PIXELS:
-            message = f"{path} has {image.width:,} x {image.height:,} pixels, past the limit of {MAX_PICTURE_PIXELS:,}"
-            raise TflError(message, help="save it in a smaller size", code="limit")
-        # A JPEG is decoded whole. Pillow's `draft` is quicker, but moves colours at sharp edges by up to 24 levels.
-        is_turned = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) != 1
-        image = with_8_bits(image, path)
-        image = _with_channels(ImageOps.exif_transpose(image) if is_turned else image, self.layout.channels)
+    def _fitted(self, image: Image.Image) -> Image.Image:
         if image.size == (size := self._size(*image.size)):
             return image
         if self.resize == "crop":
@@ -118,6 +121,16 @@ class Pictures(Examples):
         wanted = self.layout
         scale = wanted.height / height if wanted.height else wanted.width / width if wanted.width else 1
         return wanted.width or max(1, round(width * scale)), wanted.height or max(1, round(height * scale))
+
+
+def _as_shown(image: Image.Image, path: str) -> Image.Image:
+    if image.width * image.height > MAX_PICTURE_PIXELS:
+        message = f"{path} has {image.width:,} x {image.height:,} pixels, past the limit of {MAX_PICTURE_PIXELS:,}"
+        raise TflError(message, help="save it in a smaller size", code="limit")
+    # A JPEG is decoded whole. Pillow's `draft` is quicker, but moves colours at sharp edges by up to 24 levels.
+    is_turned = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) != 1
+    image = with_8_bits(image, path)
+    return ImageOps.exif_transpose(image) if is_turned else image
 
 
 def _with_channels(image: Image.Image, channels: int | None) -> Image.Image:

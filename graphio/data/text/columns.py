@@ -33,10 +33,11 @@ def begins_as_table(data: Contents) -> bool:
     return is_header or bool(re.match(r'\[?\s*\{\s*"[^"]*"\s*:', line))
 
 
-def text_table(grid: Grid, source: Source) -> Source:
-    """`source`, with the column of its texts or the two of its pairs."""
+def text_table(grid: Grid, source: Source, target: str | None = None) -> Source:
+    """`source`, with the column of its texts or the two of its pairs. The `target` column is never one of them."""
     rows = [row.cleaned().cells for row in grid.first_rows()]
     usual = [*(_PAIRS if source.pairs is not False else ()), *((name,) for name in _TEXTS if not source.pairs)]
+    usual = [names for names in usual if name_key(target or "") not in names]
     if source.header is not False and (names := next((n for n in usual if rows and holds_names(rows[0], n)), None)):
         if len(names) == 2 and source.pairs is None and names[1] == "text":
             announce(f"the columns {listed(names)} of {grid.name} are read as pairs", _help(source))
@@ -45,7 +46,8 @@ def text_table(grid: Grid, source: Source) -> Source:
         source = replace(source, header=True)
     with recording_notices():
         table = read_table(grid, source)
-    chosen = _text_columns(table, source.pairs)
+    others = [column for column in range(table.width) if not target or column not in table.select([target])]
+    chosen = _text_columns(table, others, source.pairs)
     may_be_pair = source.pairs or (source.pairs is None and table.width <= 3)  # Perhaps beside an id or a label.
     if not (may_be_pair if len(chosen) == 2 else len(chosen) == 1 and not source.pairs):
         wanted = "two columns hold the pairs of texts" if source.pairs else "column holds the texts"
@@ -79,9 +81,9 @@ def _is_header(rows: Sequence[Sequence[str]]) -> bool:
     return is_plain and all(any(map(_is_prose, row)) for row in rows[1:] if any(row))
 
 
-def _text_columns(table: Table, pairs: bool | None) -> list[int]:
+def _text_columns(table: Table, among: Sequence[int], pairs: bool | None) -> list[int]:
     """Those of prose, or else all that are not numbers."""
     cells = [[row[column] for row in table.sample if row[column]] for column in range(table.width)]
-    worded = [column for column, own in enumerate(cells) if table.width == 1 or not all(map(is_number, own))]
+    worded = [column for column in among if len(among) == 1 or not all(map(is_number, cells[column]))]
     prose = [column for column in worded if 2 * sum(map(_is_prose, cells[column])) >= len(cells[column])]
     return prose if len(prose) > bool(pairs) else worded

@@ -5,6 +5,7 @@ The result is as if it lay in the model's folder, so its paths are relative to t
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 from tfl.graphio.data.tensors.settings import optional_settings, read_settings
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, listed
 from tfl.graphio.files import confined_path, read_bytes
-from tfl.graphio.importers.published.folders import CONFIG, SAFETENSORS, family_folders, family_of
+from tfl.graphio.importers.published.folders import CONFIG, SAFETENSORS, SHIPPED, family_folders, family_of
 from tfl.graphio.syntax import fields
 from tfl.graphio.syntax.document import TOP_LEVEL_KEYS, Document, parse_document
 from tfl.graphio.syntax.printer import plain_data, yaml_text
@@ -58,6 +59,14 @@ def graph_data(folder: Path, architecture: str) -> Data:
         raise TflError(message, help="export it to ONNX", code="unsupported")
     data = _merged({"name": file.stem, "weights": {"file": SAFETENSORS}}, data)
     return {key: data[key] for key in ("name", *_SECTIONS) if key in data} | data
+
+
+def with_parts(data: Data, name: str, parts: Sequence[str]) -> Data:
+    """`data`, with the shared file of that name and those of its `heads` on top."""
+    own = _extended(SHIPPED / "shared" / name, ())
+    heads = own.pop("heads")
+    del own["description"]
+    return functools.reduce(_merged, [own, *(heads[part] for part in parts)], data)
 
 
 def _extended(file: Path, extending: tuple[Path, ...]) -> Data:

@@ -51,10 +51,11 @@ heads:
     nodes:
       label_names: config('id2label', ['LABEL_0', 'LABEL_1'])
       problem: config('problem_type', 'single_label_classification', among=['single_label_classification', 'multi_label_classification', 'regression'])
-      logits: summary(hidden, size(label_names))
+      label_count: size(label_names)
+      logits: summary(hidden, label_count)
       scores: logits if problem == 'regression' else sigmoid(logits) if problem == 'multi_label_classification' else softmax(logits)
-      label: class_name(argmax(logits), names=label_names) if size(label_names) > 1 else null
-      score: reduce_max(scores, 1) if size(label_names) > 1 else single_score(logits)
+      label: class_name(argmax(logits), names=label_names) if label_count > 1 else null
+      score: reduce_max(scores, 1) if label_count > 1 else single_score(logits)
     outputs: [label, score]
   "*ForTokenClassification":
     task: entities
