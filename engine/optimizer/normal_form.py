@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from tfl.engine.graph.nodes import Body, Graph, Node, Ref, error_at, in_order, is_automatic, needed_by
 from tfl.engine.graph.objective import build_objective
+from tfl.engine.inference.decoding.decoder import COLLECTIONS as DECODER_TAGS
 from tfl.engine.ops.registry import OPS
 from tfl.engine.optimizer.algebra import first
 from tfl.engine.optimizer.rewriter import WRITES, Rewriter, depends_on_name, mapped, set_args, tensor_of
@@ -33,8 +34,11 @@ def normalized(graph: Graph, prunes: bool, fast_math: bool, frozen: Mapping[str,
     if frozen is not None:
         graph.document.train, graph.settings = None, []
     (read, fed), updates = training_names(graph), due_updates(graph)
-    for node in graph.nodes:  # `collection` has been expanded, so the only tag that still acts is that of an update.
-        node.collections = ("updates",) if node in updates else ()
+    if generates := bool(graph.collection("caches")):  # The generator fetches and feeds what these tags name.
+        fed = [*fed, "history", *(node.name for tag in DECODER_TAGS for node in graph.collection(tag))]
+    for node in graph.nodes:  # `collection` has been expanded, so the only other tag that acts is that of an update.
+        own = tuple(tag for tag in node.collections if generates and tag in DECODER_TAGS)
+        node.collections = ("updates",) if node in updates else own
         for body in (value for value in node.args.values() if isinstance(value, Body)):
             body.updates = [update for update in body.updates if update in updates]
     names = [*graph.outputs, *read, *fed]

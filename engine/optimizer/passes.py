@@ -111,7 +111,7 @@ def _only_sizes(r: Rewriter, named: Mapping[str, Node]) -> set[str]:
 def _keep_updates_due(r: Rewriter) -> None:
     """An update in a block runs if the loss needs a node under its prefix. If none is left, it moves to the top."""
     train = r.graph.document.train
-    updates = [node for node in r.nodes if node.collections and not node.body]
+    updates = [node for node in r.nodes if "updates" in node.collections and not node.body]
     for node in r.nodes:
         node.owner = node.name if not is_automatic(node.name) else ""
     due = {node for phase in (train.phases if train else ()) for node in updates_for(r.kept[phase.loss.name], updates)}

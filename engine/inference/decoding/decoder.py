@@ -25,6 +25,7 @@ from tfl.graphio.diagnostics import TflError
 
 Encoded = Mapping[Ref, Array]
 
+COLLECTIONS = ("encoded", "caches", "cache_entries")
 _PURPOSE = "generating"
 _EXPECTED_STEPS = 1000  # Enough that the steps are compiled.
 _BLANK_HISTORY = 2  # Sizes of 0 and 1 are compiled on their own, so a history starts with two blanks.
@@ -39,11 +40,11 @@ class Decoder:
             graph.require(name, _PURPOSE) for name in ("decoder_input_ids", "history", "logits")
         )
         self.encoded, self.caches, self.entries = (
-            [Ref(node) for node in graph.collection(name)] for name in ("encoded", "caches", "cache_entries")
+            [Ref(node) for node in graph.collection(name)] for name in COLLECTIONS
         )
-        if len(self.caches) != len(self.entries):
+        if not self.caches or len(self.caches) != len(self.entries):
             message = f"the graph has {len(self.caches)} caches and {len(self.entries)} cache_entries"
-            raise TflError(message, help="tag one node of each kind in every layer", code="format")
+            raise TflError(message, help="to generate, every layer needs one node with each tag", code="format")
         self.vocabulary = int((declared_shape(self.logits) or (0,))[-1])
 
     def encode(self, inputs: Mapping[Ref, Array]) -> Encoded:

@@ -130,7 +130,7 @@ def _definition(kind: str, name: str, config: Settings, find: Finder) -> str:
             "pre_tokenizer": {"type": "BertPreTokenizer"},
             "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
         }
-    elif kind in _BYTE_PAIRS and find("vocab.json").exists():
+    elif (kind in _BYTE_PAIRS or kind == "whisper") and find("vocab.json").exists():
         ids = optional_settings(find("vocab.json"))
         merges = [line for line in _text_of(find("merges.txt")).split("\n") if line and not line.startswith("#version")]
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
@@ -143,6 +143,8 @@ def _definition(kind: str, name: str, config: Settings, find: Finder) -> str:
         help = "write it once with transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
         message = f"{whole} does not exist, and tfl cannot make the tokenizer {name} from the other files"
         raise TflError(message, help=help, code="file")
+    if kind == "whisper":  # It only spells the model's answers, so it adds no tokens around a text.
+        return json.dumps({"version": "1.0", "added_tokens": [], **parts})
     if lacking := [tokens[role] for role in ("cls", "sep") if tokens[role] not in ids]:
         raise TflError(f"the vocabulary in {whole.parent} lacks the token {lacking[0]}", code="damaged")
     marks: Settings = {role: [tokens[role], ids[tokens[role]]] for role in ("cls", "sep")}

@@ -1,12 +1,10 @@
 description: BART, which summarizes, translates or classifies texts
-extends: shared/decoding.yaml
+extends: [shared/decoding.yaml, shared/text_encoder.yaml]
 weights:
   prefix: model.
   tied:
     model.shared.weight: [model.encoder.embed_tokens.weight, model.decoder.embed_tokens.weight, lm_head.weight]
   unused: ["*.version"]
-inputs:
-  input_ids: {tokenizer: tokenizer_config.json, mask: attention_mask}
 blocks:
   # The table of positions starts with two rows that nothing uses.
   embedded(tokens, places, ids, positions):
@@ -48,21 +46,20 @@ blocks:
     decoder: decode(decoder_ids, shared, encoder)
     return: decoder, shared
 
-  classified(x):
-    dense: linear(x, width)
-    out_proj: linear(tanh(dense), size(label_names))
-    return: out_proj
+  # The decoder's state at the text's last end token stands for the text.
+  summary(x, count):
+    last_end: argmax(where((input_ids == config('eos_token_id', 2)) & is_token, range(length), -1))
+    dense: linear(gather(x, last_end, axis=1, batch_dims=1), width, scope='/classification_head.dense')
+    return: linear(tanh(dense), count, scope='/classification_head.out_proj')
 nodes:
   width: config('d_model')
   vocabulary: config('vocab_size')
   position_count: config('max_position_embeddings', 1024)
   is_tied: config('tie_word_embeddings', true)
-  input_ids: placeholder(int32, [batch, length])
-  attention_mask: placeholder(int32, [batch, length])
   is_token: not_equal(attention_mask, 0, collections=[encoded])
   model: bart(input_ids, decoder_input_ids)
 heads:
-  "*ForConditionalGeneration":
+  "*ForConditionalGeneration, BartModel":
     task: text_to_text
     inputs:
       decoder_input_ids: {tokenizer: tokenizer_config.json}
@@ -72,14 +69,15 @@ heads:
       lm_head: model[1] if is_tied else table(vocabulary, width)
       final_logits_bias: variable(zeros([1, vocabulary]), trainable=false)
       logits: matmul(model[0], lm_head, transpose_b=true) + final_logits_bias
-  # The decoder reads the text too, one place later, and its state at the text's last end token is classified.
   "*ForSequenceClassification":
     nodes:
+      # The decoder reads the text too, one place later.
       decoder_input_ids: pad(input_ids[:, :-1], [[0, 0], [1, 0]], constant_values=config('decoder_start_token_id', 2))
       history: null
-      last_end: argmax(where((input_ids == config('eos_token_id', 2)) & is_token, range(length), -1))
       label_names: config('id2label', ['LABEL_0', 'LABEL_1', 'LABEL_2'])
-      classification_head: classified(gather(model[0], last_end, axis=1, batch_dims=1))
-      label: class_name(argmax(classification_head), names=label_names) if size(label_names) > 1 else null
-      score: reduce_max(softmax(classification_head), 1)
-    outputs: [label, score]
+      hidden: model[0]
+  # BART has none of the text encoders' other heads.
+  "*ForTokenClassification": null
+  "*ForQuestionAnswering": null
+  SentenceTransformer: null
+  "Model, *BertModel, *RobertaModel, MPNetModel, *ForMaskedLM, *ForPreTraining": null

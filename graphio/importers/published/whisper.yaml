@@ -60,5 +60,6 @@ heads:
   "*ForConditionalGeneration, *Model":
     task: speech_to_text
     nodes:
-      proj_out: model[1] if config('tie_word_embeddings', true) else table(config('vocab_size'), width)
+      is_tied: config('tie_word_embeddings', true)
+      proj_out: model[1] if is_tied else table(config('vocab_size'), width)
       logits: matmul(model[0], proj_out, transpose_b=true)
