@@ -104,7 +104,8 @@ CASES = {
     "bart untied": Case(
         _BART | {"tie_word_embeddings": False, "scale_embedding": True, "activation_function": "relu"},
         _BART_IDS
-        | {"max_length": 10, "num_beams": 2, "renormalize_logits": True, "suppress_tokens": [*range(99, 261)]},
+        | {"max_length": 10, "num_beams": 2, "renormalize_logits": True}
+        | {"suppress_tokens": [*range(99, 261)]},
     ),
     "bart classifier": Case(
         _BART | {"architectures": ["BartForSequenceClassification"], "id2label": {"0": "no", "1": "so", "2": "yes"}}
