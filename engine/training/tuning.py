@@ -17,7 +17,7 @@ from tfl.engine.training.training_run import Reporting, TrainingRun
 from tfl.engine.training.tuning_data import TuningData, tuning_data
 from tfl.graphio.data.tensors.settings import optional_settings, setting_in
 from tfl.graphio.data.text.published import folder_tokenizer
-from tfl.graphio.diagnostics import TflError
+from tfl.graphio.diagnostics import TflError, counted, listed
 from tfl.graphio.importers.published.families import Data, architecture_of, document_in, graph_data, with_parts
 from tfl.graphio.importers.published.folders import CONFIG
 from tfl.graphio.importers.published.tuned import KEPT_FILES, Head, write_tuned
@@ -70,6 +70,8 @@ class Tuning:
         _require_room(out, folder, run.resume)
         kind, architecture, plain = _classifier(folder)
         found = _in_the_order_of(folder, tuning_data(self.place, self.target, kind))
+        what = f"{len(found.classes)} classes, {listed(found.classes, most=6)}," if found.classes else "a number"
+        run.note(f"learning {what} from {counted(len(found.values), 'example')}")
         head = Head(architecture, found.classes, float(found.values.mean()), float(found.values.std()), _LORA_SCALE)
         data = self._graph_data(plain, kind, found, head)
         files = _TuningFiles(run.files, data, found.classes, [])

@@ -15,7 +15,7 @@ from tfl.graphio.data.folders import kind_of
 from tfl.graphio.data.sources import Reader
 from tfl.graphio.data.tables.table import read_table
 from tfl.graphio.data.text.columns import text_table
-from tfl.graphio.diagnostics import TflError, announce, counted, listed
+from tfl.graphio.diagnostics import TflError, counted, listed
 from tfl.graphio.syntax.data_source import Source
 
 _MOST_NUMBERED_CLASSES = 20  # More whole numbers than this are a quantity, unless they count from 0 or 1 without a gap.
@@ -52,8 +52,6 @@ def tuning_data(place: Source, target: str | None, kind: str) -> TuningData:
     if len(classes) > max(_MOST_NUMBERED_CLASSES, len(values) // 2):
         message = f"{target or place} has {len(classes):,} classes for {counted(len(values), 'example')}"
         raise TflError(message, help="name the column of the labels with --target", code="data")
-    what = f"{len(classes)} classes: {listed(classes, most=6)}" if classes else "a number"
-    announce(f"learning {target or 'the sub-folder'} from {counted(len(values), 'example')}, as {what}")
     return TuningData(examples, labels, values, classes)
 
 

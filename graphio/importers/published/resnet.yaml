@@ -49,7 +49,7 @@ blocks:
     return: linear(x, count, scope='/classifier.1')
   # The preprocessor decides the size of a picture. Its setting is a number, a height and a width, or a shortest edge.
   side(axis):
-    key: "'crop_size' if preprocessing('do_center_crop', false) else 'size'"
+    key: "'crop_size' if preprocessing('do_center_crop', preprocessing(['crop_size', 'height'], 0) > 0) else 'size'"
     named: preprocessing([key, axis], preprocessing([key, 'shortest_edge'], 0))
     return: named if named > 0 else preprocessing(key, 224)
   preprocessing(key, default):

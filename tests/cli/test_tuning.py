@@ -1,0 +1,144 @@
+"""`tfl train MODEL DATA` fine-tunes a published model, and writes one."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.numpy import load_file
+
+from support import tiny_encoders, tiny_image_models
+from support.tiny_encoders import assert_alike
+from tfl import api
+
+slow = pytest.mark.slow
+# Labels that would be an expression, or a second text, if they were taken for one.
+TEAMS = {"cat": "the 'cat' team", "dog": "zeros([1]) and more"}
+QUICKLY = ("--device", "numpy", "--learning-rate", 0.02, "--steps", 30)
+
+
+def base(family):
+    name = next(name for name in tiny_encoders.CASES if name.startswith(family))
+    tiny_encoders.write_case("base", name)
+
+
+@pytest.fixture
+def texts(folder):
+    rows = [
+        (i, f"the {word} is in town {i}", TEAMS[word], 1000 + i % 2 * 500.5)
+        for i, word in enumerate(["cat", "dog"] * 12)
+    ]
+    with open("tickets.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("id", "message", "team", "price"), *rows])
+    return [row[1] for row in rows]
+
+
+@pytest.fixture
+def pictures(folder):
+    for i in range(12):
+        Path("pictures", name := ("dark", "light")[i % 2]).mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(i).integers(0, 100, (20, 30, 3), np.uint8) + np.uint8(150 * (i % 2))
+        Image.fromarray(pixels).save(f"pictures/{name}/{i}.png")
+    return sorted(map(str, Path("pictures").glob("*/*")))
+
+
+def predicted(tfl, model, source, *columns):
+    return [{name: row[name] for name in columns} for row in tfl("predict", model, source, "--json").lines]
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("distilbert", ()),
+        ("bert", ("--lora", 2)),
+        *(pytest.param(family, ("--lora", 3), marks=slow) for family in ("roberta", "mpnet", "xlm-roberta")),
+    ],
+)
+def test_an_encoder_learns_its_labels(tfl, texts, family, flags):
+    base(family)
+    summary = tfl("train", "base", "tickets.csv", "--target", "team", "--out", "tuned", "--json", *QUICKLY, *flags).json
+    assert summary["model"] == "tuned"
+    config = json.loads(Path("tuned/config.json").read_text())
+    assert config["id2label"] == {"0": TEAMS["cat"], "1": TEAMS["dog"]}
+    assert config["architectures"][0].endswith("ForSequenceClassification")
+    assert not any("lora" in name for name in load_file("tuned/model.safetensors"))
+    Path("new.txt").write_text("\n".join(texts))
+    found = predicted(tfl, "tuned", "new.txt", "label", "score")
+    assert [row["label"] for row in found] == list(TEAMS.values()) * 12
+    assert_alike(found, predicted(tfl, "tuned/training", "new.txt", "label", "score"))
+    assert tfl("eval", "tuned", "--json").json["accuracy"] == summary["validation"]["accuracy"] == 1
+
+
+def test_a_number_is_learnt_in_its_own_units(tfl, texts):
+    base("distilbert")
+    api.train(
+        "base",
+        "{file: tickets.csv, columns: [message]}",
+        target="price",
+        out="tuned",
+        device="numpy",
+        learning_rate=0.01,
+        steps=60,
+    )
+    scores = [row["score"] for row in api.load("tuned").predict(texts[:4])]
+    np.testing.assert_allclose(scores, [1000, 1500.5] * 2, atol=120)
+
+
+def test_a_run_resumes_and_a_tuned_model_keeps_its_head(tfl, texts):
+    base("distilbert")
+    command = ("train", "base", "tickets.csv", "--target", "team", *QUICKLY[:4])
+    assert tfl(*command, "--steps", 4, "--out", "whole").code == tfl(*command, "--steps", 2, "--out", "parts").code == 0
+    assert "already holds a run" in tfl(*command, "--steps", 4, "--out", "parts").err
+    assert tfl(*command, "--steps", 4, "--out", "parts", "--resume").code == 0
+    assert tfl("train", "whole", "tickets.csv", "--target", "team", "--steps", 0, "--out", "again").code == 0
+    assert len({Path(name, "model.safetensors").read_bytes() for name in ("whole", "parts", "again")}) == 1
+
+
+@pytest.mark.parametrize(("name", "flags"), [("resnet", ("--lora", 2)), pytest.param("vit", (), marks=slow)])
+def test_an_image_model_learns_from_a_folder_or_a_table(tfl, pictures, name, flags):
+    tiny_image_models.write_case("base", name)
+    Path("list.csv").write_text("kind,file\n" + "".join(f"{Path(path).parent.name},{path}\n" for path in pictures))
+    assert tfl("train", "base", "pictures", "--out", "tuned", *QUICKLY, *flags).code == 0
+    assert tfl("train", "base", "list.csv", "--target", "kind", "--out", "listed", *QUICKLY, *flags).code == 0
+    found = predicted(tfl, "tuned", "pictures", "label", "score")
+    assert [row["label"] for row in found] == ["dark"] * 6 + ["light"] * 6
+    assert_alike(found, predicted(tfl, "tuned/training", "pictures", "label", "score"))
+    assert_alike(found, predicted(tfl, "listed", "pictures", "label", "score"))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("base", "needs data"),
+        ("base tickets.csv", "which column to learn; tickets.csv has id, message, team and price"),
+        ("base tickets.csv --target teem", "teem"),
+        ("base tickets.csv --target message", "24 classes for 24 examples"),
+        ("base absent.csv --target team", "absent.csv does not exist"),
+        ("base tickets.csv --target team --out base", "is the model that is being fine-tuned"),
+        ("base pictures", "the model takes texts, and pictures holds pictures"),
+        ("g.yaml tickets.csv --target team", "is no published model"),
+    ],
+)
+def test_what_cannot_be_tuned_is_refused(tfl, texts, pictures, words, message):
+    base("distilbert")
+    outcome = tfl("train", *words.split(), graph="nodes: {x: 1}")
+    assert (outcome.code, message in outcome.err, Path("runs").exists()) == (1, True, False), outcome.err
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("name", ["bert", "distilbert", "roberta", "mpnet", "xlm-roberta", "resnet", "vit"])
+def test_transformers_loads_the_folder_whole(tfl, texts, pictures, name):
+    transformers = pytest.importorskip("transformers")
+    is_of_pictures = name in tiny_image_models.CASES
+    tiny_image_models.write_case("base", name) if is_of_pictures else base(name)
+    data = ["pictures"] if is_of_pictures else ["tickets.csv", "--target", "team"]
+    assert tfl("train", "base", *data, "--out", "tuned", "--lora", 2, *QUICKLY[:4], "--steps", 3).code == 0
+    kind = "Image" if is_of_pictures else "Sequence"
+    model = getattr(transformers, f"AutoModelFor{kind}Classification")
+    assert not any(model.from_pretrained("tuned", output_loading_info=True)[1].values())
+    theirs = transformers.pipeline(f"{'image' if is_of_pictures else 'text'}-classification", "tuned")
+    expected = [row[0] for row in theirs(pictures)] if is_of_pictures else theirs(texts)
+    Path("new.txt").write_text("\n".join(texts))
+    assert_alike(predicted(tfl, "tuned", "pictures" if is_of_pictures else "new.txt", "label", "score"), expected)
