@@ -13,7 +13,7 @@ from tfl.devices.compiler.target import CACHE_LINE
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.runtime.device import Resident, Stored, viewed
-from tfl.graphio.data.tensors.file_bytes import page_out
+from tfl.graphio.data.tensors.file_bytes import mapping_of, page_out
 from tfl.graphio.data.tensors.pieces import copy_pieces
 
 # Sizes whose memory malloc would not give back to the system, once initial values have been replaced.
@@ -102,9 +102,11 @@ class HostArray(Resident):
     def of(cls, array: Array, must_copy: bool = False) -> HostArray:
         if array.flags.c_contiguous and array.flags.aligned and not array.flags.writeable and not must_copy:
             return cls(array.dtype, array.shape, Block(array.reshape(-1).view(np.uint8), []))
+        if array.flags.c_contiguous and array.nbytes >= _KEPT_BY_MALLOC.start and mapping_of(array) and not must_copy:
+            return MisalignedArray(array)
         if array.nbytes >= _KEPT_BY_MALLOC.start and _is_zeros(array):
             return cls(array.dtype, array.shape, Block(_untouched(array.nbytes), []))  # Zeros, such as a new cache's.
-        kept = cls(array.dtype, array.shape, Blocks(array.nbytes).take())
+        kept = HostArray(array.dtype, array.shape, Blocks(array.nbytes).take())
         copy_pieces(array, kept._view())
         return kept
 
@@ -149,6 +151,33 @@ class HostArray(Resident):
         if not view.flags.writeable or not view.size:
             return view
         return np.asarray(_Loan(self, view.nbytes)).view(self.dtype).reshape(self.shape)
+
+
+class MisalignedArray(HostArray):
+    """A weight that lies at an odd place in its mapped file, as in older safetensors files, so kernels need a copy.
+
+    It is copied for good only once its address is asked for. One that is only packed needs a copy just for that while.
+    """
+
+    __slots__ = ("copy", "mapped")
+
+    def __init__(self, mapped: Array) -> None:
+        self.dtype, self.shape, self.mapped = mapped.dtype, mapped.shape, mapped
+        self.copy: list[HostArray] = []  # The first counts, if threads make one each.
+
+    def __getattr__(self, name: str) -> object:
+        if name not in ("address", "block"):
+            raise AttributeError(name)
+        self.copy.append(self.aligned())
+        del self.copy[1:]
+        self.block, self.address = self.copy[0].block, self.copy[0].address
+        return getattr(self, name)
+
+    def aligned(self) -> HostArray:
+        return self.copy[0] if self.copy else HostArray.of(self.mapped, must_copy=True)
+
+    def _view(self) -> Array:
+        return super()._view() if self.copy else self.mapped
 
 
 def _is_only_view(array: Array) -> bool:

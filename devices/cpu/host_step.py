@@ -17,7 +17,7 @@ from tfl.devices.compiler.loops.expr import Region
 from tfl.devices.compiler.loops.index import Var
 from tfl.devices.compiler.loops.nests import read_by
 from tfl.devices.compiler.memory import spaced
-from tfl.devices.cpu.host_memory import Blocks, HostArray, address_of, aligned_bytes
+from tfl.devices.cpu.host_memory import Blocks, HostArray, MisalignedArray, address_of, aligned_bytes
 from tfl.devices.cpu.prepared_weights import (
     allocate_prepared,
     find_prepared,
@@ -40,7 +40,7 @@ class _Borrowed(NamedTuple):
 
 
 def _address(value: Stored, in_use: list[object]) -> int:
-    if type(value) is HostArray:
+    if isinstance(value, HostArray):
         return value.address
     array = to_host(value)
     in_use.append(array := array if array.flags.c_contiguous and array.flags.aligned else array.copy())
@@ -63,6 +63,8 @@ class HostStep(CompiledStep):
         changing = {position: region for position, region in compiled.inputs if position not in steady}
         self.steady_positions, self.changing_positions = list(steady), list(changing)
         self.steady_values: list[Stored | None] = [None] * len(steady)
+        read = set(read_by([*compiled.commands, *compiled.commit]))
+        self.are_for_setup = [region not in read for region in steady.values()]
         self.steady_words, self.changing_words = (
             np.array([layout.word_of[region] for region in regions], np.intp)
             for regions in (steady.values(), [*changing.values(), *(output.region for output in self.fetched)])
@@ -121,8 +123,11 @@ class HostStep(CompiledStep):
             self.words[self.borrowed_words] = self.borrowed_offsets + workspace.address
         if not all(map(operator.is_, map(inputs.__getitem__, self.steady_positions), self.steady_values)):
             steady = [inputs[position] for position in self.steady_positions]
-            self.words[self.steady_words] = [_address(value, in_use) for value in steady]
-            self.steady_values = [value if type(value) is HostArray else None for value in steady]
+            self.words[self.steady_words] = [
+                0 if is_for_setup and isinstance(value, MisalignedArray) else _address(value, in_use)
+                for value, is_for_setup in zip(steady, self.are_for_setup, strict=True)
+            ]
+            self.steady_values = [value if isinstance(value, HostArray) else None for value in steady]
         addresses = [_address(inputs[position], in_use) for position in self.changing_positions]
         for position, _, region, _ in self.fetched:
             size = math.prod(shape := self.shapes[position])
@@ -157,6 +162,9 @@ class HostStep(CompiledStep):
             temporary = allocate_prepared([r for r in kernel.writes if r in passing and r not in memories])
             for region, memory in temporary.items():
                 memories[region], self.words[self.layout.word_of[region]] = memory, address_of(memory)
+            copies = {r: x.aligned() for r in kernel.reads if isinstance(x := given.get(r), MisalignedArray)}
+            for region, copy in copies.items():
+                self.words[self.layout.word_of[region]] = copy.address
             self.perform(part)
             for region in (*kernel.writes, *kernel.reads):
                 if isinstance(weight := given.get(region), HostArray):

@@ -40,6 +40,7 @@ ALL_COLUMNS = "*"
 _FAILED_CHECKS = ("run", "assertion", "not-finite")  # The codes of a step that the values make fail.
 _ROWS_A_BATCH = 2048  # Of a table. With fewer, the time goes to Python.
 _TOKENS_A_BATCH = 1024  # Enough for products to run at full speed. More would only take memory.
+_LEAST_TOKENS, _LEAST_FILLED = 192, 0.9  # Past so many tokens, a text that needs more padding begins a new batch.
 _SORTED_TOGETHER = 2048  # Examples, whose results wait in memory for their turn.
 _FEED_BYTES = 2**19  # Of a batch of numbers, since a model's activations may be a thousand times its input.
 
@@ -210,7 +211,10 @@ class Prediction:
         assert data.lengths is not None
         rows, parts = data.rows[np.argsort(-data.lengths[data.rows], kind="stable")], []
         while len(rows):
-            count = self.batch_size or max(1, _TOKENS_A_BATCH // max(int(data.lengths[rows[0]]), 1))
+            lengths = data.lengths[rows]
+            longest = max(int(lengths[0]), 1)
+            alike = max(int(np.count_nonzero(lengths >= _LEAST_FILLED * longest)), _LEAST_TOKENS // longest)
+            count = self.batch_size or max(1, min(alike, _TOKENS_A_BATCH // longest))
             parts.append(rows[:count])
             rows = rows[count:]
         return parts
@@ -218,7 +222,7 @@ class Prediction:
     def _results_of(
         self, data: Dataset, parts: Sequence[Array], place: Source, earlier: int
     ) -> Iterator[tuple[Array, dict[str, Array]]]:
-        done, steps = 0, ceil_div(len(data), max(map(len, parts)))
+        done, steps = 0, ceil_div(len(data) * len(parts), sum(map(len, parts)))
         try:
             for batch, results in self._mapped((self._batch(data, rows) for rows in parts), steps):
                 for ref, result in zip(self.refs, results, strict=True):

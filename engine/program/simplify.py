@@ -30,6 +30,7 @@ from tfl.engine.program.ir import (
     with_bodies,
 )
 from tfl.engine.program.layout import defer_transposes, has_channels_first
+from tfl.engine.program.narrowing import narrow_to_used_positions
 from tfl.engine.program.open_sizes import same
 from tfl.engine.program.primitives import slice_axis, starts_of
 from tfl.engine.program.registry import primitive
@@ -45,7 +46,10 @@ def simplify(program: Program, optimize: bool = True) -> Program:
         return prune_loops(rewritten_throughout(program, _unmark))
     if has_channels_first(program):
         program = defer_transposes(rewritten_throughout(program, _unmark_and_slice))
-    return prune_loops(fold_scales(rewritten(program, Simplifier().rewrite)))
+    program = rewritten(program, Simplifier().rewrite)
+    if (narrowed := narrow_to_used_positions(program)) is not program:
+        program = rewritten(narrowed, Simplifier().rewrite)
+    return prune_loops(fold_scales(program))
 
 
 def _unmark_and_slice(instr: Instr, inputs: list[Tensor]) -> Sequence[Tensor]:

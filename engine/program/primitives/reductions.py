@@ -171,6 +171,13 @@ def _rows(indices: Array, count: int) -> Array:
     return np.asarray(np.clip(indices.astype(np.int64), 0, count - 1))
 
 
+def _take(out: Tensor, x: Array, indices: Array) -> Array:
+    if not len(x):
+        return np.zeros(out.shape, x.dtype)
+    rows = _rows(indices, len(x))
+    return np.take(x, rows, 0) if x.flags.aligned else np.array(x[rows])  # `take` would first align all of a table.
+
+
 def _scatter(out: Tensor, updates: Array, indices: Array, kind: str) -> Array:
     result = np.full(out.shape, reduction_identity(kind, updates.dtype), updates.dtype)
     if result.size:
@@ -200,7 +207,7 @@ def _is_indexed(out: DType, values: DType, indices: DType) -> bool:
 Primitive(
     "take",
     Kind.COPY,
-    reference=lambda out, x, indices: np.take(x, _rows(indices, len(x)), 0) if len(x) else np.zeros(out.shape, x.dtype),
+    reference=_take,
     gradient=lambda g, out, x, indices: [scatter_add(g, indices, x.shape[0])],
     shapes_fit=lambda out, x, indices: out.shape == indices.shape + x.shape[1:],
     types_fit=_is_indexed,
