@@ -24,7 +24,14 @@ _Wants = list[_Position | None]  # For each operand. None stands for all of it.
 
 
 def narrow_to_used_positions(program: Program) -> Program:
-    if not any(_is_one_position(instr) for instr in program.instrs):
+    # A slice's gradient is padded to the whole again. The backward pass is then wide, and row_chunks.py serves better.
+    padded = [instr.output.shape for instr in program.instrs if instr.prim == "pad"]
+    picks = {
+        instr
+        for instr in program.instrs
+        if _is_one_position(instr) and not any(same(shape, instr.inputs[0].shape) for shape in padded)
+    }
+    if not picks:
         return program
     used: dict[Tensor, _Position | None] = dict.fromkeys(program.outputs)
     narrowed: dict[Instr, _Wants] = {}
@@ -34,7 +41,7 @@ def narrow_to_used_positions(program: Program) -> Program:
             narrowed[instr] = wants
         else:
             used |= dict.fromkeys(instr.outputs)
-            is_pick = _is_one_position(instr)
+            is_pick = instr in picks
             wants = [_Position(instr.attrs["axis"], instr.attrs["start"])] if is_pick else [None] * len(instr.inputs)
         for x, want in zip(instr.inputs, wants, strict=True):
             used[x] = want if used.get(x, want) == want else None

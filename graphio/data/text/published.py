@@ -38,7 +38,7 @@ def folder_tokenizer(find: Finder, first_position: int) -> tuple[str, str]:
         if "added_tokens_decoder" not in config:
             config |= optional_settings(find("special_tokens_map.json"))
         name = config.get("tokenizer_class") or model.get("tokenizer_class") or model.get("model_type", "")
-        kind = name.removesuffix("Fast").removesuffix("Tokenizer").replace("-", "").lower()
+        kind = str(name).removesuffix("Fast").removesuffix("Tokenizer").replace("-", "").lower()
         if kind in _IN_PYTHON or config.get("auto_map"):
             key = "auto_map" if config.get("auto_map") else f"tokenizer_class: {name}"
             raise TflError(f"{path} has {key}, a tokenizer in Python, which tfl never runs", code="unsupported")
@@ -68,7 +68,7 @@ def _added(token: str | Settings, special: bool) -> Settings:
 
 def _adjustments(kind: str, config: Settings, find: Finder) -> Settings:
     special = _special_tokens(kind, config)
-    numbered = {int(id): _added(token, False) for id, token in config.get("added_tokens_decoder", {}).items()}
+    numbered = {int(id): _added(token, False) for id, token in dict(config.get("added_tokens_decoder") or {}).items()}
     others = [_added(token, True) for token in config.get("additional_special_tokens") or ()]
     marked = {token["content"] for token in (*special.values(), *others)}
     if not numbered:
@@ -105,7 +105,7 @@ def _sentence_adjustments(find: Finder) -> Settings:
     return {
         "max_seq_length": own.get("max_seq_length"),
         "lowercase": bool(own.get("do_lower_case")),
-        "prompts": {name: str(text or "") for name, text in (general.get("prompts") or {}).items()},
+        "prompts": {name: str(text or "") for name, text in dict(general.get("prompts") or {}).items()},
         "prompt": general.get("default_prompt_name"),
         "pools_prompt": optional_settings(find("1_Pooling/config.json")).get("include_prompt", True),
     }
