@@ -114,6 +114,7 @@ def _training() -> dict[str, Schema]:
         epochs=_count("Passes over the data."),
         steps=_count("Steps to train for."),
         shuffle={"type": "boolean"},
+        group_by_length={"type": "boolean"},
         precision={"enum": list(TRAINING_PRECISIONS)},
         early_stopping=_closed(
             [],

@@ -28,6 +28,7 @@ from tfl.graphio.syntax.data_source import Source
 _SCAN_BYTES = 32 * 2**20
 _FINGERPRINT_CHUNKS = 16
 _USUAL_ITEM_BYTES = 4
+_BATCHES_SORTED_TOGETHER = 20  # More would save little more padding, and give each epoch nearly the same batches.
 
 
 class Column(NamedTuple):
@@ -86,6 +87,7 @@ def share_of(rows: Array, replicas: World) -> tuple[Array, Share]:
 class Dataset:
     columns: dict[Ref, Column]
     rows: Array  # The examples that belong to it. A graph without placeholders has one, which is empty.
+    grouped_by: int | None = None  # Shuffling keeps so many texts of similar length together, which saves padding.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -131,8 +133,15 @@ class Dataset:
         return {ref: conform(ref, column.take(rows)) for ref, column in self.columns.items()}
 
     def order(self, epoch: int, seed: int | None) -> Array:
-        """With a seed the rows are shuffled, in an order that only the seed and the epoch decide."""
-        return self.rows if seed is None else np.random.default_rng([seed, epoch]).permutation(self.rows)
+        """With a seed the rows are shuffled, in an order that only the seed, the epoch and `grouped_by` decide."""
+        if seed is None:
+            return self.rows
+        rows = (random := np.random.default_rng([seed, epoch])).permutation(self.rows)
+        if not (size := self.grouped_by) or (lengths := self.lengths) is None:
+            return rows
+        whole, rest = np.split(rows, [len(rows) - len(rows) % size])
+        in_order = whole[np.lexsort((lengths[whole], np.arange(len(whole)) // (size * _BATCHES_SORTED_TOGETHER)))]
+        return np.concatenate([random.permutation(in_order.reshape(-1, size)).ravel(), rest])
 
     def epoch(self, batch_size: int, start: Position, seed: int | None, replicas: World = ALONE) -> Iterator[Batch]:
         """The rest of one epoch."""

@@ -169,6 +169,7 @@ def plan_job(
     elif split.share:
         data, validation = split.of(data)
     batch_size = batch_size_for(graph, data, overrides.batch_size)
+    data = replace(data, grouped_by=batch_size) if section.group_by_length else data
     if dropped := len(data) - data.usable(batch_size):
         message = f"the placeholders take exactly {batch_size} examples, so the last {dropped} of the data are dropped"
         warn(warning(message, help="name the placeholders' first dimension, as in [batch, ...]", code="dropped"))

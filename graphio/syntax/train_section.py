@@ -17,7 +17,7 @@ PHASE_KEYS = ("loss", "variables", "optimizer")
 TRAIN_KEYS = (
     *PHASE_KEYS,
     *("metrics", "freeze", "phases", "data", "validation", "batch_size", "epochs", "steps", "shuffle", "summaries"),
-    *("early_stopping", "precision"),
+    *("early_stopping", "precision", "group_by_length"),
 )
 TRAINING_PRECISIONS = ("float32", "bfloat16")
 DEFAULT_OPTIMIZER = "sgd"
@@ -58,6 +58,7 @@ class TrainSection:
     epochs: int | None = None
     steps: int | None = None
     shuffle: bool = True
+    group_by_length: bool = False
     early_stopping: EarlyStopping | None = None
     precision: str | None = None
 
@@ -79,8 +80,9 @@ def read_train_section(tree: Tree) -> TrainSection:
     for key in ("batch_size", "epochs", "steps"):
         if key in entries:
             setattr(section, key, fields.integer(entries[key], key, 1))
-    if "shuffle" in entries:
-        section.shuffle = fields.boolean(entries["shuffle"], "shuffle")
+    for key in ("shuffle", "group_by_length"):
+        if key in entries:
+            setattr(section, key, fields.boolean(entries[key], key))
     if "precision" in entries:
         section.precision = fields.text(entries["precision"], "precision")
         if section.precision not in TRAINING_PRECISIONS:

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 from support import tiny_encoders, tiny_image_models
 from support.tiny_encoders import assert_alike
 from tfl import api
+from tfl.engine.inference.dataset import Dataset
 
 slow = pytest.mark.slow
 # Labels that would be an expression, or a second text, if they were taken for one.
@@ -142,3 +143,17 @@ def test_transformers_loads_the_folder_whole(tfl, texts, pictures, name):
     expected = [row[0] for row in theirs(pictures)] if is_of_pictures else theirs(texts)
     Path("new.txt").write_text("\n".join(texts))
     assert_alike(predicted(tfl, "tuned", "pictures" if is_of_pictures else "new.txt", "label", "score"), expected)
+
+
+def test_texts_of_similar_length_share_a_batch():
+    lengths = np.random.default_rng(0).integers(1, 100, 1003)
+
+    class Texts(Dataset):
+        lengths = None
+
+    data = Texts({}, np.arange(1003), grouped_by=8)
+    data.lengths = lengths
+    first, second = (data.order(epoch, seed=1) for epoch in range(2))
+    assert sorted(first) == list(range(1003))
+    assert lengths[first[:1000]].reshape(-1, 8).max(1).mean() < 1.1 * lengths.mean()
+    assert len({frozenset(batch) for order in (first, second) for batch in order[:1000].reshape(-1, 8)}) == 250

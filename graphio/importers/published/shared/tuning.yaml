@@ -5,6 +5,7 @@ nodes:
   labels: placeholder(int32, [batch])
 train:
   loss: loss
+  group_by_length: true
   optimizer: {name: adam, epsilon: 1e-8, learning_rate: "cosine_decay(tuning_rate, tuning_steps - tuning_steps // 10, tuning_steps // 10)"}
 heads:
   classes:
