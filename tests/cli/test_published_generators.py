@@ -144,6 +144,13 @@ def test_an_option_that_the_model_has_no_use_for_is_refused(tfl):
     assert "--max-tokens does nothing for this model" in predict(tfl, "--max-tokens", 3).err
 
 
+def test_data_of_the_wrong_kind_is_named(tfl):
+    write_case("model", "whisper")
+    assert "the model hears sounds, and texts.txt is none" in predict(tfl).err
+    write_case("other", "flan beams")
+    assert "the model reads texts, and sounds holds a sound" in tfl("predict", "other", inputs_for("whisper")).err
+
+
 def test_a_preprocessor_that_is_not_computed_is_refused_by_name(tfl):
     write_case("model", "whisper")
     write_files("model", {"processor_config.json": {"feature_extractor": {"dither": 0.1}}})

@@ -22,8 +22,10 @@ from tfl.engine.inference.predictions import Prediction
 from tfl.engine.model.recipe import Recipe
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_shape
+from tfl.graphio.data.folders import kind_of
 from tfl.graphio.data.media.log_mel import Spectrograms
 from tfl.graphio.data.sources import Reader
+from tfl.graphio.data.tensors.readers import BINARY_SUFFIXES, format_suffix
 from tfl.graphio.data.tensors.settings import optional_settings
 from tfl.graphio.data.text.tokenizer import Tokenizer
 from tfl.graphio.data.text.tokens import Tokens, tokenizer_of
@@ -36,6 +38,10 @@ _BATCHES_SORTED_TOGETHER = 16
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re))")
 
 Results = Iterator[tuple[Array, dict[str, Array]]]
+
+
+def _kind_of_files(place: Source, reader: Reader) -> str | None:
+    return reader.files(place.folder).kind if place.folder is not None and not place.file else kind_of(place.file)
 
 
 class _Generating(Prediction):
@@ -112,6 +118,8 @@ class TextToText(_Generating):
 
     def _sources(self, recipe: Recipe, place: Source, reader: Reader) -> dict[Ref, Source]:
         """A prefix of mere spaces is left over from an old tokenizer, and says nothing to the model."""
+        if (kind := _kind_of_files(place, reader)) in ("sound", "picture"):
+            raise TflError(f"the model reads texts, and {place} holds a {kind}", help="give it texts", code="data")
         prefix = str(self.config.values.get("prefix") or self.model_config.get("prefix") or "")
         sources = super()._sources(recipe, place, reader)
         return {ref: replace(source, prefix=prefix if prefix.strip() else "") for ref, source in sources.items()}
@@ -139,6 +147,13 @@ class SpeechToText(_Generating):
 
     def _settings_of_task(self) -> Mapping[str, Any]:
         return {name: self.options[name] for name in ("task", "language") if name in self.options}
+
+    def _sources(self, recipe: Recipe, place: Source, reader: Reader) -> dict[Ref, Source]:
+        is_other = not reader.is_table(place) and format_suffix(place.file) not in BINARY_SUFFIXES
+        if place.file == "-" or (is_other and _kind_of_files(place, reader) != "sound"):
+            help = "name a .wav, .flac, .ogg, .opus or .mp3 file, a folder of them, or a table of their paths"
+            raise TflError(f"the model hears sounds, and {place} is none that tfl reads", help=help, code="data")
+        return super()._sources(recipe, place, reader)
 
     def _results(self, data: Dataset, place: Source, earlier: int) -> Results:
         (features, column), *others = data.columns.items()
