@@ -29,7 +29,9 @@ def test_the_graph_in_the_readme_trains(tfl):
     assert tfl("train", "g.yaml", "--json", "--epochs", 5, graph=examples("README.md", "yaml")[0]).json["loss"] < 0.5
 
 
-@pytest.mark.parametrize("page", ["docs/training.md", "docs/optimizing.md", "docs/placement.md", "docs/quantizing.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/training.md", "docs/optimizing.md", "docs/placement.md", "docs/quantizing.md", "docs/precision.md"]
+)
 def test_the_commands_that_open_a_guide(tfl, page):
     for line in examples(page, "sh")[0].splitlines():
         assert tfl(*shlex.split(line)[1:]).code == 0, line
