@@ -39,7 +39,7 @@ from tfl.graphio.syntax.train_section import DEFAULT_BATCH_SIZE
 ALL_COLUMNS = "*"
 _FAILED_CHECKS = ("run", "assertion", "not-finite")  # The codes of a step that the values make fail.
 _ROWS_A_BATCH = 2048  # Of a table. With fewer, the time goes to Python.
-_TOKENS_A_BATCH = 1024  # Enough for products to run at full speed. More would only take memory.
+_TOKENS_A_BATCH = 512  # Enough for products to run at full speed. More would only take memory.
 _LEAST_TOKENS, _LEAST_FILLED = 192, 0.9  # Past so many tokens, a text that needs more padding begins a new batch.
 _SORTED_TOGETHER = 2048  # Examples, whose results wait in memory for their turn.
 _FEED_BYTES = 2**19  # Of a batch of numbers, since a model's activations may be a thousand times its input.

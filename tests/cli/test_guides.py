@@ -63,7 +63,7 @@ def test_pictures(tfl):
 @pytest.mark.slow
 def test_sentences(tfl):
     assert "delivery" in follow(tfl, "sentences")[-1]
-    assert column("answer") == ["billing", "delivery", "account"]
+    assert column("label") == ["billing", "delivery", "account"]
 
 
 @pytest.mark.slow
@@ -78,10 +78,8 @@ def test_the_picture_sample_runs_without_its_published_weights(tfl):
     assert len(column("answer")) == 8 and set(column("answer")) <= set(os.listdir("clothes"))
 
 
-def test_the_sentence_sample_runs_without_its_published_weights(tfl):
+def test_the_sentence_sample_needs_no_published_model(tfl):
     tfl("new", "sentences", ".")
-    graph = Path("sentences.yaml").read_text().replace("tokenizer: minilm/tokenizer.json", "vocabulary: 200")
-    flags = ["--set", "words=200", "--set", "width=24", "--set", "depth=1", "--device", "numpy"]
-    assert tfl("train", "g.yaml", "--epochs", 1, *flags, graph=graph).code == 0
-    assert tfl("predict", "g.yaml", "new_messages.txt", "--restore", "runs/g", "-o", "answers.csv", *flags).code == 0
+    assert tfl("train", "sentences.yaml", "--epochs", 1, "--device", "numpy").code == 0
+    assert tfl("predict", "runs/sentences", "new_messages.txt", "-o", "answers.csv", "--device", "numpy").code == 0
     assert len(column("answer")) == 3 and set(column("answer")) <= {"billing", "delivery", "account"}

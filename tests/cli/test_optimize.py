@@ -223,7 +223,6 @@ def assert_stable(tfl, first):
     assert report["nodes_before"] == report["nodes_after"]
 
 
-SMALLER = {"sentences": ["words=50", "width=24", "depth=1"]}
 
 
 @pytest.mark.parametrize("out", ["o.yaml", pytest.param("o.json", marks=pytest.mark.slow)])
@@ -232,7 +231,6 @@ def test_every_sample(tfl, sample, out):
     dims = ["--dim", "batch=2"] * ("batch" in sample.read_text()) + ["--set", "length=3"] * (
         "length: 300" in sample.read_text()
     )
-    dims += [word for size in SMALLER.get(sample.stem, ()) for word in ("--set", size)]
     outcome = tfl("optimize", sample, "-o", out, "--verify", "--device", "numpy", *dims)
     assert outcome.code == 0, outcome.err
     assert_stable(tfl, out)

@@ -21,7 +21,7 @@ SAMPLES = {
     "table": ({}, "new_penguins.csv"),
     "forecast": ({}, "recent.csv"),
     "pictures": ({"side": 8}, "new_clothes"),
-    "sentences": ({"words": 99, "width": 12, "depth": 1}, "new_messages.txt"),
+    "sentences": ({"width": 12}, "new_messages.txt"),
 }
 
 
@@ -39,6 +39,8 @@ def make_small(name):
         tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         os.mkdir("minilm")
         tokenizer.save("minilm/tokenizer.json")
+        graph = Path("sentences.yaml").read_text().replace("vocabulary: 20000", "tokenizer: minilm/tokenizer.json")
+        Path("sentences.yaml").write_text(graph.replace("class_count(ids)", "99"))
 
 
 @pytest.fixture(scope="module")
