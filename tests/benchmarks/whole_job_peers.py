@@ -154,43 +154,6 @@ def pictures():
     write(["path", "answer"], zip(test.paths, answers, strict=True))
 
 
-class Adapted(nn.Module):
-    def __init__(self, plain):
-        super().__init__()
-        self.plain, self.a, self.b = plain, nn.Linear(384, 8, bias=False), nn.Linear(8, 384, bias=False)
-        nn.init.zeros_(self.b.weight)
-
-    def forward(self, x):
-        return self.plain(x) + self.b(2 * self.a(x))
-
-
-def sentences():
-    from tokenizers import Tokenizer
-    from transformers import BertModel
-
-    tokenizer = Tokenizer.from_file("minilm/tokenizer.json")
-    tokenizer.enable_padding()
-    bert = BertModel.from_pretrained("minilm", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
-    for layer in bert.requires_grad_(False).encoder.layer:
-        own = layer.attention.self
-        own.query, own.value = Adapted(own.query), Adapted(own.value)
-    model = nn.ModuleList([bert, dense(384, 2)])
-
-    def collate(rows):
-        encoded, labels = tokenizer.encode_batch([row[0] for row in rows]), [int(row[1] == "good") for row in rows]
-        return tuple(map(torch.tensor, ([e.ids for e in encoded], [e.attention_mask for e in encoded], labels)))
-
-    def logits(ids, mask):
-        return model[1]((bert(ids, mask).last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
-
-    train, test = (list(csv.reader(Path(f"{name}.csv").read_text().splitlines()))[1:] for name in ("train", "test"))
-    fit(model, lambda ids, mask, y: F.cross_entropy(logits(ids, mask), y), split(train), 2e-3, 2, 2, 16, collate)
-    chosen = [
-        k for ids, mask, _ in DataLoader(test, 16, collate_fn=collate) for k in logits(ids, mask).argmax(1).tolist()
-    ]
-    write(["label", "answer"], [(row[1], ["bad", "good"][k]) for row, k in zip(test, chosen, strict=True)])
-
-
 def epoch(workers):
     layers = [(nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for a, b in ((3, 16), (16, 32))]
     model = nn.Sequential(*layers[0], *layers[1], nn.Flatten(), dense(2048, 10)).to(memory_format=torch.channels_last)
@@ -202,5 +165,5 @@ def epoch(workers):
 
 
 if __name__ == "__main__":
-    jobs = {"table": table, "forecast": forecast, "pictures": pictures, "sentences": sentences, "epoch": epoch}
+    jobs = {"table": table, "forecast": forecast, "pictures": pictures, "epoch": epoch}
     jobs[sys.argv[1]](*sys.argv[2:])

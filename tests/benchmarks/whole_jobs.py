@@ -1,9 +1,8 @@
 """Compares the guides' samples with the same models in PyTorch, from raw files to a file of predictions.
 
-    python tests/benchmarks/whole_jobs.py FOLDER [table forecast pictures sentences epoch]
+    python tests/benchmarks/whole_jobs.py FOLDER [table forecast pictures epoch]
 
-It needs torch, transformers, pandas, statsmodels and Debian's dataset-fashion-mnist. `sentences` also needs
-movieReviewSnippets_GroundTruth.txt in FOLDER, from the additional resources in vaderSentiment's source distribution.
+It needs torch, pandas, statsmodels and Debian's dataset-fashion-mnist.
 Each side is timed as whole processes. tfl is timed twice: with an empty cache, and again with what that left.
 """
 
@@ -105,24 +104,10 @@ def pictures():
     return "--data image=train --data label=train --epochs 3 --restore resnet18 --restore-skip head", "test", accuracy
 
 
-def sentences():
-    lines = Path("../movieReviewSnippets_GroundTruth.txt").read_text(errors="replace").splitlines()
-    rated = [(text, float(rating)) for _, rating, text in (line.split("\t", 2) for line in lines)]
-    rows = [[text, "good" if rating > 0 else "bad"] for text, rating in rated if abs(rating) > 0.5]
-    write_tables(["message", "label"], rows, 800, 1500)
-    Path("sentences.yaml").write_text(Path("sentences.yaml").read_text().replace("[topic]", "[label]"))
-    for file in ("model.safetensors", "tokenizer.json", "config.json"):
-        hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", file, local_dir="minilm")
-    flags = "--data ids=train.csv --data label=train.csv --epochs 2"
-    return f"{flags} --restore minilm --restore-skip head --restore-skip *.lora_*", "test.csv --keep label", accuracy
-
-
 def compare(job, sides):
     if not Path(f"{job}.yaml").exists():
         timed(f"tfl new {job} .")
-    training, source, score = {"table": table, "forecast": forecast, "pictures": pictures, "sentences": sentences}[
-        job
-    ]()
+    training, source, score = {"table": table, "forecast": forecast, "pictures": pictures}[job]()
     predict = f"tfl predict {job}.yaml {source} --restore runs/{job} -o answers.csv"
     for side in sides:
         shutil.rmtree("runs", ignore_errors=True)
@@ -146,7 +131,7 @@ def epoch(sides):
 
 if __name__ == "__main__":
     root, sides = Path(sys.argv[1]).resolve(), os.environ.get("SIDES", "cold warm torch").split()
-    for name in sys.argv[2:] or ["table", "forecast", "pictures", "sentences", "epoch"]:
+    for name in sys.argv[2:] or ["table", "forecast", "pictures", "epoch"]:
         (root / name).mkdir(parents=True, exist_ok=True)
         os.chdir(root / name)
         os.environ["TFL_CACHE_DIR"] = str(root / name / "cache")

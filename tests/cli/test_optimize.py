@@ -223,8 +223,6 @@ def assert_stable(tfl, first):
     assert report["nodes_before"] == report["nodes_after"]
 
 
-
-
 @pytest.mark.parametrize("out", ["o.yaml", pytest.param("o.json", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("sample", SMALL_SAMPLES, ids=lambda path: path.stem)
 def test_every_sample(tfl, sample, out):

@@ -21,7 +21,8 @@ _PAIRS = (
     *((first, second) for first in ("question", "query") for second in ("context", "passage", "document", "text")),
 )
 _TEXTS = ("text", "sentence")
-_HEADINGS = {*_TEXTS, *(name for pair in _PAIRS for name in pair), "review", "comment", "message", "id", "label"}
+_OBVIOUS = ("review", "comment", "message", "body", "content")  # Of the only column of prose, which needs no remark.
+_HEADINGS = {*_TEXTS, *_OBVIOUS, *(name for pair in _PAIRS for name in pair), "id", "label"}
 _NAME = re.compile(r"[^\W\d][\w.-]{0,39}(?<!\.)")
 
 
@@ -54,7 +55,7 @@ def text_table(grid: Grid, source: Source, target: str | None = None) -> Source:
         columns = listed(map(table.column_name, range(table.width)))
         message = f"nothing says which {wanted} in {grid.name}, which has {columns}"
         raise TflError(message, help=_help(source), code="data")
-    if table.width > 1:
+    if table.width > 1 and (len(chosen) == 2 or name_key(table.column_name(chosen[0])) not in _OBVIOUS):
         what = "as pairs of texts" if len(chosen) == 2 else "as the texts"
         announce(f"reading {listed(map(table.column_name, chosen))} of {grid.name} {what}", _help(source))
     header = table.header or [""] * table.width
