@@ -214,7 +214,8 @@ class Prediction:
             lengths = data.lengths[rows]
             longest = max(int(lengths[0]), 1)
             alike = max(int(np.count_nonzero(lengths >= _LEAST_FILLED * longest)), _LEAST_TOKENS // longest)
-            count = self.batch_size or max(1, min(alike, _TOKENS_A_BATCH // longest))
+            # A batch of one would get kernels, and packed weights, of its own.
+            count = self.batch_size or max(2, min(alike, _TOKENS_A_BATCH // longest))
             parts.append(rows[:count])
             rows = rows[count:]
         return parts
