@@ -30,6 +30,7 @@ _RATES = {"text": (5e-5, 5e-4), "picture": (1e-4, 1e-3)}
 _BATCH_SIZE = 16
 _EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 3, 20, 100  # Few examples get more passes.
 _LORA_SCALE = 2
+_FOLDED_INTO_WEIGHTS = ("lora_scale", "label_mean", "label_deviation")
 _FEW_EXAMPLES, _LEAST_EXAMPLES = 500, 20  # Below these, a fifth and none are held out. Otherwise it is a tenth.
 
 
@@ -66,6 +67,8 @@ class Tuning:
         if folder is None:
             help = "name a Hugging Face folder or hf:ORG/NAME; a graph file takes its data with --data NAME=SOURCE"
             raise TflError(f"{run.files.given_path} is no published model to fine-tune", help=help, code="argument")
+        if fixed := [name for name in _FOLDED_INTO_WEIGHTS if name in run.files.options.replacements]:
+            raise TflError(f"fine-tuning chooses {fixed[0]} itself, so it cannot be set", code="argument")
         out = run.out or Path("runs", "tuned")
         _require_room(out, folder, run.resume)
         kind, architecture, plain = _classifier(folder)

@@ -34,7 +34,10 @@ class Head(NamedTuple):
 
 @together()
 def write_tuned(base: Path, trained: Path, head: Head, out: Path) -> None:
-    tensors = _merged(dict(read_checkpoint(trained).tensors), head.lora_scale)
+    model = read_checkpoint(trained)
+    tensors = _merged(dict(model.tensors), head.lora_scale)
+    if head.classes:  # A resumed run keeps its first list, whatever its data has by now.
+        head = head._replace(classes=model.state["classes"]["labels"]["0"])
     if not head.classes:
         last = max(name for name, x in tensors.items() if name.startswith("classifier") and x.shape == (1,))
         weight = last.removesuffix("bias") + "weight"
