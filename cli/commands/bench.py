@@ -20,6 +20,7 @@ from tfl.engine.tools.peaks import measure_peaks
 from tfl.engine.training.generated_steps import generated_step
 from tfl.graphio.diagnostics import TflError, byte_size, counted, listed
 from tfl.graphio.files import read_bytes
+from tfl.graphio.syntax.train_section import require_training_precision
 from tfl.graphio.text import decode_text
 
 _EXPECTED_STEPS = 10_000  # What `auto` is told, so that it picks the faster device.
@@ -80,6 +81,8 @@ def bench_command(
     results: list[dict[str, Any]] = []
     world, section = current_world(), model.graph.document.train
     precision = shared.precision or (section.precision if train and section else None)
+    if train:
+        require_training_precision(precision)
     if tune and (world.size > 1 or shared.device_list):
         raise click.UsageError("--tune works on one device at a time, so it cannot have --devices or several workers")
     for device in ["numpy"] if shared.device_list else devices or world.broadcast(("numpy", *compiling_devices())):

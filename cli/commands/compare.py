@@ -71,7 +71,8 @@ def compare_command(
     shared = Shared(**options)
     is_narrow = shared.precision not in (None, "float32")
     # The error of a sum of rounded terms goes by the sizes of its terms, and not by its own.
-    tolerance = Tolerance((0.05 if is_narrow else 1e-4) if rtol is None else rtol, atol, of_largest=is_narrow)
+    relative = (0.05 if is_narrow else 1e-4) if rtol is None else rtol
+    tolerance = Tolerance(relative, atol, of_largest=is_narrow, floats_only=is_narrow)
     if len(devices) > 2 or (second is None and len(devices) == 1):
         raise click.UsageError("give two graphs, or one graph and two --device options")
     if devices or second:

@@ -21,6 +21,7 @@ class Tolerance(NamedTuple):
     absolute: float = 1e-5
     of_largest: bool = False  # `relative` is of the tensor's largest value, as suits sums that were reordered.
     across_types: bool = False  # Numbers of different types are compared by their values.
+    floats_only: bool = False  # Rounding may tip a near tie, so a choice such as an argmax is judged by its scores.
 
 
 class Difference(NamedTuple):
@@ -39,7 +40,7 @@ def describe_difference(a: Any, b: Any, tolerance: Tolerance) -> str | None:
         a, b = a.astype(common), b.astype(common)
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return " against ".join(f"{dtype_name(x.dtype)} {format_shape(x.shape)}" for x in (a, b))
-    wrong, gaps = np.asarray(a != b), np.zeros(a.shape)
+    wrong, gaps = np.asarray(a != b) & (not tolerance.floats_only), np.zeros(a.shape)
     if is_float(a.dtype):
         with np.errstate(all="ignore"):
             largest = float(np.abs(a[np.isfinite(a)]).max(initial=0)) if tolerance.of_largest else 0
@@ -112,7 +113,7 @@ def output_difference(
     )
     ours = named_results(sessions[0], outputs, feeds, mode)
     theirs = named_results(sessions[1], list(names.values()), {inputs[name]: x for name, x in feeds.items()}, mode)
-    tolerance = tolerance._replace(across_types=True)
+    tolerance = tolerance._replace(across_types=True, floats_only=False)
     found = ((name, describe_difference(ours[name], theirs[names[name]], tolerance)) for name in outputs)
     return next((Difference(name, a.require(name, "--fetch").node, text) for name, text in found if text), None)
 

@@ -26,10 +26,10 @@ from tfl.engine.training.job import plan_fine_tuning, plan_job
 from tfl.engine.training.loop import Diverged, Progress, Trainer
 from tfl.engine.training.overrides import Overrides
 from tfl.graphio.data.checkpoints import Checkpoint
-from tfl.graphio.diagnostics import TflError, announce, listed, notify
+from tfl.graphio.diagnostics import TflError, announce, notify
 from tfl.graphio.files import Lookup, watching_lookups
 from tfl.graphio.syntax.document import Document
-from tfl.graphio.syntax.train_section import TRAINING_PRECISIONS
+from tfl.graphio.syntax.train_section import require_training_precision
 
 Reporting = contextlib.AbstractContextManager[Callable[[Progress], None]]
 
@@ -53,9 +53,7 @@ class TrainingRun:
 
     def run(self, reporting: Reporting) -> dict[str, Any]:
         """Gives the summary. `reporting` is entered once the steps begin."""
-        if self.precision not in (None, *TRAINING_PRECISIONS):
-            message = f"training takes the precision {listed(TRAINING_PRECISIONS, 'or')}, and not {self.precision}"
-            raise TflError(message, help="int8 is for weights that a step does not write", code="argument")
+        require_training_precision(self.precision)
         files, is_first, lookups = self.files, not self.world.rank, list[Lookup]()
         with watching_lookups(lookups.append):
             document = files.as_written()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from tfl.graphio.diagnostics import Location, TflError, suggest
+from tfl.graphio.diagnostics import Location, TflError, listed, suggest
 from tfl.graphio.syntax import fields
 from tfl.graphio.syntax.data_source import Source, read_source
 from tfl.graphio.syntax.definitions import read_expression
@@ -148,3 +148,9 @@ def _read_phase(phase: Mapping, default_optimizer: Tree | None) -> Phase:
 
 def _read_sources(tree: Tree, what: str) -> dict[str, Source]:
     return {name: read_source(value) for name, value in fields.mapping(tree, what).entries.items()}
+
+
+def require_training_precision(precision: str | None) -> None:
+    if precision not in (None, *TRAINING_PRECISIONS):
+        message = f"training takes the precision {listed(TRAINING_PRECISIONS, 'or')}, and not {precision}"
+        raise TflError(message, help="int8 is for weights that a step does not write", code="argument")

@@ -371,6 +371,14 @@ def test_products_in_bytes_keep_examples_apart(tfl, format, opset, share, error)
     assert not z[0].any() and np.isnan(z[1]).all() and np.array_equal(y[3:], found[3:])
 
 
+def test_a_weight_that_one_scale_a_column_would_spoil_keeps_its_float_product(tfl):
+    sizes = np.where(np.arange(256) < 32, 3, 0.01).astype(np.float32)
+    model = model_of("(float[n, 256] x) => (float[n, 50] y) { y = MatMul(x, w) }", 17, w=f(256, 50) * sizes[:, None])
+    small, x = optimized(tfl, model, "--precision", "int8")[0], f(9, 256) * (sizes < 1)
+    found, expected = (in_onnxruntime(one, {"x": x})[0] for one in (small, model))
+    assert 0 < np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
+
+
 def test_a_quantized_graph_file_gives_what_run_quantize_gives(tfl):
     onnx.save(_wide_model(17), "m.onnx")
     outcome = tfl("optimize", "m.onnx", "-o", "q.yaml", "--quantize", "int8")

@@ -72,6 +72,17 @@ def test_compare_allows_for_the_rounding(tfl, has_both):
     assert tfl("compare", "g.yaml", "--precision", "int8", "--rtol", 1e-4).code == 3
 
 
+def test_compare_lets_the_rounding_tip_a_near_tie(tfl, has_both):
+    graph = "{nodes: {x: 'placeholder(float32, [2000, 96])', y: 'dense(x, 70)', best: argmax(y)}, outputs: [best]}"
+    Path("ties.yaml").write_text(graph)
+    assert tfl("compare", "ties.yaml", "--precision", "int8").code == 0
+    assert tfl("compare", "ties.yaml", "--precision", "int8", "--outputs-only").code == 3
+
+
+def test_a_training_step_is_not_timed_in_bytes(tfl):
+    assert "and not int8" in tfl("bench", "g.yaml", "--train", "--precision", "int8").err
+
+
 def test_bench_says_which_precision_a_device_used(tfl, has_both):
     outcome = tfl(
         "bench",

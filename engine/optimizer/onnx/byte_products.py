@@ -14,6 +14,7 @@ from onnx import TensorProto
 
 from tfl.engine.optimizer.onnx.model import Body, Model, Node
 from tfl.engine.program.dtypes import Array
+from tfl.engine.program.storage_formats import GROUP, MOST_SPOILED
 
 FIRST_OPSET = 11  # It has `Round`.
 _FIRST_WITH_AXES_INPUTS = 18
@@ -30,6 +31,13 @@ def is_plain_product(node: Node, weight: str) -> bool:
 def column_scales(matrix: Array) -> Array:
     largest = np.abs(matrix).max(axis=0)
     return np.asarray(np.maximum(largest / _WEIGHT_REACH, np.finfo(np.float32).tiny), np.float32)
+
+
+def fits_column_scales(matrix: Array) -> bool:
+    """It does not if a column has stretches of weights so much smaller than its largest that most would become 0."""
+    is_lost = (matrix != 0) & (np.abs(matrix) < column_scales(matrix) / 2)
+    lost = np.add.reduceat(is_lost, np.arange(0, len(matrix), GROUP), dtype=np.int32)
+    return bool(np.mean(lost > GROUP // 2) <= MOST_SPOILED)
 
 
 class ByteProducts:

@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from tfl.engine.optimizer.onnx.byte_products import FIRST_OPSET, ByteProducts, column_scales, is_plain_product
+from tfl.engine.optimizer.onnx.byte_products import (
+    FIRST_OPSET,
+    ByteProducts,
+    column_scales,
+    fits_column_scales,
+    is_plain_product,
+)
 from tfl.engine.optimizer.onnx.model import Model, Node
 from tfl.engine.program.dtypes import Array, dtype_called
 from tfl.engine.program.storage_formats import (
@@ -61,7 +67,7 @@ def quantize(m: Model, format: str, in_bytes: bool = False) -> int:
             if is_discrete(weight, own) or spoiled_share(turned.reshape(1, -1), own) > MOST_SPOILED:
                 continue
             is_alike = all(is_plain_product(user, name) and _sums_its_rows(user, name) == is_turned for user in users)
-            if in_bytes and weight.ndim == 2 and is_alike:
+            if in_bytes and weight.ndim == 2 and is_alike and fits_column_scales(turned.T):
                 widening += _for_byte_products(products, name, turned, is_turned, own)
             else:
                 widening += _stored(m, name, turned, is_turned, own)
