@@ -46,6 +46,9 @@ def eval_command(file: str, source: str | None, batch_size: int | None, output: 
     if output and Path(output).suffix.lower() != ".svg":
         raise click.BadParameter("it must end in .svg", param_hint="-o")
     model = files.open()
+    if files.published and model.graph.document.train is None:
+        help = "compare its answers with your labels, which predict --keep COLUMN puts beside them"
+        raise TflError(f"{file} is a published model without a training run to measure it by", help=help, code="format")
     graph, section, session = model.graph, require_train_section(model.graph), shared.start(model, shares_batches=True)
     require_writable(output)
     overrides, whole = shared.overrides(batch_size=batch_size), shared.source(source) if source else None

@@ -109,7 +109,7 @@ class ModelFiles:
             self._find_in_folder(Path(path))
 
     def _find_in_folder(self, folder: Path) -> None:
-        from tfl.engine.model.training_folder import GRAPH, METRICS, open_checkpoint, saved_graph
+        from tfl.engine.model.training_folder import GRAPH, METRICS, TUNING_RUN, open_checkpoint, saved_graph
 
         if saved := saved_graph(folder):
             self.given_path = self.graph_file = str(saved.file)
@@ -121,6 +121,8 @@ class ModelFiles:
             require_readable(folder, needs_weights=self.weights_path is None)
             self.published, self.graph_file = folder, str(folder / "config.json")
             self.weights_path = self.weights_path or folder
+        elif saved_graph(folder / TUNING_RUN):  # A fine-tuning that was stopped.
+            self._find_in_folder(folder / TUNING_RUN)
         elif (folder / METRICS).is_file():
             open_checkpoint(folder)  # A run that has saved nothing gets that error.
             help = f"name the graph that was trained, and add --restore {folder}, or --out {folder} --resume"

@@ -60,6 +60,8 @@ def restored_variables(
             try:
                 values[name] = _saved_value(graph, name, checkpoint, path, suggests=len(errors) < _MOST_ERRORS)
             except TflError as error:
+                if error.first.code == "file":  # A missing shard is no fault of this variable.
+                    raise
                 help = f"to start it afresh, pass --restore-skip {name}"
                 errors.append(error_at(node, str(error), help, "restore").first)
     if errors:

@@ -53,7 +53,7 @@ class Overrides:
                 message = f"the run's {key} for {name} came from Python or a pipe, so it cannot be read again"
                 raise TflError(message, help=f"pass --{key} {name}=SOURCE", code="missing-feed")
             moved = _moved(place, lambda path: os.path.normpath((folder or origin) / path))
-            found = read_source(tree_of(moved, _RECORDED))
+            found = read_source(tree_of(moved, _RECORDED), follows_model=True)
             announce(f"using --{key} {name}={found}, as the run did")
             return found
 

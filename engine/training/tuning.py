@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 from tfl.engine.graph.build import build_graph
 from tfl.engine.graph.nodes import needed_by
 from tfl.engine.model.model import ModelFiles
-from tfl.engine.model.training_folder import MODEL, TUNING_RUN
+from tfl.engine.model.training_folder import MODEL, TUNING_RUN, list_checkpoints
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.training.overrides import Overrides
 from tfl.engine.training.training_run import Reporting, TrainingRun
@@ -18,12 +20,15 @@ from tfl.engine.training.tuning_data import TuningData, tuning_data
 from tfl.graphio.data.tensors.settings import optional_settings, setting_in
 from tfl.graphio.data.text.published import folder_tokenizer
 from tfl.graphio.diagnostics import TflError, counted, listed
+from tfl.graphio.files import read_bytes
 from tfl.graphio.importers.published.families import Data, architecture_of, document_in, graph_data, with_parts
 from tfl.graphio.importers.published.folders import CONFIG
 from tfl.graphio.importers.published.tuned import KEPT_FILES, Head, write_tuned
 from tfl.graphio.syntax.data_source import Source
 from tfl.graphio.syntax.document import Document
+from tfl.graphio.writer import write_text, writing
 
+_BASE = "base.json"  # In the run's folder: what a resumed run must share with it.
 _HEADS = {"text": "ForSequenceClassification", "picture": "ForImageClassification"}
 # The peak learning rate for all the weights, and for LoRA's.
 _RATES = {"text": (5e-5, 5e-4), "picture": (1e-4, 1e-3)}
@@ -74,8 +79,11 @@ class Tuning:
         kind, architecture, plain = _classifier(folder)
         found = _in_the_order_of(folder, tuning_data(self.place, self.target, kind))
         what = f"{len(found.classes)} classes, {listed(found.classes, most=6)}," if found.classes else "a number"
-        run.note(f"learning {what} from {counted(len(found.values), 'example')}")
-        head = Head(architecture, found.classes, float(found.values.mean()), float(found.values.std()), _LORA_SCALE)
+        if not self._goes_on(out / TUNING_RUN, folder):
+            run.note(f"learning {what} from {counted(len(found.values), 'example')}")
+        reading = {"columns": found.examples.names, "target": self.target, "max_length": self.place.max_length}
+        spread = float(found.values.mean()), float(found.values.std())
+        head = Head(architecture, found.classes, *spread, _LORA_SCALE, reading if kind == "text" else {})
         data = self._graph_data(plain, kind, found, head)
         files = _TuningFiles(run.files, data, found.classes, [])
         own, fresh = _head_variables(
@@ -94,6 +102,25 @@ class Tuning:
         if not run.world.rank:
             write_tuned(folder, out / TUNING_RUN / MODEL, head, out)
         return summary | {"model": str(out)}
+
+    def _goes_on(self, path: Path, base: Path) -> bool:
+        """Whether the run has begun. The tuned model takes the base's settings, so they must still be the same."""
+        files = [read_bytes(base / name) for name in KEPT_FILES if (base / name).is_file()]
+        own = {"settings": hashlib.sha256(b"".join(files)).hexdigest(), "lora": self.lora}
+        if not list_checkpoints(path) and not (path / MODEL).exists():
+            if not self.run.world.rank:
+                with writing(path):
+                    path.mkdir(parents=True, exist_ok=True)
+                write_text(path / _BASE, json.dumps(own) + "\n", is_update=True)
+            return False
+        before = own | optional_settings(path / _BASE) if self.run.resume else own
+        if before["settings"] != own["settings"]:
+            message = f"the run in {path.parent} began from a model with other settings or another tokenizer"
+            raise TflError(message, help="name that model, or choose another --out", code="used-folder")
+        if (rank := before["lora"]) != self.lora:
+            message = f"the run in {path.parent} has {f'--lora {rank}' if rank else 'no --lora'}"
+            raise TflError(message, help="resume it the same way, or choose another --out", code="used-folder")
+        return True
 
     def _graph_data(self, plain: Data, kind: str, found: TuningData, head: Head) -> Data:
         parts = ["classes" if found.classes else "number", *["lora"] * bool(self.lora)]

@@ -40,7 +40,7 @@ def tuning_data(place: Source, target: str | None, kind: str) -> TuningData:
     elif (found := reader.files(place.folder or "").kind) != kind:
         raise TflError(f"the model takes {kind}s, and {place} holds {found}s", code="data")
     else:
-        examples, labels = place, replace(place, labels=True)
+        examples, labels = place, replace(place, labels=True, max_length=None)
     need = Need(shape=(None,), learns=True)
     values = in_memory(reader.open(replace(labels, learnt={}), need)).reshape(-1)
     if not need.classes.get("0") and _are_classes(values):
@@ -74,7 +74,7 @@ def _of_table(reader: Reader, place: Source, target: str | None, kind: str) -> t
         raise TflError(
             f"nothing says which column to learn; {place} has {columns}", help="pass --target COLUMN", code="data"
         )
-    labels = replace(place, columns=(target,), folder=None)
+    labels = replace(place, columns=(target,), folder=None, max_length=None)
     table = read_table(grid, labels)
     (column,) = table.select([target])
     if place.columns and column in table.select(place.columns):

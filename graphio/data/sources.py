@@ -55,7 +55,7 @@ def parse_source(text: str, origin: str) -> Source:
         from tfl.graphio.syntax.yaml_reader import read_tree
 
         if tree := read_tree(SourceFile(origin, text)):
-            return read_source(tree)
+            return read_source(tree, follows_model=True)
     location = Location(SourceFile(origin, text), 1, 1, len(text))
     return (
         Source(folder=text, location=location) if os.path.isdir(text) else Source(*split_key(text), location=location)
@@ -97,6 +97,8 @@ class Reader:
     def open(self, source: Source, need: Need, grid: Grid | None = None) -> Values:
         """The values, with examples along the first axis. `grid` stands in for the source's file."""
         try:
+            if source.max_length and not source.is_tokenized:
+                raise TflError("max_length is for tokens, and there is no tokenizer or vocabulary", code="format")
             self.read_tokenizer(source)
             self.read_preprocessor(source)
             source = source if grid else self.with_text_columns(source)

@@ -123,10 +123,11 @@ class Source:
         return replace(self, **taken)
 
 
-def read_source(tree: Tree) -> Source:
+def read_source(tree: Tree, follows_model: bool = False) -> Source:
+    """One that `follows_model` may get its tokenizer from there."""
     if not isinstance(tree, Mapping):
         return Source(*split_key(fields.text(tree, "a data source")), location=tree.location)
-    source = _read_keys(tree, SOURCE_KEYS)
+    source = _read_keys(tree, SOURCE_KEYS, ("max_length",) if follows_model else ())
     if not source.file and source.folder is None and source.text is None:
         help = "write {file: table.csv, columns: [a]}, or {folder: pictures}"
         raise TflError("a data source needs a file", tree.location, help, "format")
@@ -139,11 +140,11 @@ def read_inputs(tree: Tree) -> dict[str, Source]:
     return {name: _read_keys(entry, keys) for name, entry in fields.mapping(tree, "inputs").entries.items()}
 
 
-def _read_keys(tree: Tree, keys: Sequence[str]) -> Source:
+def _read_keys(tree: Tree, keys: Sequence[str], unchecked: Sequence[str] = ()) -> Source:
     tree = fields.mapping(tree, "a data source", keys)
     entries = tree.entries
     for key, needs in _NEEDS.items():
-        if key in entries and not entries.keys() & needs and set(needs) <= set(keys):
+        if key in entries and key not in unchecked and not entries.keys() & needs and set(needs) <= set(keys):
             message = f"{key} {_EFFECTS[needs]}, and there is no {listed(needs, 'or')}"
             raise TflError(message, tree.keys[key], f"add {listed(needs, 'or')}", "format")
     for one, other in (("tokenizer", "vocabulary"), ("text", "file"), ("text", "folder"), ("labels", "file")):

@@ -97,6 +97,43 @@ def test_a_run_resumes_and_a_tuned_model_keeps_its_head(tfl, texts):
     assert len({Path(name, "model.safetensors").read_bytes() for name in ("whole", "parts", "again")}) == 1
 
 
+def test_a_run_resumes_only_as_it_began(tfl, texts):
+    base("distilbert")
+    command = ("train", "base", "tickets.csv", "--target", "team", "--out", "tuned", *QUICKLY[:4], "--steps", 1)
+    assert tfl(*command, "--lora", 2).code == 0
+    assert "has --lora 2" in tfl(*command, "--resume").err
+    config = Path("base/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"activation": "silu"}))
+    assert "other settings" in tfl(*command, "--lora", 2, "--resume").err
+    assert "silu" not in Path("tuned/config.json").read_text()
+    Path("tuned/config.json").unlink()  # As if it had been stopped.
+    assert len(predicted(tfl, "tuned", "tickets.csv", "label")) == len(texts)
+
+
+@pytest.mark.parametrize("columns", ["body", "body, text"])
+def test_a_tuned_model_reads_a_table_as_training_did(tfl, texts, columns):
+    base("bert")
+    rows = "".join(f"a dog is in town,{text},{text.split()[1]}\n" for text in texts)
+    Path("t.csv").write_text("text,body,label\n" + rows)
+    data = f"{{file: t.csv, columns: [{columns}], max_length: 7}}"
+    assert tfl("train", "base", data, "--target", "label", "--out", "tuned", *QUICKLY[:4], "--steps", 3).code == 0
+    expected = predicted(tfl, "tuned/training", "t.csv", "score")
+    assert_alike(predicted(tfl, "tuned", "t.csv", "score"), expected)
+    assert_alike(predicted(tfl, "tuned", data, "score"), expected)
+    assert predicted(tfl, "tuned", "{file: t.csv, max_length: 30}", "score") != expected
+    assert tfl("predict", "tuned", "t.csv", "--keep", "label").out.startswith("label,predicted_label,score\ncat,")
+
+
+def test_the_target_is_never_taken_for_a_text(tfl, texts):
+    base("distilbert")
+    assert tfl("train", "base", "tickets.csv", "--target", "team", "--out", "tuned", "--steps", 0).code == 0
+    Path("new.csv").write_text(Path("tickets.csv").read_text().replace("message", "note"))
+    expected = predicted(tfl, "tuned", "tickets.csv", "score")
+    assert predicted(tfl, "tuned", "new.csv", "score") == expected
+    piped = tfl("predict", "tuned", "-", "--json", stdin="text\n" + "\n".join(texts)).lines
+    assert [row["score"] for row in piped] == [row["score"] for row in expected]
+
+
 @pytest.mark.parametrize(("name", "flags"), [("resnet", ("--lora", 2)), pytest.param("vit", (), marks=slow)])
 def test_an_image_model_learns_from_a_folder_or_a_table(tfl, pictures, name, flags):
     tiny_image_models.write_case("base", name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,6 +24,7 @@ _PAIRS = (
 _TEXTS = ("text", "sentence")
 _OBVIOUS = ("review", "comment", "message", "body", "content")  # Of the only column of prose, which needs no remark.
 _HEADINGS = {*_TEXTS, *_OBVIOUS, *(name for pair in _PAIRS for name in pair), "id", "label"}
+TUNED_ON = "tuned on"  # In what a source has learnt: the JSON of the `columns` and the `target` of a fine-tuning.
 _NAME = re.compile(r"[^\W\d][\w.-]{0,39}(?<!\.)")
 
 
@@ -31,6 +33,7 @@ def begins_as_table(data: Contents) -> bool:
     line = bytes(data[:4096]).decode("utf-8-sig", "replace").partition("\n")[0].strip()
     cells = [cell.strip('" ') for cell in re.split(r"[,;\t]", line)]
     is_header = len(cells) > 1 and all(map(_NAME.fullmatch, cells)) and not _HEADINGS.isdisjoint(map(name_key, cells))
+    is_header = is_header or (len(cells) == 1 and cells[0] in _TEXTS)
     return is_header or bool(re.match(r'\[?\s*\{\s*"[^"]*"\s*:', line))
 
 
@@ -38,10 +41,19 @@ def text_table(grid: Grid, source: Source, target: str | None = None) -> Source:
     """`source`, with the column of its texts or the two of its pairs. The `target` column is never one of them."""
     rows = [row.cleaned().cells for row in grid.first_rows()]
     usual = [*(_PAIRS if source.pairs is not False else ()), *((name,) for name in _TEXTS if not source.pairs)]
+    tuned = json.loads(source.learnt.get(TUNED_ON, "{}"))
+    if not target and rows and tuned.get("target") and holds_names(rows[0], [tuned["target"]]):
+        target, source = tuned["target"], replace(source, header=source.header is not False)
     usual = [names for names in usual if name_key(target or "") not in names]
+    if (own := tuple(tuned.get("columns", ()))) and rows and source.header is not False and holds_names(rows[0], own):
+        return replace(source, columns=own)
     if source.header is not False and (names := next((n for n in usual if rows and holds_names(rows[0], n)), None)):
         if len(names) == 2 and source.pairs is None and names[1] == "text":
-            announce(f"the columns {listed(names)} of {grid.name} are read as pairs", _help(source))
+            announce(f"the columns {listed(names)} of {grid.name} are read as pairs", _choice(source))
+        elif own and source.records is None and len(rows[0]) > len(names):
+            announce(
+                f"{grid.name} lacks {listed(own)}, which training read, so tfl reads {listed(names)}", _choice(source)
+            )
         return replace(source, columns=names)
     if source.header is None and grid.has_header is None and _is_header(rows):
         source = replace(source, header=True)
@@ -63,9 +75,12 @@ def text_table(grid: Grid, source: Source, target: str | None = None) -> Source:
 
 
 def _help(source: Source) -> str:
-    names, columns = ("them question and context", "A, B") if source.pairs else ("the column text", "NAME")
+    return f"call {'them question and context' if source.pairs else 'the column text'}, or {_choice(source)}"
+
+
+def _choice(source: Source) -> str:
     place = source.file if source.records is None else "FILE"
-    return f"call {names}, or choose with '{{file: {place}, columns: [{columns}]}}'"
+    return f"choose with '{{file: {place}, columns: [{'A, B' if source.pairs else 'NAME'}]}}'"
 
 
 def _is_prose(cell: str) -> bool:

@@ -6,15 +6,17 @@ The result is as if it lay in the model's folder, so its paths are relative to t
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from tfl.graphio.data.tensors.settings import optional_settings, read_settings
+from tfl.graphio.data.text.columns import TUNED_ON
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, listed
 from tfl.graphio.files import confined_path, read_bytes
-from tfl.graphio.importers.published.folders import CONFIG, SAFETENSORS, SHIPPED, family_folders, family_of
+from tfl.graphio.importers.published.folders import CONFIG, SAFETENSORS, SHIPPED, TUNED_INPUT, family_folders, family_of
 from tfl.graphio.syntax import fields
 from tfl.graphio.syntax.document import TOP_LEVEL_KEYS, Document, parse_document
 from tfl.graphio.syntax.printer import plain_data, yaml_text
@@ -27,7 +29,13 @@ _SECTIONS = ("description", "task", "weights", "inputs", "blocks", "nodes", "out
 
 
 def published_document(folder: Path, roots: Sequence[Path] = ()) -> Document:
-    return document_in(folder, graph_data(folder, architecture_of(folder, roots)), roots)
+    data = graph_data(folder, architecture_of(folder, roots))
+    if isinstance(tuned := optional_settings(folder / CONFIG).get(TUNED_INPUT), dict) and data.get("inputs"):
+        source = next(iter(data["inputs"].values()))
+        names = {"columns": list(map(str, tuned.get("columns") or ())), "target": str(tuned.get("target") or "")}
+        source["learnt"] = {TUNED_ON: json.dumps(names)}
+        source |= {"max_length": tuned["max_length"]} if tuned.get("max_length") else {}
+    return document_in(folder, data, roots)
 
 
 def document_in(folder: Path, data: Data, roots: Sequence[Path] = ()) -> Document:

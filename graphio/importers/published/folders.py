@@ -12,6 +12,7 @@ from tfl.graphio.data.tensors.settings import optional_settings
 from tfl.graphio.diagnostics import TflError, listed
 
 CONFIG, SAFETENSORS, SHARD_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+TUNED_INPUT = "tfl_input"  # In the config of a model that tfl has tuned: how its texts were read.
 SHIPPED = Path(__file__).parent
 SETTINGS_FILES = (
     *(CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json"),

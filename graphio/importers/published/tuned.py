@@ -13,7 +13,7 @@ from tfl.graphio.data.outputs.results import write_safetensors
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.data.tensors.settings import optional_settings
 from tfl.graphio.files import read_bytes
-from tfl.graphio.importers.published.folders import CONFIG, SAFETENSORS
+from tfl.graphio.importers.published.folders import CONFIG, SAFETENSORS, TUNED_INPUT
 from tfl.graphio.writer import atomic_file, together, write_text
 
 # The base model's files that the tuned one has too. Those of sentence-transformers describe the head that it lost.
@@ -30,6 +30,7 @@ class Head(NamedTuple):
     mean: float
     deviation: float
     lora_scale: float
+    reading: dict[str, Any]  # How its texts were read, if it takes texts.
 
 
 @together()
@@ -66,6 +67,7 @@ def _config(base: dict[str, Any], head: Head) -> dict[str, Any]:
     labels = head.classes or ["LABEL_0"]
     config = {key: value for key, value in base.items() if key not in _OF_THE_OLD_HEAD}
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+    config |= {TUNED_INPUT: head.reading} if head.reading else {}
     return config | {
         "architectures": [head.architecture],
         "problem_type": "single_label_classification" if head.classes else "regression",
