@@ -54,7 +54,9 @@ def predicted(tfl, model, source, *columns):
     [
         ("distilbert", ()),
         ("bert", ("--lora", 2)),
-        *(pytest.param(family, ("--lora", 3), marks=slow) for family in ("roberta", "mpnet", "xlm-roberta")),
+        *(pytest.param(family, ("--lora", 3), marks=slow) for family in ("roberta", "xlm-roberta")),
+        # At the higher rate, these random weights collapse to one answer.
+        pytest.param("mpnet", ("--lora", 3, "--learning-rate", 0.005, "--steps", 80), marks=slow),
     ],
 )
 def test_an_encoder_learns_its_labels(tfl, texts, family, flags):
