@@ -122,12 +122,11 @@ class Prediction:
             data = dataset_of(columns)
             kept = self._kept(grid, list(sources.values()), len(data)) if grid and self.keep else {}
             names = {} if kept else _names_of_examples(data, reader, is_table)
-            called = {name: f"predicted_{name}" if name in kept else name for name in self.fetches}
-            if clash := [name for name in (*kept, *names) if name in called.values()]:
-                raise TflError(f"two columns would be called {clash[0]}", help="rename one of them", code="output")
             for rows, results in self._results(data, place, done):
                 own = {name: cells[rows].tolist() for name, cells in kept.items()}
                 made = {f"predicted_{name}" if name in kept else name: x for name, x in results.items()}
+                if clash := [name for name in (*kept, *names) if name in made]:
+                    raise TflError(f"two columns would be called {clash[0]}", help="rename one of them", code="output")
                 yield Rows(own, {name: cells[rows] for name, cells in names.items()} | made)
             done += len(data)
 
