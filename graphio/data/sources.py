@@ -230,12 +230,22 @@ class Reader:
         if kind_of(path) == "sound" and not source.window and (source.preprocessor or takes_clips(need.shape)):
             return _from_files(FileList("", [path], "sound"), source, need)
         if source.is_tokenized and not source.columns and not self.is_table(source):
-            text = decode_text(bytes(self._bytes(path)), path, source.encoding)
             source.learnt.setdefault("files", "text")
             is_one_text = source.window or len(need.shape or ()) == 1
-            return _from_texts([text] if is_one_text else _lines(text, source), source, need)
+            return _from_texts([self._text(source)] if is_one_text else self.texts(source), source, need)
         found = self._contents(source, need)
         return self._from_table(read_table(found, source), need) if isinstance(found, Grid) else found
+
+    def texts(self, source: Source) -> list[str]:
+        """Each line of a file that is not blank, or each file of a folder."""
+        if not source.file:
+            return _file_texts(self.files(source.folder or ""), source)
+        if not (lines := _lines(self._text(source), source)):
+            raise TflError(f"{source} is empty", help="export or save it again", code="data")
+        return lines
+
+    def _text(self, source: Source) -> str:
+        return decode_text(bytes(self._bytes(path := self.path(source.file))), path, source.encoding)
 
     def _bytes(self, path: str) -> Contents:
         """Standard input can be read only once."""
@@ -330,10 +340,12 @@ def _from_files(files: FileList, source: Source, need: Need) -> Values:
         return Pictures(files, source, need.shape)
     if files.kind == "sound":
         return Spectrograms(files, source) if source.preprocessor else Sounds(files, source, need.shape)
+    return _from_texts(_file_texts(files, source), source, need)
+
+
+def _file_texts(files: FileList, source: Source) -> list[str]:
     paths = map(files.path, range(len(files)))
-    return _from_texts(
-        [decode_text(read_bytes(path), path, source.encoding).removesuffix("\n") for path in paths], source, need
-    )
+    return [decode_text(read_bytes(path), path, source.encoding).removesuffix("\n") for path in paths]
 
 
 def _from_texts(texts: Texts, source: Source, need: Need) -> Values:

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tfl.graphio.diagnostics import TflError
+from tfl.graphio.extras import needing_extra
 
 WEIGHTS = "weights.safetensors"  # The file that an imported graph's `load` nodes name.
 
@@ -41,13 +41,8 @@ def is_model_file(path: str | Path) -> bool:
 
 def import_with_extra(module: str, extra: str, purpose: str) -> Any:
     """Imports a module of tfl that needs an optional package."""
-    try:
+    with needing_extra(purpose, extra):
         return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if (error.name or "").startswith("tfl."):
-            raise
-        help = f'install the extra, in the folder of tfl\'s source: pip install ".[{extra}]"'
-        raise TflError(f"{purpose} needs the package {error.name}", help=help, code="extra") from None
 
 
 def import_model(path: Path, roots: tuple[Path, ...], trainable: bool) -> Imported:

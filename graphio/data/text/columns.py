@@ -22,7 +22,7 @@ _PAIRS = (
     *((first, second) for first in ("question", "query") for second in ("context", "passage", "document", "text")),
 )
 _TEXTS = ("text", "sentence")
-_OBVIOUS = ("review", "comment", "message", "body", "content")  # Of the only column of prose, which needs no remark.
+_OBVIOUS = ("review", "comment", "message", "body", "content", "prompt")  # The only column of prose needs no remark.
 _HEADINGS = {*_TEXTS, *_OBVIOUS, *(name for pair in _PAIRS for name in pair), "id", "label"}
 TUNED_ON = "tuned on"  # In what a source has learnt: the JSON of the `columns` and the `target` of a fine-tuning.
 _NAME = re.compile(r"[^\W\d][\w.-]{0,39}(?<!\.)")
@@ -33,7 +33,7 @@ def begins_as_table(data: Contents) -> bool:
     line = bytes(data[:4096]).decode("utf-8-sig", "replace").partition("\n")[0].strip()
     cells = [cell.strip('" ') for cell in re.split(r"[,;\t]", line)]
     is_header = len(cells) > 1 and all(map(_NAME.fullmatch, cells)) and not _HEADINGS.isdisjoint(map(name_key, cells))
-    is_header = is_header or (len(cells) == 1 and cells[0] in _TEXTS)
+    is_header = is_header or (len(cells) == 1 and cells[0] in (*_TEXTS, "prompt"))
     return is_header or bool(re.match(r'\[?\s*\{\s*"[^"]*"\s*:', line))
 
 

@@ -42,7 +42,7 @@ def folder_tokenizer(find: Finder, first_position: int) -> tuple[str, str]:
         if kind in _IN_PYTHON or config.get("auto_map"):
             key = "auto_map" if config.get("auto_map") else f"tokenizer_class: {name}"
             raise TflError(f"{path} has {key}, a tokenizer in Python, which tfl never runs", code="unsupported")
-        adjustments = _adjustments(kind, config, find) | _sentence_adjustments(find)
+        adjustments = _adjustments(kind, config, find) | _sentence_adjustments(find) | _chat(config, find)
         positions = model.get("max_position_embeddings", _UNLIMITED) - first_position
         usual = config.get("model_max_length") or config.get("max_len") or _UNLIMITED
         longest = min(adjustments.pop("max_seq_length") or usual, positions)
@@ -93,6 +93,15 @@ def _adjustments(kind: str, config: Settings, find: Finder) -> Settings:
     if kind in _BYTE_PAIRS:
         found["add_prefix_space"] = bool(config.get("add_prefix_space"))
     return found
+
+
+def _chat(config: Settings, find: Finder) -> Settings:
+    """The chat template, if there is one, and the special tokens by the names that it knows them by."""
+    template = _text_of(file) if (file := find("chat_template.jinja")).exists() else config.get("chat_template")
+    if isinstance(template, list):  # Further templates, such as one for tools.
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    tokens = {f"{role}_token": token["content"] for role, token in _special_tokens("", config).items()}
+    return {"chat_template": str(template), "chat_tokens": tokens} if template else {}
 
 
 def _sentence_adjustments(find: Finder) -> Settings:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.extras import needing_extra
 
 TextStream = Callable[[Sequence[int]], str]  # Gives the text that further ids add.
 Texts = Sequence[str | tuple[str, str]]
@@ -48,11 +49,8 @@ class Tokenizer(Protocol):
 
 class _Published:
     def __init__(self, definition: str, name: str) -> None:
-        try:
+        with needing_extra(f"reading {name}", "text"):
             import tokenizers
-        except ImportError:
-            help = 'install the extra, in the folder of tfl\'s source: pip install ".[text]"'
-            raise TflError(f"reading {name} needs the tokenizers package", help=help, code="extra") from None
         try:
             self.inner = inner = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # The library raises nothing narrower.
@@ -167,6 +165,41 @@ class ModelTokenizer(_Published):
     def encode(self, texts: Texts, longest: int | None) -> list[Encoded]:
         found = super().encode(texts, longest)
         return found if self.settings["has_types"] else [one._replace(types=[0] * len(one.ids)) for one in found]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """A text that is to be continued. It gets the opening tokens unless it spells them, and no closing ones."""
+        opening, _ = self._added_around()
+        return self._plain(opening if not text.startswith(opening) else "") + self._plain(text)
+
+    def encode_marked(self, text: str, restored: Callable[[str], str]) -> list[int]:
+        """Only the special tokens that `text` spells exactly are such. The stretches between them are `restored`, and
+        then stay text whatever they spell."""
+        ids, spelled = self._plain(text), self.special_spelling.findall(text)
+        if restored(text) == text and sum(map(set(self.special_ids.values()).__contains__, ids)) == len(spelled):
+            return ids
+        stretches = [self._plain(restored(one), as_text=True) for one in self.special_spelling.split(text)]
+        marks = [[self.special_ids[token]] for token in spelled]
+        return [id for stretch, mark in zip(stretches, [*marks, []], strict=True) for id in stretch + mark]
+
+    def _plain(self, text: str, as_text: bool = False) -> list[int]:
+        with self._turn:
+            self.inner.no_truncation()
+            self.inner.encode_special_tokens = as_text
+            try:
+                return list(self.inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+            except Exception as error:  # The library raises nothing narrower.
+                raise TflError(f"{self.name} cannot encode this text: {error}", code="data") from None
+            finally:
+                self.inner.encode_special_tokens = self.settings["splits_special"]
+
+    @functools.cached_property
+    def special_ids(self) -> dict[str, int]:
+        return {token.content: id for id, token in self.inner.get_added_tokens_decoder().items() if token.special}
+
+    @functools.cached_property
+    def special_spelling(self) -> re.Pattern[str]:
+        longest_first = sorted(self.special_ids, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def passages(self, text: str | tuple[str, str], longest: int | None, overlap: int | None = None) -> list[Passage]:
         """With an `overlap`, windows cover all of a pair's second text. Otherwise the one passage is cut short."""

@@ -16,7 +16,7 @@ TUNED_INPUT = "tfl_input"  # In the config of a model that tfl has tuned: how it
 SHIPPED = Path(__file__).parent
 SETTINGS_FILES = (
     *(CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
     *("[0-9]_*/config.json", "[0-9]_*/model.safetensors"),
 )

@@ -1,0 +1,100 @@
+"""Reads what a language model is to answer: `messages`, a `prompt`, or the lines of a text."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tfl.graphio.data.examples import Need
+from tfl.graphio.data.folders import kind_of
+from tfl.graphio.data.sources import Reader
+from tfl.graphio.data.tables.columns import read_texts
+from tfl.graphio.data.tables.grid import Grid
+from tfl.graphio.data.tables.headers import holds_names
+from tfl.graphio.data.tables.table import Table, read_table
+from tfl.graphio.data.text.chat import Message, checked_messages
+from tfl.graphio.data.text.columns import text_table
+from tfl.graphio.diagnostics import TflError
+from tfl.graphio.syntax.data_source import Source
+
+
+class Prompt(NamedTuple):
+    given: str | list[Message]
+    where: str  # Such as "row 3 of prompts.jsonl".
+
+
+class Part(NamedTuple):
+    prompts: list[Prompt]
+    table: Table | None = None
+    names: dict[str, list[str]] | None = None  # What tells the prompts apart where there is no table.
+
+
+def read_prompts(reader: Reader, source: Source) -> Iterator[Part]:
+    """`source` has the model's tokenizer. A long table comes in several parts."""
+    if not reader.is_table(source):
+        yield _of_texts(reader, source)
+        return
+    for grid in reader.table_parts(source, False):
+        source = _with_columns(grid, source)
+        table = read_table(grid, source)
+        columns = zip(*(_cells(table, column) for column in table.select(source.columns)), strict=True)
+        yield Part([_prompt(cells, row_name(table, row)) for row, cells in enumerate(columns)], table)
+
+
+def row_name(table: Table, row: int) -> str:
+    return f"row {table.place(row).line:,} of {table.grid.name}"
+
+
+def _of_texts(reader: Reader, source: Source) -> Part:
+    if source.text is not None:
+        return Part([Prompt(source.text, "the text")], names={"text": [source.text]})
+    if (kind := kind_of(source.file) if source.file else reader.files(source.folder or "").kind) in (
+        "picture",
+        "sound",
+    ):
+        raise TflError(f"the model reads texts, and {source} holds a {kind}", help="give it texts", code="data")
+    texts = reader.texts(source)
+    if source.file:
+        return Part([Prompt(text, f"text {i:,} of {source}") for i, text in enumerate(texts, 1)], names={"text": texts})
+    paths = list(map(reader.files(source.folder or "").path, range(len(texts))))
+    return Part(list(map(Prompt, texts, paths)), names={"path": paths})
+
+
+def _with_columns(grid: Grid, source: Source) -> Source:
+    if len(source.columns) > 1 and tuple(source.columns) != ("messages", "prompt"):
+        raise TflError(f"a prompt is one column, and {len(source.columns)} are named", source.location, code="data")
+    top = [row.cleaned().cells for row in grid.first_rows()] if source.header is not False else []
+    usual = tuple(name for name in ("messages", "prompt") if any(holds_names(row, [name]) for row in top[:1]))
+    if source.columns or usual:
+        return replace(source, columns=source.columns or usual)
+    return text_table(grid, replace(source, pairs=False))
+
+
+def _cells(table: Table, column: int) -> list[str | list[Message] | None]:
+    """None for a gap. A column of messages holds lists, or in CSV their JSON."""
+    spelled = table.data_rows(table.grid.cells([column]))[:, 0].tolist()
+    is_named = holds_names([table.column_name(column)], ["messages"])
+    if not is_named and not all(cell.startswith('[{"') and '"role"' in cell for cell in spelled):
+        chosen = replace(
+            table, source=replace(table.source, columns=(table.header[column] if table.header else column,))
+        )
+        return [text if text.strip() else None for (text,) in read_texts(chosen, Need())]
+    return [messages_in(cell, row_name(table, row)) if cell.strip() else None for row, cell in enumerate(spelled)]
+
+
+def messages_in(cell: str, where: str) -> list[Message]:
+    try:
+        found = json.loads(cell)
+    except (ValueError, RecursionError):
+        found = None
+    return checked_messages(found, where)
+
+
+def _prompt(cells: Sequence[str | list[Message] | None], where: str) -> Prompt:
+    given = [cell for cell in cells if cell is not None]
+    if len(given) != 1:
+        problem = "both messages and a prompt" if given else "no prompt"
+        raise TflError(f"{where} has {problem}", help="give each row one or the other", code="data")
+    return Prompt(given[0], where)
