@@ -107,7 +107,7 @@ def _freeze(shared: Shared, files: ModelFiles, output: str) -> None:
 
     model = files.open(files.graph(shared.fetches))
     model.graph.document.seed = model.seed
-    frozen = optimize(model.graph, [], Setting(HostOnly(Machine("numpy").host), {}), dict(model.weights))
+    frozen = optimize(model.graph, [], Setting(HostOnly(Machine("numpy").host), {}), model.widened_weights())
     if (written := GraphOutput(frozen, output)).is_file:
         _report(shared, output, written.write())
     else:

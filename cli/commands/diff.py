@@ -18,6 +18,7 @@ from tfl.engine.graph.nodes import Graph, needed_by
 from tfl.engine.graph.unsupported_nodes import warn_of_gaps
 from tfl.engine.graph.warnings import roots
 from tfl.engine.model.model import Model
+from tfl.engine.runtime.device import to_host
 from tfl.engine.tools.differences import Change, differences
 from tfl.engine.tools.node_costs import totals
 from tfl.engine.tools.synthetic_inputs import check_dimensions, dimension_sizes
@@ -75,7 +76,7 @@ def diff_command(first: str, second: str, style: str, check: bool, **options: An
 def _trained_changes(old: Model, new: Model) -> Iterator[Change]:
     """Between the variables of training folders."""
     for name in old.graph.variables | new.graph.variables:
-        a, b = old.weights.get(name), new.weights.get(name)
+        a, b = (to_host(model.weights[name]) if name in model.weights else None for model in (old, new))
         if (a is None) != (b is None):
             yield Change("weight", name, *("untrained" if x is None else "trained" for x in (a, b)))
         elif (

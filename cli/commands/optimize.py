@@ -116,7 +116,7 @@ def _optimize_to_graph(
     require_supported(graph, roots(graph))
     require_writable(None if check else output)
     original = files.open(build_graph(copy.copy(document)) if verifies or format else graph)
-    frozen = dict(original.weights) if freeze else None
+    frozen = original.widened_weights() if freeze else None
     if freeze:
         document.seed = original.seed
     before = totals(graph, shared.dims)

@@ -14,11 +14,11 @@ from tfl.engine.inference.dataset import Batch
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Tensor
-from tfl.engine.runtime.device import Resident
 from tfl.engine.runtime.feeds import bind_dimensions
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import HostOnly, Session, anywhere
+from tfl.engine.runtime.state.narrow_weights import is_on_device
 from tfl.engine.runtime.state.state import State
 from tfl.graphio.data.tensors.floats import is_float
 
@@ -140,7 +140,8 @@ class Pools:
 def on_host(session: Session, variables: Collection[str]) -> Session:
     """A session that runs on numpy, with these variables of `session`."""
     known = {name: value for name, value in session.state.variables.items() if name in variables}
-    if any(isinstance(value, Resident) for value in known.values()):
-        known = {name: value for name, value in session.values().items() if name in known}
+    if any(map(is_on_device, known.values())):
+        values = session.values(without=session.state.variables.keys() - known.keys())
+        known = {name: values[name] for name in known}
     state = State(known, session.state.step)
     return Session(session.graph, HostOnly(session.devices.host), state, seed=session.seed, device_of=anywhere)

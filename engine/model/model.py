@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tfl.engine.graph.nodes import Graph, Ref, needed_by
 from tfl.engine.model.run_record import Record, apply_replacements, chosen_seed, record_of
 from tfl.engine.program.dtypes import Array
+from tfl.engine.runtime.device import Resident, Stored, to_host
 from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.runtime.state.state import State
 from tfl.graphio.diagnostics import TflError, listed
@@ -26,7 +27,7 @@ if TYPE_CHECKING:  # A warm start of a plain graph needs none of these, nor what
 @dataclass(frozen=True)
 class Model:
     graph: Graph
-    weights: Mapping[str, Array] = field(default_factory=dict)  # Those that were restored. They are read-only.
+    weights: Mapping[str, Stored] = field(default_factory=dict)  # Those that were restored. They are read-only.
     step: int = 0
     record: Record = field(default_factory=dict)  # Of the run that trained it.
     restored_from: Path | None = None
@@ -43,6 +44,10 @@ class Model:
 
         is_trained = bool(self.weights) or self.graph.document.source.imported or bool(self.graph.document.inputs)
         return Recipe(self.graph, may_learn=not is_trained)
+
+    def widened_weights(self) -> dict[str, Array]:
+        """Each in its variable's type, however few bits its file has for it."""
+        return {name: to_host(value) for name, value in self.weights.items()}
 
     def new_state(self) -> State:
         return State(dict(self.weights), self.step)
@@ -197,7 +202,7 @@ class ModelFiles:
         from tfl.engine.model.restoring import restored_variables
 
         weights = restored_variables(graph, checkpoint, self.weights_path, self.options.restore_skip, may_ignore)
-        for array in weights.values():
+        for array in (value for value in weights.values() if not isinstance(value, Resident)):
             array.flags.writeable = False
         step = checkpoint.state.get("step", 0)
         return Model(graph, weights, step, record_of(checkpoint), self.weights_path.absolute(), traces)

@@ -10,10 +10,12 @@ from pathlib import Path
 from tfl.engine.graph.nodes import Graph, Ref, error_at
 from tfl.engine.ops.calculus import matches
 from tfl.engine.program.dims import format_shape, shapes_differ
-from tfl.engine.program.dtypes import Array
+from tfl.engine.program.dtypes import FLOAT32, Array
+from tfl.engine.runtime.device import Stored
 from tfl.engine.runtime.feeds import convert, declared_dtype, declared_shape
+from tfl.engine.runtime.state.narrow_weights import Narrow
 from tfl.graphio.data.checkpoints import Checkpoint
-from tfl.graphio.data.tensors.floats import is_float
+from tfl.graphio.data.tensors.floats import is_float, is_half
 from tfl.graphio.diagnostics import Diagnostic, TflError, counted, did_you_mean, listed
 
 _MOST_ERRORS = 10
@@ -40,7 +42,7 @@ class _Renamed(Mapping[str, Array]):
 
 def restored_variables(
     graph: Graph, checkpoint: Checkpoint, path: Path, skip: Sequence[str] = (), may_ignore: bool = False
-) -> dict[str, Array]:
+) -> dict[str, Stored]:
     """The graph's variables, and the state of its `minimize` nodes, as the checkpoint holds them."""
     if (weights := graph.document.weights) and not checkpoint.state:
         checkpoint = Checkpoint(_Renamed(checkpoint.tensors, weights.stored_names(checkpoint.tensors, graph.variables)))
@@ -75,7 +77,7 @@ def restored_variables(
     )
 
 
-def _saved_value(graph: Graph, name: str, checkpoint: Checkpoint, path: Path, suggests: bool) -> Array:
+def _saved_value(graph: Graph, name: str, checkpoint: Checkpoint, path: Path, suggests: bool) -> Stored:
     ref, tensors = Ref(graph.variables[name]), checkpoint.tensors
     if name not in tensors:
         similar = did_you_mean(name, tensors.keys() - graph.variables.keys()) if suggests else None
@@ -83,11 +85,13 @@ def _saved_value(graph: Graph, name: str, checkpoint: Checkpoint, path: Path, su
     saved, shape, dtype = tensors[name], declared_shape(ref), declared_dtype(ref)
     if shape is not None and shapes_differ(shape, saved.shape):
         raise TflError(f"{name} is {format_shape(shape)} in the graph and {format_shape(saved.shape)} in {path}")
+    if dtype == FLOAT32 and is_half(saved.dtype) and saved.ndim > 1:
+        return Narrow(saved)
     return saved if dtype is None else convert(saved, dtype, f"{name} in {path}")
 
 
 def _refuse_ignored(
-    graph: Graph, checkpoint: Checkpoint, path: Path, restored: Mapping[str, Array], is_skipped: Callable[[str], bool]
+    graph: Graph, checkpoint: Checkpoint, path: Path, restored: Mapping[str, Stored], is_skipped: Callable[[str], bool]
 ) -> None:
     """All of a run's variables must be used. A published model, or one that gets a new head, may lose whole parts."""
     names = set(checkpoint.tensors)

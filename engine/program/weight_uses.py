@@ -66,16 +66,17 @@ def _reshaped_axes(x: Tensor, result: Tensor, axes: Sequence[Collection[int]]) -
     ]
 
 
-def _encoding_for(weight: Tensor, uses: Sequence[_Use], format: str | None) -> Encoding | None:
+def _encoding_for(weight: Tensor, uses: Sequence[_Use], format: str | None, stored: str | None) -> Encoding | None:
+    """`stored` is the format in which a float32 weight was restored, if that has fewer bits."""
     inner = next((use.inner for use in uses if use.inner), None)
-    if format is None:  # Unasked, nothing may be lost. Rows that are only looked up stay narrow as they are.
-        if not inner or not is_half(weight.dtype) or weight.size < _LEAST_KEPT_HALF:
+    own = weight.dtype.name if is_half(weight.dtype) else stored
+    if format is None or (own and "float" in format):  # Unasked, nothing may be lost.
+        # A 16-bit table whose rows are only looked up is narrow as it is. Filters gain more from Winograd's method.
+        if not own or weight.size < _LEAST_KEPT_HALF or (weight.rank > 2 if stored else not inner):
             return None
-        format = weight.dtype.name
+        format = own
     elif format == "int4" and inner and not all(use.inner for use in uses):
         format = "int8"  # A table that is both a model's first layer and its last loses far more than the others.
-    elif is_half(weight.dtype) and "float" in format:
-        return _encoding_for(weight, uses, None)
     long = [axis for axis, size in enumerate(weight.shape) if size > 1]
     if not uses or len(long) < 2:
         return None
@@ -86,20 +87,23 @@ def _encoding_for(weight: Tensor, uses: Sequence[_Use], format: str | None) -> E
     return encoding if encoding.nbytes <= most else None
 
 
-def choose_encodings(program: Program, steady: Collection[Tensor], format: str | None) -> dict[Tensor, Encoding]:
-    """For the constants and the `steady` inputs. Without a `format`, only 16-bit weights get one: their own."""
+def choose_encodings(
+    program: Program, steady: Collection[Tensor], format: str | None, stored: Mapping[Tensor, str] = {}
+) -> dict[Tensor, Encoding]:
+    """For the constants and the `steady` inputs. Without a `format`, only those get one that have 16 bits or are
+    `stored` in fewer than their type has: their own."""
     constants = [instr.output for instr in program.instrs if instr.prim == "constant"]
     large = [
         x
         for x in (*steady, *constants)
-        if is_float(x.dtype) and x.dtype.itemsize <= (4 if format else 2) and x.size >= LEAST_QUANTIZED
+        if is_float(x.dtype) and x.dtype.itemsize <= (4 if format or x in stored else 2) and x.size >= LEAST_QUANTIZED
     ]
     users = users_in(program) if large else {}
     uses = {x: list(_uses(x, [[i] for i in range(x.rank)], users)) for x in large if x not in program.outputs}
     multiplied = [x.size for x, own in uses.items() if own and all(use.inner for use in own)]
     usual = sum(size * size for size in multiplied) / max(sum(multiplied), 1)  # The size that most bytes lie in.
     found = {
-        x: _encoding_for(x, own, "int8" if format == "int4" and x.size < _MINOR * usual else format)
+        x: _encoding_for(x, own, "int8" if format == "int4" and x.size < _MINOR * usual else format, stored.get(x))
         for x, own in uses.items()
     }
     return {x: encoding for x, encoding in found.items() if encoding}

@@ -8,7 +8,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -24,7 +24,7 @@ from tfl.engine.program.ir import Known, Origin, Program
 from tfl.engine.program.open_sizes import assuming, current_assumptions
 from tfl.engine.program.simplify import simplify
 from tfl.engine.program.world import ALONE, World
-from tfl.engine.runtime.device import Choice, Device, Devices, Job, Remote, Resident, Stored, Timing, to_host, viewed
+from tfl.engine.runtime.device import Choice, Device, Devices, Job, Remote, Stored, Timing, to_host, viewed
 from tfl.engine.runtime.execution.partition import Placement, Plan, Variables
 from tfl.engine.runtime.feeds import conform, feed_target
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening, Openings, has_single
@@ -33,6 +33,7 @@ from tfl.engine.runtime.lowering.step_program import Lowered, Mode, lower
 from tfl.engine.runtime.lowering.traces import Traced, Traces
 from tfl.engine.runtime.simplified_step import Simplified, simplified
 from tfl.engine.runtime.state.encoded_weights import EncodedWeights, Unstorable
+from tfl.engine.runtime.state.narrow_weights import is_on_device, narrow_formats
 from tfl.engine.runtime.state.sharded_optimizer import take_parts
 from tfl.engine.runtime.state.sparse_updates import apply_patch
 from tfl.engine.runtime.state.state import State
@@ -215,7 +216,8 @@ class Session:
             self._initialize_for(fetches, feeds, mode, missing, lowered)
         try:
             read = reads.from_variables(
-                self.state.variables, lambda how: self._encoded.of(how, self.state.variables, self.traces)
+                self.state.variables,
+                lambda how: self._encoded.of(how, self.state.variables, self.quantize, self.traces),
             )
         except Unstorable:  # Values are first seen here, after the step was compiled.
             if self.devices.world.size > 1:  # The other ranks would not compile it again.
@@ -293,7 +295,9 @@ class Session:
             self._check_variables(fresh[1])
             return _traced(fresh[1], openings)
 
-        manner = self.optimize, self.quantize, self.devices.world.size == 1, self._encoded.kept, self.changing
+        is_alone = self.devices.world.size == 1  # Ranks could not compile a step again once such a weight is written.
+        narrow = narrow_formats(self.state.variables) if is_alone else {}
+        manner = self.optimize, self.quantize, is_alone, self._encoded.kept, self.changing, narrow
         opening = Opening.DATA_DEPENDENT if mode.split_dimensions else self.opening
         opening = Opening.STATIC if self.placer or self.devices.world.size > 1 else opening
         # A size that is fed is compiled in only for a single step, where that saves a stage.
@@ -318,7 +322,7 @@ class Session:
         return prepared
 
     def _choice(self, step: Traced, mode: Mode) -> Choice:
-        if self.device and any(isinstance(value, Resident) for value in self.state.variables.values()):
+        if self.device and any(map(is_on_device, self.state.variables.values())):
             return Choice(self.device)  # Stay on the device that holds the variables.
         trains = mode.training or step.trains
         is_repeatable = trains or self.devices.world.size > 1
@@ -404,8 +408,9 @@ class Session:
             here[name] = world.broadcast(here.get(name, np.empty(0)), holders[name])
         return {name: here[name] for name in names}
 
-    def values(self) -> dict[str, Array]:
-        """Every variable of the graph, and any optimizer state. Those that no step has needed are initialised.
+    def values(self, without: Container[str] = ()) -> dict[str, Array]:
+        """Every variable of the graph, and any optimizer state. Those that no step has needed are initialised, and
+        those that are stored in fewer bits are widened.
 
         The arrays are not to be written. They are no copies, so a step that comes while they are held must make one.
         """
@@ -414,7 +419,7 @@ class Session:
             if missing and not self._try_to_initialize(missing):
                 for ref in missing:
                     self._try_to_initialize([ref])
-            values = self._on_host(list(self.state.variables))
+            values = self._on_host([name for name in self.state.variables if name not in without])
         require_unchanged()
         require_unchanged(self._committed_from)
         return values

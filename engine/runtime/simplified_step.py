@@ -36,9 +36,11 @@ def simplified(
     in_place: bool = False,
     kept: Container[str] = (),
     changing: Container[str] = (),
+    narrow: Mapping[str, str] = {},
 ) -> Simplified:
     """With `in_place`, a variable of which only a few rows change is not written whole. The variables that are
-    `kept` get no storage format. Nothing is prepared from those that other steps keep `changing`."""
+    `kept` get no storage format. Nothing is prepared from those that other steps keep `changing`. `narrow` has
+    the format of each variable that was restored in fewer bits than its type has."""
     step, fetched = lowered.tracer.step, len(lowered.fetched)
     finals = dict(zip(lowered.written, verified(program).outputs[fetched:], strict=False))
     patches = {v: patch for v, final in finals.items() if in_place and (patch := patch_between(v.start, final))}
@@ -60,7 +62,8 @@ def simplified(
     program.inputs[first:] = read.values()
     steady = {x: v.name for v, x in read.items() if v not in step.latest and v.name not in changing}
     candidates = [x for x, name in steady.items() if name not in kept]
-    encodings = choose_encodings(program, candidates, quantize) if optimize or quantize else {}
+    stored = {x: narrow[steady[x]] for x in candidates if steady[x] in narrow}
+    encodings = choose_encodings(program, candidates, quantize, stored) if optimize or quantize else {}
     input_of = {variable: first + i for i, variable in enumerate(read)}
     output_of = {variable: fetched + len(places) + i for i, variable in enumerate(written)}
     variables = Variables(

@@ -21,7 +21,8 @@ from tfl.engine.runtime.lowering.signature import WHOLE, Failure
 from tfl.engine.runtime.lowering.step_program import Mode, lower
 from tfl.engine.runtime.session import Session, by_name
 from tfl.engine.runtime.simplified_step import Simplified, simplified
-from tfl.engine.runtime.state.encoded_weights import encoded
+from tfl.engine.runtime.state.encoded_weights import as_stored, encoded
+from tfl.engine.runtime.state.narrow_weights import narrow_formats
 from tfl.engine.tools.synthetic_inputs import concrete_shape, dimension_sizes
 from tfl.graphio.diagnostics import TflError, announce, listed
 
@@ -111,7 +112,8 @@ class _Tracer(NamedTuple):
 
     def trace(self, feeds: Mapping[Ref, Array], shapes: Mapping[Ref, Shape]) -> Simplified:
         lowered = lower(self.session.graph, self.refs, feeds, self.mode, shapes, asks_from=None)
-        return simplified(*lowered, self.session.optimize, self.session.quantize, kept=self.unquantized)
+        session, narrow = self.session, narrow_formats(self.session.state.variables)
+        return simplified(*lowered, session.optimize, session.quantize, kept=self.unquantized, narrow=narrow)
 
     def retraced(self, feeds: Mapping[Ref, Array], formulas: Mapping[Ref, Shape], sizes: Mapping[str, int]) -> LoneStep:
         """A dimension that is 0, or whose number is needed at these sizes, is fixed."""
@@ -156,7 +158,7 @@ class _Tracer(NamedTuple):
                 raise error_at(ref.node, message, f"fix it with --feed {ref.name}=VALUE", "feed")
         session.initialize(lower(session.graph, self.refs, feeds, self.mode, asks_from=None)[0], names, feeds)
         state = session.state
-        words = {name: encoded(to_host(state.variables[name]), how) for name, how in step.signature.encodings.items()}
+        words = {name: encoded(as_stored(state.variables[name]), how) for name, how in step.signature.encodings.items()}
         if spoiled := [name for name, stored in words.items() if stored is None]:
             other = self._replace(unquantized=[*self.unquantized, *spoiled])
             with assuming(assumptions):

@@ -9,15 +9,25 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tfl.engine.program.dtypes import INT32, Array
-from tfl.engine.program.storage_formats import LANES, MOST_SPOILED, Encoding, encode, is_discrete, spoiled_share
-from tfl.engine.runtime.device import Stored, to_host
+from tfl.engine.program.storage_formats import (
+    LANES,
+    MOST_SPOILED,
+    Encoding,
+    encode,
+    is_discrete,
+    spoiled_share,
+)
+from tfl.engine.runtime.device import Stored, to_host, viewed
 from tfl.engine.runtime.lowering.traces import Traces
-from tfl.engine.runtime.state.variable_bindings import Words
+from tfl.engine.runtime.state.narrow_weights import Narrow
 from tfl.graphio.data.tensors.file_bytes import page_out
 from tfl.graphio.diagnostics import TflError, listed
 
 _PIECE = 2**17  # Weights that are encoded at a time. Their temporary arrays then stay in a core's cache.
 _THREADS = 4  # More would only wait for the interpreter's lock.
+
+Forms = Mapping[str, Encoding | None]  # How a step reads each variable. None stands for a narrow one's widened copy.
+Words = dict[tuple[str, Encoding | None], Stored]
 
 
 class Unstorable(TflError):
@@ -53,20 +63,49 @@ def _digest(weight: Array) -> bytes:
     return digest.digest()
 
 
+def as_stored(value: Stored) -> Array:
+    return value.stored if isinstance(value, Narrow) else viewed(value)
+
+
+def _own_format(value: Stored) -> str:
+    return value.format if isinstance(value, Narrow) else str(value.dtype.name)
+
+
 class EncodedWeights:
     """The variables themselves stay as they are, so that saving them loses nothing."""
 
     def __init__(self) -> None:
         self.words: Words = {}
         self.kept: tuple[str, ...] = ()  # The variables that steps must read as they are.
-        self._sources: dict[tuple[str, Encoding], Stored] = {}
+        self._sources: dict[tuple[str, Encoding | None], Stored] = {}
 
-    def of(self, encodings: Mapping[str, Encoding], variables: Mapping[str, Stored], traces: Traces) -> Words:
+    def of(self, forms: Forms, variables: Mapping[str, Stored], quantize: str | None, traces: Traces) -> Words:
         """First encodes the variables that are new, or that have been written since."""
-        stale = {key[0]: key for key in encodings.items() if self._sources.get(key) is not variables[key[0]]}
-        if not stale:
-            return self.words
-        weights = {name: to_host(variables[name]) for name in stale}
+        stale = {name: how for name, how in forms.items() if self._sources.get((name, how)) is not variables[name]}
+        encodings = {name: how for name, how in stale.items() if how}
+        rounded = {name: how for name, how in encodings.items() if how.format != _own_format(variables[name])}
+        found: dict[str, Array | None] = {name: to_host(variables[name]) for name in stale.keys() - encodings.keys()}
+        # Moving a weight's own bits into place takes less time than checking a cached copy would.
+        found |= {
+            name: encoded(as_stored(variables[name]), how) for name, how in encodings.items() if name not in rounded
+        }
+        # A step may read a variable in the format that it was restored in, and another step may have written it since.
+        asked = {quantize, "int8"} if quantize == "int4" else {quantize}
+        allowed = {name: how for name, how in rounded.items() if how.format in asked}
+        found |= dict.fromkeys(rounded) | self._rounded(allowed, variables, traces)
+        for name, words in found.items():
+            if words is not None:
+                self.words[name, stale[name]], self._sources[name, stale[name]] = words, variables[name]
+        if spoiled := [name for name, words in found.items() if words is None]:
+            self.kept += tuple(spoiled)
+            message = f"{listed(spoiled)} would lose too much as {encodings[spoiled[0]].format}"
+            raise Unstorable(message, help="use --quantize bfloat16, or leave --quantize out", code="quantize")
+        return self.words
+
+    def _rounded(
+        self, encodings: Mapping[str, Encoding], variables: Mapping[str, Stored], traces: Traces
+    ) -> dict[str, Array | None]:
+        weights = {name: as_stored(variables[name]) for name in encodings}
 
         def afresh() -> dict[str, Array]:
             found = {name: encoded(weight, encodings[name]) for name, weight in weights.items()}
@@ -74,15 +113,10 @@ class EncodedWeights:
 
         def key() -> object:
             with ThreadPoolExecutor(_THREADS) as threads:
-                return list(stale.values()), list(threads.map(_digest, weights.values()))
+                digests = list(threads.map(_digest, weights.values()))
+            return list(encodings.items()), [_own_format(variables[name]) for name in weights], digests
 
         # A weight that a session writes will change again, so only its first form is worth keeping on disk.
-        is_first = traces.keeps_any and self._sources.keys().isdisjoint(stale.values())
+        is_first = bool(weights) and traces.keeps_any and self._sources.keys().isdisjoint(encodings.items())
         found = traces.values_or(key(), afresh) if is_first else afresh()
-        for name in (name for name, words in found.items() if words.size):
-            self.words[stale[name]], self._sources[stale[name]] = found[name], variables[name]
-        if spoiled := [name for name, words in found.items() if not words.size]:
-            self.kept += tuple(spoiled)
-            message = f"{listed(spoiled)} would lose too much as {encodings[spoiled[0]].format}"
-            raise Unstorable(message, help="use --quantize bfloat16, or leave --quantize out", code="quantize")
-        return self.words
+        return {name: words if words.size else None for name, words in found.items()}

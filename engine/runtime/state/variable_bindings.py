@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,13 +12,12 @@ from tfl.engine.graph.nodes import error_at
 from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.program.ir import Origin
-from tfl.engine.program.storage_formats import Encoding
-from tfl.engine.runtime.device import Stored
+from tfl.engine.runtime.device import Stored, to_host
 from tfl.engine.runtime.execution.memory_limits import allocating_on
 from tfl.engine.runtime.execution.partition import Plan
 from tfl.engine.runtime.lowering.signature import Signature, Slot
-
-Words = dict[tuple[str, Encoding], Stored]
+from tfl.engine.runtime.state.encoded_weights import Forms, Words
+from tfl.engine.runtime.state.narrow_weights import Narrow
 
 
 class Reads:
@@ -41,11 +40,12 @@ class Reads:
         self.sources: list[Stored | None] = [None] * len(self.steady)
         self.values: list[Stored] = [np.empty(0)] * len(signature.read)
 
-    def from_variables(
-        self, variables: dict[str, Stored], encoded: Callable[[Mapping[str, Encoding]], Words]
-    ) -> list[Stored]:
+    def from_variables(self, variables: dict[str, Stored], encoded: Callable[[Forms], Words]) -> list[Stored]:
         if not all(map(operator.is_, map(variables.get, self.steady_names), self.sources)):
             self._take_steady(variables, encoded)
+        for _, slot, _ in self.changing:
+            if type(variables[slot.name]) is Narrow:
+                variables[slot.name] = to_host(variables[slot.name])
         if self.overwriter:
             with allocating_on(self.plan.device.name):
                 for name in self.overwritten:
@@ -59,15 +59,15 @@ class Reads:
             values[i] = value
         return values
 
-    def _take_steady(self, variables: dict[str, Stored], encoded: Callable[[Mapping[str, Encoding]], Words]) -> None:
+    def _take_steady(self, variables: dict[str, Stored], encoded: Callable[[Forms], Words]) -> None:
         for _, slot, origin in self.steady:
             _require_fit(slot, origin, variables[slot.name])
-        words = encoded(self.encodings)
+        # One that this step needs widened stays narrow in the state, since other steps may read it so.
+        forms = {name: None for name in self.steady_names if isinstance(variables[name], Narrow)} | {**self.encodings}
+        words = encoded(forms)
         for i, (name, _, _), origin in self.steady:
-            if name in self.encodings:
-                self.values[i] = words[name, self.encodings[name]] = self._kept(
-                    origin, words[name, self.encodings[name]]
-                )
+            if name in forms:
+                self.values[i] = words[name, forms[name]] = self._kept(origin, words[name, forms[name]])
             else:
                 self.values[i] = variables[name] = self._kept(origin, variables[name])
         self.sources = list(map(variables.get, self.steady_names))
