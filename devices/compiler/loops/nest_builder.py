@@ -300,14 +300,16 @@ class _Builder:
             self.store(source)
 
     def _decodes_as_it_loads(self, instr: Instr, position: int) -> bool:
-        """Whether an operand is a weight in a storage format, whose lanes run along the result's last axis."""
+        """Whether an operand is a weight in a storage format, whose lanes run along the result's last axis, or along
+        the one that is summed over, as they do in a backward pass."""
         operand, labels = instr.inputs[position], instr.attrs["labels"]
         long = [label for label, size in zip(labels[2], instr.output.shape, strict=True) if is_long(size)]
         source = behind_views(operand)
         if source.prim != "decode" or source in self.ready or not long or long[-1] in labels[1 - position]:
             return False
-        along = labels[position].index(long[-1])
-        return self._ask(operand, along, lambda element, axes: decodes_in_vectors(element, axes[along]))
+        inner = [label for label in labels[position] if label not in labels[2]]
+        along = tuple(map(labels[position].index, [long[-1], *inner] if len(inner) == 1 else long[-1:]))
+        return self._ask(operand, along, lambda element, axes: any(decodes_in_vectors(element, axes[i]) for i in along))
 
     def _is_strided(self, tensor: Tensor) -> bool:
         return tensor in self.ready or (tensor.prim in VIEWS and self._ask(tensor, "strided", _is_strided_load))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tfl.devices.compiler.loops import expr as x
+from tfl.devices.compiler.loops.decoding import decodes_in_vectors
 from tfl.devices.compiler.loops.expr import Expr
 from tfl.devices.compiler.loops.index import Var, extent, is_long, sizes_text
 from tfl.devices.compiler.loops.nests import Nest, Product
@@ -38,6 +39,11 @@ class Contraction:
         # For choosing a schedule. Code must use the axes' own sizes, which may be open.
         self.m, self.n, self.k = (max(1, typical(extent(axes))) for axes in (self.rows, self.columns, self.inner))
         self.matrices = max(1, typical(extent(self.batch)))
+
+    @property
+    def is_decoded_transposed(self) -> bool:
+        """Whether `b` is a weight in a storage format whose lanes run along the inner axis, and not the columns."""
+        return self.is_decoded and len(self.inner) == 1 and not decodes_in_vectors(self.b, self.columns[-1])
 
     def __str__(self) -> str:
         groups = (self.batch, self.rows, self.inner, self.columns)

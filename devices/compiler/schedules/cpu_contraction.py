@@ -23,6 +23,7 @@ from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.open_sizes import (
     divides,
     is_open,
+    same,
     surely_at_most,
 )
 from tfl.graphio.data.tensors.floats import is_float
@@ -38,10 +39,10 @@ class ContractionSchedule:
         # A pass covers the last inner axes whole, part of the one before them, and one step of each other.
         self.cut = next(i for i in range(len(c.inner)) if surely_at_most(extent(c.inner[i + 1 :]), tiling.depth))
         length, longest = c.inner[self.cut].size, max(1, tiling.depth // extent(c.inner[self.cut + 1 :]))
-        self.along = [
-            Var(longest if is_open(length) else ceil_div(length, ceil_div(length, longest))),
-            *c.inner[self.cut + 1 :],
-        ]
+        part = longest if is_open(length) else ceil_div(length, ceil_div(length, longest))
+        if c.is_decoded_transposed and not same(part, length):  # Each pass begins with a whole vector of words.
+            part = ceil_div(part, tiling.lanes) * tiling.lanes
+        self.along = [Var(part), *c.inner[self.cut + 1 :]]
         self.parts = ceil_div(length, self.along[0].size)
         self.passes = extent(c.inner[: self.cut]) * self.parts
         self.block_size = extent(self.along) * tiling.panels * tiling.width * tiling.lanes  # Of `b`, in one pass.
@@ -183,6 +184,9 @@ class _Item:
     def _pack_b(self) -> None:
         w, t, along = self.w, self.t, self.s.along
         assert self.packed_b
+        if self.c.is_decoded_transposed and t.lanes > 1:
+            self._decode_b_transposed()
+            return
         if self.c.is_decoded and len(self.c.columns) == 1:
             self._decode_b()
             return
@@ -221,6 +225,33 @@ class _Item:
                     index = self._packed_index(panel, vector, joint(self.s.along)) + lane
                     w.store_all([Store(self.packed_b, index, value)])
 
+    def _decode_b_transposed(self) -> None:
+        """Decodes squares along the inner axis, and turns them in registers. What is left of that axis goes singly."""
+        w, t, (inner,) = self.w, self.t, self.s.along
+        assert self.packed_b
+        with (
+            self._block_loop(t.panels, self.across, self.s.all_panels) as panel,
+            w.loop(Var(t.width)) as vector,
+        ):
+            column = Var(t.lanes)
+            (value,) = x.substitute([self.b], self._columns(panel * t.width + vector, column.index))
+            if inner.size >= t.lanes:
+                with w.loop(Var(inner.size // t.lanes), stop=f"{self.stop} / {t.lanes}") as square:
+                    self._store_turned(value, column, panel, vector, square * t.lanes)
+            if not divides(t.lanes, self.c.inner[0].size):
+                with w.loop(inner, f"{self.stop} / {t.lanes} * {t.lanes}", self.stop) as step, w.loop(column) as lane:
+                    w.store_all([Store(self.packed_b, self._packed_index(panel, vector, step) + lane, value)])
+
+    def _store_turned(self, value: Expr, column: Var, panel: Index, vector: Index, start: Index) -> None:
+        """Packs the square of `b` that begins at `start` on the last inner axis."""
+        w, lanes, last = self.w, self.t.lanes, self.s.along[-1]
+        assert self.packed_b
+        with w.vectors(lanes) as lane:
+            rows = [w.value(x.substitute([value], {column: number(i), last: start + lane})[0]) for i in range(lanes)]
+            for i, row in enumerate(w.transposed(rows, self.c.dtype)):
+                position = joint(self.s.along).substitute({last: start + i})
+                w.store(self.packed_b, self._packed_index(panel, vector, position) + lane, row)
+
     def _can_transpose(self) -> bool:
         last, lanes = self.s.along[-1], self.t.lanes
         if is_open(self.c.inner[-1].size):
@@ -230,8 +261,7 @@ class _Item:
 
     def _pack_b_transposed(self) -> None:
         """Loads square blocks along the inner axis, and turns them in registers."""
-        w, t, (*outer, last) = self.w, self.t, self.s.along
-        assert self.packed_b
+        w, t, outer = self.w, self.t, self.s.along[:-1]
         with contextlib.ExitStack() as loops:
             panel = loops.enter_context(self._block_loop(t.panels, self.across, self.s.all_panels))
             vector = loops.enter_context(w.loop(Var(t.width)))
@@ -239,12 +269,7 @@ class _Item:
             (value,) = x.substitute([self.b], self._columns(panel * t.width + vector, column.index))
             for var in outer:
                 loops.enter_context(w.loop(var, stop=self.stop if var is outer[0] else None))
-            start = loops.enter_context(self._vectors_along_last(t.lanes))
-            lane = loops.enter_context(w.vectors(t.lanes))
-            rows = [w.value(x.substitute([value], {column: number(i), last: start + lane})[0]) for i in range(t.lanes)]
-            for i, row in enumerate(w.transposed(rows, self.c.dtype)):
-                position = joint(self.s.along).substitute({last: start + i})
-                w.store(self.packed_b, self._packed_index(panel, vector, position) + lane, row)
+            self._store_turned(value, column, panel, vector, loops.enter_context(self._vectors_along_last(t.lanes)))
 
     def _rows(self, tile: Index, first: Index) -> list[Expr]:
         """The tile's elements of `a`, at the inner loops' position."""

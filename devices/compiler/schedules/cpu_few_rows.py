@@ -29,7 +29,7 @@ def has_few_rows(c: Contraction, target: Target) -> bool:
     """Whether a total and a group's sum for each row fit in half of the registers."""
     vectors = LANES // target.lanes(c.dtype)
     is_plain = not c.batch and len(c.columns) == 1 and not any(is_open(axis.size) for axis in c.nest.axes)
-    return c.is_decoded and is_plain and 4 * c.m * vectors <= target.registers
+    return c.is_decoded and not c.is_decoded_transposed and is_plain and 4 * c.m * vectors <= target.registers
 
 
 class FewRowsSchedule:
