@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tfl.cli.cluster.ranks import current_world
+from tfl.cli.options import TASKS
 from tfl.cli.output.terminal import note, warn
 from tfl.devices.loading import Runtime
 from tfl.engine.model.model import Model, ModelFiles, ModelOptions
@@ -120,6 +121,19 @@ class Shared:
         from tfl.graphio.data.sources import parse_source
 
         return parse_source(text.removeprefix("@"), origin)
+
+
+def task_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes those out of a command's options that are for the model's task. One that was not given is left out."""
+    names = (name.replace("-", "_") for name in TASKS)
+    given = {name: x for name in names if (x := options.pop(name, None)) is not None and x is not False and x != ()}
+    if "stop" in given:  # A shell makes it hard to type a line break.
+        given["stop"] = [text.replace("\\n", "\n") for text in given["stop"]]
+    if "schema" in given:
+        from tfl.graphio.data.tensors.settings import read_settings
+
+        given["schema"] = read_settings(given["schema"])
+    return given
 
 
 def warn_of_random_weights(model: Model, fetches: Sequence[str], flag: str = "--restore") -> None:

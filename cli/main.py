@@ -21,6 +21,7 @@ COMMANDS = {
     "train": "train",
     "eval": "eval",
     "predict": "predict",
+    "chat": "chat",
     "runs": "runs",
     "optimize": "optimize",
     "place": "place",

@@ -133,7 +133,33 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
     "data": pairs_option("--data", "data", "NAME=SOURCE", "A placeholder's data, in place of the file's."),
     "validation": pairs_option("--validation", "validation", "NAME=SOURCE", "A placeholder's held-out data."),
     "data-dir": click.option("--data-dir", metavar="DIR", type=PATH, help="Where relative sources are found."),
+    "max-tokens": click.option("--max-tokens", metavar="N", type=POSITIVE, help="The most tokens of an answer."),
+    "temperature": click.option(
+        "--temperature",
+        metavar="X",
+        type=click.FloatRange(min=0),
+        help="0 takes the likeliest token. Default: the model's.",
+    ),
+    "top-k": click.option(
+        "--top-k", metavar="N", type=click.IntRange(min=0), help="Draw from the N likeliest tokens; 0 is all."
+    ),
+    "top-p": click.option(
+        "--top-p", metavar="X", type=click.FloatRange(0, 1), help="Draw from the likeliest tokens that add up to X."
+    ),
+    "stop": click.option("--stop", metavar="TEXT", multiple=True, help="End an answer before this text."),
+    "schema": click.option("--schema", metavar="FILE", type=PATH, help="Hold each answer to this JSON Schema."),
+    "system": click.option("--system", metavar="TEXT", help="The system message of a conversation that has none."),
+    "raw": click.option("--raw", is_flag=True, help="Continue each text as it is, without the chat template."),
+    "beams": click.option(
+        "--beams", metavar="N", type=POSITIVE, help="Beams in the search for an answer. Default: the model's."
+    ),
+    "task": click.option(
+        "--task", metavar="NAME", help="One of the model's own, such as summarization, or Whisper's translate."
+    ),
+    "language": click.option("--language", metavar="CODE", help="The language that is spoken. Default: detect it."),
 }
+GENERATING = ("max-tokens", "temperature", "top-k", "top-p", "stop", "schema", "system")
+TASKS = (*GENERATING, "raw", "beams", "task", "language")
 GRAPH = ("set", "root")
 RESTORING = ("restore", "restore-skip")
 SESSION = ("precision", "threads", "seed", "no-optimize", "verbose")

@@ -85,8 +85,7 @@ class Server:
             if request.keys() <= {"id", "reset"}:
                 return {"reset": True}
         if "records" in request:
-            task = prediction_for(self.model.graph, fetches)
-            prediction = task(self.model, self.session, fetches, feeds, keep, self.batch_size)
+            prediction = prediction_for(self.model, self.session, fetches, feeds, keep, self.batch_size)
             return {"predictions": prediction.records(records_source(request["records"]), self.roots)}
         fetches = fetches or self.model.graph.outputs
         if "id" in request and "id" in fetches and not output:

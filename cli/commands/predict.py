@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from tfl.cli.command_context import Shared
-from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, shared_options
+from tfl.cli.command_context import Shared, task_options
+from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, TASKS, shared_options
 from tfl.cli.output.terminal import note, print_json
 from tfl.engine.inference.tasks import prediction_for
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
@@ -24,11 +24,7 @@ from tfl.graphio.writer import atomic_file, require_writable
 @click.option("--keep", metavar="COLUMN", multiple=True, help="Copy a column of the table to each row; '*' copies all.")
 @click.option("-o", "--output", metavar="FILE", help=f"Write {listed(ROW_SUFFIXES, 'or')}. Default: print CSV.")
 @click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
-@click.option("--max-tokens", metavar="N", type=POSITIVE, help="The most tokens of a generated answer.")
-@click.option("--beams", metavar="N", type=POSITIVE, help="Beams in the search for an answer. Default: the model's.")
-@click.option("--task", metavar="NAME", help="One of the model's own, such as summarization, or Whisper's translate.")
-@click.option("--language", metavar="CODE", help="The language that is spoken. Default: detect it.")
-@shared_options(*RESTORING, "fetch", "feed", "device", *GRAPH, "quantize", *SESSION)
+@shared_options(*TASKS, *RESTORING, "fetch", "feed", "device", *GRAPH, "quantize", *SESSION)
 def predict_command(
     file: str, source: str, keep: tuple[str, ...], output: str | None, batch_size: int | None, **options: Any
 ) -> None:
@@ -38,8 +34,9 @@ def predict_command(
     Example:
       tfl predict runs/model new.csv --keep id -o answers.csv
       tfl predict hf:sentence-transformers/all-MiniLM-L6-v2 lines.txt -o vectors.npy
+      tfl predict hf:HuggingFaceTB/SmolLM2-135M-Instruct prompts.jsonl --max-tokens 200 -o answers.jsonl
     """
-    of_task = {name: options.pop(name) for name in ("max_tokens", "beams", "task", "language")}
+    of_task = task_options(options)
     shared, output = Shared(**options), None if output == "-" else output
     suffix = Path(output).suffix.lower() if output else ".jsonl" if shared.as_json else ".csv"
     if suffix not in ROW_SUFFIXES:
@@ -51,8 +48,7 @@ def predict_command(
     if model.graph.document.train and files.weights_path is None:
         raise click.UsageError(f"{file} is not trained, so predict needs --restore RUN, or RUN in its place")
     session = shared.start(model, opening=Opening.ALL)
-    task = prediction_for(model.graph, shared.fetches)
-    prediction = task(model, session, shared.fetches, shared.feed_values(model), keep, batch_size, of_task)
+    prediction = prediction_for(model, session, shared.fetches, shared.feed_values(model), keep, batch_size, of_task)
     require_writable(output)
     with atomic_file(output or "-") as stream:
         writer = row_writer(stream, suffix)

@@ -6,7 +6,7 @@ import copy
 import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
@@ -21,6 +21,10 @@ from tfl.graphio.data.tensors.literals import json_value
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.input_watch import InputWatch, watching_inputs
 
+if TYPE_CHECKING:
+    from tfl.engine.inference.decoding.language_model import LanguageModel
+
+Prompt = str | Sequence[Mapping[str, Any]]
 _MODES = {training: Mode(training) for training in (False, True)}
 _USUAL_TOKENS = 50  # For a model that does not say when it has finished.
 
@@ -31,6 +35,7 @@ class Session:
     def __init__(self, model: Model, runtime: Runtime, watch: InputWatch) -> None:
         self._model, self._watch = model, watch
         self._session = runtime.start(model, expected_steps=None, opening=Opening.LENGTHS)
+        self._language_model: LanguageModel | None = None  # It keeps its cache from call to call.
 
     @property
     def outputs(self) -> list[str]:
@@ -64,20 +69,19 @@ class Session:
         fetch: Names | None = None,
         feeds: Mapping[str, Any] | None = None,
         batch_size: int | None = None,
-        max_tokens: int | None = None,
-        beams: int | None = None,
-        task: str | None = None,
-        language: str | None = None,
+        **options: Any,
     ) -> list[dict[str, Any]]:
-        """The rows of `tfl predict --json`, for a list of mappings of raw cells, a DataFrame or a path."""
+        """The rows of `tfl predict --json`, for a list of mappings of raw cells, a DataFrame or a path.
+
+        `options` are those of the model's task, such as `max_tokens`.
+        """
         from tfl.engine.inference.tasks import prediction_for
 
         batch_size = whole("batch_size", batch_size, 1)
-        counts = {"max_tokens": whole("max_tokens", max_tokens, 1), "beams": whole("beams", beams, 1)}
-        options = counts | {"task": task, "language": language}
+        options |= {name: whole(name, options.get(name), 1) for name in ("max_tokens", "beams")}
         with watching_inputs(self._watch):
-            kind = prediction_for(self._model.graph, names_of(fetch))
-            prediction = kind(self._model, self._session, names_of(fetch), feeds, names_of(keep), batch_size, options)
+            fetches, kept = names_of(fetch), names_of(keep)
+            prediction = prediction_for(self._model, self._session, fetches, feeds, kept, batch_size, options)
             return prediction.records(source_of(records, "records"))
 
     def evaluate(self, records: Any = None, *, batch_size: int | None = None) -> dict[str, Any]:
@@ -96,20 +100,41 @@ class Session:
         }
 
     @overload
-    def generate(self, prompt: str, *, stream: Literal[False] = False, **options: Any) -> str: ...
+    def generate(self, prompt: Prompt, *, stream: Literal[False] = False, **options: Any) -> str: ...
     @overload
-    def generate(self, prompt: str, *, stream: Literal[True], **options: Any) -> Iterator[str]: ...
-    def generate(self, prompt: str, *, stream: bool = False, **options: Any) -> str | Iterator[str]:
-        """The text that follows `prompt`, or with `stream` its pieces as they are made. Each call starts afresh."""
-        if unknown := sorted(options.keys() - inspect.signature(self._pieces).parameters):
-            help = f"a node of the graph is set when it is loaded, as in load(..., set={{{unknown[0]!r}: VALUE}})"
+    def generate(self, prompt: Prompt, *, stream: Literal[True], **options: Any) -> Iterator[str]: ...
+    def generate(self, prompt: Prompt, *, stream: bool = False, **options: Any) -> str | Iterator[str]:
+        """The answer to a text or to a list of messages, or with `stream` its pieces as they are made."""
+        from tfl.engine.inference.decoding.language_model import OPTION_NAMES, is_language_model
+
+        has_task = is_language_model(self._model.graph)
+        if unknown := sorted(
+            options.keys() - (OPTION_NAMES if has_task else inspect.signature(self._pieces).parameters)
+        ):
+            by_node = f"a node of the graph is set when it is loaded, as in load(..., set={{{unknown[0]!r}: VALUE}})"
+            help = f"it has {listed(OPTION_NAMES, most=len(OPTION_NAMES))}" if has_task else by_node
             raise TflError(f"generate has no keyword {unknown[0]}", help=help, code="argument")
-        pieces = self._pieces(prompt, **options)
+        pieces = self._answer(prompt, options) if has_task else self._pieces(prompt, **options)
         return pieces if stream else "".join(pieces)
+
+    def _answer(self, prompt: Prompt, options: Mapping[str, Any]) -> Iterator[str]:
+        from tfl.engine.inference.decoding.language_model import LanguageModel, Options
+        from tfl.graphio.data.text.chat import checked_messages
+
+        given = prompt if isinstance(prompt, str) else checked_messages(prompt, "the prompt")
+        with watching_inputs(self._watch), self._session.lock:
+            model = self._language_model = self._language_model or LanguageModel(self._model, self._session)
+        pieces = model.generator.pieces(model.complete(given, Options(**options)))
+
+        def next_piece() -> str:
+            with watching_inputs(self._watch):
+                return next(pieces, "")
+
+        return (piece for piece in iter(next_piece, ""))
 
     def _pieces(
         self,
-        prompt: str,
+        prompt: Prompt,
         max_tokens: int | None = None,
         tokenizer: PathName | None = None,
         feed: str | None = None,
@@ -117,6 +142,7 @@ class Session:
         carry: Mapping[str, str] | None = None,
         until: str | None = None,
     ) -> Iterator[str]:
+        """For a graph that chooses its tokens itself, and keeps its own cache."""
         max_tokens = whole("max_tokens", max_tokens, 0)
         if not isinstance(prompt, str):
             raise TflError(f"the prompt must be text, and is {type(prompt).__name__}", code="argument")
@@ -139,7 +165,7 @@ class Session:
     def fork(self) -> Session:
         """A session with variables of its own, as they are now. The weights and compiled steps are shared."""
         other = copy.copy(self)
-        other._session = self._session.fork()
+        other._session, other._language_model = self._session.fork(), None
         return other
 
     def reset(self) -> None:

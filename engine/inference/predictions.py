@@ -64,7 +64,9 @@ def records_source(records: object) -> Source:
 
 
 def _as_record(item: object) -> object:
-    """A text, or a pair of texts, stands for a record."""
+    """A text, a pair of texts, or a list of messages stands for a record."""
+    if isinstance(item, list | tuple) and item and all(isinstance(message, Mapping) for message in item):
+        return {"messages": item}
     if isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item):
         return dict(zip(("text", "text_pair"), item, strict=True))
     return {"text": item} if isinstance(item, str) else item
@@ -102,9 +104,7 @@ class Prediction:
     def rows(self, place: Source, roots: Sequence[Path] | None = None) -> Iterator[Rows]:
         """`roots` confines the files that are read, as it does for a `Reader`."""
         graph, reader, recipe = self.model.graph, Reader(Path(), roots), self.model.recipe
-        takes_texts = any(source.has_model_tokenizer for source in graph.document.inputs.values())
-        if takes_texts and isinstance(place.records, list | tuple):
-            place = replace(place, records=list(map(_as_record, place.records)))
+        place = self._as_records(place)
         sources = {ref: reader.with_text_columns(one) for ref, one in self._sources(recipe, place, reader).items()}
         needs = {ref: recipe.need(ref) for ref in sources}
         if all(_takes_gaps(source, needs[ref]) for ref, source in sources.items()):
@@ -134,6 +134,12 @@ class Prediction:
         if place.records is not None and not len(place.records):
             return []
         return [record for rows in self.rows(place, roots) for record in rows.records()]
+
+    def _as_records(self, place: Source) -> Source:
+        takes_texts = any(source.has_model_tokenizer for source in self.model.graph.document.inputs.values())
+        if takes_texts and isinstance(place.records, list | tuple):
+            return replace(place, records=list(map(_as_record, place.records)))
+        return place
 
     @functools.cached_property
     def _mixes_examples(self) -> bool:

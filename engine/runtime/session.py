@@ -275,6 +275,7 @@ class Session:
         return lowered
 
     def _compile(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], mode: Mode, openings: Openings) -> Prepared:
+        openings.keep_fixed(dict(mode.fixed_sizes), {})
         fresh: tuple[Program, Simplified] | None = None  # Unless the step is found in the cache.
         ahead = self._ahead.pop(step_with_shapes(fetches, feeds, mode), None)
         if ahead is None:  # The steps that run are not those that were foreseen, whose traces would only take memory.

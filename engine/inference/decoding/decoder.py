@@ -1,8 +1,10 @@
 """Runs a decoder's graph a token at a time. The graph is a pure function, and the caches are kept here.
 
     decoder_input_ids   Placeholder, [rows, new]. The rows of one input, such as its beams, are neighbours.
+                        A graph that has no encoder calls it input_ids.
     history             Placeholder, [rows, earlier]. The cache's slot of each earlier token, after any blanks (-1).
     logits              [rows, new, vocabulary]
+    next_logits         [rows, vocabulary]: those after the last token. Only a graph that has no encoder needs it.
     encoded             Collection: all that the decoder needs of the encoder. It is computed once, and then fed.
     caches              Collection of placeholders, [1, slots, ...]: what each layer keeps of the earlier tokens.
     cache_entries       Collection, [rows, new, ...]: what each layer keeps of the new tokens.
@@ -19,7 +21,8 @@ import numpy as np
 from tfl.engine.graph.nodes import Ref
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_dtype, declared_shape
-from tfl.engine.runtime.lowering.dynamic_shapes import Opening
+from tfl.engine.runtime.lowering.dynamic_shapes import Opening, axis_names
+from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
 from tfl.graphio.diagnostics import TflError
 
@@ -36,9 +39,8 @@ class Decoder:
     def __init__(self, session: Session, feeds: Mapping[Ref, Array] | None = None) -> None:
         """`feeds` are the same for every step."""
         self.session, self.feeds, graph = session, dict(feeds or {}), session.graph
-        self.tokens, self.history, self.logits = (
-            graph.require(name, _PURPOSE) for name in ("decoder_input_ids", "history", "logits")
-        )
+        self.tokens = graph.find("decoder_input_ids") or graph.require("input_ids", _PURPOSE)
+        self.history, self.logits = graph.require("history", _PURPOSE), graph.require("logits", _PURPOSE)
         self.encoded, self.caches, self.entries = (
             [Ref(node) for node in graph.collection(name)] for name in COLLECTIONS
         )
@@ -50,9 +52,13 @@ class Decoder:
     def encode(self, inputs: Mapping[Ref, Array]) -> Encoded:
         return dict(zip(self.encoded, self.evaluate(self.encoded, inputs), strict=True))
 
-    def evaluate(self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array]) -> list[Array]:
+    def evaluate(
+        self, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], fixed: Sequence[int | None] = (None, None)
+    ) -> list[Array]:
+        """`fixed` are those of the tokens' sizes for which the step gets kernels of its own."""
+        sizes = tuple((name, size) for name, size in zip(axis_names(self.tokens, 2), fixed, strict=True) if size)
         with self.session.expecting(_EXPECTED_STEPS, Opening.LENGTHS):
-            return self.session.evaluate(fetches, {**self.feeds, **feeds}, commit=False)
+            return self.session.evaluate(fetches, {**self.feeds, **feeds}, Mode(fixed_sizes=sizes), commit=False)
 
 
 class Sequences:

@@ -91,7 +91,7 @@ class _Beams:
         """Gives each new beam's parent and token."""
         ends, length = self.settings.eos_token_id, tokens.shape[1] + 1
         totals = (scores + self.totals[:, None]).ravel()
-        ranked = _largest(totals, self.width * (1 + max(1, len(ends))))  # So many that `width` of them do not end.
+        ranked = largest(totals, self.width * (1 + max(1, len(ends))))  # So many that `width` of them do not end.
         parents, chosen = np.divmod(ranked, scores.shape[1])
         has_ended = np.isin(chosen, ends) | (length == self.longest)
         for rank in np.flatnonzero(has_ended[: self.width]):
@@ -122,7 +122,7 @@ class _Beams:
         return self.finished[0][1]
 
 
-def _largest(values: Array, count: int) -> Array:
+def largest(values: Array, count: int) -> Array:
     """The places of the `count` largest, the largest first."""
     count = min(count, len(values))
     least = np.partition(values, -count)[-count]  # Far quicker than partitioning the places.

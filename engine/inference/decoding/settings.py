@@ -54,6 +54,15 @@ class Config:
         shown = value if len(value) <= 60 else f"{value[:57]}..."
         return TflError(f"{key} is {shown} in {self.file}, {fault}", help=help, code="unsupported" if help else "data")
 
+    def refuse(self, not_computed: Mapping[str, object]) -> None:
+        """Each of these settings must be missing, or have the value that switches it off."""
+        for key, off in not_computed.items():
+            if self.values.get(key) not in (None, off, [], {}):
+                help = (
+                    "pass --beams 1 to take the likeliest tokens" if key == "do_sample" else "remove it from that file"
+                )
+                raise self.error(key, "which would change the answer, and tfl does not compute it", help)
+
     def get(self, key: str, default: object, is_valid: Callable[[Any], bool], expected: str) -> Any:
         if (value := self.values.get(key)) is None:
             return default
@@ -101,7 +110,6 @@ def _listed(value: Any) -> list[Any]:
 class Settings:
     """The names are those of generation_config.json. A `length` counts the prompt, and `new_tokens` do not."""
 
-    decoder_start_token_id: int
     eos_token_id: list[int]
     max_length: int | None
     max_new_tokens: int | None
@@ -129,19 +137,20 @@ class Settings:
         return min(wanted, self.max_positions or wanted)
 
 
-def settings_of(config: Config, max_positions: int | None) -> Settings:
-    for key, off in _NOT_COMPUTED.items():
-        if config.values.get(key) not in (None, off, [], {}):
-            help = "pass --beams 1 to take the likeliest tokens" if key == "do_sample" else "remove it from that file"
-            raise config.error(key, "which would change the answer, and tfl does not compute it", help)
+def start_token(config: Config) -> int:
+    """What the decoder of an encoder-decoder is given first."""
     starts = (config.token(key) for key in ("decoder_start_token_id", "bos_token_id"))
     if (start := next((token for token in starts if token is not None), None)) is None:
         raise TflError(f"{config.file} has no decoder_start_token_id", help="add it there", code="data")
+    return start
+
+
+def settings_of(config: Config, max_positions: int | None) -> Settings:
+    config.refuse(_NOT_COMPUTED)
     if (beams := config.count("num_beams", 1, least=1)) > _MOST_BEAMS:
         raise TflError(f"{beams} beams are too many", help=f"pass --beams with at most {_MOST_BEAMS}", code="limit")
     ends = config.tokens("eos_token_id")
     return Settings(
-        decoder_start_token_id=start,
         eos_token_id=ends,
         max_length=config.count("max_length", None, least=2),
         max_new_tokens=config.count("max_new_tokens", None, least=1),

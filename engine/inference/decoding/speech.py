@@ -17,7 +17,7 @@ from tfl.engine.inference.decoding.decoder import Decoder, Sequences
 from tfl.engine.inference.decoding.languages import language_code
 from tfl.engine.inference.decoding.rules import log_sum_exp
 from tfl.engine.inference.decoding.search import Answer, search
-from tfl.engine.inference.decoding.settings import Config, Settings
+from tfl.engine.inference.decoding.settings import Config, Settings, start_token
 from tfl.engine.program.dtypes import Array
 from tfl.graphio.diagnostics import TflError, listed
 
@@ -39,7 +39,7 @@ class Transcriber:
         self.first_timestamp = decoder.vocabulary if self.no_timestamps is None else self.no_timestamps + 1
         self.latest_start = config.count("max_initial_timestamp_index", None)
         self.languages = list(_named_tokens(config, "lang_to_id").values())
-        self.prompt = _prompt(config, settings.decoder_start_token_id)
+        self.prompt = _prompt(config, start_token(config))
 
     def transcribe(self, spectrogram: Array) -> Answer:
         frames = spectrogram.shape[1]

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,10 +13,12 @@ import numpy as np
 from tfl.engine.graph.nodes import Ref
 from tfl.engine.inference.dataset import Dataset
 from tfl.engine.inference.decoding.decoder import Decoder, Sequences
+from tfl.engine.inference.decoding.files import CONFIG, TOKENIZER_CONFIG, DecoderFiles
 from tfl.engine.inference.decoding.search import Answer, search
-from tfl.engine.inference.decoding.settings import Config, Settings, settings_of
+from tfl.engine.inference.decoding.settings import Config, Settings, settings_of, start_token
 from tfl.engine.inference.decoding.speech import Transcriber
 from tfl.engine.inference.predictions import Prediction
+from tfl.engine.inference.tasks.texts import announce_cut
 from tfl.engine.model.recipe import Recipe
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_shape
@@ -26,13 +26,10 @@ from tfl.graphio.data.folders import kind_of
 from tfl.graphio.data.media.log_mel import Spectrograms
 from tfl.graphio.data.sources import Reader
 from tfl.graphio.data.tensors.readers import BINARY_SUFFIXES, format_suffix
-from tfl.graphio.data.tensors.settings import optional_settings
-from tfl.graphio.data.text.tokenizer import Tokenizer
-from tfl.graphio.data.text.tokens import Tokens, tokenizer_of
-from tfl.graphio.diagnostics import TflError, announce, counted, listed, suggest
+from tfl.graphio.data.text.tokens import Tokens
+from tfl.graphio.diagnostics import TflError, suggest
 from tfl.graphio.syntax.data_source import Source
 
-_CONFIG, _GENERATION_CONFIG, _TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
 _ROWS_A_STEP = 16  # Texts times beams. A step of so many still spends much of its time on reading the weights.
 _BATCHES_SORTED_TOGETHER = 16
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re))")
@@ -45,40 +42,24 @@ def _kind_of_files(place: Source, reader: Reader) -> str | None:
 
 
 class _Generating(Prediction):
-    """The settings are in the files beside the tokenizer that the graph's `inputs` give to `decoder_input_ids`."""
-
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.decoder = Decoder(self.session, self.feeds)
         self.fetches, self.refs = ["answer"], self.decoder.encoded  # The data is only for the encoder.
-        document, source = self.model.graph.document, self.model.recipe.settings(self.decoder.tokens.name)
-        if source is None or not source.tokenizer:
-            help = f"add inputs: {{decoder_input_ids: {{tokenizer: {_TOKENIZER_CONFIG}}}}}"
-            raise TflError("nothing says how the model's tokens become text", help=help, code="format")
-        self._reader, self._folder = Reader(document.folder, document.roots), os.path.dirname(source.tokenizer)
-        self._reader.read_tokenizer(source)
-        self.tokenizer: Tokenizer = tokenizer_of(source, {})
-        self.model_config = self._file(_CONFIG)
+        self.files = DecoderFiles(self.model, self.decoder)
+        self.tokenizer, self.model_config = self.files.tokenizer, self.files.model_config
         self.config = self._generation_config()
-        limits = (self.model_config.get(key) for key in ("max_target_positions", "max_position_embeddings"))
-        self.settings: Settings = settings_of(self.config, next((n for n in limits if type(n) is int), None))
-
-    def _file(self, name: str) -> dict[str, Any]:
-        return optional_settings(Path(self._reader.path(os.path.join(self._folder, name))))
+        self.settings: Settings = settings_of(self.config, self.files.max_positions)
 
     def _generation_config(self) -> Config:
-        """Older models have these settings in config.json. The user's options come last."""
-        values, file = self._file(_GENERATION_CONFIG), _GENERATION_CONFIG
-        if not values:
-            values, file = self.model_config, _CONFIG
-        inherited = ("decoder_start_token_id", "forced_decoder_ids")
-        values = values | {key: self.model_config.get(key) for key in inherited if values.get(key) is None}
-        values |= self._settings_of_task()
+        """The user's options come last."""
+        config = self.files.generation_config("decoder_start_token_id", "forced_decoder_ids")
+        values = {**config.values, **self._settings_of_task()}
         if "max_tokens" in self.options:
             values["max_new_tokens"] = self.options["max_tokens"]
         if "beams" in self.options:
             values |= {"num_beams": self.options["beams"], "do_sample": False}
-        return Config(values, file, self.decoder.vocabulary)
+        return replace(config, values=values)
 
     def _settings_of_task(self) -> Mapping[str, Any]:
         raise NotImplementedError
@@ -86,21 +67,14 @@ class _Generating(Prediction):
     @functools.cached_property
     def _cleans_spaces(self) -> bool:
         """Only a tokenizer that cannot give a text's own spaces back is followed by this."""
-        return bool(self._file(_TOKENIZER_CONFIG).get("clean_up_tokenization_spaces")) and not self.tokenizer.is_bpe
+        is_asked = self.files.settings(TOKENIZER_CONFIG).get("clean_up_tokenization_spaces")
+        return bool(is_asked) and not self.tokenizer.is_bpe
 
     def _column(self, answers: Sequence[Answer]) -> dict[str, Array]:
         texts = [self.tokenizer.decode(answer.tokens) for answer in answers]
         if self._cleans_spaces:
             texts = [_LOOSE_SPACE.sub("", text.replace(" ' ", "'")) for text in texts]
         return {"answer": np.array([text.strip() for text in texts], object)}
-
-    def _announce_cut(self, examples: Sequence[int], place: Source) -> None:
-        """`examples` count from 0."""
-        if examples:
-            numbers = listed([f"{example + 1:,}" for example in examples], most=5)
-            message = f"the limit on tokens cut off {counted(len(examples), 'answer')}: of example {numbers} of {place}"
-            most = self.settings.max_positions
-            announce(message, "raise --max-tokens" + f"; the model has room for about {most}" * bool(most))
 
 
 class TextToText(_Generating):
@@ -112,7 +86,7 @@ class TextToText(_Generating):
         tasks = self.model_config.get("task_specific_params")
         tasks = {key: own for key, own in tasks.items() if isinstance(own, dict)} if isinstance(tasks, dict) else {}
         if name not in tasks:
-            help = suggest(name, tasks) if tasks else f"its {_CONFIG} has no task_specific_params"
+            help = suggest(name, tasks) if tasks else f"its {CONFIG} has no task_specific_params"
             raise TflError(f"the model has no task called {name}", help=help, code="argument")
         return {"max_new_tokens": None, **tasks[name]} if "max_length" in tasks[name] else dict(tasks[name])
 
@@ -134,12 +108,12 @@ class TextToText(_Generating):
             by_length, found = rows[np.argsort(lengths[rows], kind="stable")], dict[int, Answer]()
             for batch in np.split(by_length, range(size, len(rows), size)):
                 found.update(zip(batch.tolist(), self._answers(data.take(np.resize(batch, size)), size), strict=False))
-            self._announce_cut([earlier + row for row in sorted(found) if found[row].is_cut], place)
+            announce_cut([earlier + row for row in sorted(found) if found[row].is_cut], place, self.files.max_positions)
             yield rows, self._column([found[row] for row in rows.tolist()])
 
     def _answers(self, inputs: Mapping[Ref, Array], count: int) -> list[Answer]:
         sequences = Sequences(self.decoder, self.decoder.encode(inputs), count * self.settings.num_beams)
-        return search(sequences.extend([self.settings.decoder_start_token_id]), self.settings)
+        return search(sequences.extend([start_token(self.config)]), self.settings)
 
 
 class SpeechToText(_Generating):
@@ -166,5 +140,5 @@ class SpeechToText(_Generating):
             answer = transcriber.transcribe(
                 sounds.whole(row) if isinstance(sounds, Spectrograms) else data.take(rows)[features][0]
             )
-            self._announce_cut([earlier + row] * answer.is_cut, place)
+            announce_cut([earlier + row] * answer.is_cut, place, self.files.max_positions)
             yield rows, self._column([answer])

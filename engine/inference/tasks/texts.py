@@ -1,12 +1,15 @@
-"""What the tasks that point into a text share."""
+"""What the tasks that point into a text, or write one, share."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from tfl.engine.graph.nodes import Ref
 from tfl.engine.inference.dataset import Dataset
 from tfl.graphio.data.text.tokenizer import ModelTokenizer
 from tfl.graphio.data.text.tokens import Tokens
-from tfl.graphio.diagnostics import TflError
+from tfl.graphio.diagnostics import TflError, announce, counted, listed
+from tfl.graphio.syntax.data_source import Source
 
 
 def texts_of(data: Dataset) -> tuple[Ref, Tokens, ModelTokenizer]:
@@ -18,3 +21,13 @@ def texts_of(data: Dataset) -> tuple[Ref, Tokens, ModelTokenizer]:
     if tokens.tokenizer.prompt(column.source.prompt):
         raise TflError("this model's task points into a text, so that cannot have a prompt", code="data")
     return ref, tokens, tokens.tokenizer
+
+
+def announce_cut(examples: Sequence[int], place: Source, max_positions: int | None) -> None:
+    """`examples` count from 0."""
+    if examples:
+        numbers = listed([f"{example + 1:,}" for example in examples], most=5)
+        message = f"the limit on tokens cut off {counted(len(examples), 'answer')}: of example {numbers} of {place}"
+        announce(
+            message, "raise --max-tokens" + f"; the model has room for about {max_positions}" * bool(max_positions)
+        )

@@ -53,6 +53,7 @@ class Mode(NamedTuple):
     check_numerics: bool = False
     split_dimensions: tuple[str, ...] = ()  # The names of the batch, when a step computes only a share of it.
     sizes: tuple[tuple[str, int], ...] = ()  # For dimensions that no feed sizes.
+    fixed_sizes: tuple[tuple[str, int], ...] = ()  # Fed dimensions that are compiled in, whichever others stay open.
     replicas: World | None = None  # The ranks that compute the other shares, over which results are averaged.
     facts: Facts = ()  # What earlier stages of the step found.
     checks_shapes: bool = True  # Whether feeds must have the shapes that the graph declares.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 import json
@@ -79,6 +80,15 @@ class ChatTemplate:
         except Exception as error:  # A template can fail in any of Python's ways.
             raise TflError(f"the model's chat template refuses this conversation: {error}", code="data") from None
         return "".join(pieces)
+
+    def end_of_turn(self) -> int | None:
+        """The special token that the template puts straight after an answer, if there is one."""
+        with contextlib.suppress(TflError):
+            chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": self._mark}]
+            after = self.render(chat, opens_answer=False).partition(self._mark)[2].lstrip()
+            if found := self.tokenizer.special_spelling.match(after):
+                return self.tokenizer.special_ids[found[0]]
+        return None
 
     def _hidden(self, text: str) -> str:
         return self.tokenizer.special_spelling.sub(lambda found: f"{self._mark}{found[0].encode().hex()}\ue000", text)

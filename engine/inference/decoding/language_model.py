@@ -1,0 +1,192 @@
+"""Turns a conversation or a text, with the user's options, into work for the generator.
+
+`tfl chat`, `tfl predict`, `tfl serve` and `api`'s `generate` all come through here.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from tfl.engine.graph.nodes import Graph, Ref
+from tfl.engine.inference.decoding.completion import AnswerText, Completion
+from tfl.engine.inference.decoding.decoder import Decoder
+from tfl.engine.inference.decoding.files import DecoderFiles
+from tfl.engine.inference.decoding.generator import USUAL_ROWS, Generator
+from tfl.engine.inference.decoding.rules import Rule
+from tfl.engine.inference.decoding.sampling import Sampling
+from tfl.engine.inference.decoding.settings import Config, Settings, settings_of
+from tfl.engine.model.model import Model
+from tfl.engine.program.dtypes import Array
+from tfl.engine.runtime.session import Session
+from tfl.graphio.data.text.chat import Message, chat_template_of
+from tfl.graphio.data.text.tokenizer import ModelTokenizer
+from tfl.graphio.diagnostics import TflError
+
+TASK = "text_generation"
+_USUAL_ANSWER = 1024  # Tokens, in a conversation. A text that is continued seldom ends by itself, and gets fewer.
+_USUAL_TOP_K = 50  # As in transformers.
+_CONTEXT = 8  # Tokens of the prompt that may decide how the next one is spelled.
+_MOST_CHARACTERS_A_TOKEN = 256  # A prompt with more is refused before it is tokenized, which would take long.
+_MOST_STOPS, _LONGEST_STOP = 16, 256
+# Ways of sampling that are not computed, each with the value that switches it off.
+_OTHER_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+
+
+def _is_number(least: float, most: float = math.inf, whole: bool = False) -> Callable[[Any], bool]:
+    kinds = (int, np.integer) if whole else (int, float, np.integer, np.floating)
+    return lambda x: isinstance(x, kinds) and not isinstance(x, bool) and least <= x <= most and x != math.inf
+
+
+def _are_stops(stops: Any) -> bool:
+    is_list = isinstance(stops, list | tuple) and len(stops) <= _MOST_STOPS
+    return is_list and all(isinstance(stop, str) and 0 < len(stop) <= _LONGEST_STOP for stop in stops)
+
+
+_VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "max_tokens": (_is_number(1, whole=True), "a whole number from 1"),
+    "temperature": (_is_number(0, 1e6), "a number from 0"),
+    "top_k": (_is_number(0, whole=True), "a whole number from 0"),
+    "top_p": (_is_number(0, 1), "a number from 0 to 1"),
+    "stop": (_are_stops, f"up to {_MOST_STOPS} texts, each of 1 to {_LONGEST_STOP} characters"),
+    "seed": (_is_number(0, whole=True), "a whole number from 0"),
+    "schema": (lambda schema: isinstance(schema, Mapping), "a mapping, as JSON Schema has it"),
+    "system": (lambda text: isinstance(text, str), "text"),
+    "raw": (lambda raw: isinstance(raw, bool), "true or false"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """One that is None has the model's own default."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    stop: Sequence[str] | None = None
+    seed: int | None = None
+    schema: Mapping[str, Any] | None = None
+    system: str | None = None  # For a conversation that has no system message of its own.
+    raw: bool | None = None  # Whether a text is continued as it is, though the model has a chat template.
+
+    def __post_init__(self) -> None:
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", [self.stop])
+        for name, (is_valid, expected) in _VALID.items():
+            if (value := getattr(self, name)) is not None and not is_valid(value):
+                raise TflError(f"{name} must be {expected}, and is {repr(value)[:60]}", code="argument")
+        if self.stop and self.schema is not None:
+            raise TflError("a stop could cut an answer that is held to a schema", help="give one", code="argument")
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))
+
+
+def is_language_model(graph: Graph) -> bool:
+    return graph.document.task is not None and graph.document.task.name == TASK
+
+
+class LanguageModel:
+    def __init__(
+        self, model: Model, session: Session, rows: int | None = None, feeds: Mapping[Ref, Array] | None = None
+    ) -> None:
+        """`rows` is how many answers share a step."""
+        decoder = Decoder(session, feeds)
+        model.require_trained([decoder.logits], [*session.state.written, *(ref.name for ref in decoder.feeds)])
+        self.files, self.generator = DecoderFiles(model, decoder), Generator(decoder, rows or USUAL_ROWS)
+        if not isinstance(tokenizer := self.files.tokenizer, ModelTokenizer):
+            raise TflError(f"the task {TASK} needs a tokenizer_config.json as its tokenizer", code="format")
+        self.tokenizer, self.template = tokenizer, chat_template_of(tokenizer)
+        self._config, self._seed = self.files.generation_config("eos_token_id"), model.graph.document.given_seed
+
+    def complete(self, given: str | Sequence[Message], options: Options, number: int = 0) -> Completion:
+        """Hands the generator an answer to write. With one seed, each `number` draws its own tokens."""
+        ids, settings, is_chat = self.check(given, options)
+        seed = self._seed if options.seed is None else options.seed
+        random = np.random.default_rng(None if seed is None else [seed, number])
+        text = AnswerText(self.tokenizer, [] if is_chat else ids[-_CONTEXT:], options.stop or ())
+        rules = [] if options.schema is None else [self._schema_rule(options.schema, settings, len(ids))]
+        return self.generator.submit(Completion(ids, settings, _sampling(self._config, options), random, text, rules))
+
+    def check(self, given: str | Sequence[Message], options: Options) -> tuple[list[int], Settings, bool]:
+        """The prompt's ids, its settings and whether it is a conversation, if it can be answered."""
+        messages = self._conversation(given, options)
+        ids = self._ids(str(given) if messages is None else messages)
+        settings = self._settings(options, is_chat=messages is not None)
+        if (longest := settings.longest(len(ids))) <= len(ids):
+            raise self._too_long(f"{len(ids):,} tokens", longest)
+        return ids, settings, messages is not None
+
+    def _conversation(self, given: str | Sequence[Message], options: Options) -> list[Message] | None:
+        """None for a text that is continued as it is."""
+        if self.template is None or options.raw:
+            if isinstance(given, str) and options.system is None:
+                return None
+            cause = "--raw leaves the chat template out" if self.template else "the model has no chat template"
+            help = "give it a plain text as the prompt, and no system message"
+            raise TflError(f"{cause}, so it can only continue a text", help=help, code="data")
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+        lacks_system = options.system is not None and all(message["role"] != "system" for message in messages)
+        return [{"role": "system", "content": options.system}] * lacks_system + messages
+
+    def _ids(self, prompt: str | list[Message]) -> list[int]:
+        characters = len(prompt) if isinstance(prompt, str) else sum(len(message["content"]) for message in prompt)
+        if (most := self.files.max_positions) and characters > most * _MOST_CHARACTERS_A_TOKEN:
+            raise self._too_long(f"{characters:,} characters", most)
+        if isinstance(prompt, str):
+            ids = self.tokenizer.encode_prompt(prompt.encode(errors="replace").decode())
+        else:
+            ids = self.template.encode(prompt) if self.template else []
+        if not ids:
+            raise TflError("the prompt has no tokens", help="give it a word", code="data")
+        if max(ids) >= (vocabulary := self.generator.decoder.vocabulary):
+            raise TflError(f"the prompt has the token {max(ids):,}, and the model knows {vocabulary:,}", code="data")
+        return ids
+
+    def _too_long(self, length: str, most: int) -> TflError:
+        message = f"the prompt has {length}, and leaves no room for an answer within the model's {most:,} tokens"
+        return TflError(message, help="shorten it", code="context")
+
+    def _settings(self, options: Options, is_chat: bool) -> Settings:
+        config, values = self._config, dict(self._config.values) | {"do_sample": False}
+        if options.temperature is None and config.count("num_beams", 1) > 1:
+            help = "pass --temperature 0 to take the likeliest tokens"
+            raise config.error("num_beams", "and tfl has no beams for this kind of model", help)
+        if options.max_tokens or (is_chat and not values.get("max_length") and not values.get("max_new_tokens")):
+            values["max_new_tokens"] = int(options.max_tokens or _USUAL_ANSWER)
+        if is_chat:
+            values["eos_token_id"] = [*config.tokens("eos_token_id"), *self._ends_of_turn]
+        return settings_of(replace(config, values=values), self.files.max_positions)
+
+    @functools.cached_property
+    def _ends_of_turn(self) -> list[int]:
+        """A model that was tuned for chat from a base may have only the base's end in its settings."""
+        found = self.template.end_of_turn() if self.template else None
+        return [found] if found is not None and found < self.generator.decoder.vocabulary else []
+
+    def _schema_rule(self, schema: Mapping[str, Any], settings: Settings, prompt_length: int) -> Rule:
+        from tfl.engine.inference.decoding.schemas import SchemaRule, schema_tokens
+
+        tokens = schema_tokens(self.tokenizer, self.generator.decoder.vocabulary, tuple(settings.eos_token_id))
+        return SchemaRule(schema, tokens, prompt_length)
+
+
+def _sampling(config: Config, options: Options) -> Sampling:
+    """Any of the three options switches sampling on, and a temperature of 0 switches it off."""
+    is_asked = any(given is not None for given in (options.temperature, options.top_k, options.top_p))
+    if options.temperature == 0 or not (is_asked or config.values.get("do_sample")):
+        return Sampling()
+    config.refuse(_OTHER_SAMPLING)
+    own = Sampling(
+        config.get("temperature", 1, *_VALID["temperature"]),
+        config.get("top_k", _USUAL_TOP_K, *_VALID["top_k"]),
+        config.get("top_p", 1, *_VALID["top_p"]),
+        config.get("min_p", 0, *_VALID["top_p"]),
+    )
+    return own._replace(**{name: x for name in Sampling._fields if (x := getattr(options, name, None)) is not None})
