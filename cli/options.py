@@ -138,7 +138,7 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
         "--temperature",
         metavar="X",
         type=click.FloatRange(min=0),
-        help="0 takes the likeliest token. Default: the model's.",
+        help="Draw tokens; 0 takes the likeliest.",
     ),
     "top-k": click.option(
         "--top-k", metavar="N", type=click.IntRange(min=0), help="Draw from the N likeliest tokens; 0 is all."

@@ -75,6 +75,11 @@ class Completion:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def is_reading(self) -> bool:
+        """Whether the cache lacks more than its last token."""
+        return len(self.tokens) - len(self.slots) > 1
+
+    @property
     def stretch(self) -> Stretch:
         return Stretch(self.tokens[: len(self.slots)], self.slots)
 

@@ -65,10 +65,8 @@ class Generator:
     def step(self) -> None:
         with self._turn:
             self._admit()
-            reading = next(
-                (one for one in self._active if len(one.tokens) - len(one.slots) > 1 or not len(one.slots)), None
-            )
-            writing = [one for one in self._active if len(one.tokens) - len(one.slots) == 1 and len(one.slots)]
+            reading = next((one for one in self._active if one.is_reading), None)
+            writing = [one for one in self._active if not one.is_reading]
             # Between the pieces of a long prompt, the other answers get a token.
             if reading and not (writing and self._is_within_prompt):
                 self._share_beginning(reading)
@@ -82,13 +80,10 @@ class Generator:
     def _admit(self) -> None:
         for ended in (one for one in self._active if one.ending and not one.error):
             self._remember(ended.stretch)
-        active = [one for one in self._active if not one.ending]
-        while self._waiting and len(active) < self.rows:
-            if not self._waiting[0].ending:
-                active.append(self._waiting[0])
-            self._active = active  # So that `in_hand` never misses one.
-            self._waiting.popleft()
-        self._active = active
+        self._active = [one for one in self._active if not one.ending]
+        while self._waiting and len(self._active) < self.rows:
+            if not (one := self._waiting.popleft()).ending:
+                self._active.append(one)
 
     def _remember(self, stretch: Stretch) -> None:
         others = [old for old in self._ended if shared_length(old.tokens, stretch.tokens) < len(old.tokens)]

@@ -39,7 +39,7 @@ _OTHER_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h"
 
 
 def _is_number(least: float, most: float = math.inf, whole: bool = False) -> Callable[[Any], bool]:
-    kinds = (int, np.integer) if whole else (int, float, np.integer, np.floating)
+    kinds: Any = (int, np.integer) if whole else (int, float, np.integer, np.floating)
     return lambda x: isinstance(x, kinds) and not isinstance(x, bool) and least <= x <= most and x != math.inf
 
 

@@ -18,7 +18,7 @@ with needing_extra("a schema", "text"):
     import llguidance
 
 # Free spaces would let a model write nothing but those.
-_STYLE: llguidance.JsonCompileOptions = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,4 +1,4 @@
-"""What a decoder's layers keep of the tokens of many sequences. Sequences that begin alike share those tokens' slots."""
+"""What a decoder's layers keep of the tokens of many sequences. Those that begin alike share their first slots."""
 
 from __future__ import annotations
 

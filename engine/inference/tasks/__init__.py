@@ -6,7 +6,6 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tfl.engine.graph.nodes import Graph
 from tfl.engine.inference.predictions import Prediction
 from tfl.engine.model.model import Model
 from tfl.engine.runtime.session import Session

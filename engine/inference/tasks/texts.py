@@ -23,11 +23,9 @@ def texts_of(data: Dataset) -> tuple[Ref, Tokens, ModelTokenizer]:
     return ref, tokens, tokens.tokenizer
 
 
-def announce_cut(examples: Sequence[int], place: Source, max_positions: int | None) -> None:
-    """`examples` count from 0."""
+def announce_cut(examples: Sequence[int], place: Source, room: int | None) -> None:
+    """`examples` count from 0. `room` is how many tokens the model has positions for."""
     if examples:
         numbers = listed([f"{example + 1:,}" for example in examples], most=5)
         message = f"the limit on tokens cut off {counted(len(examples), 'answer')}: of example {numbers} of {place}"
-        announce(
-            message, "raise --max-tokens" + f"; the model has room for about {max_positions}" * bool(max_positions)
-        )
+        announce(message, "raise --max-tokens" + f"; the model has room for about {room}" * bool(room))
