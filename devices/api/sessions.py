@@ -14,7 +14,7 @@ from tfl.api.arguments import Names, PathName, model_files, names_of, source_of,
 from tfl.devices.loading import Runtime
 from tfl.engine.inference.generation import TextCoder, decoded, run_steps, usual_roles
 from tfl.engine.model.model import Model
-from tfl.engine.program.storage_formats import FORMATS
+from tfl.engine.program.storage_formats import QUANTIZED_TO
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.graphio.data.tensors.literals import json_value
@@ -206,8 +206,8 @@ def load(
     restore_skip: Names = (),
 ) -> Session:
     """Opens a training folder, a graph or a model file. The keywords are the command line's options."""
-    if quantize is not None and quantize not in FORMATS:
-        raise TflError(f"quantize must be {listed(FORMATS, 'or')}, and is {quantize}", code="argument")
+    if quantize is not None and quantize not in QUANTIZED_TO:
+        raise TflError(f"quantize must be {listed(QUANTIZED_TO, 'or')}, and is {quantize}", code="argument")
     runtime = Runtime(device, names_of(devices), quantize=quantize, precision=precision)
     with watching_inputs() as watch:
         return Session(runtime.open(model_files(path, restore, restore_skip, seed, set, roots)), runtime, watch)

@@ -16,6 +16,7 @@ from tfl.engine.runtime.feeds import convert, declared_dtype, declared_shape
 from tfl.engine.runtime.state.narrow_weights import Narrow
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.data.tensors.floats import is_float, is_half
+from tfl.graphio.data.tensors.stored import StoredTensor
 from tfl.graphio.diagnostics import Diagnostic, TflError, counted, did_you_mean, listed
 
 _MOST_ERRORS = 10
@@ -45,7 +46,9 @@ def restored_variables(
 ) -> dict[str, Stored]:
     """The graph's variables, and the state of its `minimize` nodes, as the checkpoint holds them."""
     if (weights := graph.document.weights) and not checkpoint.state:
-        checkpoint = Checkpoint(_Renamed(checkpoint.tensors, weights.stored_names(checkpoint.tensors, graph.variables)))
+        names = weights.stored_names(checkpoint.tensors, graph.variables)
+        narrow = {name: checkpoint.narrow[key] for name, key in names.items() if key in checkpoint.narrow}
+        checkpoint = Checkpoint(_Renamed(checkpoint.tensors, names), narrow=narrow)
     tensors, errors = checkpoint.tensors, list[Diagnostic]()
     for pattern in skip:
         if not any(matches(name, pattern) for name in (*graph.variables, *tensors)):
@@ -82,11 +85,14 @@ def _saved_value(graph: Graph, name: str, checkpoint: Checkpoint, path: Path, su
     if name not in tensors:
         similar = did_you_mean(name, tensors.keys() - graph.variables.keys()) if suggests else None
         raise TflError(f"{path} has no variable called {name}" + (f" ({similar})" if similar else ""))
-    saved, shape, dtype = tensors[name], declared_shape(ref), declared_dtype(ref)
+    shape, dtype = declared_shape(ref), declared_dtype(ref)
+    saved = checkpoint.narrow[name] if dtype == FLOAT32 and name in checkpoint.narrow else tensors[name]
     if shape is not None and shapes_differ(shape, saved.shape):
         raise TflError(f"{name} is {format_shape(shape)} in the graph and {format_shape(saved.shape)} in {path}")
-    if dtype == FLOAT32 and is_half(saved.dtype) and saved.ndim > 1:
+    if isinstance(saved, StoredTensor):
         return Narrow(saved)
+    if dtype == FLOAT32 and is_half(saved.dtype) and saved.ndim > 1:
+        return Narrow(StoredTensor.of_halves(saved))
     return saved if dtype is None else convert(saved, dtype, f"{name} in {path}")
 
 
@@ -101,7 +107,7 @@ def _refuse_ignored(
     if restored and (not checkpoint.state or any(map(is_skipped, graph.variables))):
         belongs = _belongs_to(restored)
         # Weights of one byte each are quantized, and their scales may have any name.
-        floats = (name for name, value in restored.items() if is_float(value.dtype))
+        floats = (name for name, value in restored.items() if is_float(value.dtype) and not isinstance(value, Narrow))
         is_quantized = bool(unused) and any(checkpoint.tensors[name].dtype.itemsize == 1 for name in floats)
         unused = [name for name in unused if (is_quantized or belongs(name)) and not _is_buffer(name, checkpoint)]
     elif any(map(is_skipped, graph.variables)):

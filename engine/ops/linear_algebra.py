@@ -25,7 +25,7 @@ from tfl.engine.program.elementwise import (
 )
 from tfl.engine.program.errors import OpError, normalize_axes, normalize_axis, require, require_equal
 from tfl.engine.program.ir import Tensor
-from tfl.engine.program.storage_formats import FORMATS, Encoding
+from tfl.engine.program.storage_formats import QUANTIZED_TO, Encoding
 from tfl.graphio.data.tensors.floats import is_float, is_half
 
 FAMILY = "Linear algebra"
@@ -248,7 +248,7 @@ def dequantize(
     """A `float32` weight of `shape` from the words that `tfl optimize --quantize` stored it in. The axes before `split`
     are those that its product sums over if `inner_first`, and otherwise the others. With `channels_last`, the second
     axis was stored after the later ones."""
-    require(format in FORMATS, f"knows the formats {', '.join(FORMATS)}")
+    require(format in QUANTIZED_TO, f"knows the formats {', '.join(QUANTIZED_TO)}")
     require(0 < split < len(shape) and min(shape) > 0, "needs a split inside a shape that is not empty")
     require(not channels_last or (split == 1 and not inner_first), "needs the outputs first to take channels_last")
     encoding = Encoding(format, tuple(shape), split, inner_first, channels_last)

@@ -4,6 +4,7 @@ A weight is seen as a matrix [outputs, inner], and stored as 32-bit words [panel
 LANES outputs, and a block is BLOCK of their inner positions. Each word packs neighbouring weights of one output, the
 first in its lowest bits. So a product reads memory straight through, a vector's lanes are outputs, and no sum crosses
 lanes. An integer format has one more row in each block, which holds the scales of its two groups as bfloat16.
+The formats of GGUF files have blocks of their own, which `ggml_blocks.py` describes. Nothing is rounded to those.
 """
 
 from __future__ import annotations
@@ -13,28 +14,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfl.engine.program import ggml_blocks as ggml
 from tfl.engine.program import primitives as p
 from tfl.engine.program.dims import Shape, ceil_div
-from tfl.engine.program.dtypes import FLOAT32, INT32, Array, dtype_called
+from tfl.engine.program.dtypes import FLOAT32, INT32, UINT32, Array, dtype_called
+from tfl.engine.program.ggml_blocks import Blocks
 from tfl.engine.program.ir import Tensor, emit
 from tfl.engine.program.registry import Kind, Primitive, any_types
 from tfl.graphio.data.tensors.floats import float_limits
 
 LANES = 16  # The widest vector.
-GROUP = 32  # Weights that share a scale.
+GROUP = ggml.GROUP  # Weights that share a scale.
 BLOCK = 2 * GROUP
 
 
 class Format(NamedTuple):
     bits: int
-    limit: float  # It takes only weights that are smaller than this.
+    limit: float = 0  # It takes only weights that are smaller than this.
     many: int = 8  # Of a group's weights, far more than the format rounds to 0 in a trained model.
     # For integers: where a group's largest weight may land, in steps. The one that gives the least error is taken.
     reaches: tuple[float, ...] = ()
+    ggml: Blocks | None = None
 
     @property
     def is_scaled(self) -> bool:
-        return bool(self.reaches)
+        return bool(self.reaches or self.ggml)
+
+    @property
+    def block(self) -> int:
+        return self.ggml.weights if self.ggml else BLOCK
 
     @property
     def per_word(self) -> int:
@@ -42,7 +50,7 @@ class Format(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return BLOCK // self.per_word + self.is_scaled
+        return self.block * self.bits // 32 + (self.ggml.scale_rows if self.ggml else self.is_scaled)
 
 
 _MASK = 20  # Trained weights are smaller. A mask, or data in its own units, would round its neighbours coarsely.
@@ -52,7 +60,14 @@ FORMATS = {
     "int4": Format(4, _MASK, many=28, reaches=(-8, -7, -7.5, -8.5, -9)),
     "bfloat16": Format(16, 3.38e38),
     "float16": Format(16, 65504),
+    "Q8_0": Format(8, ggml=ggml.Q8_0),
+    "Q4_0": Format(4, ggml=ggml.Q4_0),
+    "Q5_0": Format(5, ggml=ggml.Q5_0),
+    "Q4_K": Format(4, ggml=ggml.Q4_K),
+    "Q5_K": Format(5, ggml=ggml.Q5_K),
+    "Q6_K": Format(6, ggml=ggml.Q6_K),
 }
+QUANTIZED_TO = [name for name, format in FORMATS.items() if not format.ggml]
 MOST_SPOILED = 0.01
 _SAMPLE, _FEW_VALUES = 4096, 16
 
@@ -78,8 +93,8 @@ class Encoding(NamedTuple):
 
     @property
     def stored_shape(self) -> Shape:
-        outputs, inner = self.matrix_shape
-        return ceil_div(outputs, LANES), ceil_div(inner, BLOCK), FORMATS[self.format].rows, LANES
+        (outputs, inner), format = self.matrix_shape, FORMATS[self.format]
+        return ceil_div(outputs, LANES), ceil_div(inner, format.block), format.rows, LANES
 
     @property
     def nbytes(self) -> int:
@@ -177,7 +192,24 @@ def encode(matrix: Array, name: str) -> Array:
     return np.ascontiguousarray(np.moveaxis(words.reshape(-1, LANES, blocks, FORMATS[name].rows), 1, -1))
 
 
+def move_into(words: Array, stored: Array, name: str) -> None:
+    """Fills `words` with the bits of a matrix that is in the format already: 16-bit floats, or the bytes of blocks."""
+    (panels, count, rows, _), blocks = words.shape, FORMATS[name].ggml
+    if blocks is None:
+        fields = np.ascontiguousarray(_padded(stored, LANES, BLOCK)).view(INT32)
+        words.reshape(panels, -1, LANES)[...] = fields.reshape(panels, LANES, -1).transpose(0, 2, 1)
+        return
+    data = _padded(stored, LANES, blocks.nbytes).reshape(-1, blocks.nbytes)
+    given = np.ascontiguousarray(_padded(data, 1, 4)).view(UINT32).reshape(panels, LANES, count, -1)
+    moved = ggml.rows_of(given.transpose(3, 0, 2, 1).reshape(given.shape[-1], -1), blocks)
+    line = np.dtype((np.void, 4 * LANES))  # numpy is slow along a short last axis.
+    words.view(line).reshape(-1, rows)[...] = moved.view(line).T
+
+
 def decode(words: Array, name: str, shape: Shape) -> Array:
+    if blocks := FORMATS[name].ggml:
+        rows = words.transpose(2, 0, 3, 1).reshape(words.shape[2], -1).view(UINT32)
+        return ggml.weights_of(rows, blocks, FORMATS[name].bits).reshape(len(words) * LANES, -1)[: shape[0], : shape[1]]
     words = np.ascontiguousarray(np.moveaxis(words, -1, 1)).reshape(-1, *words.shape[1:3])
     if FORMATS[name].is_scaled:
         codes, scales = words[..., :-1].view(np.int8), words[..., -1:].view(dtype_called("bfloat16"))

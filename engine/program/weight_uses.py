@@ -11,8 +11,9 @@ from tfl.engine.program.dtypes import FLOAT32, INT32, Array
 from tfl.engine.program.elementwise import cast
 from tfl.engine.program.ir import Instr, Program, Tensor, bodies, constant, copy_instr, emit, replay, users_in
 from tfl.engine.program.open_sizes import is_open
-from tfl.engine.program.storage_formats import Encoding
+from tfl.engine.program.storage_formats import FORMATS, Encoding
 from tfl.graphio.data.tensors.floats import is_float, is_half
+from tfl.graphio.data.tensors.stored import Storage
 
 # Elements. Smaller weights lie in a cache anyway, and are often the ones that a model is most sensitive to.
 LEAST_QUANTIZED = 4096
@@ -66,17 +67,19 @@ def _reshaped_axes(x: Tensor, result: Tensor, axes: Sequence[Collection[int]]) -
     ]
 
 
-def _encoding_for(weight: Tensor, uses: Sequence[_Use], format: str | None, stored: str | None) -> Encoding | None:
-    """`stored` is the format in which a float32 weight was restored, if that has fewer bits."""
+def _encoding_for(weight: Tensor, uses: Sequence[_Use], format: str | None, stored: Storage | None) -> Encoding | None:
+    """`stored` is how a float32 weight was restored, if that has fewer bits."""
     inner = next((use.inner for use in uses if use.inner), None)
-    own = weight.dtype.name if is_half(weight.dtype) else stored
+    own = weight.dtype.name if is_half(weight.dtype) else stored.format if stored else None
+    if format == "int4" and inner and not all(use.inner for use in uses):
+        format = "int8"  # A table that is both a model's first layer and its last loses far more than the others.
+    if stored and (given := FORMATS[stored.format]).ggml and (format is None or FORMATS[format].bits >= given.bits):
+        return Encoding(stored.format, weight.shape, 1, stored.by_columns)
     if format is None or (own and "float" in format):  # Unasked, nothing may be lost.
         # A 16-bit table whose rows are only looked up is narrow as it is. Filters gain more from Winograd's method.
         if not own or weight.size < _LEAST_KEPT_HALF or (weight.rank > 2 if stored else not inner):
             return None
         format = own
-    elif format == "int4" and inner and not all(use.inner for use in uses):
-        format = "int8"  # A table that is both a model's first layer and its last loses far more than the others.
     long = [axis for axis, size in enumerate(weight.shape) if size > 1]
     if not uses or len(long) < 2:
         return None
@@ -88,7 +91,7 @@ def _encoding_for(weight: Tensor, uses: Sequence[_Use], format: str | None, stor
 
 
 def choose_encodings(
-    program: Program, steady: Collection[Tensor], format: str | None, stored: Mapping[Tensor, str] = {}
+    program: Program, steady: Collection[Tensor], format: str | None, stored: Mapping[Tensor, Storage] = {}
 ) -> dict[Tensor, Encoding]:
     """For the constants and the `steady` inputs. Without a `format`, only those get one that have 16 bits or are
     `stored` in fewer than their type has: their own."""

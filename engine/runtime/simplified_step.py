@@ -18,6 +18,7 @@ from tfl.engine.runtime.lowering.signature import Signature
 from tfl.engine.runtime.lowering.step_program import Lowered
 from tfl.engine.runtime.state.encoded_weights import encoded
 from tfl.engine.runtime.state.sparse_updates import patch_between
+from tfl.graphio.data.tensors.stored import Storage
 
 
 class Simplified(NamedTuple):
@@ -36,7 +37,7 @@ def simplified(
     in_place: bool = False,
     kept: Container[str] = (),
     changing: Container[str] = (),
-    narrow: Mapping[str, str] = {},
+    narrow: Mapping[str, Storage] = {},
 ) -> Simplified:
     """With `in_place`, a variable of which only a few rows change is not written whole. The variables that are
     `kept` get no storage format. Nothing is prepared from those that other steps keep `changing`. `narrow` has

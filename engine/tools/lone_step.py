@@ -21,7 +21,7 @@ from tfl.engine.runtime.lowering.signature import WHOLE, Failure
 from tfl.engine.runtime.lowering.step_program import Mode, lower
 from tfl.engine.runtime.session import Session, by_name
 from tfl.engine.runtime.simplified_step import Simplified, simplified
-from tfl.engine.runtime.state.encoded_weights import as_stored, encoded
+from tfl.engine.runtime.state.encoded_weights import words_of
 from tfl.engine.runtime.state.narrow_weights import narrow_formats
 from tfl.engine.tools.synthetic_inputs import concrete_shape, dimension_sizes
 from tfl.graphio.diagnostics import TflError, announce, listed
@@ -158,7 +158,7 @@ class _Tracer(NamedTuple):
                 raise error_at(ref.node, message, f"fix it with --feed {ref.name}=VALUE", "feed")
         session.initialize(lower(session.graph, self.refs, feeds, self.mode, asks_from=None)[0], names, feeds)
         state = session.state
-        words = {name: encoded(as_stored(state.variables[name]), how) for name, how in step.signature.encodings.items()}
+        words = {name: words_of(state.variables[name], how) for name, how in step.signature.encodings.items()}
         if spoiled := [name for name, stored in words.items() if stored is None]:
             other = self._replace(unquantized=[*self.unquantized, *spoiled])
             with assuming(assumptions):

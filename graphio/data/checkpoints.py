@@ -18,6 +18,7 @@ from tfl.graphio.data.outputs.results import write_safetensors
 from tfl.graphio.data.tensors.file_bytes import parsing
 from tfl.graphio.data.tensors.pieces import pieces_of, read_only_copy
 from tfl.graphio.data.tensors.readers import Archive, Array, native, read_archive
+from tfl.graphio.data.tensors.stored import StoredTensor
 from tfl.graphio.diagnostics import TflError
 
 CHECKPOINT_VERSION = 1
@@ -49,6 +50,7 @@ class _OnDemand(Mapping[str, Array]):
 class Checkpoint:
     tensors: Mapping[str, Array]
     state: dict[str, Any] = field(default_factory=dict)  # Empty for a plain .safetensors or .npz file.
+    narrow: Mapping[str, StoredTensor] = field(default_factory=dict)  # Those that `tensors` widens, as they are stored.
 
 
 def _is_count(value: Any) -> bool:

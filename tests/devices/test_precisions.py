@@ -8,9 +8,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from support import session_of, with_target
+from support import session_of
+from support.precisions import as_bytes, assert_near, count, started
 from tfl.devices.cpu.toolchain import Toolchain
-from tfl.devices.cpu.vector_units import c_target, quick_precisions
+from tfl.devices.cpu.vector_units import quick_precisions
 from tfl.engine.program.storage_formats import quantized
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 
@@ -25,32 +26,8 @@ def placeholder(array, *named):
     return f"placeholder(float32, [{', '.join(map(str, [*named, *array.shape[len(named) :]]))}])"
 
 
-def started(nodes, precision, unit="avx512", weights=None, threads=3, **options):
-    device = with_target("cpu", **c_target(unit, threads)._replace(precision=precision)._asdict())
-    session = session_of(nodes, device, timings=[], **options)
-    session.state.variables.update(weights or {})
-    return session
-
-
-def count(session, words):
-    return len({t.kernel for t in session.timings if words in t.schedule and not t.kernel.startswith("pack")})
-
-
-def assert_near(found, expected, share=2e-6):
-    np.testing.assert_allclose(found, expected, rtol=0, atol=share * np.abs(expected).max())
-
-
 def as_bfloat16(x):
     return x.astype(ml_dtypes.bfloat16).astype(np.float64)
-
-
-def as_bytes(x):
-    """Each 32 along the last axis become multiples of their largest over 127."""
-    groups = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % 32)]).reshape(*x.shape[:-1], -1, 32)
-    scales = np.maximum(np.abs(groups).max(-1, keepdims=True), np.float32(2.0**-95)) * np.float32(1 / 127)
-    scales = (scales.view(np.int32) & ~3).view(np.float32)
-    rounded = np.rint(groups * (1 / scales).astype(np.float64)) * scales
-    return rounded.reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
 
 
 def as_stored(weight, format):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support import assert_close, machine, placeholders, run, session_of, with_target
-from tfl.engine.program.storage_formats import FORMATS, decode, encode
+from tfl.engine.program.storage_formats import QUANTIZED_TO, decode, encode
 from tfl.engine.tools.lone_step import lone_step
 
 RANDOM = np.random.default_rng(5)
@@ -72,14 +72,14 @@ def _check_products(name, device):
 
 
 @pytest.mark.parametrize(
-    ("name", "device"), [*((name, "numpy") for name in FORMATS), ("int4", "cpu"), ("float16", "cpu")]
+    ("name", "device"), [*((name, "numpy") for name in QUANTIZED_TO), ("int4", "cpu"), ("float16", "cpu")]
 )
 def test_products_use_what_the_format_keeps(name, device):
     _check_products(name, device)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", QUANTIZED_TO)
 @pytest.mark.parametrize("device", ["cpu", "opencl", "gpu-schedule", 32, 16, 4])
 def test_products_on_every_schedule(name, device):
     _check_products(name, machine(device) if isinstance(device, str) else with_target("cpu", vector_bytes=device))

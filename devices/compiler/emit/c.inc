@@ -256,9 +256,9 @@ INLINE i8$X low_bytes_$T($T x) {
 }
 
 // round_groups for f32 vectors
-INLINE void round_groups_$T(i32 *records, const f32 *values, i64 count, const int for_nibbles) {
+INLINE void round_groups_$T(i32 *records, const f32 *values, i64 count, const int for_nibbles, const int in_halves) {
   // Writes the records of loops/byte_products.py, as many at a time as a vector has lanes.
-  enum { GROUP = 32, RECORD = 11, EACH = GROUP / $N };
+  enum { GROUP = 32, RECORD = 12, EACH = GROUP / $N };
   // A whole number that is added to this one appears in its lowest bits.
   const f32 whole = 0x1.8p23f;
   const i32 whole_bits = 0x4b400000;
@@ -287,7 +287,8 @@ INLINE void round_groups_$T(i32 *records, const f32 *values, i64 count, const in
       for (int i = 0; i < EACH; i++) {
         const $T steps = fma_$T(*(const loose_$T *)(values + g * GROUP + i * $N), splat_$T(inverses[g]), splat_$T(whole));
         codes[i] = to_$MASK(bits_$T(steps));
-        sum = to_$MASK(to_$BITS(sum) + bits_$T(steps));
+        // The sum of the group's second half is kept in the upper 16 bits.
+        sum = to_$MASK(to_$BITS(sum) + (bits_$T(steps) << (in_halves && i >= EACH / 2 ? 16 : 0)));
       }
       #pragma GCC unroll 8
       for (int i = 0; i < EACH; i++) {
@@ -303,13 +304,15 @@ INLINE void round_groups_$T(i32 *records, const f32 *values, i64 count, const in
       const $MASK a = parts[2 * i % $N], b = parts[(2 * i + 1) % $N];
       parts[i] = to_$MASK(to_$BITS(even_$MASK(a, b)) + to_$BITS(odd_$MASK(a, b)));
     }
-    const $BITS sums = to_$BITS(parts[$N - 2]) - (u32)whole_bits * GROUP;
+    const $BITS both = to_$BITS(parts[$N - 2]) - (u32)whole_bits * (in_halves ? GROUP / 2 : GROUP);
+    const $MASK sums = to_$MASK(both << 16) >> 16, later_sums = to_$MASK(both - to_$BITS(sums)) >> 16;
     const u32 offset = has_vnni_$MASK() || (for_nibbles && sums_halves_$MASK()) ? 128 : 0;
-    const $MASK starts = to_$MASK((u32)whole_bits - sums * offset);
+    const $MASK starts = to_$MASK((u32)whole_bits - to_$BITS(sums) * offset);
+    const $MASK totals = to_$MASK(in_halves ? (u32)whole_bits - to_$BITS(later_sums) * offset : bits_$T(to_$T(sums) * scales));
     const $MASK scale_bits = to_$MASK(bits_$T(scales)), bias_bits = to_$MASK(bits_$T(biases));
     for (int g = 0; g < groups; g++) {
       i32 *last = records + g * RECORD + GROUP / 4;
-      last[0] = starts[g], last[1] = scale_bits[g], last[2] = bias_bits[g];
+      last[0] = starts[g], last[1] = scale_bits[g], last[2] = bias_bits[g], last[3] = totals[g];
     }
   }
 }

@@ -3,9 +3,11 @@
     round_groups  float32 [..., terms] to int32 [..., terms / GROUP, RECORD]: a record for each group of activations.
     dot_groups    Records [rows..., groups..., RECORD] and a weight's words, to float32 [rows..., outputs].
 
-A record is a signed byte for each activation, and then three words with which a product finishes the group. Its sum
+A record is a signed byte for each activation, and then four words with which a product finishes the group. Its sum
 begins at START, so that the sum's bits, read as a float, are that sum plus a constant. Times SCALE and plus BIAS, that
-float is the sum in the activations' own units. `round_groups` in emit/c.inc writes records.
+float is the sum in the activations' own units. TOTAL is the activations' sum, for weights that are not centred on 0.
+For weights with a scale for each half of a group, START is that of the first half, and TOTAL that of the second.
+`round_groups` in emit/c.inc writes records.
 """
 
 from __future__ import annotations
@@ -21,8 +23,8 @@ from tfl.engine.program.ir import Instr, Tensor
 from tfl.engine.program.storage_formats import GROUP, LANES
 
 WORDS = GROUP // 4
-START, SCALE, BIAS = range(WORDS, WORDS + 3)
-RECORD = WORDS + 3
+START, SCALE, BIAS, TOTAL = range(WORDS, WORDS + 4)
+RECORD = WORDS + 4
 
 _Value = Callable[[Tensor, tuple[Index, ...]], Expr]
 
@@ -32,7 +34,7 @@ def rounding_nest(instr: Instr, homes: Sequence[Home], value: _Value) -> Nest:
     (home,), (source,) = homes, instr.inputs
     axes = [Var(size) for size in source.shape]
     at = tuple(axis.index for axis in axes)
-    rounded = x.make("rounded", INT32, [value(source, at)], instr.attrs["for_nibbles"])
+    rounded = x.make("rounded", INT32, [value(source, at)], (instr.attrs["for_nibbles"], instr.attrs["in_halves"]))
     store = Store(home.region, home.at((*at[:-1], ZERO, ZERO)), rounded)
     return Nest([axis for axis in axes if is_long(axis.size)], [store])
 

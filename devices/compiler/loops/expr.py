@@ -64,7 +64,7 @@ class Expr:
     branch       nothing: like `select`, but the side not chosen may be out of bounds, so it is not evaluated
     reduce       the combining primitive and the variables that it runs over
     largest      nothing, like `total`: they are the statistics of a row of attention
-    rounded      whether it is for weights of 4 bits: its argument is stored in records of bytes
+    rounded      whether it is for int4, and for scales by halves: its argument is stored in records of bytes
     codes        a storage format: its argument is the first word of a column of such a weight
     accumulator  nothing: it is a contraction's result at `index`, before it is stored
     """

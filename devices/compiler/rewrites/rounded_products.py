@@ -54,7 +54,8 @@ def _records(x: Tensor, weight: _Weight) -> Tensor:
     """The weight's last group is filled up with zeros too."""
     x = p.pad_axis(x, x.rank - 1, 0, -x.shape[-1] % GROUP)
     shape = (*x.shape[:-1], x.shape[-1] // GROUP, RECORD)
-    return emit("round_groups", [x], INT32, shape, for_nibbles=FORMATS[weight.format].bits == 4)
+    in_halves = (blocks := FORMATS[weight.format].ggml) is not None and blocks.span < GROUP
+    return emit("round_groups", [x], INT32, shape, for_nibbles=weight.format == "int4", in_halves=in_halves)
 
 
 def _product(records: Tensor, weight: _Weight, shape: Shape) -> Tensor:

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from tfl.devices.compiler.emit import operations as f
 from tfl.devices.compiler.emit.writer import Writer, moved, with_accumulator
 from tfl.devices.compiler.loops import expr as x
-from tfl.devices.compiler.loops.byte_products import BIAS, RECORD, SCALE, START, WORDS
-from tfl.devices.compiler.loops.decoding import group_as_bytes
+from tfl.devices.compiler.loops.byte_products import BIAS, RECORD, SCALE, START, TOTAL, WORDS
+from tfl.devices.compiler.loops.decoding import ByteGroup, group_as_bytes
 from tfl.devices.compiler.loops.expr import Expr
 from tfl.devices.compiler.loops.index import ZERO, Index, Var, extent, joint, number, spread, unflatten
 from tfl.devices.compiler.schedules.contraction import Contraction
@@ -22,7 +22,7 @@ from tfl.devices.compiler.target import CACHE_LINE, Target
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.program.dtypes import FLOAT32, INT32
 from tfl.engine.program.open_sizes import is_open
-from tfl.engine.program.storage_formats import BLOCK, FORMATS, GROUP, LANES
+from tfl.engine.program.storage_formats import FORMATS, GROUP, LANES
 
 _AHEAD = 512  # Words. A processor's own prefetching stops at the end of each page.
 _LEAST_TERMS = 2**16  # Worth handing to another core.
@@ -43,15 +43,26 @@ def _register_tile(c: Contraction, target: Target) -> tuple[int, int]:
     return min((tile for tile in tiles if tile[0] * tile[1] * per_panel <= most), key=cycles)
 
 
+def _field(record: Expr, word: int) -> Expr:
+    assert record.index
+    return x.load(record.data, record.index + word)
+
+
+def _float_field(record: Expr, word: int) -> Expr:
+    return x.make("from_bits", FLOAT32, [_field(record, word)])
+
+
 class ByteProductSchedule:
     def __init__(self, c: Contraction, target: Target) -> None:
         self.c, self.lanes, self.format = c, target.lanes(INT32), c.b.data
-        self.kind = "bytes" if FORMATS[self.format].bits == 8 else "nibbles"  # In the names of the library's functions.
+        self.kind = "nibbles" if self.format == "int4" else "bytes"  # In the names of the library's functions.
         self.m, self.groups, self.panels = extent(c.rows), extent(c.inner), ceil_div(c.n, LANES)
         self.height, panels = _register_tile(c, target)
         self.columns, self.all_strips = panels * LANES, ceil_div(self.panels, panels)
-        self.panel_words = ceil_div(self.groups * GROUP, BLOCK) * FORMATS[self.format].rows * LANES
-        self.strip_size = self.groups * (WORDS + 1) * self.columns  # Unpacked: each group's words, and then its scales.
+        self.panel_words = ceil_div(self.groups * GROUP, FORMATS[self.format].block) * FORMATS[self.format].rows * LANES
+        sample = group_as_bytes(c.b.args[0], self.format, ZERO)
+        self.scales, self.group_rows = len(sample.scales), WORDS + len(sample.floats)
+        self.strip_size = self.groups * self.group_rows * self.columns  # Unpacked: each group's words, then its floats.
         self.tiles, self.strips = self._block(target)
         self.unpacks = self.tiles > 2
         self.grid = [ceil_div(ceil_div(self.m, self.height), self.tiles), ceil_div(self.all_strips, self.strips)]
@@ -134,12 +145,12 @@ class _Item:
         starts = [w.offset_pointer(word.data, word.index + panel * s.panel_words) for panel in panels]
         return [x.load(starts[offset // LANES], lane + offset % LANES) for offset in self.offsets]
 
-    def _stored_group(self, first_word: Expr, group: Index) -> tuple[list[Expr], Expr]:
-        words, scale = group_as_bytes(first_word, self.s.format, group)
-        return [x.make(f"weight_{self.s.kind}", INT32, [word]) for word in words], scale
+    def _stored_group(self, first_word: Expr, group: Index) -> ByteGroup:
+        found = group_as_bytes(first_word, self.s.format, group)
+        return found._replace(words=[x.make(f"weight_{self.s.kind}", INT32, [word]) for word in found.words])
 
     def _unpacked_place(self, strip: Index, group: Index, row: int) -> Index:
-        return strip * self.s.strip_size + (group * (WORDS + 1) + row) * self.s.columns
+        return strip * self.s.strip_size + (group * self.s.group_rows + row) * self.s.columns
 
     def _unpack(self, strip: Index) -> None:
         s, w = self.s, self.w
@@ -148,14 +159,15 @@ class _Item:
             firsts = self._first_words(strip, lane)
             with w.loop(Var(s.groups)) as group:
                 for offset, first in zip(self.offsets, firsts, strict=True):
-                    words, scale = self._stored_group(first, group)
-                    values = [*map(w.value, words), f"to_i32x{s.lanes}(bits_f32x{s.lanes}({w.value(scale)}))"]
+                    found = self._stored_group(first, group)
+                    floats = [f"to_i32x{s.lanes}(bits_f32x{s.lanes}({w.value(one)}))" for one in found.floats]
+                    values = [*map(w.value, found.words), *floats]
                     for row, value in enumerate(values):
                         w.store(self.unpacked, self._unpacked_place(strip, group, row) + lane + offset, value)
 
     @contextlib.contextmanager
-    def _each_group(self, tile: Index, strip: Index, lane: Index) -> Iterator[list[tuple[list[Expr], Expr]]]:
-        """Gives the words and the scale for each of the strip's vectors."""
+    def _each_group(self, tile: Index, strip: Index, lane: Index) -> Iterator[list[ByteGroup]]:
+        """Gives the weights for each of the strip's vectors."""
         s, w, group = self.s, self.w, joint(self.c.inner)
         firsts = [] if self.unpacked else self._first_words(strip, lane)
         ahead = self._next_weights(tile, strip) if self.unpacked else []
@@ -164,15 +176,19 @@ class _Item:
                 loops.enter_context(w.loop(var))
             if self.unpacked is None:
                 groups = [self._stored_group(first, group) for first in firsts]
-                for word in x.loads_in(word for words, _ in groups[:: LANES // s.lanes] for word in words):
+                for word in x.loads_in(word for own in groups[:: LANES // s.lanes] for word in own.words):
                     w.prefetch(word, _AHEAD)
                 yield groups
                 return
             for load in ahead:
                 w.prefetch(load, 0, is_far=True)
-            places = [self._unpacked_place(strip, group, row) + lane for row in range(WORDS + 1)]
+            places = [self._unpacked_place(strip, group, row) + lane for row in range(s.group_rows)]
             loads = [[x.load(self.unpacked, place + offset) for place in places] for offset in self.offsets]
-            yield [(own[:-1], x.make("from_bits", FLOAT32, own[-1:])) for own in loads]
+            floats = [[x.make("from_bits", FLOAT32, [word]) for word in own[WORDS:]] for own in loads]
+            yield [
+                ByteGroup(own[:WORDS], rest[: s.scales], rest[s.scales :])
+                for own, rest in zip(loads, floats, strict=True)
+            ]
 
     def _next_weights(self, tile: Index, strip: Index) -> list[Expr]:
         """What to ask for in each group, so that the next work-item's strips come from memory as these are used."""
@@ -188,14 +204,7 @@ class _Item:
 
     def _multiply(self, records: list[Expr], tile: Index, strip: Index) -> None:
         s, w = self.s, self.w
-        integers, floats = f.register_type(INT32, s.lanes), f.register_type(FLOAT32, s.lanes)
-        suffix = f"{s.kind}_{integers}"
-
-        def field(i: int, word: int) -> Expr:
-            record = records[i]
-            assert record.index
-            return x.load(record.data, record.index + word)
-
+        floats = f.register_type(FLOAT32, s.lanes)
         with w.vectors(s.lanes) as lane:
             start = (strip * s.columns if s.unpacks else ZERO) + lane
             places = {
@@ -205,17 +214,31 @@ class _Item:
             }
             sums = {cell: w.declare(floats, w.value(x.scalar(0, FLOAT32), s.lanes), "sum") for cell in places}
             with self._each_group(tile, strip, lane) as groups:
-                starts = [w.value(field(i, START), s.lanes) for i in range(s.height)]
-                totals = {(i, j): w.declare(integers, f"begin_{suffix}({starts[i]})", "total") for i, j in places}
-                for word, ((i, j), total) in itertools.product(range(WORDS), totals.items()):
-                    weights, activations = w.value(groups[j][0][word]), w.value(field(i, word), s.lanes)
-                    w.line(f"{total} = add_{suffix}({weights}, {activations}, {total});")
-                for (i, j), total in totals.items():
-                    scale, bias = (w.value(x.make("from_bits", FLOAT32, [field(i, k)]), s.lanes) for k in (SCALE, BIAS))
-                    term = f"fma_{floats}(({floats})end_{suffix}({total}, {starts[i]}), {scale}, {bias})"
-                    w.line(f"{sums[i, j]} = fma_{floats}({term}, {w.value(groups[j][1])}, {sums[i, j]});")
+                for part in range(s.scales):
+                    self._add_part(sums, records, groups, part)
+                for (i, j), name in sums.items():
+                    for middle in groups[j].middle:
+                        total = w.value(_float_field(records[i], TOTAL), s.lanes)
+                        w.line(f"{name} = fma_{floats}({total}, {w.value(middle)}, {name});")
             for cell, place in places.items():
                 w.store(self.sums, place, sums[cell])
+
+    def _add_part(
+        self, sums: dict[tuple[int, int], str], records: list[Expr], groups: list[ByteGroup], part: int
+    ) -> None:
+        """Adds the products of the words that share a scale."""
+        s, w, count = self.s, self.w, WORDS // self.s.scales
+        integers, floats = f.register_type(INT32, s.lanes), f.register_type(FLOAT32, s.lanes)
+        suffix = f"{s.kind}_{integers}"
+        starts = [w.value(_field(record, TOTAL if part else START), s.lanes) for record in records]
+        totals = {(i, j): w.declare(integers, f"begin_{suffix}({starts[i]})", "total") for i, j in sums}
+        for word, ((i, j), total) in itertools.product(range(part * count, (part + 1) * count), totals.items()):
+            weights, activations = w.value(groups[j].words[word]), w.value(_field(records[i], word), s.lanes)
+            w.line(f"{total} = add_{suffix}({weights}, {activations}, {total});")
+        for (i, j), total in totals.items():
+            scale, bias = (w.value(_float_field(records[i], word), s.lanes) for word in (SCALE, BIAS))
+            term = f"fma_{floats}(({floats})end_{suffix}({total}, {starts[i]}), {scale}, {bias})"
+            w.line(f"{sums[i, j]} = fma_{floats}({term}, {w.value(groups[j].scales[part])}, {sums[i, j]});")
 
     def _finish(self, first_row: Index, first_strip: Index) -> None:
         s, w, c = self.s, self.w, self.c

@@ -10,7 +10,8 @@ import itertools
 from tfl.devices.compiler.emit import operations as f
 from tfl.devices.compiler.emit.writer import Writer, moved, with_accumulator
 from tfl.devices.compiler.loops import expr as x
-from tfl.devices.compiler.loops.expr import Region
+from tfl.devices.compiler.loops.decoding import Terms, terms_of
+from tfl.devices.compiler.loops.expr import Expr, Region
 from tfl.devices.compiler.loops.index import Index, Var, extent, number, spread
 from tfl.devices.compiler.schedules.contraction import Contraction
 from tfl.devices.compiler.schedules.cpu_maps import share
@@ -38,6 +39,10 @@ class FewRowsSchedule:
         self.panels = ceil_div(c.n, LANES)
         self.items = max(1, min(self.panels, _ITEMS_PER_CORE * target.units, c.n * c.k // _LEAST_WEIGHTS))
         self.cells = list(itertools.product(range(c.m), range(0, LANES, self.lanes)))
+        self.chains = ceil_div(_CHAINS, len(self.cells))  # For each cell.
+        terms = self._terms(self._weights(c.columns[0].index, Var(c.k // GROUP).index * GROUP, GROUP))
+        self.span = self._shared_span(terms) if c.k >= GROUP else 0
+        self.needs_sums = bool(self.span and terms[0].least)
 
     def __str__(self) -> str:
         return f"{self.c}, decoded in registers"
@@ -45,6 +50,7 @@ class FewRowsSchedule:
     def write(self, w: Writer, item: Index) -> None:
         c, (groups, rest) = self.c, divmod(extent(self.c.inner), GROUP)
         sums = w.local_array(c.dtype, c.m * LANES)
+        self.span_sums = self._sum_spans(w) if self.needs_sums else None
         with share(w, self.panels, item, self.items) as panel:
             with w.vectors(self.lanes) as lane:
                 totals = [self._zero(w) for _ in self.cells]
@@ -69,25 +75,67 @@ class FewRowsSchedule:
         dtype = self.c.dtype
         return w.declare(f.register_type(dtype, self.lanes), w.value(x.scalar(0, dtype), self.lanes), "total")
 
+    def _weights(self, columns: Index, first: Index, count: int) -> list[Expr]:
+        places = [spread(first + i, self.c.inner) | {self.c.columns[0]: columns} for i in range(count)]
+        return [x.substitute([self.c.b], place)[0] for place in places]
+
+    def _terms(self, weights: list[Expr]) -> list[Terms]:
+        """Codes that are left in place differ in their units, so each place in a word needs a chain of its own."""
+        return [terms_of(weight, in_place=self.chains == _CHAINS) for weight in weights]
+
+    def _shared_span(self, terms: list[Terms]) -> int:
+        """How many of a group's weights in a row differ only in their codes. 0 if the product's groups are not the
+        format's, as for a slice of a weight."""
+        for span in (GROUP, GROUP // 2):
+            firsts = (
+                terms[i - i % span]._replace(code=t.code, unit=terms[i % _CHAINS].unit) for i, t in enumerate(terms)
+            )
+            if list(firsts) == terms and terms[0].unit == 1:
+                return span
+        return 0
+
+    def _activation(self, row: Index, place: Index) -> Expr:
+        return x.substitute([self.c.a], spread(place, self.c.inner) | spread(row, self.c.rows))[0]
+
+    def _sum_spans(self, w: Writer) -> Region:
+        """The sum of each span's activations, which its `least` is multiplied by."""
+        c, span = self.c, self.span
+        sums = w.local_array(c.dtype, c.m * c.k // span)
+        with w.loop(Var(c.k // span)) as place, w.loop(Var(c.m)) as row:
+            parts = [w.value(self._activation(row, place * span + i)) for i in range(span)]
+            while len(parts) > 1:
+                parts = [f"({a} + {b})" for a, b in zip(parts[::2], parts[1::2], strict=True)]
+            w.store(sums, place * c.m + row, parts[0])
+        return sums
+
     def _add_group(self, w: Writer, totals: list[str], columns: Index, first: Index, count: int) -> None:
-        """A scale that the whole group shares is applied once, to the group's sum."""
-        c, fma = self.c, f"fma_{f.register_type(self.c.dtype, self.lanes)}"
         if not count:
             return
-        places = [spread(first + i, c.inner) for i in range(count)]
-        weights = {
-            column: [x.substitute([c.b], place | {c.columns[0]: columns + column})[0] for place in places]
-            for column in range(0, LANES, self.lanes)
-        }
+        weights = {column: self._weights(columns + column, first, count) for column in range(0, LANES, self.lanes)}
         for word in x.loads_in(weights[0]):
             w.prefetch(word, _AHEAD)
-        is_scaled = c.b.op == "multiply" and len({weight.args[1] for weight in weights[0]}) == 1
-        chains = [[self._zero(w) for _ in range(ceil_div(_CHAINS, len(self.cells)))] for _ in self.cells]
-        for i, place in enumerate(places):
+        if count < GROUP or not self.span:
+            self._add_span(w, totals, {at: [Terms(one, 1, None, None) for one in weights[at]] for at in weights}, first)
+            return
+        for start in range(0, GROUP, self.span):
+            terms = {column: self._terms(own[start:][: self.span]) for column, own in weights.items()}
+            self._add_span(w, totals, terms, first + start)
+
+    def _add_span(self, w: Writer, totals: list[str], weights: dict[int, list[Terms]], first: Index) -> None:
+        """The weights share a scale, which is applied once, to their sum."""
+        c, fma = self.c, f"fma_{f.register_type(self.c.dtype, self.lanes)}"
+        chains = [[self._zero(w) for _ in weights[0][: self.chains]] for _ in self.cells]
+        for i in range(len(weights[0])):
             for (row, column), own in zip(self.cells, chains, strict=True):
-                a = w.value(x.substitute([c.a], place | spread(number(row), c.rows))[0], self.lanes)
-                b = w.value(weights[column][i].args[0] if is_scaled else weights[column][i], self.lanes)
-                w.line(f"{own[i % len(own)]} = {fma}({a}, {b}, {own[i % len(own)]});")
-        for (_, column), own, total in zip(self.cells, chains, totals, strict=True):
-            scale = w.value(weights[column][0].args[1] if is_scaled else x.scalar(1, c.dtype), self.lanes)
-            w.line(f"{total} = {fma}({' + '.join(own)}, {scale}, {total});")
+                a, b = self._activation(number(row), first + i), weights[column][i].code
+                chain = own[i % len(own)]
+                w.line(f"{chain} = {fma}({w.value(a, self.lanes)}, {w.value(b, self.lanes)}, {chain});")
+        for (row, column), (joined, *others), total in zip(self.cells, chains, totals, strict=True):
+            _, _, scale, least = weights[column][0]
+            for chain, term in zip(others, weights[column][1:], strict=False):
+                joined = f"{fma}({chain}, {w.value(x.scalar(term.unit, c.dtype), self.lanes)}, {joined})"
+            w.line(f"{total} = {fma}({joined}, {w.value(scale or x.scalar(1, c.dtype), self.lanes)}, {total});")
+            if least:
+                assert self.span_sums
+                activations = w.value(x.load(self.span_sums, first // self.span * c.m + row), self.lanes)
+                w.line(f"{total} = {fma}(-{activations}, {w.value(least, self.lanes)}, {total});")

@@ -48,7 +48,8 @@ class RoundingSchedule:
                     w.store_all(moved(stores, {self.last: vector * lanes + lane}))
             w.written.add(self.store.region)
             records = w.index(self.store.index.substitute(spread(top, self.rows)))
+            for_nibbles, in_halves = map(int, self.store.value.data)
             w.line(
                 f"round_groups_f32x{most}({w.pointer(self.store.region)} + {records}, {w.pointer(values)}, "
-                f"{w.index(count * (size // GROUP))}, {int(self.store.value.data)});"
+                f"{w.index(count * (size // GROUP))}, {for_nibbles}, {in_halves});"
             )

@@ -15,12 +15,15 @@ from tfl.engine.program.storage_formats import (
     Encoding,
     encode,
     is_discrete,
+    move_into,
     spoiled_share,
 )
 from tfl.engine.runtime.device import Stored, to_host, viewed
 from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.runtime.state.narrow_weights import Narrow
 from tfl.graphio.data.tensors.file_bytes import page_out
+from tfl.graphio.data.tensors.floats import is_float
+from tfl.graphio.data.tensors.pieces import aligned_empty
 from tfl.graphio.diagnostics import TflError, listed
 
 _PIECE = 2**17  # Weights that are encoded at a time. Their temporary arrays then stay in a core's cache.
@@ -38,7 +41,7 @@ def encoded(weight: Array, encoding: Encoding) -> Array | None:
     """None if the format would spoil it."""
     if is_discrete(weight, encoding.format):
         return None
-    matrix, words = encoding.matrix_of(weight), np.empty(encoding.stored_shape, INT32)
+    matrix, words = encoding.matrix_of(weight), aligned_empty(encoding.stored_shape, INT32)
     panels = max(1, _PIECE // (LANES * matrix.shape[1]))
 
     def fill(first: int) -> float:
@@ -63,12 +66,33 @@ def _digest(weight: Array) -> bytes:
     return digest.digest()
 
 
-def as_stored(value: Stored) -> Array:
-    return value.stored if isinstance(value, Narrow) else viewed(value)
-
-
 def _own_format(value: Stored) -> str:
-    return value.format if isinstance(value, Narrow) else str(value.dtype.name)
+    return value.stored.storage.format if isinstance(value, Narrow) else str(value.dtype.name)
+
+
+def _as_stored(value: Stored) -> Array:
+    return value.stored.read() if isinstance(value, Narrow) else viewed(value)
+
+
+def _as_floats(value: Stored) -> Array:
+    return stored if is_float((stored := _as_stored(value)).dtype) else to_host(value)
+
+
+def _moved(value: Stored, encoding: Encoding) -> Array:
+    """The words of a weight that is in the encoding's format already."""
+    stored, words = _as_stored(value), aligned_empty(encoding.stored_shape, INT32)
+    matrix = encoding.matrix_of(stored) if is_float(stored.dtype) else stored
+    panels = max(1, _PIECE // words[0].size)
+    for first in range(0, len(words), panels):
+        move_into(words[first : first + panels], matrix[first * LANES :][: panels * LANES], encoding.format)
+    page_out(stored)
+    words.flags.writeable = False  # So that a device need not copy it.
+    return words
+
+
+def words_of(value: Stored, encoding: Encoding) -> Array | None:
+    """None if the format would spoil the variable."""
+    return _moved(value, encoding) if encoding.format == _own_format(value) else encoded(_as_floats(value), encoding)
 
 
 class EncodedWeights:
@@ -85,10 +109,10 @@ class EncodedWeights:
         encodings = {name: how for name, how in stale.items() if how}
         rounded = {name: how for name, how in encodings.items() if how.format != _own_format(variables[name])}
         found: dict[str, Array | None] = {name: to_host(variables[name]) for name in stale.keys() - encodings.keys()}
-        # Moving a weight's own bits into place takes less time than checking a cached copy would.
-        found |= {
-            name: encoded(as_stored(variables[name]), how) for name, how in encodings.items() if name not in rounded
-        }
+        # Moving a weight's own bits into place takes little longer than checking a cached copy would.
+        exact = sorted(encodings.keys() - rounded.keys(), key=lambda name: -encodings[name].nbytes)
+        with ThreadPoolExecutor(_THREADS) as threads:
+            found |= zip(exact, threads.map(lambda name: _moved(variables[name], encodings[name]), exact), strict=True)
         # A step may read a variable in the format that it was restored in, and another step may have written it since.
         asked = {quantize, "int8"} if quantize == "int4" else {quantize}
         allowed = {name: how for name, how in rounded.items() if how.format in asked}
@@ -105,18 +129,16 @@ class EncodedWeights:
     def _rounded(
         self, encodings: Mapping[str, Encoding], variables: Mapping[str, Stored], traces: Traces
     ) -> dict[str, Array | None]:
-        weights = {name: as_stored(variables[name]) for name in encodings}
-
         def afresh() -> dict[str, Array]:
-            found = {name: encoded(weight, encodings[name]) for name, weight in weights.items()}
+            found = {name: words_of(variables[name], how) for name, how in encodings.items()}
             return {name: np.empty(0) if words is None else words for name, words in found.items()}
 
         def key() -> object:
             with ThreadPoolExecutor(_THREADS) as threads:
-                digests = list(threads.map(_digest, weights.values()))
-            return list(encodings.items()), [_own_format(variables[name]) for name in weights], digests
+                digests = list(threads.map(lambda name: _digest(_as_stored(variables[name])), encodings))
+            return list(encodings.items()), [_own_format(variables[name]) for name in encodings], digests
 
         # A weight that a session writes will change again, so only its first form is worth keeping on disk.
-        is_first = bool(weights) and traces.keeps_any and self._sources.keys().isdisjoint(encodings.items())
+        is_first = bool(encodings) and traces.keeps_any and self._sources.keys().isdisjoint(encodings.items())
         found = traces.values_or(key(), afresh) if is_first else afresh()
         return {name: words if words.size else None for name, words in found.items()}

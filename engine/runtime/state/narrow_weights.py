@@ -6,25 +6,23 @@ from collections.abc import Mapping
 
 from tfl.engine.program.dtypes import FLOAT32, Array
 from tfl.engine.runtime.device import Resident, Stored
-from tfl.graphio.data.tensors.file_bytes import page_out
+from tfl.graphio.data.tensors.stored import Storage, StoredTensor
 
 
 class Narrow(Resident):
     """A float32 tensor. A step that only multiplies by it, or looks up its rows, never has it widened."""
 
-    def __init__(self, stored: Array) -> None:
+    def __init__(self, stored: StoredTensor) -> None:
         self.stored, self.dtype, self.shape = stored, FLOAT32, stored.shape
-        self.format: str = stored.dtype.name  # The storage format that holds it exactly.
 
     def to_host(self) -> Array:
-        wide = self.stored.astype(FLOAT32, order="C")
-        page_out(self.stored)
+        wide = self.stored.widened()
         wide.flags.writeable = False  # So that a device need not copy it.
         return wide
 
 
-def narrow_formats(variables: Mapping[str, Stored]) -> dict[str, str]:
-    return {name: value.format for name, value in variables.items() if isinstance(value, Narrow)}
+def narrow_formats(variables: Mapping[str, Stored]) -> dict[str, Storage]:
+    return {name: value.stored.storage for name, value in variables.items() if isinstance(value, Narrow)}
 
 
 def is_on_device(value: Stored) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,13 +32,16 @@ def copy_pieces(source: NDArray[Any], target: NDArray[Any]) -> None:
         target.reshape(-1)[start : start + _PIECE] = piece
 
 
-def read_only_copy(array: NDArray[Any]) -> NDArray[Any]:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """It begins on a cache line, so that kernels can use it where it lies."""
+    spare = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, spare, -spare.ctypes.data % _CACHE_LINE)
+
+
+def read_only_copy(array: NDArray[Any]) -> NDArray[Any]:
     if array.dtype.kind == "T":
         copy = np.array(array)
     else:
-        spare = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
-        copy = np.ndarray(array.shape, array.dtype, spare, -spare.ctypes.data % _CACHE_LINE)
-        copy_pieces(array, copy)
+        copy_pieces(array, copy := aligned_empty(array.shape, array.dtype))
     copy.flags.writeable = False
     return copy
