@@ -21,6 +21,7 @@ FORMS = {
     "grouped and padded": ("attend(q, k, v, mask=seen, causal=true)", (2, 33, 67, 4, 2, 32)),
     "long": ("attend(q, k, v, causal=true)", (1, 257, 300, 1, 1, 24)),
     "one query": ("attend(q, k, v, mask=seen)", (2, 1, 70, 6, 2, 64)),
+    "one query in parts": ("attend(q, k, v, mask=seen)", (3, 1, 801, 10, 2, 96)),
     "three queries": ("attend(q, k, v, causal=true)", (1, 3, 64, 2, 2, 4)),
     "added mask": (_mixed(f"softmax({SCORES} + cast(~seen, float32)[:, None, None] * -3.4e38)"), (2, 40, 99, 3, 3, 16)),
     "capped": (_mixed(f"softmax(5 * tanh({SCORES} / 5) + sin(cast(range(64), float32)))"), (1, 64, 64, 2, 2, 8)),
@@ -51,7 +52,7 @@ def _check(form, device, kernels=2):
     assert_close([results["y"], *results["slopes"]], [expected["y"], *expected["slopes"]], 2e-5)
 
 
-@pytest.mark.parametrize("form", ["grouped and padded", "one query"])
+@pytest.mark.parametrize("form", ["grouped and padded", "one query", "one query in parts"])
 def test_values_and_gradients(form):
     _check(form, "cpu")
 

@@ -16,7 +16,7 @@ from tfl.engine.program.open_sizes import typical
 ATTENTION = ("scores", "attend", "attend_back")
 DEPTH = -1  # A label, which also finds its index at the end of the grid's.
 SHORTEST_DEPTH = 4  # A depth is a multiple of this, so that it is walked in whole vectors.
-FEW_QUERIES = 8  # Fewer would leave most of a vector's lanes idle.
+FEW_QUERIES = 12  # Fewer would leave most of a vector's lanes idle.
 
 _Value = Callable[[Tensor, tuple[Index, ...]], Expr]
 

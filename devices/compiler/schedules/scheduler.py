@@ -18,6 +18,7 @@ from tfl.devices.compiler.loops.nests import Control, Nest, all_statements
 from tfl.devices.compiler.loops.signatures import Signature
 from tfl.devices.compiler.schedules.contraction import Contraction
 from tfl.devices.compiler.schedules.cpu_attention import attention_schedule
+from tfl.devices.compiler.schedules.cpu_attention.few_queries import FewQueries
 from tfl.devices.compiler.schedules.cpu_byte_products import ByteProductSchedule
 from tfl.devices.compiler.schedules.cpu_chunks import chunk_kernel
 from tfl.devices.compiler.schedules.cpu_contraction import ContractionSchedule
@@ -135,7 +136,10 @@ class Scheduler:
 
     def _attention(self, nest: Nest) -> list[Kernel]:
         s = attention_schedule(nest, self.target)
-        return [self._cpu_kernel("attention", s.write, s.items, s.flops, str(s))]
+        kernels = [self._cpu_kernel("attention", s.write, s.items, s.flops, str(s))]
+        if isinstance(s, FewQueries) and s.parts > 1:
+            kernels.append(self._cpu_kernel("map", s.write_joining, s.outer_items, 0, f"{s}, joined"))
+        return kernels
 
     def _rounding(self, nest: Nest) -> list[Kernel]:
         s = RoundingSchedule(nest, self.target)
@@ -174,8 +178,8 @@ def _is_better_packed_in_passing(nest: Nest, b: Region) -> bool:
 
 
 def _moved(kernels: Sequence[Kernel], pairs: Iterable[tuple[Any, Any]], nodes: tuple[str, ...]) -> list[Kernel]:
-    """With other regions and counters, as `pairs` of the old and the new say, and with new memory to pack into."""
-    own: dict[Any, Any] = {region: replace(region) for k in kernels if k.kind == "pack" for region in k.writes}
+    """With other regions and counters, as `pairs` of the old and the new say, and with new memory between them."""
+    own: dict[Any, Any] = {region: replace(region) for kernel in kernels[:-1] for region in kernel.writes}
     own.update(pairs)
     copies = list(map(copy.copy, kernels))
     for kernel in copies:

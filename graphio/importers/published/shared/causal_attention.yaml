@@ -12,7 +12,7 @@ blocks:
     visible: is_past[None, None] if history == null else is_past & for_all_queries(is_token)
     keys, values: "[transpose(all[0], [0, 2, 1, 3]), transpose(all[1], [0, 2, 1, 3])]"
     return: >-
-      mixed(heads_first(q, heads), keys, values, visible, bias, scale) if key_heads == heads else
+      mixed(heads_first(q, heads), keys, values, visible, bias, scale, -inf) if key_heads == heads else
       mixed_in_groups(heads_first(q, heads), keys, values, visible, scale)
   with_earlier(k, v):
     heads, depth: "[shape(k)[2], shape(k)[3]]"
@@ -32,15 +32,16 @@ blocks:
     return: transpose(by_head(x, heads), [0, 2, 1, 3])
   for_all_queries(mask):
     return: null if mask == null else mask[:, None, None, :]
-  mixed(q, k, v, visible, bias, scale):
+  # Kernels skip the keys whose scores are `hidden` by -inf. That needs every query to see some key.
+  mixed(q, k, v, visible, bias, scale, hidden=-1e30):
     scores: einsum('bhqd,bhkd->bhqk', q, k) * (rsqrt(shape(q)[3]) if scale == null else scale)
     biased: scores if bias == null else scores + bias
-    weights: softmax(biased if visible == null else where(visible, biased, -1e30))
+    weights: softmax(biased if visible == null else where(visible, biased, hidden))
     return: reshape(einsum('bhqk,bhkd->bqhd', weights, v), [shape(q)[0], shape(q)[2], shape(v)[1] * shape(v)[3]])
   # Each head of keys and values serves a group of neighbouring heads of queries.
   mixed_in_groups(q, k, v, visible, scale):
     rows, heads, queries, depth: "[shape(q)[0], shape(q)[1], shape(q)[2], shape(q)[3]]"
     grouped: reshape(q, [rows, shape(k)[1], heads // shape(k)[1], queries, depth])
     scores: einsum('bghqd,bgkd->bghqk', grouped, k) * (rsqrt(depth) if scale == null else scale)
-    weights: softmax(where(visible[:, :, None], scores, -1e30))
+    weights: softmax(where(visible[:, :, None], scores, -inf))
     return: reshape(einsum('bghqk,bgkd->bqghd', weights, v), [rows, queries, heads * depth])
