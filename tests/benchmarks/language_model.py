@@ -1,12 +1,12 @@
-"""Times the llama sample beside llama.cpp on SmolLM2-135M-Instruct, and measures what each format loses.
+"""Times tfl's generator beside llama.cpp on SmolLM2-135M-Instruct, and measures what each format loses.
 
-    pip install llama-cpp-python gguf huggingface_hub tokenizers
-    python tests/benchmarks/language_model.py [--formats float32,int8,int4] [--perplexity TEXT_FILE]
+    pip install llama-cpp-python
+    python tests/benchmarks/language_model.py [--formats float32,int8,int4] [--perplexity TEXT_FILE] [--long]
 
 Build llama-cpp-python for the machine: a ready-made build can be half as fast. Each side runs in a process of its own,
-with a cache of 512 tokens, and they take turns. A speed is the best of the rounds. Decoding is 64 greedy tokens after a
-prompt of 256. `float32` keeps tfl's weights in the file's bfloat16, which loses nothing. With the other formats, tfl
-has `--precision int8`, since llama.cpp rounds its activations to bytes too.
+and they take turns. A speed is the best of the rounds, in which llama.cpp runs with and without its flash attention.
+Decoding is 64 greedy tokens after a prompt. `float32` keeps tfl's weights in the file's bfloat16, which loses nothing.
+With the other formats, tfl has `--precision int8`, since llama.cpp rounds its activations to bytes too.
 """
 
 import argparse
@@ -23,7 +23,8 @@ from pathlib import Path
 import numpy as np
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WINDOW, PROMPT, GENERATED = 512, 256, 64
+WINDOW, GENERATED = 512, 64
+JOBS = {"one": (1, 256), "eight at once": (8, 128), "at position 4,000": (1, 4000)}  # Prompts, and their length.
 THEIR_FORMATS = {"float32": "ALL_F32", "int8": "MOSTLY_Q8_0", "int4": "MOSTLY_Q4_0"}
 
 
@@ -31,10 +32,10 @@ def gather_files(folder):
     from huggingface_hub import hf_hub_download
 
     folder.mkdir(exist_ok=True)
-    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
         if not (folder / name).exists():
             shutil.copy(hf_hub_download(MODEL, name), folder / name)
-    shutil.copy(Path(__file__).parents[2] / "samples/llama.yaml", folder)
+    (folder / "generation_config.json").write_text('{"min_new_tokens": 99}')  # So that every answer is as long.
 
 
 def write_gguf(folder):
@@ -76,27 +77,32 @@ def quantize_gguf(folder, name):
 
 class Tfl:
     def __init__(self, folder, name):
-        from tfl import api
+        from tfl.devices.loading import Runtime
+        from tfl.engine.inference.decoding.language_model import LanguageModel
+        from tfl.engine.model.model import ModelFiles, ModelOptions
 
-        with open(folder / "restartable.yaml", "w") as file:
-            file.write(
-                (folder / "llama.yaml").read_text().replace("\noutputs:", "\n  restart: assign(position, 0)\noutputs:")
-            )
-        self.session = api.load(
-            folder / "restartable.yaml",
-            restore=folder / "model.safetensors",
-            set={"window": WINDOW},
-            **({} if name == "float32" else {"quantize": name, "precision": "int8"}),
-        )
+        runtime = Runtime(**({} if name == "float32" else {"quantize": name, "precision": "int8"}))
+        model = runtime.open(ModelFiles(str(folder), ModelOptions()))
+        self.session = runtime.start(model)
+        self.model, self.answers = LanguageModel(model, self.session), []
 
-    def restart(self):
-        self.session.run(fetch="restart")
+    def prepare(self, count, length, turn):
+        for answer in self.answers:
+            assert answer.answer_length == GENERATED + 1, answer.error
+            answer.cancel()
 
-    def next_token(self, tokens):
-        return self.session.run({"tokens": tokens})["next"]
+    def begin(self, prompts):
+        """Reads the prompts. Gives a function that adds a token to each."""
+        from tfl.engine.inference.decoding.language_model import Options
+
+        options = Options(max_tokens=2 * GENERATED)
+        self.answers = [self.model.complete(prompt, options) for prompt in prompts.tolist()]
+        while not all(answer.answer_length for answer in self.answers):
+            self.model.generator.step()
+        return self.model.generator.step
 
     def logits(self, tokens):
-        return self.session.run({"tokens": tokens}, "logits.all")["logits.all"]
+        return self.session.run(["logits"], {"input_ids": tokens[None]})["logits"][0]
 
 
 class LlamaCpp:
@@ -106,46 +112,58 @@ class LlamaCpp:
         self.lib = lib
         lib._logger.set_verbose(False)
         lib.llama_backend_init()
-        model = lib.llama_model_load_from_file(bytes(folder / f"{name}.gguf"), lib.llama_model_default_params())
-        settings = lib.llama_context_default_params()
-        settings.n_ctx = WINDOW
-        settings.n_threads = settings.n_threads_batch = len(os.sched_getaffinity(0))
-        self.context, self.batch = lib.llama_init_from_model(model, settings), lib.llama_batch_init(WINDOW, 0, 1)
+        self.model = lib.llama_model_load_from_file(bytes(folder / f"{name}.gguf"), lib.llama_model_default_params())
         self.vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
+        self.batch, self.context = lib.llama_batch_init(4096, 0, 1), None
 
-    def restart(self):
-        self.lib.llama_memory_clear(self.lib.llama_get_memory(self.context), False)
-        self.position = 0
+    def prepare(self, count, length, turn):
+        lib, settings = self.lib, self.lib.llama_context_default_params()
+        settings.n_ctx, settings.n_batch, settings.n_seq_max = count * (length + 256), 4096, count
+        settings.n_threads = settings.n_threads_batch = len(os.sched_getaffinity(0))
+        settings.flash_attn_type = turn % 2
+        if self.context:
+            lib.llama_free(self.context)
+        self.context, self.position = lib.llama_init_from_model(self.model, settings), 0
 
-    def next_token(self, tokens):
-        return self.logits(tokens, 1).argmax(-1)
+    def begin(self, prompts):
+        def step():
+            self.last = self.run(self.last, 1).argmax(-1)[:, None]
 
-    def logits(self, tokens, count=None):
-        batch, count = self.batch, count or len(tokens)
-        batch.n_tokens = len(tokens)
-        for i, token in enumerate(tokens.tolist()):
-            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0] = token, self.position + i, 1, 0
-            batch.logits[i] = i >= len(tokens) - count
+        self.last = prompts
+        step()
+        return step
+
+    def run(self, tokens, wanted):
+        """The logits after each row's last `wanted` tokens."""
+        batch, (rows, length) = self.batch, tokens.shape
+        batch.n_tokens = tokens.size
+        for i, token in enumerate(tokens.ravel().tolist()):
+            batch.token[i], batch.pos[i] = token, self.position + i % length
+            batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = 1, i // length, i % length >= length - wanted
         assert self.lib.llama_decode(self.context, batch) == 0
-        self.position += len(tokens)
-        return np.ctypeslib.as_array(self.lib.llama_get_logits(self.context), (count, self.vocabulary))
+        self.position += length
+        return np.ctypeslib.as_array(self.lib.llama_get_logits(self.context), (rows * wanted, self.vocabulary))
+
+    def logits(self, tokens):
+        self.prepare(1, len(tokens), 0)
+        return self.run(tokens[None], len(tokens))
 
 
-def speeds(model, prompt):
-    """Tokens a second, for the prompt and for those after it."""
-    model.restart()
+def speeds(model, count, length, turn):
+    """Tokens a second, for the prompts and for those after them. Each turn has other prompts, so none is cached."""
+    prompts = np.random.default_rng([count, length, turn]).integers(100, 20000, (count, length), np.int32)
+    model.prepare(count, length, turn)
     start = time.perf_counter()
-    token = model.next_token(prompt)
+    step = model.begin(prompts)
     middle = time.perf_counter()
     for _ in range(GENERATED):
-        token = model.next_token(token)
-    return PROMPT / (middle - start), GENERATED / (time.perf_counter() - middle)
+        step()
+    return prompts.size / (middle - start), count * GENERATED / (time.perf_counter() - middle)
 
 
 def perplexity(model, tokens):
     losses = []
     for piece in tokens[: len(tokens) // WINDOW * WINDOW].reshape(-1, WINDOW):
-        model.restart()
         logits = model.logits(piece)[:-1]
         logits = logits - logits.max(-1, keepdims=True)
         losses.append(np.log(np.exp(logits).sum(-1)) - logits[np.arange(WINDOW - 1), piece[1:]])
@@ -181,14 +199,17 @@ def started(side, folder, name):
     process.join()
 
 
-def compare(folder, name, rounds, text_tokens):
-    prompt = np.random.default_rng(0).integers(100, 20000, PROMPT, np.int32)
+def compare(folder, name, rounds, text_tokens, jobs):
     with started(Tfl, folder, name) as ask:  # Fills the cache.
-        ask(speeds, prompt)
+        ask(speeds, 8, 16, 0)
+        ask(speeds, 1, 16, 0)
     with started(Tfl, folder, name) as ours, started(LlamaCpp, folder, name) as theirs:
-        best = np.max([[ask(speeds, prompt) for ask in (ours, theirs)] for _ in range(rounds)], axis=0)
-        rows = {"prompt, tokens/s": best[:, 0], "decoding, tokens/s": best[:, 1]}
-        rows["peak memory, MiB"] = [ask(peak_mib) for ask in (ours, theirs)]
+        rows = {}
+        for job in jobs:
+            turns = range(2 if JOBS[job][1] > WINDOW else rounds)
+            best = np.max([[ask(speeds, *JOBS[job], turn) for ask in (ours, theirs)] for turn in turns], axis=0)
+            rows |= {f"{job}: prompt, tokens/s": best[:, 0], f"{job}: decoding, tokens/s": best[:, 1]}
+            rows.setdefault("peak memory for one, MiB", [ask(peak_mib) for ask in (ours, theirs)])
         if text_tokens is not None:
             rows["perplexity"] = [ask(perplexity, text_tokens) for ask in (ours, theirs)]
     for measure, (a, b) in rows.items():
@@ -198,7 +219,8 @@ def compare(folder, name, rounds, text_tokens):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--formats", default=",".join(THEIR_FORMATS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--long", action="store_true", help="also after a prompt of 4,000 tokens")
     parser.add_argument("--perplexity", type=Path, help="a text, of which the first 4,096 tokens are used")
     parser.add_argument("--folder", type=Path, help="where to keep the converted models")
     arguments = parser.parse_args()
@@ -216,7 +238,7 @@ def main():
         for name in arguments.formats.split(","):
             if not (folder / f"{name}.gguf").exists():
                 quantize_gguf(folder, name)
-            compare(folder, name, arguments.rounds, tokens)
+            compare(folder, name, arguments.rounds, tokens, list(JOBS)[: 2 + arguments.long])
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ from tfl.graphio.data.text.chat import Message, chat_template_of
 from tfl.graphio.data.text.tokenizer import ModelTokenizer
 from tfl.graphio.diagnostics import TflError
 
+Given = str | Sequence[Message] | Sequence[int]  # A text, a conversation, or the ids of a text.
+
 TASK = "text_generation"
 _USUAL_ANSWER = 1024  # Tokens, in a conversation. A text that is continued seldom ends by itself, and gets fewer.
 _USUAL_TOP_K = 50  # As in transformers.
@@ -105,7 +107,7 @@ class LanguageModel:
         self.tokenizer, self.template = tokenizer, chat_template_of(tokenizer)
         self._config, self._seed = self.files.generation_config("eos_token_id"), model.graph.document.given_seed
 
-    def complete(self, given: str | Sequence[Message], options: Options, number: int = 0) -> Completion:
+    def complete(self, given: Given, options: Options, number: int = 0) -> Completion:
         """Hands the generator an answer to write. With one seed, each `number` draws its own tokens."""
         ids, settings, is_chat = self.check(given, options)
         seed = self._seed if options.seed is None else options.seed
@@ -114,39 +116,40 @@ class LanguageModel:
         rules = [] if options.schema is None else [self._schema_rule(options.schema, settings, len(ids))]
         return self.generator.submit(Completion(ids, settings, _sampling(self._config, options), random, text, rules))
 
-    def check(self, given: str | Sequence[Message], options: Options) -> tuple[list[int], Settings, bool]:
+    def check(self, given: Given, options: Options) -> tuple[list[int], Settings, bool]:
         """The prompt's ids, its settings and whether it is a conversation, if it can be answered."""
-        messages = self._conversation(given, options)
-        ids = self._ids(str(given) if messages is None else messages)
-        settings = self._settings(options, is_chat=messages is not None)
+        prompt = self._prompt(given, options)
+        is_chat, ids = _is_conversation(prompt), self._ids(prompt)
+        settings = self._settings(options, is_chat)
         if (longest := settings.longest(len(ids))) <= len(ids):
             raise self._too_long(f"{len(ids):,} tokens", longest)
-        return ids, settings, messages is not None
+        return ids, settings, is_chat
 
-    def _conversation(self, given: str | Sequence[Message], options: Options) -> list[Message] | None:
-        """None for a text that is continued as it is."""
-        if self.template is None or options.raw:
-            if isinstance(given, str) and options.system is None:
-                return None
+    def _prompt(self, given: Any, options: Options) -> Any:
+        """A text becomes a user's turn if the model has a chat template."""
+        if self.template and not options.raw and (isinstance(given, str) or _is_conversation(given)):
+            messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+            lacks_system = options.system is not None and all(message["role"] != "system" for message in messages)
+            return [{"role": "system", "content": options.system}] * lacks_system + messages
+        if _is_conversation(given) or options.system is not None:
             cause = "--raw leaves the chat template out" if self.template else "the model has no chat template"
             help = "give it a plain text as the prompt, and no system message"
             raise TflError(f"{cause}, so it can only continue a text", help=help, code="data")
-        messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
-        lacks_system = options.system is not None and all(message["role"] != "system" for message in messages)
-        return [{"role": "system", "content": options.system}] * lacks_system + messages
+        return given
 
-    def _ids(self, prompt: str | list[Message]) -> list[int]:
-        characters = len(prompt) if isinstance(prompt, str) else sum(len(message["content"]) for message in prompt)
-        if (most := self.files.max_positions) and characters > most * _MOST_CHARACTERS_A_TOKEN:
-            raise self._too_long(f"{characters:,} characters", most)
+    def _ids(self, prompt: Any) -> list[int]:
+        length = sum(len(message["content"]) for message in prompt) if _is_conversation(prompt) else len(prompt)
+        if (most := self.files.max_positions) and length > most * _MOST_CHARACTERS_A_TOKEN:
+            raise self._too_long(f"{length:,} characters", most)
         if isinstance(prompt, str):
             ids = self.tokenizer.encode_prompt(prompt.encode(errors="replace").decode())
         else:
-            ids = self.template.encode(prompt) if self.template else []
+            ids = self.template.encode(prompt) if self.template and _is_conversation(prompt) else list(prompt)
         if not ids:
             raise TflError("the prompt has no tokens", help="give it a word", code="data")
-        if max(ids) >= (vocabulary := self.generator.decoder.vocabulary):
-            raise TflError(f"the prompt has the token {max(ids):,}, and the model knows {vocabulary:,}", code="data")
+        vocabulary = self.generator.decoder.vocabulary
+        if (unknown := next((id for id in ids if not 0 <= id < vocabulary), None)) is not None:
+            raise TflError(f"the prompt has the token {unknown:,}, and the model knows {vocabulary:,}", code="data")
         return ids
 
     def _too_long(self, length: str, most: int) -> TflError:
@@ -175,6 +178,10 @@ class LanguageModel:
 
         tokens = schema_tokens(self.tokenizer, self.generator.decoder.vocabulary, tuple(settings.eos_token_id))
         return SchemaRule(schema, tokens, prompt_length)
+
+
+def _is_conversation(given: Given) -> bool:
+    return bool(given) and isinstance(given[0], Mapping)
 
 
 def _sampling(config: Config, options: Options) -> Sampling:
