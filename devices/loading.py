@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.model.model import Built, Model, ModelFiles, built_afresh
+from tfl.engine.program.storage_formats import FORMATS
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.execution.partition import Plan
 from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.runtime.session import Session
-from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.diagnostics import TflError, announce, listed
 
 if TYPE_CHECKING:
     from tfl.graphio.syntax.document import Document
@@ -35,6 +36,8 @@ class Runtime:
     def __post_init__(self) -> None:
         if self.precision not in (None, *PRECISIONS):
             raise TflError(f"precision must be {listed(PRECISIONS, 'or')}, and is {self.precision}", code="argument")
+        if self.quantize not in (None, *FORMATS):
+            raise TflError(f"quantize must be {listed(FORMATS, 'or')}, and is {self.quantize}", code="argument")
         if self.precision == "int8" and self.quantize not in (None, "int8", "int4"):
             message = f"the precision int8 needs weights in int8 or int4, and they are to be in {self.quantize}"
             raise TflError(message, help="quantize to int8 or int4", code="argument")
@@ -82,6 +85,7 @@ class Runtime:
         is_split = any(name.lower().startswith("worker:") for name in names)
         world, replicas = (self.world, ALONE) if is_split else (ALONE, self.world)
         precision = self.precision or precision or "float32"
+        quantize = self.quantize or _recorded_format(model, precision) or self.weight_format
         machine = Machine("numpy" if self.devices else self.device, world, replicas, precision)
         if self.devices:
             from tfl.devices.cluster.topology import open_topology
@@ -95,11 +99,19 @@ class Runtime:
             model.new_state(),
             seed=model.seed,
             optimize=self.optimize,
-            quantize=self.weight_format,
+            quantize=quantize,
             traces=model.traces,
             on_compile=self.on_compile,
             **options,
         )
+
+
+def _recorded_format(model: Model, precision: str) -> str | None:
+    """What was trained over quantized weights has learnt to suit them."""
+    if (name := model.record.get("quantize")) not in (("int8", "int4") if precision == "int8" else tuple(FORMATS)):
+        return None
+    announce(f"using --quantize {name}, as the run did")
+    return str(name)
 
 
 def _cached(file: str, options: object, read: Callable[[], Graph]) -> Built:

@@ -18,6 +18,7 @@ from tfl.engine.graph.warnings import roots
 from tfl.engine.model.model import ModelFiles
 from tfl.graphio.conversion import copy_published, document_data, tensor_file_beside
 from tfl.graphio.data.outputs.results import write_safetensors
+from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.formats import WEIGHTS, import_with_extra, is_model_file
 from tfl.graphio.syntax.document import Document
 from tfl.graphio.syntax.printer import graph_text
@@ -32,7 +33,11 @@ _MARK = "tfl_imported"  # Not `optimize`'s, which would otherwise replace weight
 @click.command("convert")
 @click.argument("file", metavar="IN")
 @click.option(
-    "-o", "--output", metavar="OUT", required=True, help="A .yaml, .json or .onnx file, or - for standard output."
+    "-o",
+    "--output",
+    metavar="OUT",
+    required=True,
+    help="A .yaml, .json or .onnx file, - for standard output, or an adapter's merged folder.",
 )
 @click.option("--trainable", is_flag=True, help="Turn an imported model's float weights into variables.")
 @shared_options("fetch", *GRAPH, "dim", *RESTORING)
@@ -47,10 +52,17 @@ def convert_command(file: str, output: str, trainable: bool, **options: Any) -> 
       tfl convert model.onnx -o model.yaml --trainable
       tfl convert hf:microsoft/resnet-50 -o resnet.yaml
       tfl convert runs/model -o model.onnx
+      tfl convert adapter -o merged
     """
     shared = Shared(**options)
-    check_graph_output(output, (".yaml", ".json", ".onnx"))
     files = shared.files(file)
+    if files.adapter and not output.lower().endswith(".onnx"):
+        if trainable or shared.fetches or shared.replacements or shared.dims:
+            raise click.UsageError("--trainable, --fetch, --set and --dim do not go with merging an adapter")
+        _merge(files, files.adapter.folder, output)
+        _report(shared, output, None)
+        return
+    check_graph_output(output, (".yaml", ".json", ".onnx"))
     if output.lower().endswith(".onnx"):
         if trainable:
             raise click.UsageError("--trainable needs OUT to be a .yaml or .json file")
@@ -96,6 +108,22 @@ def _write_published(shared: Shared, document: Document, source: Path, output: s
         write_text(target, graph_text(data, target.suffix.lower() == ".json"))
     is_copy = (target.parent / folder).resolve() != source.resolve()
     _report(shared, output, target.parent / folder if is_copy else None)
+
+
+def _merge(files: ModelFiles, adapter: Path, output: str) -> None:
+    from tfl.graphio.importers.published.tuned import write_merged
+
+    base, out = Path(files.given_path), Path(output)
+    if output == "-" or out.suffix.lower() in (".yaml", ".yml", ".json", ".gguf", ".safetensors"):
+        raise click.BadParameter(f"{adapter} is an adapter, so name a folder to merge it into", param_hint="-o")
+    if not base.is_dir():
+        help = "name the Hugging Face folder that it was made of as base_model_name_or_path in adapter_config.json"
+        raise TflError(
+            f"the base of {adapter} is {base}, which is no folder to merge into", help=help, code="unsupported"
+        )
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise TflError(f"{out} already exists", help="name a new folder", code="used-folder")
+    write_merged(base, adapter, files.open().widened_weights(), out)
 
 
 def _freeze(shared: Shared, files: ModelFiles, output: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from tfl.engine.inference.evaluation import measures
 from tfl.engine.model.training_folder import TUNING_RUN, saved_graph
 from tfl.engine.program.dtypes import Array
 from tfl.engine.training.held_out import evaluate_model
+from tfl.engine.training.language_tuning import measurable
 from tfl.graphio.diagnostics import TflError, counted
+from tfl.graphio.importers.published.folders import ADAPTER_CONFIG
 from tfl.graphio.reports.confusion import draw_confusion
 from tfl.graphio.writer import require_writable, write_text
 
@@ -28,30 +31,37 @@ _MOST_CLASSES_PRINTED = 40  # More would fit no terminal.
 @click.argument("file", metavar="MODEL")
 @click.argument("source", required=False)
 @click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
+@click.option("--raw", is_flag=True, help="Take prompts and completions as plain text, without the chat template.")
 @click.option("-o", "--output", metavar="FILE", help="Draw the confusion matrix among the metrics as .svg.")
 @shared_options(*RESTORING, *DATA, "device", "devices", *GRAPH, "training", "quantize", *SESSION)
 @on_workers
-def eval_command(file: str, source: str | None, batch_size: int | None, output: str | None, **options: Any) -> None:
+def eval_command(
+    file: str, source: str | None, batch_size: int | None, raw: bool, output: str | None, **options: Any
+) -> None:
     """Measure the loss and metrics on the validation data, or on the table or folder SOURCE, or on --data.
 
     \b
     Example:
       tfl eval runs/model test.csv
+      tfl eval hf:HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl
     """
     shared = Shared(**options)
-    if saved_graph(Path(file, TUNING_RUN)):
+    # An adapter needs its run only for the data that was held out.
+    if saved_graph(Path(file, TUNING_RUN)) and not (source and Path(file, ADAPTER_CONFIG).is_file()):
         file = str(Path(file, TUNING_RUN))
     if (files := shared.files(file)).weights_path is None:
         raise click.UsageError("eval needs a training folder, or --restore PATH, the trained model to evaluate")
     if output and Path(output).suffix.lower() != ".svg":
         raise click.BadParameter("it must end in .svg", param_hint="-o")
-    model = files.open()
+    runtime = shared.runtime()
+    model = measurable(runtime.open(files) if files.published else files.open(), runtime.build)
     if files.published and model.graph.document.train is None:
         help = "compare its answers with your labels, which predict --keep COLUMN puts beside them"
         raise TflError(f"{file} is a published model without a training run to measure it by", help=help, code="format")
     graph, section, session = model.graph, require_train_section(model.graph), shared.start(model, shares_batches=True)
     require_writable(output)
     overrides, whole = shared.overrides(batch_size=batch_size), shared.source(source) if source else None
+    whole = replace(whole, raw=True) if whole and raw else whole
     examples, figures, tables = evaluate_model(model, session, overrides, whole, shared.training)
     matrices = {
         name: (counts, _class_names(graph, name, len(counts)))

@@ -24,6 +24,7 @@ from tfl.graphio.diagnostics import counted
 @click.option(
     "--lora", metavar="RANK", type=click.IntRange(1, 1024), help="Fine-tune changes of this rank, not all weights."
 )
+@click.option("--raw", is_flag=True, help="Take prompts and completions as plain text, without the chat template.")
 @click.option("--out", metavar="DIR", type=PATH, help="The run's folder. Default: runs/NAME.")
 @click.option(
     "--steps", metavar="N", type=click.IntRange(min=0), help="Train up to step N, counted from the very start."
@@ -39,13 +40,14 @@ from tfl.graphio.diagnostics import counted
 @click.option(
     "--check-numerics", is_flag=True, help="Stop at the first node or gradient that makes a NaN or an infinity."
 )
-@shared_options(*DATA, "device", "devices", *GRAPH, *RESTORING, *SESSION)
+@shared_options(*DATA, "device", "devices", *GRAPH, *RESTORING, "quantize", *SESSION)
 @on_workers
 def train_command(
     file: str,
     examples: str | None,
     column: str | None,
     lora: int | None,
+    raw: bool,
     out: Path | None,
     steps: int | None,
     epochs: int | None,
@@ -63,16 +65,16 @@ def train_command(
     Example:
       tfl train model.yaml --epochs 5 --out runs/first --resume
       tfl train hf:distilbert/distilbert-base-uncased tickets.csv --target team --out tuned
+      tfl train hf:HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl --lora 8 --out tuned
     """
     from tfl.cli.output.progress import showing_progress
     from tfl.engine.training.loop import Spoilt, Stopped
+    from tfl.engine.training.starting import WithoutExamples, start_training
     from tfl.engine.training.training_run import TrainingRun
 
     shared, context = Shared(**options), click.get_current_context()
     if steps is not None and epochs:
         raise click.UsageError("give --steps or --epochs, not both")
-    if examples is None and (column or lora):
-        raise click.UsageError("--target and --lora need DATA, the table or folder to fine-tune a published model on")
     run = TrainingRun(
         shared.files(file),
         functools.partial(shared.start, shares_batches=True),
@@ -81,6 +83,7 @@ def train_command(
         out=out,
         learning_rate=learning_rate,
         precision=shared.precision,
+        quantize=shared.quantize,
         checkpoint_every=checkpoint_every,
         keep=keep,
         resume=resume,
@@ -89,13 +92,11 @@ def train_command(
         plugins=context.meta["plugins"],
         note=note,
     )
-    train = run.run
-    if examples is not None:
-        from tfl.engine.training.tuning import Tuning
-
-        train = Tuning(run, shared.source(examples, "DATA"), column, lora).train
+    source = None if examples is None else shared.source(examples, "DATA")
     try:
-        summary = train(showing_progress())
+        summary = start_training(run, showing_progress(), source, column, lora, raw)
+    except WithoutExamples as error:
+        raise click.UsageError(str(error)) from None
     except Stopped as stop:
         note(f"stopped after step {stop.step} and saved {stop.checkpoint}; go on with --resume")
         return 128 + stop.signal
@@ -111,11 +112,13 @@ def train_command(
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
+    from tfl.cli.output.progress import speed
+
     workers = summary["workers"]
     print(
         f"trained {counted(summary['steps'], 'step')} on {summary['device']} "
         f"{f'with {workers} workers ' * (workers > 1)}"
-        f"at {summary['examples_per_s']:,.0f} examples/s"
+        f"at {speed(summary['examples_per_s'], summary.get('tokens_per_s'))}"
     )
     if summary["loss"] is not None:
         print(f"training:   {format_measures({'loss': summary['loss'], **summary['metrics']})}")

@@ -16,6 +16,10 @@ _LOG_LINES = 10
 _LOG_SECONDS = 600  # So that a long run still shows signs of life.
 
 
+def speed(examples_per_s: float, tokens_per_s: float | None) -> str:
+    return f"{examples_per_s:,.0f} examples/s" if tokens_per_s is None else f"{tokens_per_s:,.0f} tokens/s"
+
+
 @contextlib.contextmanager
 def showing_progress() -> Iterator[Callable[[Progress], None]]:
     if not sys.stderr.isatty():
@@ -36,7 +40,7 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
         task, log = bar.add_task("compiling", total=None), _Log(console.print)
 
         def show(progress: Progress) -> None:
-            text = f"{format_measures(progress.values)}  {progress.examples_per_s:,.0f} examples/s"
+            text = f"{format_measures(progress.values)}  {speed(progress.examples_per_s, progress.tokens_per_s)}"
             bar.update(task, completed=progress.step, total=progress.steps, description=text)
             log(progress)
 
@@ -62,6 +66,6 @@ class _Log:
         parts += [f"validation: {format_measures(self.validation)}"] if self.validation else []
         if self.start[0] < step < steps:
             left = datetime.timedelta(seconds=round((now - self.start[1]) / (step - self.start[0]) * (steps - step)))
-            parts += [f"{progress.examples_per_s:,.0f} examples/s", f"{left} left"]
+            parts += [speed(progress.examples_per_s, progress.tokens_per_s), f"{left} left"]
         self.write("  ".join(parts))
         self.validation, self.written = None, now

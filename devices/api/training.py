@@ -21,6 +21,7 @@ def train(
     *,
     target: str | None = None,
     lora: int | None = None,
+    raw: bool = False,
     out: PathName | None = None,
     data: Mapping[str, Any] | None = None,
     validation: Mapping[str, Any] | None = None,
@@ -30,6 +31,7 @@ def train(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     precision: str | None = None,
+    quantize: str | None = None,
     checkpoint_every: int | None = None,
     keep: int = 3,
     resume: bool = False,
@@ -43,12 +45,12 @@ def train(
     roots: Sequence[PathName] = (),
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> dict[str, Any]:
-    """Trains a graph into the folder `out`, and gives the summary of `tfl train --json`. With `examples`, a table or a
-    folder, it fine-tunes a published model."""
+    """Trains a graph into the folder `out`, and gives the summary of `tfl train --json`. With `examples`, a file, a
+    folder or records, it fine-tunes a published model."""
     from tfl.engine.training.loop import Progress, Stopped
     from tfl.engine.training.overrides import Overrides
+    from tfl.engine.training.starting import start_training
     from tfl.engine.training.training_run import TrainingRun
-    from tfl.engine.training.tuning import Tuning
 
     batch_size, epochs, steps = whole("batch_size", batch_size, 1), whole("epochs", epochs, 1), whole("steps", steps, 0)
     if not all(part is None or isinstance(part, Mapping) for part in (data, validation)):
@@ -58,19 +60,16 @@ def train(
     if learning_rate is not None and not 0 <= learning_rate < math.inf:
         raise TflError(f"learning_rate must be a number from 0, and is {learning_rate}", code="argument")
 
-    if examples is None and (target or lora):
-        raise TflError("target and lora need examples to fine-tune a published model on", code="argument")
-
     def report(progress: Progress) -> None:
         if on_step:
-            on_step(progress._asdict())
+            on_step({key: x for key, x in progress._asdict().items() if key != "tokens_per_s" or x is not None})
 
     with watching_inputs():
         given = [
             {name: source_of(x, f"the data of {name}") for name, x in (part or {}).items()}
             for part in (data, validation)
         ]
-        runtime = Runtime(device, names_of(devices))
+        runtime = Runtime(device, names_of(devices), quantize=quantize)
         run = TrainingRun(
             model_files(path, restore, restore_skip, seed, set, roots),
             runtime.start,
@@ -79,16 +78,15 @@ def train(
             out=None if out is None else Path(out),
             learning_rate=None if learning_rate is None else float(learning_rate),
             precision=precision,
+            quantize=quantize,
             checkpoint_every=whole("checkpoint_every", checkpoint_every, 1),
             keep=whole("keep", keep, 1) or TrainingRun.keep,
             resume=resume,
             check_numerics=check_numerics,
         )
-        start = run.run
-        if examples is not None:
-            start = Tuning(run, source_of(examples, "the examples"), target, whole("lora", lora, 1)).train
+        source = None if examples is None else source_of(examples, "the examples")
         try:
-            return start(contextlib.nullcontext(report))
+            return start_training(run, contextlib.nullcontext(report), source, target, whole("lora", lora, 1), raw)
         except Stopped as stop:
             stopped = stop
     signal.raise_signal(stopped.signal)  # Now that the run is saved, the program's own handler decides.

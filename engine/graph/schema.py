@@ -92,6 +92,8 @@ def _training() -> dict[str, Schema]:
         max_length=_count("Where texts are cut, in tokens."),
         mask={"type": "string", "description": "The placeholder that gets 1 for a token and 0 for padding."},
         types={"type": "string", "description": "The placeholder that gets the tokens' type ids."},
+        targets={"type": "string", "description": "The placeholder that gets each next token that is to be learnt."},
+        raw={"type": "boolean", "description": "Whether prompts and completions go without the chat template."},
         prompt={
             "type": "string",
             "description": "Names a published model's prompt, which goes before each text.",

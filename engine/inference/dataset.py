@@ -20,7 +20,7 @@ from tfl.engine.runtime.lowering.signature import Share
 from tfl.graphio.data.examples import Examples, Values
 from tfl.graphio.data.sources import companions
 from tfl.graphio.data.tensors.floats import is_float
-from tfl.graphio.data.text.tokens import Tokens
+from tfl.graphio.data.text.tokens import NextTokens, Tokens
 from tfl.graphio.data.windows import is_same_series
 from tfl.graphio.diagnostics import Diagnostic, TflError, listed
 from tfl.graphio.syntax.data_source import Source
@@ -117,6 +117,15 @@ class Dataset:
         return next((tokens.lengths for tokens in texts), None)
 
     @property
+    def next_tokens(self) -> NextTokens | None:
+        """Its texts, if a language model learns from it."""
+        return next((column.values for column in self.columns.values() if isinstance(column.values, NextTokens)), None)
+
+    def weight_of(self, rows: Array) -> int:
+        """How many terms a mean over these examples has: one each, or for a language model one for each target."""
+        return int(texts.target_counts[rows].sum()) if (texts := self.next_tokens) else len(rows)
+
+    @property
     def example_bytes(self) -> int:
         """About how much one takes as a feed."""
         return sum(_USUAL_ITEM_BYTES * math.prod(column.values.shape[1:]) for column in self.columns.values())
@@ -151,6 +160,8 @@ class Dataset:
             chosen = rows[offset : offset + batch_size]
             done = offset + len(chosen)
             (own, share), after = share_of(chosen, replicas), Position(start.epoch, done)
+            if replicas.size > 1 and share.weight:
+                share = share._replace(weight=self.weight_of(own) / self.weight_of(chosen))
             yield Batch(self.take(own), share, chosen, after if done < end else Position(start.epoch + 1))
 
     def _kinds(self) -> list[Array]:

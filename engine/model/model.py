@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ from tfl.graphio.importers.formats import is_model_file, model_file
 if TYPE_CHECKING:  # A warm start of a plain graph needs none of these, nor what the methods below import.
     from tfl.engine.model.recipe import Recipe
     from tfl.graphio.data.checkpoints import Checkpoint
+    from tfl.graphio.importers.published.adapters import Adapter
     from tfl.graphio.syntax.document import Document
 
 
@@ -103,6 +105,12 @@ class ModelFiles:
             from tfl.graphio.importers.published.hub import hub_folder
 
             path = str(hub_folder(path))
+        self.adapter: Adapter | None = None  # If the model is one, all else here describes its base.
+        if os.path.isfile(os.path.join(path, "adapter_config.json")):
+            from tfl.graphio.importers.published.adapters import Adapter
+
+            self.adapter = Adapter(Path(path))
+            path = str(self.adapter.base_path())
         self.options, self.roots, self.weights_path = options, tuple(options.roots), options.restore
         self.graph_file = str(model_file(path)) if is_model_file(path) else path
         self.moved_from: Path | None = None
@@ -149,13 +157,17 @@ class ModelFiles:
         if self.published:
             from tfl.graphio.importers.published.folders import own_families
 
-            return settings, own_families()
+            return settings, own_families(), self.adapter and (os.path.abspath(self.adapter.folder), self.adapter.rank)
         return settings
 
     def as_written(self, trainable: bool = False) -> Document:
         from tfl.graphio.models import read_document
 
         document = read_document(self.given_path, self.roots, trainable)
+        if self.adapter:
+            from tfl.graphio.importers.published.families import adapted_document
+
+            document = adapted_document(document, self.adapter)
         document.moved_from, document.run_folder = self.moved_from, self.run_folder
         self._take_own_weights(document)
         return document
@@ -201,8 +213,28 @@ class ModelFiles:
             return Model(graph, traces=traces)
         from tfl.engine.model.restoring import restored_variables
 
-        weights = restored_variables(graph, checkpoint, self.weights_path, self.options.restore_skip, may_ignore)
+        record, skip, changes = record_of(checkpoint), self.options.restore_skip, {}
+        if self.adapter:
+            from tfl.engine.model.adapting import LORA_VARIABLES, adapter_weights
+
+            skip, changes = [*skip, *LORA_VARIABLES], adapter_weights(graph, self.adapter)
+            record |= {"quantize": self.adapter.quantize} if self.adapter.quantize else {}
+        checkpoint = self.completed(checkpoint, graph, self.weights_path)
+        weights = restored_variables(graph, checkpoint, self.weights_path, skip, may_ignore) | changes
         for array in (value for value in weights.values() if not isinstance(value, Resident)):
             array.flags.writeable = False
         step = checkpoint.state.get("step", 0)
-        return Model(graph, weights, step, record_of(checkpoint), self.weights_path.absolute(), traces)
+        return Model(graph, weights, step, record, self.weights_path.absolute(), traces)
+
+    def completed(self, checkpoint: Checkpoint, graph: Graph, path: Path) -> Checkpoint:
+        """The checkpoints of a run that trains an adapter only name the base model that has the other variables."""
+        if not (named := record_of(checkpoint).get("base")) or not graph.document.weights:
+            return checkpoint
+        from tfl.engine.model.adapting import with_base
+        from tfl.engine.model.training_folder import folder_of_run
+        from tfl.graphio.importers.published.adapters import Base
+
+        is_at_hand = self.published and not self.options.restore
+        files = self if is_at_hand else ModelFiles(str(Base.recorded(named).find(folder_of_run(path))), ModelOptions())
+        assert files.checkpoint
+        return with_base(checkpoint, graph, files.checkpoint)

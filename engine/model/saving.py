@@ -26,8 +26,9 @@ from tfl.graphio.input_watch import watching_inputs
 from tfl.graphio.writer import clear_leftovers_of, require_writable
 
 
-def snapshot(graph: Graph, values: dict[str, Array], **state: object) -> Checkpoint:
-    unset = [name for name in graph.variables if name not in values]
+def snapshot(graph: Graph, values: dict[str, Array], borrowed: Container[str] = (), **state: object) -> Checkpoint:
+    """The `borrowed` variables have their values in another model's files."""
+    unset = [name for name in graph.variables if name not in values and name not in borrowed]
     return Checkpoint(values, {**state, **Recipe(graph).recorded(), "unset": unset})
 
 

@@ -31,6 +31,12 @@ def checkpoint_path(folder: Path, step: int) -> Path:
     return folder / CHECKPOINTS / f"step-{step:08d}.safetensors"
 
 
+def folder_of_run(path: Path) -> Path:
+    """Given that folder, or one of its files."""
+    folder = path if path.is_dir() else path.parent
+    return folder.parent if folder.name == CHECKPOINTS else folder
+
+
 def list_checkpoints(folder: Path) -> list[Path]:
     """Those in a training folder, or in its folder of checkpoints. The newest comes first."""
     paths = (folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder).glob("step-*.safetensors")

@@ -14,7 +14,7 @@ from tfl.engine.program.dims import Shape, ceil_div
 from tfl.engine.program.dtypes import INT32
 from tfl.engine.program.elementwise import cast, equal, is_finite, select
 from tfl.engine.program.ir import Instr, Program, Tensor, behind, constant, emit, on_behalf_of, substituted
-from tfl.engine.program.open_sizes import same, typical
+from tfl.engine.program.open_sizes import is_open, same, typical
 from tfl.engine.program.registry import Kind, names_of
 from tfl.engine.program.row_groups import LEAST_CLASSES, Group, Rows, group_from, possible_logits, rows_and_weight
 from tfl.engine.program.row_masks import among_all, rows_that_matter
@@ -41,7 +41,8 @@ def _as_loop(group: Group, program: Program) -> dict[Tensor, Tensor] | None:
         needed = rows_that_matter(group, program)
         # The loop holds its sums twice, which fewer rows would not make up for.
         least = max(2 * size, ceil_div(_LEAST_BYTES, logits.shape[-1] * logits.dtype.itemsize))
-        if count < (max(least, size + summed) if needed is True else least):
+        # A masked loss of open size always gets the loop, so that short batches need no step of their own.
+        if count < max(least, size + summed) if needed is True else not is_open(count) and count < least:
             return None
         hidden, _ = rows_and_weight(product)
         if needed is True:

@@ -12,6 +12,7 @@ from tfl.engine.model.recipe import Recipe
 from tfl.engine.runtime.feeds import declared_dtype, feed_target
 from tfl.engine.training.overrides import Overrides
 from tfl.engine.training.splits import Split
+from tfl.graphio.data.next_tokens import read_next_tokens
 from tfl.graphio.data.sources import Opened, Reader
 from tfl.graphio.data.windows import with_one_stride
 from tfl.graphio.diagnostics import TflError
@@ -33,7 +34,7 @@ def located_sources(
 
     Each is a copy, to which reading adds what it learns. `trained` says how training read each placeholder.
     """
-    document, opened, located = graph.document, Opened(), {}
+    document, opened, located = graph.document, Opened(overrides.opened), {}
     own = Reader(overrides.data_folder or document.data_folder, document.roots, opened)
     beside_graph = Reader(document.folder, document.roots)
     for name, source in {**in_file, **given}.items():
@@ -81,7 +82,8 @@ def open_dataset(
     for name, (source, reader) in sources.items():
         need = recipe.need(ref := feed_target(graph, name, "data"), learns)
         need.training_rows = split.training_rows_of_series if source.window else split.training_examples
-        columns |= columns_of(graph, ref, source, reader.open(source, need))
+        values = read_next_tokens(reader, source) if source.targets else reader.open(source, need)
+        columns |= columns_of(graph, ref, source, values)
         columns[ref] = columns[ref]._replace(classes=class_names(need.classes))
         if learns and need.classes:
             graph.document.classes = graph.document.classes | {name: need.classes}

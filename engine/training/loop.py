@@ -50,6 +50,7 @@ class Progress(NamedTuple):
     values: dict[str, float]  # Means over the epoch so far.
     validation: dict[str, float] | None  # If this step ended with one.
     examples_per_s: float
+    tokens_per_s: float | None = None  # Of a language model.
 
 
 @dataclass
@@ -75,11 +76,11 @@ class Spoilt(TflError):
     """A step has left a variable that is not finite, so nothing more was saved."""
 
 
-def _large_and_changing(job: Job) -> tuple[str, ...]:
-    """The variables that training writes, if they are too large for validation to keep a packed copy of them."""
+def _changing(job: Job, quantizes: bool) -> tuple[str, ...]:
+    """The variables that training writes, if validation would quantize them, or keep a large packed copy."""
     refs = {name: Ref(node) for name, node in job.graph.variables.items() if name not in job.unwritten}
     sizes = (math.prod(declared_shape(ref) or ()) for ref in refs.values())
-    return tuple(refs) if sum(size for size in sizes if not is_symbolic(size)) >= _MANY_WEIGHTS else ()
+    return tuple(refs) if quantizes or sum(size for size in sizes if not is_symbolic(size)) >= _MANY_WEIGHTS else ()
 
 
 class Trainer:
@@ -89,7 +90,7 @@ class Trainer:
         state, rule = resumed.state if resumed else {}, job.objective.section.early_stopping
         self.watch = Watch(rule, job.stopping_mode, resumed) if rule and job.stopping_mode else None
         self.job, self.session, self.checkpoint_every = job, session, checkpoint_every
-        session.changing = _large_and_changing(job)
+        session.changing = _changing(job, bool(session.quantize))
         self.replicas = session.devices.replicas  # Each takes a share of each batch.
         self.ranks = max(self.replicas, session.devices.world, key=lambda world: world.size)
         self.recorder = Recorder()
@@ -101,7 +102,7 @@ class Trainer:
         self.step = TrainingStep(session, job.objective, shared_out(mode, job.data.columns, self.replicas))
         self.signal = 0  # Once all ranks know of it.
         self._caught = Postponed()
-        self.examples, self.seconds = 0, 0.0  # Apart from the first step, which compiles.
+        self.examples, self.tokens, self.seconds = 0, 0, 0.0  # Apart from the first step, which compiles.
         if self.position.offset + (job.data.fixed_batch_size or 1) > len(job.data):
             self.position = Position(self.position.epoch + 1)
         self.total = self._last_step()
@@ -145,13 +146,15 @@ class Trainer:
                 raise Stopped(self.signal, self.done, checkpoint)
             validation = (self.watch and (self.watch.last or self.watch.figures)) or self.validation
             figures = {"figures": validation or dict(metrics), "validated": bool(validation)}
-            model = self.recorder.finish(snapshot(graph, values, step=self.done, run=record, **figures, **best))
+            model = self.recorder.finish(
+                snapshot(graph, values, self._borrowed, step=self.done, run=record, **figures, **best)
+            )
         return {
             "steps": self.done,
             "loss": metrics.pop("loss", None),
             "metrics": metrics,
             "validation": validation,
-            "examples_per_s": self._rate(),
+            **self._rates(),
             "device": session.device_name,
             "checkpoint": str(checkpoint),
             "model": str(model),
@@ -185,8 +188,16 @@ class Trainer:
     def _is_over(self) -> bool:
         return self.watch is not None and self.watch.is_over
 
-    def _rate(self) -> float:
-        return self.examples / self.seconds if self.seconds else 0.0
+    def _rates(self) -> dict[str, float]:
+        counts = {"examples_per_s": self.examples} | (
+            {"tokens_per_s": self.tokens} if self.job.data.next_tokens else {}
+        )
+        return {name: count / self.seconds if self.seconds else 0.0 for name, count in counts.items()}
+
+    @property
+    def _borrowed(self) -> set[str]:
+        """The variables that a base model has, so that they are not saved."""
+        return self.job.unwritten if "base" in self.record else set()
 
     def _is_stopped(self) -> bool:
         (self.signal,) = self.ranks.largest(self._caught.number)
@@ -203,18 +214,19 @@ class Trainer:
             values, epoch = self._learn(batch), self.position.epoch + 1
             if self.position.offset == 0:
                 self.averages = Averages()
-            self.averages.add(values, len(batch.rows))
+            self.averages.add(values, self.job.data.weight_of(batch.rows))
             self.position, now = batch.after, time.perf_counter()
             if self.done <= first + 1:
-                self.examples, self.seconds = 0, 0.0
+                self.examples, self.tokens, self.seconds = 0, 0, 0.0
             self.examples, self.seconds = self.examples + len(batch.rows), self.seconds + now - clock
+            self.tokens += int(texts.lengths[batch.rows].sum()) if (texts := self.job.data.next_tokens) else 0
             self.validation = {}
             if self.position.offset == 0 or self.done == self.total:
                 self._validate_and_judge()
             validation = self.validation or None
             self.recorder.log(self.done, epoch, values | {"learning_rate": self.step.learning_rate}, validation)
             try:
-                report(Progress(self.done, self.total, epoch, self.averages.means, validation, self._rate()))
+                report(Progress(self.done, self.total, epoch, self.averages.means, validation, **self._rates()))
             except Exception:  # A program's callback.
                 self._save_after_failure()
                 raise
@@ -287,8 +299,8 @@ class Trainer:
             return
 
         def changing() -> dict[str, Array]:
-            names = job.graph.variables.keys() - job.unwritten
-            return {name: value for name, value in session.values().items() if name in names}
+            values = session.values(without=job.unwritten)
+            return {name: value for name, value in values.items() if name in job.graph.variables}
 
         with self._reading(), self._using(self._moving_averages()):
             self.validation = figures = evaluate(session, job.validation, job.batch_size, stop=self._is_stopped).figures
@@ -334,7 +346,7 @@ class Trainer:
     def _snapshot(self) -> Checkpoint:
         session, graph = self.session, self.job.graph
         with watching_inputs():  # The variables are worth saving even if the data has changed, since no step used that.
-            values = with_parts_joined(session.values(), self.replicas)
+            values = with_parts_joined(session.values(without=self._borrowed), self.replicas)
         require_unchanged(map(mapping_of, values.values()))
         if name := first_not_finite(graph, values, values.keys() - self.job.unwritten):
             message = f"by step {self.done}, training has put NaN or an infinity into {name}, so that was not saved"
@@ -342,7 +354,7 @@ class Trainer:
         state = {"step": self.done, "seed": session.seed, "position": list(self.position), "run": self.record}
         if self.watch:
             state["stopping"], values = self.watch.state(), values | self.watch.tensors()
-        return snapshot(graph, values, averages=vars(self.averages), **state)
+        return snapshot(graph, values, self._borrowed, averages=vars(self.averages), **state)
 
     def _save(self) -> Path:
         return self.recorder.save(self._snapshot())

@@ -25,6 +25,7 @@ class Overrides:
     batch_size: int | None = None
     epochs: int | None = None
     steps: int | None = None
+    opened: Any = ()  # What a Reader has made of the sources already, which then need not be read again.
 
     def folder_of(self, source: Source) -> Path:
         """What a source of the command line is relative to."""

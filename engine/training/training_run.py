@@ -28,6 +28,7 @@ from tfl.engine.training.overrides import Overrides
 from tfl.graphio.data.checkpoints import Checkpoint
 from tfl.graphio.diagnostics import TflError, announce, notify
 from tfl.graphio.files import Lookup, watching_lookups
+from tfl.graphio.importers.published.adapters import Base
 from tfl.graphio.syntax.document import Document
 from tfl.graphio.syntax.train_section import require_training_precision
 
@@ -43,6 +44,8 @@ class TrainingRun:
     out: Path | None = None
     learning_rate: float | None = None
     precision: str | None = None
+    quantize: str | None = None  # As `start` applies it.
+    base: Base | None = None  # It has the variables that are not trained, so that no checkpoint needs them.
     checkpoint_every: int | None = None
     keep: int = 3
     resume: bool = False
@@ -64,7 +67,7 @@ class TrainingRun:
         )
         folder = RunFolder(self.out or usual, self.keep)
         if document.train is None and files.published:
-            help = "name a table after it and pass --target COLUMN, or name a folder with a sub-folder for each class"
+            help = "name a file of chats, a table with --target COLUMN, or a folder with a sub-folder for each class"
             raise TflError("fine-tuning a published model needs data", help=help, code="argument")
         if document.train is None:  # Say why, before a folder is made for it.
             require_train_section(built_afresh(files.configure(document, None)).graph)
@@ -116,21 +119,25 @@ class TrainingRun:
             job = plan_fine_tuning(session, objective, overrides, restored, not self.files.options.restore_skip, notify)
         else:
             job = plan_job(graph, objective, overrides, notify, session)
-        compare_training(before, record := job.record(session.seed, rate) | {"precision": precision})
+        base = self.base._asdict() if self.base else before.get("base") if resumed else None
+        extras = {key: value for key, value in {"quantize": session.quantize, "base": base}.items() if value}
+        compare_training(before, record := job.record(session.seed, rate) | {"precision": precision} | extras)
         for warning in job.unreached("warning"):
             notify(warning)
         return Trainer(job, session, resumed, self.checkpoint_every, self.check_numerics), record
 
     def _resumed_model(self, graph: Graph, resumed: Checkpoint, folder: Path) -> Model:
         state = {name: value for name, value in resumed.tensors.items() if name.startswith(OPTIMIZER_SCOPE)}
-        model = Model(graph, state | restored_variables(graph, resumed, folder), resumed.state["step"])
+        variables = restored_variables(graph, self.files.completed(resumed, graph, folder), folder)
+        model = Model(graph, state | variables, resumed.state["step"], record_of(resumed))
         self.note(f"resuming from step {model.step}")
         return model
 
     def _fresh_model(self, graph: Graph) -> Model:
         if self.files.folder:
             self.note(f"starting a new run from the weights of {self.files.weights_path}")
-        return Model(graph, self.files.open(graph).weights)
+        opened = self.files.open(graph)
+        return Model(graph, opened.weights, record=opened.record)
 
     def _explained(self, failure: Diverged, record: Record) -> TflError:
         command = ["tfl", "run", self.files.given_path, "--restore", str(failure.checkpoint)]

@@ -19,6 +19,8 @@ from tfl.graphio.data.text.columns import text_table
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.syntax.data_source import Source
 
+Cell = str | list[Message] | None
+
 
 class Prompt(NamedTuple):
     given: str | list[Message]
@@ -39,7 +41,7 @@ def read_prompts(reader: Reader, source: Source) -> Iterator[Part]:
     for grid in reader.table_parts(source, False):
         source = _with_columns(grid, source)
         table = read_table(grid, source)
-        columns = zip(*(_cells(table, column) for column in table.select(source.columns)), strict=True)
+        columns = zip(*(cells_of(table, column) for column in table.select(source.columns)), strict=True)
         yield Part([_prompt(cells, row_name(table, row)) for row, cells in enumerate(columns)], table)
 
 
@@ -47,14 +49,16 @@ def row_name(table: Table, row: int) -> str:
     return f"row {table.place(row).line:,} of {table.grid.name}"
 
 
+def require_texts(reader: Reader, source: Source) -> None:
+    is_folder = not source.file and source.text is None
+    if (kind := reader.files(source.folder or "").kind if is_folder else kind_of(source.file)) in ("picture", "sound"):
+        raise TflError(f"the model reads texts, and {source} holds a {kind}", help="give it texts", code="data")
+
+
 def _of_texts(reader: Reader, source: Source) -> Part:
     if source.text is not None:
         return Part([Prompt(source.text, "the text")], names={"text": [source.text]})
-    if (kind := kind_of(source.file) if source.file else reader.files(source.folder or "").kind) in (
-        "picture",
-        "sound",
-    ):
-        raise TflError(f"the model reads texts, and {source} holds a {kind}", help="give it texts", code="data")
+    require_texts(reader, source)
     texts = reader.texts(source)
     if source.file:
         return Part([Prompt(text, f"text {i:,} of {source}") for i, text in enumerate(texts, 1)], names={"text": texts})
@@ -72,7 +76,7 @@ def _with_columns(grid: Grid, source: Source) -> Source:
     return text_table(grid, replace(source, pairs=False))
 
 
-def _cells(table: Table, column: int) -> list[str | list[Message] | None]:
+def cells_of(table: Table, column: int) -> list[Cell]:
     """None for a gap. A column of messages holds lists, or in CSV their JSON."""
     spelled = table.data_rows(table.grid.cells([column]))[:, 0].tolist()
     is_named = holds_names([table.column_name(column)], ["messages"])
@@ -92,7 +96,7 @@ def messages_in(cell: str, where: str) -> list[Message]:
     return checked_messages(found, where)
 
 
-def _prompt(cells: Sequence[str | list[Message] | None], where: str) -> Prompt:
+def _prompt(cells: Sequence[Cell], where: str) -> Prompt:
     given = [cell for cell in cells if cell is not None]
     if len(given) != 1:
         problem = "both messages and a prompt" if given else "no prompt"

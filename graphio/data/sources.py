@@ -138,7 +138,7 @@ class Reader:
         if source.records is not None or suffix in TABLE_SUFFIXES:
             return True
         if suffix == ".json":
-            return source.key is None and is_record_list(self._bytes(self.path(source.file)))
+            return source.key is None and bool(source.targets or is_record_list(self._bytes(self.path(source.file))))
         if source.file == "-" and source.has_model_tokenizer and begins_as_table(self._bytes("-")):
             return True
         is_other = not source.file or suffix in BINARY_SUFFIXES or kind_of(source.file) in ("picture", "sound")
@@ -243,6 +243,10 @@ class Reader:
         if not (lines := _lines(self._text(source), source)):
             raise TflError(f"{source} is empty", help="export or save it again", code="data")
         return lines
+
+    def whole_texts(self, source: Source) -> list[str]:
+        """A file's one, or each of a folder's."""
+        return [source.text] if source.text is not None else [self._text(source)] if source.file else self.texts(source)
 
     def _text(self, source: Source) -> str:
         return decode_text(bytes(self._bytes(path := self.path(source.file))), path, source.encoding)

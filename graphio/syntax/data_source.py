@@ -19,7 +19,7 @@ RESIZINGS = ("stretch", "crop", "pad")
 PLACE_KEYS = ("file", "folder", "text")  # They say where the data is. The others say how it is read.
 _MEANINGS = (
     *("fill", "missing", "classes", "unseen", "dates", "date_format", "resize", "size", "rate", "preprocessor"),
-    *("tokenizer", "vocabulary", "max_length", "mask", "types", "learnt"),
+    *("tokenizer", "vocabulary", "max_length", "mask", "types", "targets", "raw", "learnt"),
     *("prompt", "pairs", "overlap", "first_position"),
 )
 _COLUMN_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
@@ -66,6 +66,8 @@ class Source:
     prefix: str = ""  # What the task puts before each text. No file says it.
     mask: str | None = None
     types: str | None = None
+    targets: str | None = None  # The placeholder for the token after each, which a language model is to learn.
+    raw: bool = False  # Prompts and completions are plain text, although the model has a chat template.
     prompt: str | None = None  # The name of one of the model's prompts.
     pairs: bool | None = None  # Whether the model takes pairs of texts. If it is not said, it takes either.
     overlap: int | None = None  # Tokens that the windows of a long context share, when a question is answered.
@@ -92,7 +94,7 @@ class Source:
     @property
     def companions(self) -> dict[str, str]:
         """The further placeholders that it feeds, each with the key that names it."""
-        return {name: key for key in ("mask", "types") if (name := getattr(self, key))}
+        return {name: key for key in ("mask", "types", "targets") if (name := getattr(self, key))}
 
     def __str__(self) -> str:
         place = self.file or self.folder or "the text"
@@ -193,9 +195,9 @@ def _learnt(tree: Tree, what: str) -> dict[str, str]:
 
 _FIELDS: dict[str, Callable[[Tree, str], Any]] = {
     **dict.fromkeys(("key", "folder", "text", "fill", "unseen", "date_format"), fields.text),
-    **dict.fromkeys(("tokenizer", "preprocessor", "mask", "types", "prompt"), fields.text),
+    **dict.fromkeys(("tokenizer", "preprocessor", "mask", "types", "targets", "prompt"), fields.text),
     **dict.fromkeys(("window", "stride", "min_count", "rate", "max_length", "overlap", "first_position"), _positive),
-    **dict.fromkeys(("header", "quotes", "tidy", "classes", "labels", "pairs"), fields.boolean),
+    **dict.fromkeys(("header", "quotes", "tidy", "classes", "labels", "pairs", "raw"), fields.boolean),
     "columns": _columns,
     "offset": lambda tree, what: fields.integer(tree, what, 0),
     "vocabulary": lambda tree, what: fields.integer(tree, what, 3),  # Two ids are for padding and unknown words.
@@ -216,7 +218,7 @@ _TOKENS = ("tokenizer", "vocabulary")
 # The keys that do nothing without one of some others.
 _NEEDS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("offset", "stride"), ("window",)),
-    **dict.fromkeys(("mask", "types", "max_length"), _TOKENS),
+    **dict.fromkeys(("mask", "types", "targets", "max_length"), _TOKENS),
     "labels": ("folder",),
     "date_format": ("dates",),
     "min_count": ("unseen", "vocabulary"),

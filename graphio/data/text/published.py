@@ -43,10 +43,13 @@ def folder_tokenizer(find: Finder, first_position: int) -> tuple[str, str]:
             key = "auto_map" if config.get("auto_map") else f"tokenizer_class: {name}"
             raise TflError(f"{path} has {key}, a tokenizer in Python, which tfl never runs", code="unsupported")
         adjustments = _adjustments(kind, config, find) | _sentence_adjustments(find) | _chat(config, find)
-        positions = model.get("max_position_embeddings", _UNLIMITED) - first_position
+        key = "n_positions" if model.get("model_type") == "gpt2" else "max_position_embeddings"
+        positions = model.get(key, _UNLIMITED) - first_position
         usual = config.get("model_max_length") or config.get("max_len") or _UNLIMITED
         longest = min(adjustments.pop("max_seq_length") or usual, positions)
         adjustments["longest"] = int(longest) if longest < _UNLIMITED - first_position else None
+        ends = _special_tokens("", config).get("eos", {}).get("content", model.get("eos_token_id"))
+        adjustments["ending"] = ends[0] if isinstance(ends, list) and ends else ends  # A token, or its id.
         return _definition(kind, name, config, find), json.dumps(adjustments)
 
 

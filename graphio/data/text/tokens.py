@@ -28,6 +28,7 @@ from tfl.graphio.syntax.data_source import Source
 
 _TEXTS_AT_ONCE = 4096  # The library's results take about a hundred bytes a token.
 _PADDED_PERCENT = 95
+NO_TARGET = -1
 
 
 def tokenizer_of(source: Source, classes: Classes) -> Tokenizer:
@@ -128,3 +129,24 @@ class Tokens(Examples):
         batch = np.full(is_token.shape, self.padding, self.dtype)
         batch[is_token] = self.flat[(self.starts[rows, None] + places)[is_token]]
         return batch
+
+
+class NextTokens(Tokens):
+    """What a language model learns from. Its `targets` are the token after each, or NO_TARGET."""
+
+    def __init__(self, windows: Sequence[tuple[Array, Array]], tokenizer: ModelTokenizer) -> None:
+        self.flat, self._targets = (np.concatenate(part, dtype=np.int32) for part in zip(*windows, strict=True))
+        self.lengths = np.array([len(ids) for ids, _ in windows], np.int64)
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        self.target_counts = np.add.reduceat(self._targets != NO_TARGET, self.starts, dtype=np.int64)
+        # No token sees the padding after it, so any id will do.
+        self.tokenizer, self.padding, self.length, self._least = tokenizer, 0, None, None
+        self.shape, self.dtype, self.is_ragged = (len(windows), int(self.lengths.max())), self.flat.dtype, True
+
+    def companion(self, key: str) -> Tokens:
+        other = copy.copy(self)
+        other.flat, other.padding = (self._targets, NO_TARGET) if key == "targets" else (np.ones_like(self.flat), 0)
+        return other
+
+    def checksum(self) -> int:
+        return zlib.crc32(self._targets.data, super().checksum())

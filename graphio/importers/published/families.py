@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from tfl.graphio.data.tensors.settings import optional_settings, read_settings
 from tfl.graphio.data.text.columns import TUNED_ON
+from tfl.graphio.data.text.published import folder_tokenizer
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, listed
 from tfl.graphio.files import confined_path, read_bytes
+from tfl.graphio.importers.published.adapters import LORA_SCALE, Adapter
 from tfl.graphio.importers.published.folders import CONFIG, SAFETENSORS, SHIPPED, TUNED_INPUT, family_folders, family_of
 from tfl.graphio.syntax import fields
 from tfl.graphio.syntax.document import TOP_LEVEL_KEYS, Document, parse_document
@@ -69,12 +71,46 @@ def graph_data(folder: Path, architecture: str) -> Data:
     return {key: data[key] for key in ("name", *_SECTIONS) if key in data} | data
 
 
-def with_parts(data: Data, name: str, parts: Sequence[str]) -> Data:
-    """`data`, with the shared file of that name and those of its `heads` on top."""
+def with_parts(data: Data, name: str, parts: Sequence[str] = (), sections: Data | None = None) -> Data:
+    """`data`, with the shared file of that name, those of its `heads`, and then `sections` on top."""
     own = _extended(SHIPPED / "shared" / name, ())
-    heads = own.pop("heads")
+    heads = own.pop("heads", {})
     del own["description"]
-    return functools.reduce(_merged, [own, *(heads[part] for part in parts)], data)
+    return functools.reduce(_merged, [own, *(heads[part] for part in parts), sections or {}], data)
+
+
+def with_lora(data: Data, rank: int) -> Data:
+    return with_parts(data, "lora.yaml", (), {"nodes": {"lora_rank": rank, "lora_scale": LORA_SCALE}})
+
+
+def changed(document: Document, change: Callable[[Data], Data]) -> Document:
+    """Another graph for the same files, with the same `--set` values and all that its inputs have learnt."""
+    tree = read_tree(document.source)
+    assert tree
+    other = parse_document(SourceFile(document.source.path, yaml_text(change(plain_data(tree)))), document.folder)
+    other.roots, other.unsaved, other.moved_from = document.roots, document.unsaved, document.moved_from
+    for name, source in document.inputs.items():
+        other.inputs[name].learnt.update(source.learnt)
+    for name, text in document.replaced.items():
+        other.replace_node(name, text)
+    return other
+
+
+def adapted_document(base: Document, adapter: Adapter) -> Document:
+    """The adapter's own tokenizer and chat template count, if it has them."""
+    if base.task is None or base.task.name != "text_generation":
+        message = f"{adapter.folder} is an adapter, and tfl runs those only on language models"
+        raise TflError(message, help="merge it into its base with peft", code="unsupported")
+    document = changed(base, lambda data: with_lora(data, adapter.rank))
+
+    def find(name: str) -> Path:
+        own = confined_path(name, adapter.folder, base.roots)
+        return own if own.exists() else confined_path(name, base.folder, base.roots)
+
+    if any(find(name).parent == adapter.folder for name in ("tokenizer_config.json", "chat_template.jinja")):
+        for source in document.inputs.values():
+            source.learnt["tokenizer"], source.learnt["adjustments"] = folder_tokenizer(find, source.first_position)
+    return document
 
 
 def _extended(file: Path, extending: tuple[Path, ...]) -> Data:

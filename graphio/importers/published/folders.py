@@ -12,6 +12,8 @@ from tfl.graphio.data.tensors.settings import optional_settings
 from tfl.graphio.diagnostics import TflError, listed
 
 CONFIG, SAFETENSORS, SHARD_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_ORIGIN = "tfl_base.json"  # Beside an adapter that tfl has tuned: more about its base than peft's file holds.
 TUNED_INPUT = "tfl_input"  # In the config of a model that tfl has tuned: how its texts were read.
 SHIPPED = Path(__file__).parent
 SETTINGS_FILES = (
@@ -92,6 +94,7 @@ def require_safetensors(model: str, names: Collection[str], is_local: bool) -> N
 def needed_files(names: Collection[str]) -> list[str]:
     """Those that tfl may read, apart from shards, which their index lists."""
     patterns = [*SETTINGS_FILES, SAFETENSORS if SAFETENSORS in names else SHARD_INDEX]
+    patterns += (ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_ORIGIN) if CONFIG not in names else ()
     patterns += () if "tokenizer.json" in names else _VOCABULARIES
     return sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
 

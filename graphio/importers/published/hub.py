@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.published.folders import (
+    ADAPTER_CONFIG,
     CONFIG,
     SETTINGS_FILES,
     SHARD_INDEX,
@@ -71,15 +72,19 @@ def _download(name: str, repository: str, revision: str) -> tuple[Path, list[str
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
         except Exception:  # Offline, or any of the ways in which a connection fails.
-            if isinstance(cached := hub.try_to_load_from_cache(repository, CONFIG, revision=revision), str):
-                return Path(cached).parent, []
+            for file in (CONFIG, ADAPTER_CONFIG):
+                if isinstance(cached := hub.try_to_load_from_cache(repository, file, revision=revision), str):
+                    return Path(cached).parent, []
             raise
         onnx = onnx_file(names)
         advice = onnx and f"name its ONNX file instead, which this fetches: hf download {repository} {onnx}"
-        if CONFIG not in names:
+        if CONFIG in names:
+            family_file(config := fetch(CONFIG), name, lambda: advice)
+            require_safetensors(name, names, is_local=False)
+        elif ADAPTER_CONFIG in names:
+            config = fetch(ADAPTER_CONFIG)
+        else:
             raise TflError(f"{name} has no {CONFIG}, so it is no transformers model", help=advice, code="format")
-        family_file(config := fetch(CONFIG), name, lambda: advice)
-        require_safetensors(name, names, is_local=False)
         files = needed_files(names)
         files += shards_of(fetch(SHARD_INDEX)) if SHARD_INDEX in files else []
         folder = config.parent

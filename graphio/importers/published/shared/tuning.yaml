@@ -1,8 +1,7 @@
-description: What fine-tuning adds to a model's head for classifying. tuning.py chooses among these parts.
+description: What fine-tuning adds to a model, with a part for each kind of thing that it can learn
 nodes:
   tuning_steps: 1000
   tuning_rate: 5e-5
-  labels: placeholder(int32, [batch])
 train:
   loss: loss
   group_by_length: true
@@ -10,6 +9,7 @@ train:
 heads:
   classes:
     nodes:
+      labels: placeholder(int32, [batch])
       label_count: class_count(labels)
       problem: constant('single_label_classification')
       label: class_name(argmax(logits), labels)
@@ -34,19 +34,17 @@ heads:
       error: reduce_mean(abs(score - labels))
     train:
       metrics: [error]
-  # Every product and convolution learns a change of low rank, times lora_scale, and its own weight stays.
-  lora:
-    blocks:
-      linear(x, units, has_bias=true):
-        weight: variable(truncated_normal([units, shape(x)[-1]], stddev=0.02))
-        bias: variable(zeros([units])) if has_bias else null
-        sum: matmul(x, weight, transpose_b=true) + lora(x, units, lora_rank, lora_scale * lora_rank, scope='weight')
-        return: sum + bias if has_bias else sum
-      adapted(weight):
-        inputs: size(weight) // shape(weight)[0]
-        lora_a: variable(random_uniform([inputs, lora_rank], -rsqrt(inputs), rsqrt(inputs)))
-        lora_b: variable(zeros([lora_rank, shape(weight)[0]]))
-        return: weight + reshape(transpose(lora_a @ lora_b), shape(weight)) * lora_scale
+  # A language model learns each token that follows, wherever next_ids has one and not -1.
+  next_tokens:
+    inputs:
+      input_ids: {targets: next_ids}
     nodes:
-      lora_rank: 8
-      lora_scale: 2
+      history: null
+      next_ids: placeholder(int32, [rows, new])
+      is_target: next_ids >= 0
+      total_loss: reduce_sum(where(is_target, sparse_softmax_cross_entropy_with_logits(maximum(next_ids, 0), logits), 0))
+      target_count: reduce_sum(cast(is_target, float32))
+      loss: total_loss / target_count
+      perplexity: exp(sum_batches(total_loss) / sum_batches(target_count))
+    train:
+      metrics: [perplexity]
