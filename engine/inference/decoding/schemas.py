@@ -39,6 +39,7 @@ class SchemaRule:
         except (ValueError, TypeError, RecursionError) as error:
             raise TflError(f"the schema is not valid: {error}", code="schema") from None
         self._matcher, self._seen = llguidance.LLMatcher(tokens, grammar, log_level=0), prompt_length
+        self._ends = tokens.eos_tokens
         self._require_sound("the schema cannot be used")
 
     def __call__(self, scores: Array, tokens: Array) -> None:
@@ -46,6 +47,7 @@ class SchemaRule:
         self._seen = tokens.shape[1]
         allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
         self._require_sound("the answer cannot be held to the schema")
+        allowed[self._ends] = self._matcher.is_accepting()
         scores[:, allowed[: scores.shape[1]] == 0] = -np.inf
 
     def _require_sound(self, problem: str) -> None:
