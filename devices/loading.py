@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfl.engine.graph.nodes import Graph
 from tfl.engine.model.model import Built, Model, ModelFiles, built_afresh
-from tfl.engine.program.storage_formats import FORMATS
+from tfl.engine.program.storage_formats import QUANTIZED_TO
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.execution.partition import Plan
 from tfl.engine.runtime.lowering.traces import Traces
@@ -36,8 +36,8 @@ class Runtime:
     def __post_init__(self) -> None:
         if self.precision not in (None, *PRECISIONS):
             raise TflError(f"precision must be {listed(PRECISIONS, 'or')}, and is {self.precision}", code="argument")
-        if self.quantize not in (None, *FORMATS):
-            raise TflError(f"quantize must be {listed(FORMATS, 'or')}, and is {self.quantize}", code="argument")
+        if self.quantize not in (None, *QUANTIZED_TO):
+            raise TflError(f"quantize must be {listed(QUANTIZED_TO, 'or')}, and is {self.quantize}", code="argument")
         if self.precision == "int8" and self.quantize not in (None, "int8", "int4"):
             message = f"the precision int8 needs weights in int8 or int4, and they are to be in {self.quantize}"
             raise TflError(message, help="quantize to int8 or int4", code="argument")
@@ -108,7 +108,7 @@ class Runtime:
 
 def _recorded_format(model: Model, precision: str) -> str | None:
     """What was trained over quantized weights has learnt to suit them."""
-    if (name := model.record.get("quantize")) not in (("int8", "int4") if precision == "int8" else tuple(FORMATS)):
+    if (name := model.record.get("quantize")) not in (("int8", "int4") if precision == "int8" else QUANTIZED_TO):
         return None
     announce(f"using --quantize {name}, as the run did")
     return str(name)

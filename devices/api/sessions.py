@@ -6,6 +6,7 @@ import copy
 import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -14,7 +15,6 @@ from tfl.api.arguments import Names, PathName, model_files, names_of, source_of,
 from tfl.devices.loading import Runtime
 from tfl.engine.inference.generation import TextCoder, decoded, run_steps, usual_roles
 from tfl.engine.model.model import Model
-from tfl.engine.program.storage_formats import QUANTIZED_TO
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.graphio.data.tensors.literals import json_value
@@ -33,7 +33,7 @@ class Session:
     """A model, with a state and compiled steps. `load` makes one. Threads may share it, and their steps take turns."""
 
     def __init__(self, model: Model, runtime: Runtime, watch: InputWatch) -> None:
-        self._model, self._watch = model, watch
+        self._model, self._runtime, self._watch = model, runtime, watch
         self._session = runtime.start(model, expected_steps=None, opening=Opening.LENGTHS)
         self._language_model: LanguageModel | None = None  # It keeps its cache from call to call.
 
@@ -84,15 +84,24 @@ class Session:
             prediction = prediction_for(self._model, self._session, fetches, feeds, kept, batch_size, options)
             return prediction.records(source_of(records, "records"))
 
-    def evaluate(self, records: Any = None, *, batch_size: int | None = None) -> dict[str, Any]:
+    def evaluate(self, records: Any = None, *, batch_size: int | None = None, raw: bool = False) -> dict[str, Any]:
         """What `tfl eval --json` gives: for `records` with their labels, or else for the validation data."""
         from tfl.engine.training.held_out import evaluate_model
+        from tfl.engine.training.language_tuning import measurable
         from tfl.engine.training.overrides import Overrides
 
         batch_size = whole("batch_size", batch_size, 1)
         with watching_inputs(self._watch):
             source = None if records is None else source_of(records, "records")
-            found = evaluate_model(self._model, self._session.fork(), Overrides(batch_size=batch_size), source)
+            source, model = (
+                source and replace(source, raw=raw or source.raw),
+                measurable(self._model, self._runtime.build),
+            )
+            session = self._session.fork()
+            if model is not self._model:
+                session, state = self._runtime.start(model, expected_steps=None), session.state
+                session.state = state
+            found = evaluate_model(model, session, Overrides(batch_size=batch_size), source)
         return {
             "examples": found.examples,
             **found.figures,
@@ -206,8 +215,6 @@ def load(
     restore_skip: Names = (),
 ) -> Session:
     """Opens a training folder, a graph or a model file. The keywords are the command line's options."""
-    if quantize is not None and quantize not in QUANTIZED_TO:
-        raise TflError(f"quantize must be {listed(QUANTIZED_TO, 'or')}, and is {quantize}", code="argument")
     runtime = Runtime(device, names_of(devices), quantize=quantize, precision=precision)
     with watching_inputs() as watch:
         return Session(runtime.open(model_files(path, restore, restore_skip, seed, set, roots)), runtime, watch)

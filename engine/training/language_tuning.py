@@ -40,7 +40,9 @@ def _with_loss(document: Document, lora: int | None = None, sections: Data | Non
         del data["task"]  # It has no cache to generate with.
         return with_lora(data, lora) if lora else data
 
-    return changed(document, change)
+    other = changed(document, change)
+    Reader(other.folder, other.roots).read_tokenizer(other.inputs[_INPUT])
+    return other
 
 
 def measurable(model: Model, build: Callable[[Document], Built]) -> Model:
@@ -80,7 +82,6 @@ def tune_language_model(
     sections["train"] |= {"variables": list(LORA_VARIABLES)} if lora else {}
     tuning = _with_loss(document, lora, sections)
     tuning.moved_from = Path()
-    tuning.inputs[_INPUT].learnt.update(source.learnt)
     files = _TuningFiles(run.files, tuning, starts_lora=bool(lora) and not run.files.adapter)
 
     def write(trained: Path) -> None:
@@ -100,8 +101,7 @@ def tune_language_model(
 def _examples(document: Document, place: Source, overrides: Overrides) -> tuple[Source, Overrides]:
     if _INPUT in overrides.data:
         raise TflError(f"DATA and --data both give {_INPUT}", help="leave --data out", code="argument")
-    Reader(document.folder, document.roots).read_tokenizer(own := document.inputs[_INPUT])
-    return place.following(own), replace(overrides, data={_INPUT: place, **overrides.data}, opened={})
+    return place.following(document.inputs[_INPUT]), replace(overrides, data={_INPUT: place, **overrides.data}, opened={})
 
 
 def _batch_size(examples: NextTokens) -> int:

@@ -22,8 +22,8 @@ FLAGS = {
     "run": f"{SESSION} {SPREAD} --feed --fetch --dim --training --steps -o --output --batch-size --carry --until "
     "--session --save --check-numerics --trace --raw --sample-rate --text --decode --tokenizer --quantize",
     "train": f"{SESSION} {SPREAD} {DATA} --out --steps --epochs --batch-size --learning-rate --checkpoint-every "
-    "--keep --resume --check-numerics --target --lora",
-    "eval": f"{SESSION} {SPREAD} {DATA} -o --output --batch-size --training --quantize",
+    "--keep --resume --check-numerics --target --lora --raw --quantize",
+    "eval": f"{SESSION} {SPREAD} {DATA} -o --output --batch-size --training --quantize --raw",
     "predict": "--max-tokens --beams --task --language "
     f"{SESSION} --keep -o --output --batch-size --fetch --feed --quantize",
     "runs": "-o --output",

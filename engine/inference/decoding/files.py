@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ class DecoderFiles:
         self.max_positions: int | None = next((limit for limit in limits if type(limit) is int), None)
 
     def settings(self, name: str) -> dict[str, Any]:
+        if name in self.source.learnt:  # An adapter's own.
+            return dict(json.loads(self.source.learnt[name]))
         return optional_settings(Path(self._reader.path(os.path.join(self._folder, name))))
 
     def generation_config(self, *inherited: str) -> Config:

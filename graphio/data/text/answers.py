@@ -57,7 +57,7 @@ class ChatAnswers:
         if text.startswith(before):
             answer = text[len(before) :].removesuffix(after)
         else:  # It opens an answer that is still to be written in another way than one that is given.
-            answer = template._hidden(messages[-1]["content"]) + closing
+            answer = template.hidden(messages[-1]["content"]) + closing
         prompt, whole = template.ids_of(before), template.ids_of(before + answer)
         return prompt, whole if whole[: len(prompt)] == prompt else prompt + template.ids_of(answer)
 

@@ -69,7 +69,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], opens_answer: bool = True) -> str:
         """With the stand-ins."""
-        hidden = _with_texts(list(messages), self._hidden)
+        hidden = _with_texts(list(messages), self.hidden)
         variables = self.tokenizer.settings["chat_tokens"] | {"tools": None, "documents": None}
         pieces, room = [], _MOST_ADDED + 4 * len(str(hidden))
         try:
@@ -90,7 +90,8 @@ class ChatTemplate:
                 return self.tokenizer.special_ids[found[0]]
         return None
 
-    def _hidden(self, text: str) -> str:
+    def hidden(self, text: str) -> str:
+        """With stand-ins for the special tokens that it spells."""
         return self.tokenizer.special_spelling.sub(lambda found: f"{self._mark}{found[0].encode().hex()}\ue000", text)
 
 
