@@ -9,8 +9,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from tfl.graphio.data.gguf.header import parts_named_by
 from tfl.graphio.data.outputs.results import contents_of
-from tfl.graphio.files import reading
+from tfl.graphio.files import is_gguf, reading
 from tfl.graphio.importers.formats import WEIGHTS
 from tfl.graphio.input_watch import is_input
 from tfl.graphio.limits import MAX_FILE_BYTES
@@ -50,16 +51,23 @@ def copy_published(source: Path, target: Path) -> Path:
     copy = target.with_name(f"{target.stem}.files")
     if copy.exists() and not (target.is_file() and os.fsencode(copy.name) in target.read_bytes()):
         raise in_the_way(copy)
+    if is_gguf(source):
+        _copy_files(source.parent, parts_named_by(source.name), copy)
+        return Path(copy.name, source.name)
     names = files_of(source)
     if copy.exists() and set(files_of(copy)) - set(names):  # Another model's settings would change this one's results.
         raise in_the_way(copy)
+    _copy_files(source, names, copy)
+    return Path(copy.name)
+
+
+def _copy_files(source: Path, names: list[str], copy: Path) -> None:
     for name in names:
         make_folder((copy / name).parent)
         with reading(source / name):
             original = open(source / name, "rb")  # noqa: SIM115
         with original, atomic_file(copy / name) as file:
             shutil.copyfileobj(original, file)
-    return Path(copy.name)
 
 
 def _is_named_elsewhere(name: str, target: Path) -> bool:

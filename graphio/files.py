@@ -15,6 +15,8 @@ from typing import NamedTuple
 from tfl.graphio.diagnostics import TflError, did_you_mean
 from tfl.graphio.input_watch import note_input
 
+GGUF_MAGIC = b"GGUF"
+
 
 def _check_file_name(name: str) -> None:
     with contextlib.suppress(UnicodeError):
@@ -48,6 +50,16 @@ def read_bytes(path: str | Path, most: int = -1) -> bytes:
     with reading(path), open(path, "rb") as file:
         fits = os.path.isfile(path) and 0 < os.path.getsize(path) <= most
         return file.read(-1 if fits else most)  # Python sets aside all that it is asked for.
+
+
+def is_gguf(path: str | Path) -> bool:
+    """By its suffix, or by how it begins: Ollama names its files by their digests."""
+    if not os.path.isfile(path):
+        return False
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        start = file.read(8)
+        return Path(path).suffix.lower() == ".gguf" or (start.startswith(GGUF_MAGIC) and b"\0" in start)
+    return False
 
 
 def _find_file(name: str, folder: Path) -> Path:

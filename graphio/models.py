@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tfl.graphio.diagnostics import SourceFile, TflError
+from tfl.graphio.files import is_gguf
 from tfl.graphio.importers.formats import WEIGHTS, Imported, import_model, is_model_file
 from tfl.graphio.importers.other_formats import refuse_data, refuse_other_formats
 from tfl.graphio.syntax.document import Document, parse_document, read_graph_file
@@ -16,11 +17,11 @@ from tfl.graphio.syntax.printer import json_text
 def read_document(path: str | Path, roots: Sequence[Path] = (), trainable: bool = False) -> Document:
     refuse_other_formats(Path(path))
     refuse_data(Path(path))
-    if os.path.isdir(path) and not is_model_file(path):
-        if os.path.isfile(Path(path, "config.json")):
-            from tfl.graphio.importers.published.families import published_document
+    if is_gguf(path) or (os.path.isfile(Path(path, "config.json")) and not is_model_file(path)):
+        from tfl.graphio.importers.published.families import published_document
 
-            return published_document(Path(path), roots)
+        return published_document(Path(path), roots)
+    if os.path.isdir(path) and not is_model_file(path):
         help = "name one run's folder, or a .yaml or .onnx file; a folder of weights goes after --restore"
         raise TflError(
             f"{path} is a folder, and not a SavedModel, a training folder or a published model", help=help, code="file"

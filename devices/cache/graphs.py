@@ -14,7 +14,7 @@ from tfl.devices.cache.arrays import Place, fits_in_cache, mapped_arrays, store_
 from tfl.devices.cache.fingerprints import code_version, start_file_digest
 from tfl.devices.cache.store import outlasts_process, recall, remember
 from tfl.graphio.diagnostics import Diagnostic, TflError, notify, recording_notices
-from tfl.graphio.files import Lookup, confined_path, watching_lookups
+from tfl.graphio.files import Lookup, confined_path, is_gguf, watching_lookups
 from tfl.graphio.input_watch import note_input
 from tfl.graphio.limits import allow_deep_expressions
 
@@ -140,10 +140,20 @@ def _unless_stale(entry: _Entry, graph: Graph | None = None) -> Opened | None:
     return Opened(graph, entry.token, _lookups(entry.files)) if is_current else None
 
 
+def _gguf_state(file: Path) -> Callable[[], _State]:
+    """A graph reads only its settings. Its weights are restored afresh each time."""
+    from tfl.graphio.data.gguf.members import settings_digest
+
+    state = os.path.realpath(file), settings_digest(file)
+    return lambda: state
+
+
 def _start_state(source: _Source) -> Callable[[], _State | None]:
     """A name is looked up afresh, since it may now lead to another file, or to one that is out of bounds."""
     try:
         path = source if isinstance(source, Path) else confined_path(*source)
+        if gguf := next(filter(is_gguf, (path, path.parent)), None):
+            return _gguf_state(gguf)
         if not path.exists():  # A file of optional settings, which may yet appear.
             return lambda: ("", b"")
         note_input(path)

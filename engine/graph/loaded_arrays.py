@@ -32,12 +32,12 @@ class LoadedArrays:
         return self.arrays[source, file, key]
 
     def setting(self, node: Node, file: str, keys: Sequence[str], optional: bool) -> Array | None:
-        from tfl.graphio.data.tensors.settings import read_settings, setting_in
+        from tfl.graphio.data.tensors.settings import has_settings, read_settings, setting_in
 
         source = self._source_of(node)
         if (source, file) not in self.settings:
             path = confined_path(file, Path(source).parent, self.document.roots)
-            if optional and not path.exists():
+            if optional and not has_settings(path):
                 return None
             self.settings[source, file] = read_settings(path)
         return setting_in(self.settings[source, file], keys, file)

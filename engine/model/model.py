@@ -16,7 +16,7 @@ from tfl.engine.runtime.device import Resident, Stored, to_host
 from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.runtime.state.state import State
 from tfl.graphio.diagnostics import TflError, listed
-from tfl.graphio.files import Lookup, require_inside, watching_lookups
+from tfl.graphio.files import Lookup, is_gguf, require_inside, watching_lookups
 from tfl.graphio.importers.formats import is_model_file, model_file
 
 if TYPE_CHECKING:  # A warm start of a plain graph needs none of these, nor what the methods below import.
@@ -117,9 +117,11 @@ class ModelFiles:
         self.run_folder = Path()
         self.given_path = path
         self.folder: Path | None = None  # The training folder that is the model, if it is one.
-        self.published: Path | None = None  # The Hugging Face folder that is the model, if it is one.
+        self.published: Path | None = None  # The Hugging Face folder or GGUF file that is the model, if it is one.
         if Path(path).is_dir() and not is_model_file(path) and path != "-":
             self._find_in_folder(Path(path))
+        elif is_gguf(path):
+            self.published, self.weights_path = Path(path), self.weights_path or Path(path)
 
     def _find_in_folder(self, folder: Path) -> None:
         from tfl.engine.model.training_folder import GRAPH, METRICS, TUNING_RUN, open_checkpoint, saved_graph

@@ -20,6 +20,7 @@ from tfl.graphio.data.tensors.pieces import pieces_of, read_only_copy
 from tfl.graphio.data.tensors.readers import Archive, Array, native, read_archive
 from tfl.graphio.data.tensors.stored import StoredTensor
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.files import is_gguf
 
 CHECKPOINT_VERSION = 1
 FROZEN_FILE = re.compile(r"frozen-\d+\.safetensors")
@@ -141,6 +142,11 @@ def verified_state(path: str | Path) -> dict[str, Any]:
 
 
 def _verified(path: str | Path, hold: Callable[[Array], Array]) -> Checkpoint:
+    if is_gguf(path):
+        from tfl.graphio.data.tensors.gguf_tensors import read_gguf
+
+        archive, narrow = read_gguf(Path(path))
+        return Checkpoint(_OnDemand(archive), narrow=narrow)
     archive = read_archive(path)
     if "tfl" not in archive.metadata:
         return Checkpoint(_OnDemand(archive))

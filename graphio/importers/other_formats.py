@@ -9,7 +9,7 @@ import shlex
 from pathlib import Path
 
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.files import read_bytes
+from tfl.graphio.files import is_gguf, read_bytes
 from tfl.graphio.importers.formats import is_model_file
 
 _KERAS = "import keras, sys; keras.saving.load_model(sys.argv[1], compile=False).export('exported')"
@@ -49,10 +49,6 @@ _FORMATS = {
         "if it is a scikit-learn model that you trust, convert it to ONNX: "
         "onnx.save(skl2onnx.to_onnx(joblib.load(PATH), example_rows), 'model.onnx')",
     ),
-    "gguf": (
-        "a GGUF file, which holds weights for llama.cpp and no graph",
-        "get the model as safetensors and --restore it into `tfl new llama`, or get its ONNX export",
-    ),
     "ort": ("a model in onnxruntime's own format", "name the .onnx file that it was made from"),
     "booster": (
         "an XGBoost or LightGBM model",
@@ -81,7 +77,6 @@ _SIGNATURES = {
     rb"\x89HDF\r\n\x1a\n": "keras",
     rb"....TFL3": "tflite",
     rb"....ORTM": "ort",
-    rb"GGUF.\0": "gguf",
     rb"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": "torch",  # A pickle of its magic number.
     rb'\{(\s*"learner"|L\0{7}\x07learner)|tree\r?\nversion=': "booster",
     rb"....\0{4}\{": "safetensors",
@@ -140,7 +135,8 @@ def _format_of(path: Path) -> str | None:
 
 def holds_model(path: Path) -> bool:
     """Or may hold its weights."""
-    return (path.is_file() and is_model_file(path)) or _format_of(path) in (*_FORMATS, "safetensors", "shards", "npz")
+    is_readable = is_gguf(path) or (path.is_file() and is_model_file(path))
+    return is_readable or _format_of(path) in (*_FORMATS, "safetensors", "shards", "npz")
 
 
 def refuse_other_formats(path: Path) -> None:

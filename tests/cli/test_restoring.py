@@ -120,7 +120,9 @@ def test_bfloat16_shards_are_used_where_they_lie(folder):
     assert len(weights) == 2 and all(mapping_of(x) is not None for x in weights.values())
 
 
-@pytest.mark.parametrize(("name", "kind"), [("m.gguf", "a GGUF file"), ("m.safetensors", "add --restore")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("m.gguf", "has no general.architecture"), ("m.safetensors", "add --restore")]
+)
 def test_weights_in_place_of_a_graph_are_called_what_they_are(tfl, name, kind):
     save_file(WEIGHTS, "m.safetensors")
     Path("m.gguf").write_bytes(b"GGUF\3" + bytes(40))

@@ -195,7 +195,6 @@ def _archive(*names):
     ("name", "data", "advice"),
     [
         ("my model.keras", _archive("config.json", "model.weights.h5"), ".export('exported')\" 'my model.keras'"),
-        ("m.gguf", b"GGUF\3\0\0\0" + bytes(16), "is a GGUF file"),
         ("m.json", b'{"learner": {"attributes": {}}}', "convert_xgboost"),
         ("m.bin", b"\x08\x08\x12\x07pytorch", "end in .onnx"),
         ("m.h5", b"\x89HDF\r\n\x1a\n\0", "keras.saving.load_model"),

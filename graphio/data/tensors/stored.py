@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfl.graphio.data.tensors.file_bytes import page_out
-from tfl.graphio.data.tensors.floats import is_half
+from tfl.graphio.data.tensors.floats import is_float
 
 
 class Storage(NamedTuple):
@@ -20,7 +20,7 @@ class Storage(NamedTuple):
 class StoredTensor(NamedTuple):
     storage: Storage
     shape: tuple[int, ...]
-    read: Callable[[], NDArray[Any]]  # The 16-bit floats, or a row of bytes for each row or column of blocks.
+    read: Callable[[], NDArray[Any]]  # The floats, or a row of bytes for each row or column of blocks.
 
     @classmethod
     def of_halves(cls, array: NDArray[Any]) -> StoredTensor:
@@ -28,7 +28,7 @@ class StoredTensor(NamedTuple):
 
     def widened(self) -> NDArray[Any]:
         stored = values = self.read()
-        if not is_half(stored.dtype):
+        if not is_float(stored.dtype):
             import gguf
 
             with np.errstate(invalid="ignore"):  # A scale may be infinite.

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tfl.graphio.data.tensors.file_bytes import parsing
-from tfl.graphio.data.tensors.settings import optional_settings
+from tfl.graphio.data.tensors.settings import has_settings, optional_settings, settings_text
 from tfl.graphio.diagnostics import TflError
-from tfl.graphio.files import read_bytes
-from tfl.graphio.text import decode_text
 
 Settings = dict[str, Any]
 Finder = Callable[[str], Path]  # Gives the path of a file of the folder.
@@ -51,10 +49,6 @@ def folder_tokenizer(find: Finder, first_position: int) -> tuple[str, str]:
         ends = _special_tokens("", config).get("eos", {}).get("content", model.get("eos_token_id"))
         adjustments["ending"] = ends[0] if isinstance(ends, list) and ends else ends  # A token, or its id.
         return _definition(kind, name, config, find), json.dumps(adjustments)
-
-
-def _text_of(path: Path) -> str:
-    return decode_text(read_bytes(path), str(path))
 
 
 def _special_tokens(kind: str, config: Settings) -> dict[str, Settings]:
@@ -100,7 +94,7 @@ def _adjustments(kind: str, config: Settings, find: Finder) -> Settings:
 
 def _chat(config: Settings, find: Finder) -> Settings:
     """The chat template, if there is one, and the special tokens by the names that it knows them by."""
-    template = _text_of(file) if (file := find("chat_template.jinja")).exists() else config.get("chat_template")
+    template = settings_text(file) if (file := find("chat_template.jinja")).exists() else config.get("chat_template")
     if isinstance(template, list):  # Further templates, such as one for tools.
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
     tokens = {f"{role}_token": token["content"] for role, token in _special_tokens("", config).items()}
@@ -124,11 +118,11 @@ def _sentence_adjustments(find: Finder) -> Settings:
 
 
 def _definition(kind: str, name: str, config: Settings, find: Finder) -> str:
-    if (whole := find("tokenizer.json")).exists():
-        return _text_of(whole)
+    if has_settings(whole := find("tokenizer.json")):
+        return settings_text(whole)
     tokens = {role: token["content"] for role, token in _special_tokens(kind, config).items()}
     if kind in _WORD_PIECES and find("vocab.txt").exists():
-        lines = _text_of(find("vocab.txt")).removesuffix("\n").split("\n")
+        lines = settings_text(find("vocab.txt")).removesuffix("\n").split("\n")
         ids = {word: id for id, word in enumerate(lines)}
         parts = {
             "model": {"type": "WordPiece", "vocab": ids, "unk_token": tokens["unk"]}
@@ -144,7 +138,9 @@ def _definition(kind: str, name: str, config: Settings, find: Finder) -> str:
         }
     elif (kind in _BYTE_PAIRS or kind == "whisper") and find("vocab.json").exists():
         ids = optional_settings(find("vocab.json"))
-        merges = [line for line in _text_of(find("merges.txt")).split("\n") if line and not line.startswith("#version")]
+        merges = [
+            line for line in settings_text(find("merges.txt")).split("\n") if line and not line.startswith("#version")
+        ]
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
         parts = {
             "model": {"type": "BPE", "vocab": ids, "merges": merges},

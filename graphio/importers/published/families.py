@@ -16,7 +16,7 @@ from tfl.graphio.data.tensors.settings import optional_settings, read_settings
 from tfl.graphio.data.text.columns import TUNED_ON
 from tfl.graphio.data.text.published import folder_tokenizer
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, listed
-from tfl.graphio.files import confined_path, read_bytes
+from tfl.graphio.files import confined_path, is_gguf, read_bytes
 from tfl.graphio.importers.published.adapters import LORA_SCALE, Adapter
 from tfl.graphio.importers.published.folders import CONFIG, SAFETENSORS, SHIPPED, TUNED_INPUT, family_folders, family_of
 from tfl.graphio.syntax import fields
@@ -37,7 +37,20 @@ def published_document(folder: Path, roots: Sequence[Path] = ()) -> Document:
         names = {"columns": list(map(str, tuned.get("columns") or ())), "target": str(tuned.get("target") or "")}
         source["learnt"] = {TUNED_ON: json.dumps(names)}
         source |= {"max_length": tuned["max_length"]} if tuned.get("max_length") else {}
-    return document_in(folder, data, roots)
+    document = document_in(folder, data, roots)
+    if is_gguf(folder):
+        _take_vocabulary(document)
+    return document
+
+
+def _take_vocabulary(document: Document) -> None:
+    """It takes long to make a tokenizer of a GGUF file's lists. As part of the graph, that is cached with it."""
+    from tfl.graphio.data.gguf.header import Header
+    from tfl.graphio.data.gguf.vocabulary import has_vocabulary
+    from tfl.graphio.data.sources import Reader
+
+    for source in document.inputs.values() if has_vocabulary(Header(document.folder)) else ():
+        Reader(document.folder, document.roots).read_tokenizer(source)
 
 
 def document_in(folder: Path, data: Data, roots: Sequence[Path] = ()) -> Document:
@@ -67,7 +80,7 @@ def graph_data(folder: Path, architecture: str) -> Data:
     elif heads:
         message = f"{folder} is a {architecture[:60]}, and of {file.stem} tfl computes {listed(heads, most=len(heads))}"
         raise TflError(message, help="export it to ONNX", code="unsupported")
-    data = _merged({"name": file.stem, "weights": {"file": SAFETENSORS}}, data)
+    data = _merged({"name": file.stem, "weights": {"file": "." if is_gguf(folder) else SAFETENSORS}}, data)
     return {key: data[key] for key in ("name", *_SECTIONS) if key in data} | data
 
 

@@ -1,4 +1,4 @@
-"""Turns `hf:ORG/NAME[@REVISION]` into a folder in the Hugging Face cache."""
+"""Turns `hf:ORG/NAME[@REVISION]` into a folder in the Hugging Face cache, and `hf:ORG/NAME/FILE.gguf` into a file."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import re
 import time
 from pathlib import Path
 
+from tfl.graphio.data.gguf.header import parts_named_by
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.importers.published.folders import (
     ADAPTER_CONFIG,
@@ -23,16 +24,17 @@ from tfl.graphio.importers.published.folders import (
     shards_of,
 )
 
-_NAME = re.compile(r"hf:((?:\w[\w.-]*/)?\w[\w.-]*)(?:@(\w[\w./-]*))?")
+_NAME = re.compile(r"hf:((?:\w[\w.-]*/)?\w[\w.-]*)(?:/((?:\w[\w.-]*/)*\w[\w.-]*\.gguf))?(?:@(\w[\w./-]*))?")
 _TRUSTED_SECONDS = 24 * 3600  # For so long a branch is taken not to have moved.
 
 
 def hub_folder(name: str) -> Path:
     """A model that was fetched lately needs neither the network nor huggingface_hub, which is slow to import."""
     if not (match := _NAME.fullmatch(name)):
-        raise TflError(f"{name} is no name of a model", help="write hf:ORG/NAME or hf:ORG/NAME@REVISION", code="file")
-    repository, revision = match[1], match[2] or "main"
-    receipt = _receipt_path(repository, revision)
+        help = "write hf:ORG/NAME, hf:ORG/NAME/FILE.gguf or hf:ORG/NAME@REVISION"
+        raise TflError(f"{name} is no name of a model", help=help, code="file")
+    repository, gguf, revision = match[1], match[2] or "", match[3] or "main"
+    receipt = _receipt_path(repository, gguf, revision)
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         noted = json.loads(receipt.read_bytes())
         folder = Path(noted["folder"])
@@ -40,25 +42,33 @@ def hub_folder(name: str) -> Path:
         ref = folder.parents[1] / "refs" / revision
         is_current = folder.name == revision or (is_fresh and ref.read_text() == folder.name)
         if is_current and all((folder / file).exists() for file in noted["files"]):
-            return folder
-    folder, files = _download(name, repository, revision)
+            return folder / gguf
+    folder, files = _download(name, repository, gguf, revision)
     with contextlib.suppress(OSError):
         if files:
             receipt.parent.mkdir(parents=True, exist_ok=True)
             receipt.write_text(json.dumps({"folder": str(folder), "files": files}))
-    return folder
+    return folder / gguf
 
 
-def _receipt_path(repository: str, revision: str) -> Path:
+def _receipt_path(repository: str, gguf: str, revision: str) -> Path:
     """It lies in the folder that huggingface_hub sets aside for other libraries."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     assets = Path(os.environ.get("HF_ASSETS_CACHE") or Path(os.environ.get("HF_HOME") or cache, "assets"))
     places = [os.environ.get(key) for key in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_ENDPOINT")]
-    key = hashlib.sha256(repr((repository, revision, places, SETTINGS_FILES)).encode()).hexdigest()[:32]
+    key = hashlib.sha256(repr((repository, gguf, revision, places, SETTINGS_FILES)).encode()).hexdigest()[:32]
     return Path(os.path.expanduser(assets), "tfl", "downloads", "receipts", f"{key}.json")
 
 
-def _download(name: str, repository: str, revision: str) -> tuple[Path, list[str]]:
+def _gguf_files(repository: str, wanted: str, names: list[str]) -> list[str]:
+    if wanted in names:
+        return parts_named_by(wanted)
+    offered = sorted((name for name in names if name.endswith(".gguf")), key=lambda name: "q4_k_m" not in name.lower())
+    help = f"name one of its GGUF files, as in hf:{repository}/{offered[0]}" if offered else "it has no GGUF file"
+    raise TflError(f"hf:{repository} has no {wanted or CONFIG}", help=help, code="file")
+
+
+def _download(name: str, repository: str, gguf: str, revision: str) -> tuple[Path, list[str]]:
     """The folder and its files. If the hub cannot be asked, the folder is what the cache has, and no file is listed."""
     import huggingface_hub as hub
     from huggingface_hub import errors
@@ -72,10 +82,14 @@ def _download(name: str, repository: str, revision: str) -> tuple[Path, list[str
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
         except Exception:  # Offline, or any of the ways in which a connection fails.
-            for file in (CONFIG, ADAPTER_CONFIG):
+            for file in [gguf] if gguf else [CONFIG, ADAPTER_CONFIG]:
                 if isinstance(cached := hub.try_to_load_from_cache(repository, file, revision=revision), str):
-                    return Path(cached).parent, []
+                    return Path(cached).parents[file.count("/")], []
             raise
+        if gguf or ({CONFIG, ADAPTER_CONFIG}.isdisjoint(names) and any(file.endswith(".gguf") for file in names)):
+            files = _gguf_files(repository, gguf, names)
+            first, *_ = map(fetch, files)
+            return first.parents[gguf.count("/")], files
         onnx = onnx_file(names)
         advice = onnx and f"name its ONNX file instead, which this fetches: hf download {repository} {onnx}"
         if CONFIG in names:
