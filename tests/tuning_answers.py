@@ -53,7 +53,8 @@ def tiny_answers():
     with tempfile.TemporaryDirectory() as root:
         for name, (family, _) in ADAPTERS.items():
             base, adapter = Path(root, family), Path(root, "adapters", name)
-            write_adapter(adapter, base, name, write_language_model(base, family))
+            # PyTorch keeps the padding token's embedding still, and Gemma's would be the one that opens each chat here.
+            write_adapter(adapter, base, name, write_language_model(base, family, pad_token_id=None))
             answers[f"all of {family}"] = losses(loaded(base), base)
             answers[name] = losses(loaded(base, adapter), base)
     return answers

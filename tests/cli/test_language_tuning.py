@@ -59,7 +59,7 @@ def test_tuning_all_the_weights_follows_transformers(tfl, name):
     assert tfl("train", "base", "chats.jsonl", "--out", "tuned", *NUMPY, *AS_THE_ORACLE).code == 0
     before = logged("tuned")
     shutil.rmtree("tuned/training")
-    assert [*before, loss(tfl, "tuned")] == pytest.approx(LOSSES[f"all of {ADAPTERS[name][0]}"], abs=1e-3)
+    assert [*before, loss(tfl, "tuned")] == pytest.approx(LOSSES[f"all of {ADAPTERS[name][0]}"], abs=2e-4)
     for file in ("generation_config.json", "tokenizer_config.json"):
         assert Path("tuned", file).read_bytes() == Path("base", file).read_bytes()
 
