@@ -121,7 +121,7 @@ def test_logits_as_in_llama_cpp(folder, family):
     llama_cpp = pytest.importorskip("llama_cpp")
     write_twins("m", family, types=["F32"])
     ids = np.random.default_rng(0).integers(0, 260, 7 if family == "mistral" else 40)  # It has no window for those.
-    theirs = llama_cpp.Llama("m.gguf", logits_all=True, verbose=False)
+    theirs = llama_cpp.Llama("m.gguf", logits_all=True, type_k=0, type_v=0, verbose=False)
     theirs.eval(ids.tolist())
     logits = api.load("m.gguf", device="numpy").run({"input_ids": ids[None]})["logits"][0]
-    assert np.abs(logits - theirs.scores[: len(ids)]).max() < 0.005 * np.abs(logits).max()  # Its cache has 16 bits.
+    assert np.abs(logits - theirs.scores[: len(ids)]).max() < 0.005 * np.abs(logits).max()  # Its GELU has 16 bits.
