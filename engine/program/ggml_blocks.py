@@ -1,7 +1,9 @@
 """GGML's blocks of quantized weights, which GGUF files hold, and the rows of words that their bits are moved into.
 
 A weight is `scale * (code - offset) - minimum`. A block's rows are first its scales, and then the codes of each group
-of 32 weights: four words with their low 4 bits, and a word for each further bit. Codes of 8 bits are signed bytes.
+of 32 weights: four words with their low 4 bits, and a word for each further bit. Neighbouring codes lie in neighbouring
+bytes. The first 16 have the low half of each byte of the four words, and the high bits fill a word's bytes from the
+lowest bit up, four codes at a time. Codes of 8 bits are signed bytes.
 
     The scales of     Row 0                              Rows 1 to 4, with two bytes for each group
     two small blocks  the float16 scale of each
@@ -25,36 +27,22 @@ GROUP = 32
 EACH_BYTE = 0x01010101  # Times a byte, that byte four times.
 
 
-class Plane(NamedTuple):
-    """Some bits of each code. Each `span` bytes hold as many runs of `span` codes as fit, the first run lowest."""
-
-    bits: int
-    span: int
-
-    def unpacked(self, words: Array) -> Array:
-        """Words of four codes, a byte for each."""
-        shifts = np.arange(0, 8, self.bits, dtype=UINT32).reshape(-1, 1, 1)
-        fields = words.reshape(-1, 1, self.span // 4, words.shape[-1]) >> shifts
-        fields &= (2**self.bits - 1) * EACH_BYTE
-        return np.asarray(fields.reshape(-1, words.shape[-1]))
-
-    def packed(self, codes: Array) -> Array:
-        runs = codes.reshape(-1, 8 // self.bits, self.span // 4, codes.shape[-1])
-        words = runs[:, 0].copy()
-        for run in range(1, runs.shape[1]):
-            words |= runs[:, run] << run * self.bits
-        return words.reshape(-1, codes.shape[-1])
+def _transposed(words: Array) -> Array:
+    """In [any, n, any, blocks] with n fields to a byte, swaps field j of word i with field i of word j."""
+    count = words.shape[1]
+    for distance in (distance for distance in (1, 2, 4) if distance < count):
+        pairs, bits = words.reshape(len(words), -1, 2, distance, *words.shape[2:]), 8 // count * distance
+        first, second = pairs[:, :, 0], pairs[:, :, 1]
+        change = first >> bits
+        change ^= second
+        change &= 255 // (2**bits + 1) * EACH_BYTE  # The lower of each two runs of so many bits.
+        second ^= change
+        change <<= bits
+        first ^= change
+    return words
 
 
-LOW = Plane(4, GROUP // 2)
-
-
-def high_plane(bits: int) -> Plane:
-    """Of codes that have so many bits in all."""
-    return Plane(bits - 4, 4)
-
-
-_Parts = tuple[Array, ...]  # The rows of scales, and then those of each plane.
+_Parts = tuple[Array, ...]  # The rows of scales, those of the low bits, and any of the high bits.
 
 
 def _q8_0(words: Array) -> _Parts:
@@ -73,17 +61,20 @@ def _q5_0(words: Array) -> _Parts:
 
 
 def _q4_k(words: Array) -> _Parts:
-    return _scales_and_minimums(words), LOW.packed(Plane(4, 32).unpacked(words[4:]))
+    """In the file, each byte is shared by two groups."""
+    return _scales_and_minimums(words), _transposed(words[-32:].reshape(4, 2, 4, -1))
 
 
 def _q5_k(words: Array) -> _Parts:
-    low, high = Plane(4, 32).unpacked(words[12:]), Plane(1, 32).unpacked(words[4:12])
-    return _scales_and_minimums(words), LOW.packed(low), high_plane(5).packed(high)
+    """In the file, each byte of high bits is shared by all eight groups."""
+    return *_q4_k(words), _transposed(words[4:12].reshape(1, 8, 1, -1))
 
 
 def _q6_k(words: Array) -> _Parts:
-    low, high = Plane(4, 64).unpacked(words[:32]), Plane(2, 32).unpacked(words[32:48])
-    return words[[52, 48, 49, 50, 51]], LOW.packed(low), high_plane(6).packed(high)
+    """In the file, a byte of low bits is shared with the next group but one, and a byte of high bits by four groups."""
+    low = _transposed(words[:32].reshape(4, 2, 4, -1)).reshape(2, 2, 2, 4, -1).swapaxes(1, 2)
+    high = _transposed(words[32:48].reshape(4, 4, 1, -1)).reshape(2, 2, 4, -1).swapaxes(1, 2)
+    return words[[52, 48, 49, 50, 51]], low, high
 
 
 def _two_scales(first: Array, second: Array) -> Array:
@@ -114,7 +105,7 @@ def _scales_and_minimums(words: Array) -> Array:
 class Blocks(NamedTuple):
     weights: int  # Of two of GGML's blocks, where those have only one group.
     nbytes: int
-    parts: Callable[[Array], _Parts]
+    parts: Callable[[Array], _Parts]  # From the words that a file has for each block, which it may change.
     offset: int = 0
     has_minimums: bool = False
 
@@ -133,20 +124,18 @@ Q4_K, Q5_K = Blocks(256, 144, _q4_k, has_minimums=True), Blocks(256, 176, _q5_k,
 Q6_K = Blocks(256, 210, _q6_k, offset=32)
 
 
-def rows_of(words: Array, blocks: Blocks) -> Array:
-    """From the words that a file has for each block."""
-    scales, *planes = blocks.parts(words)
-    groups = [plane.reshape(blocks.weights // GROUP, -1, words.shape[-1]) for plane in planes]
-    return np.concatenate([scales, np.concatenate(groups, 1).reshape(-1, words.shape[-1])])
+def _unpacked(words: Array, bits: int) -> Array:
+    """From [groups, words, blocks], the fields of each byte apart: [groups, fields, words, blocks]."""
+    return np.asarray(words[:, None] >> np.arange(0, 8, bits, dtype=UINT32)[:, None, None] & (2**bits - 1) * EACH_BYTE)
 
 
 def weights_of(rows: Array, blocks: Blocks, bits: int) -> Array:
     """As float32, [blocks, weights]."""
     count = rows.shape[-1]
     groups = rows[blocks.scale_rows :].reshape(-1, bits, count)
-    words = groups.reshape(-1, count) if bits == 8 else LOW.unpacked(groups[:, :4])
+    words = (groups if bits == 8 else _unpacked(groups[:, :4], 4)).reshape(-1, count)
     if 4 < bits < 8:
-        words |= high_plane(bits).unpacked(groups[:, 4:]) << 4
+        words |= _unpacked(groups[:, 4:], bits - 4).swapaxes(1, 2).reshape(-1, count) << 4
     codes = np.ascontiguousarray(words.T).view(np.int8).reshape(count, -1, blocks.span) - np.int8(blocks.offset)
     head = np.ascontiguousarray(rows[: blocks.scale_rows].T)
     halves, units = head[:, :1].view(FLOAT16).astype(FLOAT32), head[:, 1:].view(np.int8)

@@ -201,9 +201,16 @@ def move_into(words: Array, stored: Array, name: str) -> None:
         return
     data = _padded(stored, LANES, blocks.nbytes).reshape(-1, blocks.nbytes)
     given = np.ascontiguousarray(_padded(data, 1, 4)).view(UINT32).reshape(panels, LANES, count, -1)
-    moved = ggml.rows_of(given.transpose(3, 0, 2, 1).reshape(given.shape[-1], -1), blocks)
+    scales, *planes = blocks.parts(given.transpose(3, 0, 2, 1).copy().reshape(given.shape[-1], -1))
     line = np.dtype((np.void, 4 * LANES))  # numpy is slow along a short last axis.
-    words.view(line).reshape(-1, rows)[...] = moved.view(line).T
+    lines = words.view(line).reshape(-1, rows).T
+    lines[: len(scales)], groups = (
+        scales.view(line),
+        lines[len(scales) :].reshape(blocks.weights // GROUP, -1, panels * count),
+    )
+    for first, plane in zip((0, 4), planes, strict=False):
+        own = plane.view(line).reshape(len(groups), -1, panels * count)
+        groups[:, first : first + own.shape[1]] = own
 
 
 def decode(words: Array, name: str, shape: Shape) -> Array:

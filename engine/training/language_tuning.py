@@ -101,7 +101,9 @@ def tune_language_model(
 def _examples(document: Document, place: Source, overrides: Overrides) -> tuple[Source, Overrides]:
     if _INPUT in overrides.data:
         raise TflError(f"DATA and --data both give {_INPUT}", help="leave --data out", code="argument")
-    return place.following(document.inputs[_INPUT]), replace(overrides, data={_INPUT: place, **overrides.data}, opened={})
+    return place.following(document.inputs[_INPUT]), replace(
+        overrides, data={_INPUT: place, **overrides.data}, opened={}
+    )
 
 
 def _batch_size(examples: NextTokens) -> int:

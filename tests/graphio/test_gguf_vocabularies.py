@@ -124,4 +124,5 @@ def test_logits_as_in_llama_cpp(folder, family):
     theirs = llama_cpp.Llama("m.gguf", logits_all=True, type_k=0, type_v=0, verbose=False)
     theirs.eval(ids.tolist())
     logits = api.load("m.gguf", device="numpy").run({"input_ids": ids[None]})["logits"][0]
-    assert np.abs(logits - theirs.scores[: len(ids)]).max() < 0.005 * np.abs(logits).max()  # Its GELU has 16 bits.
+    most = {"gpt2": 3e-3, "gemma 3": 3e-2}.get(family, 1e-4)  # Its GELU has 16 bits.
+    np.testing.assert_allclose(logits, theirs.scores[: len(ids)], atol=most)

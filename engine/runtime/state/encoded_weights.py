@@ -82,7 +82,7 @@ def _moved(value: Stored, encoding: Encoding) -> Array:
     """The words of a weight that is in the encoding's format already."""
     stored, words = _as_stored(value), aligned_empty(encoding.stored_shape, INT32)
     matrix = encoding.matrix_of(stored) if is_float(stored.dtype) else stored
-    panels = max(1, _PIECE // words[0].size)
+    panels = max(1, 2 * _PIECE // words[0].size)
     for first in range(0, len(words), panels):
         move_into(words[first : first + panels], matrix[first * LANES :][: panels * LANES], encoding.format)
     page_out(stored)
