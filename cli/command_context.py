@@ -19,6 +19,7 @@ from tfl.graphio.diagnostics import TflError, listed, warning
 
 if TYPE_CHECKING:
     from tfl.engine.graph.nodes import Graph
+    from tfl.engine.inference.predictions import Prediction
     from tfl.engine.runtime.execution.partition import Plan
     from tfl.engine.runtime.session import Session
     from tfl.engine.training.overrides import Overrides
@@ -77,6 +78,16 @@ class Shared:
 
     def start(self, model: Model, device: str | None = None, **options: Any) -> Session:
         return self.runtime(device).start(model, **options)
+
+    def prediction(self, file: str, keep: Sequence[str], batch_size: int | None, of_task: dict[str, Any]) -> Prediction:
+        from tfl.engine.inference.tasks import prediction_for
+        from tfl.engine.runtime.lowering.dynamic_shapes import Opening
+
+        model = self.runtime().open(files := self.files(file))
+        if model.graph.document.train and files.weights_path is None:
+            raise click.UsageError(f"{file} is not trained, so predict needs --restore RUN, or RUN in its place")
+        session = self.start(model, opening=Opening.ALL)
+        return prediction_for(model, session, self.fetches, self.feed_values(model), keep, batch_size, of_task)
 
     def fetched(self, graph: Graph) -> list[str]:
         if names := list(dict.fromkeys(self.fetches)) or graph.outputs:

@@ -22,6 +22,7 @@ COMMANDS = {
     "eval": "eval",
     "predict": "predict",
     "chat": "chat",
+    "serve": "serve",
     "runs": "runs",
     "optimize": "optimize",
     "place": "place",

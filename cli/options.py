@@ -133,6 +133,8 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
     "data": pairs_option("--data", "data", "NAME=SOURCE", "A placeholder's data, in place of the file's."),
     "validation": pairs_option("--validation", "validation", "NAME=SOURCE", "A placeholder's held-out data."),
     "data-dir": click.option("--data-dir", metavar="DIR", type=PATH, help="Where relative sources are found."),
+    "keep": click.option("--keep", metavar="COLUMN", multiple=True, help="Copy a column to each row; '*' copies all."),
+    "batch-size": click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step."),
     "max-tokens": click.option("--max-tokens", metavar="N", type=POSITIVE, help="The most tokens of an answer."),
     "temperature": click.option(
         "--temperature",

@@ -101,7 +101,7 @@ def _talk(chat: _Chat) -> None:
         import readline
 
         readline.parse_and_bind("set enable-bracketed-paste on")  # So that pasted lines are one turn.
-    chat.model.generator.compile()
+    chat.model.compile(chat.options)
     chat.may_interrupt = True
     note(f"Ctrl-C stops an answer, {_CLEAR} starts a new conversation, and Ctrl-D leaves.")
     while True:

@@ -8,10 +8,8 @@ from typing import Any
 import click
 
 from tfl.cli.command_context import Shared, task_options
-from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, TASKS, shared_options
+from tfl.cli.options import GRAPH, RESTORING, SESSION, TASKS, shared_options
 from tfl.cli.output.terminal import note, print_json
-from tfl.engine.inference.tasks import prediction_for
-from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.graphio.data.outputs.binary_rows import row_writer
 from tfl.graphio.data.outputs.rows import ROW_SUFFIXES
 from tfl.graphio.diagnostics import counted, listed
@@ -21,10 +19,8 @@ from tfl.graphio.writer import atomic_file, require_writable
 @click.command("predict")
 @click.argument("file", metavar="MODEL")
 @click.argument("source")
-@click.option("--keep", metavar="COLUMN", multiple=True, help="Copy a column of the table to each row; '*' copies all.")
 @click.option("-o", "--output", metavar="FILE", help=f"Write {listed(ROW_SUFFIXES, 'or')}. Default: print CSV.")
-@click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
-@shared_options(*TASKS, *RESTORING, "fetch", "feed", "device", *GRAPH, "quantize", *SESSION)
+@shared_options("keep", "batch-size", *TASKS, *RESTORING, "fetch", "feed", "device", *GRAPH, "quantize", *SESSION)
 def predict_command(
     file: str, source: str, keep: tuple[str, ...], output: str | None, batch_size: int | None, **options: Any
 ) -> None:
@@ -41,14 +37,10 @@ def predict_command(
     suffix = Path(output).suffix.lower() if output else ".jsonl" if shared.as_json else ".csv"
     if suffix not in ROW_SUFFIXES:
         raise click.BadParameter(f"it must end in {listed(ROW_SUFFIXES, 'or')}", param_hint="-o")
-    place, files = shared.source(source), shared.files(file)
+    place = shared.source(source)
     if output and place.file and Path(output).resolve() == Path(place.file).resolve():
         raise click.BadParameter("it would replace SOURCE", param_hint="-o")
-    model = shared.runtime().open(files)
-    if model.graph.document.train and files.weights_path is None:
-        raise click.UsageError(f"{file} is not trained, so predict needs --restore RUN, or RUN in its place")
-    session = shared.start(model, opening=Opening.ALL)
-    prediction = prediction_for(model, session, shared.fetches, shared.feed_values(model), keep, batch_size, of_task)
+    prediction = shared.prediction(file, keep, batch_size, of_task)
     require_writable(output)
     with atomic_file(output or "-") as stream:
         writer = row_writer(stream, suffix)

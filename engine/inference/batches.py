@@ -27,7 +27,7 @@ def map_batches(
     opening: Opening | None = None,
 ) -> Iterator[tuple[Batch, list[Any]]]:
     """Each batch with its results. No variable changes. `steps` and `opening` replace the session's."""
-    for batch in made_ahead(batches):
+    for batch in batches if steps == 1 else made_ahead(batches):
         with session.expecting(steps, opening):
             results = session.evaluate(fetches, batch.feeds, mode, batch.share, commit=False)
         yield batch, results

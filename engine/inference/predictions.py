@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -76,9 +76,25 @@ def _takes_gaps(source: Source, need: Need) -> bool:
     return bool(source.fill or source.unseen or need.gaps_are_nan or source.has_model_tokenizer)
 
 
+class Reading(NamedTuple):
+    """Examples that are ready to run, with the cells that go beside their results."""
+
+    data: Dataset
+    kept: Mapping[str, Array]
+    names: Mapping[str, Array]
+
+    def rows(self, chosen: Array, results: Mapping[str, Array]) -> Rows:
+        made = {f"predicted_{name}" if name in self.kept else name: x for name, x in results.items()}
+        if clash := [name for name in (*self.kept, *self.names) if name in made]:
+            raise TflError(f"two columns would be called {clash[0]}", help="rename one of them", code="output")
+        own = {name: cells[chosen].tolist() for name, cells in self.kept.items()}
+        return Rows(own, {name: cells[chosen] for name, cells in self.names.items()} | made)
+
+
 class Prediction:
     OPTIONS: tuple[str, ...] = ()  # Those that the task takes, such as max_tokens.
     needs: tuple[str, ...] = ()  # The nodes that a task makes its answers from, if not the graph's outputs.
+    generates = False  # Whether a decoder writes its answers, in steps of its own.
 
     def __init__(
         self,
@@ -101,9 +117,22 @@ class Prediction:
         self.feeds = session.conformed(feeds or {})
         model.require_trained(self.refs, [*session.state.written, *(ref.name for ref in self.feeds)])
 
+    def with_options(self, options: Mapping[str, Any]) -> Prediction:
+        """The same task, with some of its options replaced."""
+        feeds = {ref.name: value for ref, value in self.feeds.items()}
+        changed = (self.model, self.session, (), feeds, self.keep, self.batch_size, self.options | dict(options))
+        return type(self)(*changed) if options else self
+
     def rows(self, place: Source, roots: Sequence[Path] | None = None) -> Iterator[Rows]:
         """`roots` confines the files that are read, as it does for a `Reader`."""
-        graph, reader, recipe = self.model.graph, Reader(Path(), roots), self.model.recipe
+        done = 0
+        for reading in self.read(place, Reader(Path(), roots)):
+            yield from itertools.starmap(reading.rows, self.results(reading.data, place, done))
+            done += len(reading.data)
+
+    def read(self, place: Source, reader: Reader) -> Iterator[Reading]:
+        """A long table comes in several parts."""
+        graph, recipe = self.model.graph, self.model.recipe
         place = self._as_records(place)
         sources = {ref: reader.with_text_columns(one) for ref, one in self._sources(recipe, place, reader).items()}
         needs = {ref: recipe.need(ref) for ref in sources}
@@ -112,7 +141,7 @@ class Prediction:
         first = next(iter(sources.values()))
         is_table = reader.is_table(first)
         looks_back = any(source.window or source.fill == "previous" for source in sources.values())
-        is_whole, done = looks_back or (place.records is None and self._mixes_examples), 0
+        is_whole = looks_back or (place.records is None and self.mixes_examples)
         for grid in reader.table_parts(first, is_whole) if is_table else [None]:
             columns: dict[Ref, Column] = {}
             for ref, source in sources.items():
@@ -121,14 +150,7 @@ class Prediction:
                 raise TflError(f"--keep names a table's columns, and {place} is no table", code="data")
             data = dataset_of(columns)
             kept = self._kept(grid, list(sources.values()), len(data)) if grid and self.keep else {}
-            names = {} if kept else _names_of_examples(data, reader, is_table)
-            for rows, results in self._results(data, place, done):
-                own = {name: cells[rows].tolist() for name, cells in kept.items()}
-                made = {f"predicted_{name}" if name in kept else name: x for name, x in results.items()}
-                if clash := [name for name in (*kept, *names) if name in made]:
-                    raise TflError(f"two columns would be called {clash[0]}", help="rename one of them", code="output")
-                yield Rows(own, {name: cells[rows] for name, cells in names.items()} | made)
-            done += len(data)
+            yield Reading(data, kept, {} if kept else _names_of_examples(data, reader, is_table))
 
     def records(self, place: Source, roots: Sequence[Path] | None = None) -> list[dict[str, Any]]:
         if place.records is not None and not len(place.records):
@@ -142,16 +164,19 @@ class Prediction:
         return place
 
     @functools.cached_property
-    def _mixes_examples(self) -> bool:
+    def mixes_examples(self) -> bool:
         fed = [Ref(node) for node in self.model.graph.placeholders(self.refs, self.feeds)]
         return mixes_examples(self.model.graph, self.refs, fed)
 
+    @functools.cached_property
+    def inputs(self) -> list[Ref]:
+        """The placeholders that have no default, or that the model has a source for."""
+        required, known = self.model.graph.placeholders(self.refs, self.feeds), self.model.recipe.names
+        others = [n for n in needed_by(self.refs, self.feeds) if n.op.name == "placeholder" and n.name in known]
+        return [Ref(node) for node in sorted({*required, *others}, key=lambda node: node.order)]
+
     def _sources(self, recipe: Recipe, place: Source, reader: Reader) -> dict[Ref, Source]:
-        graph, refs = self.model.graph, self.refs
-        required = graph.placeholders(refs, self.feeds)
-        known = [n for n in needed_by(refs, self.feeds) if n.op.name == "placeholder" and recipe.settings(n.name)]
-        names = [node.name for node in sorted({*required, *known}, key=lambda node: node.order)]
-        names = [name for name in names if name not in place.companions]
+        graph, names = self.model.graph, [ref.name for ref in self.inputs if ref.name not in place.companions]
         sources = with_one_stride({name: recipe.moved(name, place, reader) for name in names})
         fed_beside = {other for source in sources.values() for other in source.companions}
         sources = {name: source for name, source in sources.items() if name not in fed_beside}
@@ -196,11 +221,15 @@ class Prediction:
         )
 
     def _batch(self, data: Dataset, rows: Array) -> Batch:
-        return Batch(self.feeds | data.take(np.resize(rows, data.fixed_batch_size or len(rows))), WHOLE, rows)
+        return Batch(self.with_feeds(data.take(np.resize(rows, data.fixed_batch_size or len(rows)))), WHOLE, rows)
 
-    def _results(self, data: Dataset, place: Source, earlier: int) -> Iterator[tuple[Array, dict[str, Array]]]:
+    def with_feeds(self, inputs: Mapping[Ref, Array]) -> dict[Ref, Array]:
+        """Always in the same order, since a session takes another order for another kind of step."""
+        return self.feeds | dict(sorted(inputs.items(), key=lambda item: item[0].node.order))
+
+    def results(self, data: Dataset, place: Source, earlier: int) -> Iterator[tuple[Array, dict[str, Array]]]:
         size = self._batch_size(data)
-        if size < len(data) and self._mixes_examples:
+        if size < len(data) and self.mixes_examples:
             yield from self._results_of(data, [data.rows], place, earlier)
         elif size > 1 and data.padding_matters:
             for start in range(0, len(data), _SORTED_TOGETHER):

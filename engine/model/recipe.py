@@ -74,6 +74,11 @@ class Recipe:
         found = self._sources.get(name)
         return found and replace(found, learnt=dict(found.learnt))
 
+    def read_files(self) -> None:
+        """Reads the model's tokenizers and preprocessors once and for all, for a caller that will apply it often."""
+        for name, source in self._sources.items():
+            self._sources[name] = self._with_tokenizer(Source(), replace(source, learnt=dict(source.learnt)))
+
     def followed(self, name: str, source: Source, reader: Reader) -> Source:
         """`source`, which is for that placeholder alone, with the model's settings."""
         trained = self.settings(name)

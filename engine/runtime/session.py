@@ -107,6 +107,7 @@ class Session:
         self.timings = timings  # If it is a list, every kernel's run is added to it.
         self.device: Device | None = None  # Chosen when the first step is compiled.
         self.lock = threading.RLock()  # A plan has one set of buffers, so steps take turns.
+        self.is_serving = False  # Whether to compile for speed at once, and then never again for speed alone.
         self.changing: tuple[str, ...] = ()  # Variables that no step should pack or hold, since they are soon replaced.
         self._encoded = EncodedWeights()
         self._committed_from: set[object] = set()  # The mapped files of constants that commits may have read.
@@ -244,7 +245,7 @@ class Session:
         kind.last, named = None, by_name(feeds)
         fitting = ((step, sizes) for step in kind.steps if (sizes := step.signature.sizes_for(named)) is not None)
         prepared, sizes = next(fitting, (None, {}))
-        kind.singles = kind.singles + 1 if has_single(sizes, feeds) else 0
+        kind.singles = kind.singles + 1 if has_single(sizes, feeds) and not self.is_serving else 0
         if kind.singles > (0 if self.opening is Opening.CARRIED else _MOST_SINGLES):
             prepared, kind.singles = None, 0
         is_new = prepared is None
@@ -326,9 +327,9 @@ class Session:
         if self.device and any(map(is_on_device, self.state.variables.values())):
             return Choice(self.device)  # Stay on the device that holds the variables.
         trains = mode.training or step.trains
-        is_repeatable = trains or self.devices.world.size > 1
+        is_repeatable = trains or self.devices.world.size > 1 or self.is_serving
         steps = _LONG_JOB if self.expected_steps is None and is_repeatable else self.expected_steps
-        assumptions = step.signature.assumptions
+        steps, assumptions = _ENDLESS_JOB if self.is_serving else steps, step.signature.assumptions
         job = Job(
             step.program, step.variables.lifetimes, assumptions.values if assumptions else {}, steps, is_repeatable
         )

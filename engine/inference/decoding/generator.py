@@ -44,6 +44,11 @@ class Generator:
         self._waiting.append(completion)
         return completion
 
+    def fail(self, error: Exception) -> None:
+        """Ends every answer in hand."""
+        for one in (*self._waiting.copy(), *self._active):
+            one.fail(error)
+
     def compile(self) -> None:
         """Runs each kind of step once, so that no answer has to wait for a compiler."""
         for rows, new in [(1, 2), *((rows, 1) for rows in self._row_counts)]:

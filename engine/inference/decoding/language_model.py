@@ -107,6 +107,14 @@ class LanguageModel:
         self.tokenizer, self.template = tokenizer, chat_template_of(tokenizer)
         self._config, self._seed = self.files.generation_config("eos_token_id"), model.graph.document.given_seed
 
+    def compile(self, options: Options) -> None:
+        """Does beforehand all that the first answer with these options would wait for, or fail on."""
+        _sampling(self._config, options)
+        _, settings, _ = self.check("Hello", options)
+        if options.schema is not None:
+            self._schema_rule(options.schema, settings, 0)
+        self.generator.compile()
+
     def complete(self, given: Given, options: Options, number: int = 0) -> Completion:
         """Hands the generator an answer to write. With one seed, each `number` draws its own tokens."""
         ids, settings, is_chat = self.check(given, options)

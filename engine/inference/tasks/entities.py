@@ -28,9 +28,9 @@ class _Word(NamedTuple):
 class Entities(Prediction):
     needs = ("tags", "scores")
 
-    def _results(self, data: Dataset, place: Source, earlier: int) -> Iterator[tuple[Array, dict[str, Array]]]:
+    def results(self, data: Dataset, place: Source, earlier: int) -> Iterator[tuple[Array, dict[str, Array]]]:
         _, tokens, tokenizer = texts_of(data)
-        for rows, results in super()._results(data, place, earlier):
+        for rows, results in super().results(data, place, earlier):
             found = np.empty(len(rows), object)
             for i, row in enumerate(rows):
                 text = str(tokens.given[row])

@@ -42,6 +42,8 @@ def _kind_of_files(place: Source, reader: Reader) -> str | None:
 
 
 class _Generating(Prediction):
+    generates = True
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.decoder = Decoder(self.session, self.feeds)
@@ -98,7 +100,7 @@ class TextToText(_Generating):
         sources = super()._sources(recipe, place, reader)
         return {ref: replace(source, prefix=prefix if prefix.strip() else "") for ref, source in sources.items()}
 
-    def _results(self, data: Dataset, place: Source, earlier: int) -> Results:
+    def results(self, data: Dataset, place: Source, earlier: int) -> Results:
         size = self.batch_size or max(1, _ROWS_A_STEP // self.settings.num_beams)
         size = min(size, 1 << (len(data) - 1).bit_length())  # Each size is compiled, so there are few.
         texts = next(iter(data.columns.values())).values
@@ -129,7 +131,7 @@ class SpeechToText(_Generating):
             raise TflError(f"the model hears sounds, and {place} is none that tfl reads", help=help, code="data")
         return super()._sources(recipe, place, reader)
 
-    def _results(self, data: Dataset, place: Source, earlier: int) -> Results:
+    def results(self, data: Dataset, place: Source, earlier: int) -> Results:
         (features, column), *others = data.columns.items()
         if others:
             raise TflError("a graph for speech_to_text takes one input, the spectrogram", code="format")

@@ -28,7 +28,7 @@ class _Answer(NamedTuple):
 class Answers(Prediction):
     needs = ("start_logits", "end_logits")
 
-    def _results(self, data: Dataset, place: Source, earlier: int) -> Iterator[tuple[Array, dict[str, Array]]]:
+    def results(self, data: Dataset, place: Source, earlier: int) -> Iterator[tuple[Array, dict[str, Array]]]:
         """A long context is read in overlapping windows, and the likeliest answer of any of them counts."""
         ref, tokens, tokenizer = texts_of(data)
         source = data.columns[ref].source
@@ -40,7 +40,7 @@ class Answers(Prediction):
             ]
             own = tokens.holding([Encoded(passage.ids, passage.types, False) for _, passage in windows])
             best = dict.fromkeys(rows.tolist(), _Answer())
-            for numbers, results in super()._results(
+            for numbers, results in super().results(
                 dataset_of(columns_of(self.model.graph, ref, source, own)), place, earlier
             ):
                 for number, starts, ends in zip(numbers, results["start_logits"], results["end_logits"], strict=True):

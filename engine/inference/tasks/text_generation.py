@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from tfl.engine.inference.decoding.completion import Completion
 from tfl.engine.inference.decoding.language_model import OPTION_NAMES, LanguageModel, Options
 from tfl.engine.inference.predictions import Prediction
 from tfl.engine.inference.tasks.texts import announce_cut
-from tfl.graphio.data.conversations import Part, Prompt, read_prompts
+from tfl.graphio.data.conversations import Prompt, read_prompts
 from tfl.graphio.data.outputs.rows import Rows
 from tfl.graphio.data.sources import Reader
 from tfl.graphio.diagnostics import TflError, announce
@@ -22,7 +22,7 @@ from tfl.graphio.syntax.data_source import Source
 
 
 class TextGeneration(Prediction):
-    OPTIONS = OPTION_NAMES
+    OPTIONS, generates = OPTION_NAMES, True
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -30,43 +30,56 @@ class TextGeneration(Prediction):
         self.chosen = Options(**self.options)
 
     def rows(self, place: Source, roots: Sequence[Path] | None = None) -> Iterator[Rows]:
-        if place.max_length:
-            raise TflError("max_length would cut a prompt's end off", place.location, "leave it out", "data")
-        source, done, cut = self._as_records(place).following(self.language_model.files.source), 0, list[int]()
-        for part in read_prompts(Reader(Path(), roots), source):
-            kept, names = self._kept_cells(part, place), {} if self.keep else part.names or {}
-            for row, completion in enumerate(self._completions(part.prompts, done, place)):
-                made = {name: cells[row] for name, cells in names.items()}
-                made["predicted_answer" if "answer" in kept else "answer"] = completion.taken()
-                cut += [done + row] * (completion.ending == "length")
-                own = {name: [cells[row]] for name, cells in kept.items()}
-                yield Rows(own, {name: np.array([cell], object) for name, cell in made.items()})
-            done += len(part.prompts)
+        """In their own order. Every prompt of a part is checked before the first answer is begun."""
+        done, cut = 0, list[int]()
+        for part in self.prompts(place, Reader(Path(), roots)):
+            for prompt, _ in part if len(part) > self.language_model.generator.rows else ():
+                with _blaming(prompt):
+                    self.language_model.check(_question(prompt, place), self.chosen)
+            for (prompt, cells), completion in zip(part, self._completions(part, done, place), strict=True):
+                with _blaming(prompt):
+                    row = self.row(cells, completion.taken())
+                cut += [done] * (completion.ending == "length")
+                done += 1
+                yield row
         announce_cut(cut, place, self.language_model.files.max_positions)
 
-    def _kept_cells(self, part: Part, place: Source) -> Mapping[str, Any]:
-        if self.keep and part.table is None:
-            raise TflError(f"--keep names a table's columns, and {place} is no table", code="data")
-        return self._kept(part.table.grid, [part.table.source], len(part.prompts)) if part.table and self.keep else {}
+    def prompts(self, place: Source, reader: Reader) -> Iterator[list[tuple[Prompt, Rows]]]:
+        """A part of a table at a time. Each prompt comes with the cells that go beside its answer."""
+        if place.max_length:
+            raise TflError("max_length would cut a prompt's end off", place.location, "leave it out", "data")
+        for prompts, table, names in read_prompts(
+            reader, self._as_records(place).following(self.language_model.files.source)
+        ):
+            if self.keep and table is None:
+                raise TflError(f"--keep names a table's columns, and {place} is no table", code="data")
+            kept = self._kept(table.grid, [table.source], len(prompts)) if table and self.keep else {}
+            named = {name: np.array(cells, object) for name, cells in (names or {}).items()}
+            yield [
+                (prompt, Rows({k: [x[row]] for k, x in kept.items()}, {k: x[row : row + 1] for k, x in named.items()}))
+                for row, prompt in enumerate(prompts)
+            ]
 
-    def _completions(self, prompts: Sequence[Prompt], first: int, place: Source) -> Iterator[Completion]:
-        """In their own order. Every prompt is checked before the first answer is begun."""
+    def begin(self, prompt: Prompt, place: Source, number: int) -> Completion:
+        with _blaming(prompt):
+            return self.language_model.complete(_question(prompt, place), self.chosen, number)
+
+    @staticmethod
+    def row(cells: Rows, answer: str) -> Rows:
+        name = "predicted_answer" if "answer" in cells.kept else "answer"
+        return Rows(cells.kept, {**cells.made, name: np.array([answer], object)})
+
+    def _completions(self, part: Sequence[tuple[Prompt, Rows]], first: int, place: Source) -> Iterator[Completion]:
+        """Each once it has ended. Meanwhile, the later ones keep the generator's rows filled."""
         generator, begun = self.language_model.generator, collections.deque[Completion]()
-        for prompt in prompts if len(prompts) > generator.rows else ():
-            with _blaming(prompt):
-                self.language_model.check(_question(prompt, place), self.chosen)
-        waiting = collections.deque(enumerate(prompts, first))
-        for prompt in prompts:
-            while not begun or not begun[0].ending:
-                while waiting and generator.in_hand < generator.rows:
-                    number, next_prompt = waiting.popleft()
-                    with _blaming(next_prompt):
-                        begun.append(self.language_model.complete(_question(next_prompt, place), self.chosen, number))
-                generator.step()
-            with _blaming(prompt):
-                if (ended := begun.popleft()).error:
-                    raise ended.error
-            yield ended
+        waiting = collections.deque(enumerate((prompt for prompt, _ in part), first))
+        while waiting or begun:
+            while waiting and generator.in_hand < generator.rows:
+                number, prompt = waiting.popleft()
+                begun.append(self.begin(prompt, place, number))
+            generator.step()
+            while begun and begun[0].ending:
+                yield begun.popleft()
 
 
 def _question(prompt: Prompt, place: Source) -> Any:

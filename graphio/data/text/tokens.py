@@ -118,6 +118,17 @@ class Tokens(Examples):
         other.shape = (len(encoded), self.length or int(other.lengths.max()))
         return other
 
+    def followed_by(self, others: Sequence[Tokens]) -> Tokens:
+        """The others must have been read in the same way. Their companions are joined by themselves."""
+        joined, parts = copy.copy(self), (self, *others)
+        joined.flat, joined.lengths = (
+            np.concatenate([t.flat for t in parts]),
+            np.concatenate([t.lengths for t in parts]),
+        )
+        joined.starts, joined.given = np.cumsum(joined.lengths) - joined.lengths, [x for t in parts for x in t.given]
+        joined.shape, joined._types = (len(joined.lengths), max(t.shape[1] for t in parts)), None
+        return joined
+
     def checksum(self) -> int:
         return zlib.crc32(self.flat.data, zlib.crc32(self.lengths.data))
 

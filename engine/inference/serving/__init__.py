@@ -1,0 +1,1 @@
+"""What a server needs of a prediction: requests as data, several requests in one step, and compiling beforehand."""
