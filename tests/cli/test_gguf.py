@@ -2,13 +2,16 @@
 
 import os
 import struct
+import sys
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 
 from support import assert_close
 from support.gguf_files import CONFIGS, write_twins
+from support.tiny_models import write_files
 from tfl import api
 from tfl.engine.runtime.state.narrow_weights import Narrow
 
@@ -121,3 +124,22 @@ def test_no_damage_to_the_header_gives_a_traceback(tfl):
     for at in rng.choice(places, 300):
         Path("m.gguf").write_bytes(whole[:at] + bytes([rng.integers(256)]) + whole[at + 1 :])
         tfl("predict", "m.gguf", "{text: hi}", "--max-tokens", 1, "--device", "numpy")
+
+
+def test_only_the_named_file_is_downloaded_and_only_once(tfl, folder, monkeypatch):
+    write_twins("m", "qwen3", split_max_tensors=9)
+    names, repository = [f"q4_k_m/{path}" for path in sorted(Path().glob("*.gguf"))], folder / "models--org--tiny"
+    write_files(repository, {"refs/main": "abc", "blobs/-": "", "snapshots/abc/q4_k_m/-": ""})
+
+    def download(name, file, revision):
+        blob = Path(file).relative_to("q4_k_m").rename(repository / "blobs" / str(names.index(file)))
+        (link := repository / "snapshots/abc" / file).symlink_to(blob)
+        return link
+
+    monkeypatch.setenv("HF_ASSETS_CACHE", "assets")
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: ["f16.gguf", *names])
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert f"as in hf:org/tiny/{names[0]}" in tfl("validate", "hf:org/tiny").err
+    assert tfl("validate", f"hf:org/tiny/{names[0]}").code == 0
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert_close(logits(f"hf:org/tiny/{names[0]}"), logits("m"))
