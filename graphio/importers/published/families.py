@@ -110,7 +110,7 @@ def changed(document: Document, change: Callable[[Data], Data]) -> Document:
 
 
 def adapted_document(base: Document, adapter: Adapter) -> Document:
-    """The adapter's own tokenizer and chat template count, if it has them."""
+    """The adapter's own tokenizer, chat template and settings for generating count, if it has them."""
     if base.task is None or base.task.name != "text_generation":
         message = f"{adapter.folder} is an adapter, and tfl runs those only on language models"
         raise TflError(message, help="merge it into its base with peft", code="unsupported")
@@ -120,9 +120,11 @@ def adapted_document(base: Document, adapter: Adapter) -> Document:
         own = confined_path(name, adapter.folder, base.roots)
         return own if own.exists() else confined_path(name, base.folder, base.roots)
 
-    if any(find(name).parent == adapter.folder for name in ("tokenizer_config.json", "chat_template.jinja")):
-        for source in document.inputs.values():
+    for source in document.inputs.values():
+        if any(find(name).parent == adapter.folder for name in ("tokenizer_config.json", "chat_template.jinja")):
             source.learnt["tokenizer"], source.learnt["adjustments"] = folder_tokenizer(find, source.first_position)
+        if (settings := find("generation_config.json")).parent == adapter.folder:
+            source.learnt[settings.name] = json.dumps(optional_settings(settings))
     return document
 
 
