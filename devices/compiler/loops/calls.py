@@ -29,12 +29,13 @@ class Function:
 class Call:
     """A function on some regions, which all differ. `nodes` are the names of the nodes that it computes."""
 
-    __slots__ = ("function", "nodes", "reads", "regions", "writes")
+    __slots__ = ("function", "nodes", "reads", "regions", "stays_late", "writes")
 
     def __init__(self, function: Function, regions: Sequence[Region], nodes: dict[str, None]) -> None:
         self.function, self.regions, self.nodes = function, regions, nodes
         self.reads = [regions[i] for i in function.reads]
         self.writes = [regions[i] for i in function.writes]
+        self.stays_late = False  # It computes something again, so it must not join the kernel that made its operands.
 
     def argument(self, parameter: Region) -> Region:
         return self.regions[self.function.parameters[parameter]]

@@ -22,26 +22,40 @@ MOST_BUFFERS = 48  # Drivers need allow only 1,024 bytes of arguments.
 _MOST_OPERATIONS = 256
 _SMALL = 2048
 _SIBLING_REACH = 6  # How far back a nest looks for another that reads the same data.
+_LATE_REACH = 16
 
 
 def fuse(statements: Sequence[Statement], outputs: Collection[Region]) -> list[Statement]:
-    fused: list[Statement] = []
+    fused: list[Statement | None] = []  # With a gap where a product has moved from.
     writer: dict[Region, int] = {}
+    was_read: set[int] = set()
     for statement in _small_first(statements):
-        latest = max([writer.get(region, -1) for region in statement.reads], default=-1)
-        position = len(fused)
+        makers = sorted({writer[region] for region in statement.reads if region in writer}, reverse=True)
+        latest, position = max(makers, default=-1), len(fused)
         if isinstance(statement, Call) and not statement.function.nest.product:
+            earliest = max(0, len(fused) - _LATE_REACH) if statement.stays_late else 0
             for candidate in dict.fromkeys(
                 [latest, *range(len(fused) - 1, max(latest, len(fused) - _SIBLING_REACH), -1)]
             ):
-                host = fused[candidate] if candidate >= 0 else None
+                host = fused[candidate] if candidate >= earliest else None
                 if isinstance(host, Call) and (joined := _joined_call(host, statement, candidate == latest)):
                     fused[position := candidate] = joined
                     break
+            else:  # A product that nothing else has needed yet can wait for the nest's other operands.
+                for candidate in (maker for maker in makers[1:] if maker not in was_read):
+                    host = fused[candidate]
+                    if (
+                        isinstance(host, Call)
+                        and host.function.nest.product
+                        and (joined := _joined_call(host, statement, True))
+                    ):
+                        fused[candidate], statement = None, joined
+                        break
         if position == len(fused):
             fused.append(statement)
+        was_read.update(maker for maker in makers if maker != position)
         writer |= dict.fromkeys(statement.writes, position)
-    return _without_dead_stores(fused, outputs)
+    return _without_dead_stores(list(filter(None, fused)), outputs)
 
 
 def _moved_up(

@@ -168,6 +168,7 @@ class _Builder:
         call = self._functions.call(form.key, form.regions, {}, build_once)
         assert call
         call.nodes = {origin.name: None for i in self._workers[form.key] if (origin := form.instrs[i].origin)}
+        call.stays_late = any(instr.prim == "again" for instr in form.instrs)
         self.statements.append(call)
 
     def _nest(self, tensor: Tensor, instr: Instr | None, home: Home) -> Nest:
@@ -216,7 +217,7 @@ class _Builder:
             return x.make("position", tensor.dtype, index=at[0])
         source, attrs, axis = instr.inputs[0], instr.attrs, instr.attrs.get("axis", 0)
         match instr.prim:
-            case "broadcast":
+            case "broadcast" | "stored" | "again":
                 return self._broadcast(source, at)
             case "reshape":
                 return self.value(source, _reshaped(at, tensor.shape, source.shape))
@@ -239,6 +240,8 @@ class _Builder:
                 return decoded_element(lambda place: self.value(source, place), attrs["format"], *at)
             case "words":
                 return packed_bytes([self.value(source, (*at[:-1], at[-1] * 4 + i)) for i in range(4)])
+            case "short_dot":
+                return self._short_product(instr, at)
             case "scores":
                 return score(instr, at, self.value)
             case "pad":
@@ -346,6 +349,21 @@ class _Builder:
         a, b = x.substitute([a, b], values)
         nest.product = Product(a, b, merged, instr.attrs.get("may_round", False))
         return x.make("accumulator", dtype, index=flatten(at, instr.output.shape))
+
+    def _short_product(self, instr: Instr, at: Coordinates) -> Expr:
+        *labels, result = instr.attrs["labels"]
+        ((inner, count),) = (
+            axis for axis in zip(labels[0], instr.inputs[0].shape, strict=True) if axis[0] not in result
+        )
+
+        def term(step: int) -> Expr:
+            where = dict(zip(result, at, strict=True)) | {inner: number(step)}
+            pairs = zip(instr.inputs, labels, strict=True)
+            return x.make(
+                "multiply", instr.output.dtype, [self.value(t, tuple(where[i] for i in own)) for t, own in pairs]
+            )
+
+        return functools.reduce(lambda a, b: x.make("add", a.dtype, (a, b)), map(term, range(count)))
 
     def _scatter(self, instr: Instr, nest: Nest, rows: Var, at: Coordinates) -> Expr:
         updates, indices = instr.inputs

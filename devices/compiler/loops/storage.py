@@ -65,11 +65,16 @@ def is_padded_input(tensor: Tensor) -> bool:
 def _can_inline(instr: Instr) -> bool:
     if instr.prim == "overlap_add":
         return same(taps(instr), 1)  # An open count leaves a sum, which cannot stand inside another.
-    return instr.prim.kind in (Kind.SOURCE, Kind.ELEMENTWISE, Kind.VIEW, Kind.COPY)
+    return instr.prim in ("short_dot", "again") or instr.prim.kind in (
+        Kind.SOURCE,
+        Kind.ELEMENTWISE,
+        Kind.VIEW,
+        Kind.COPY,
+    )
 
 
 def choose_stored(program: Program) -> set[Tensor]:
-    users, on_grid = users_in(program), _on_grid(program)
+    users, on_grid = users_in(program), tensors_on_grid(program)
     outputs = set(program.outputs)
     reads, masks = _count_reads(program, users, outputs), _reaching(on_grid, program, users) - outputs
     stored: set[Tensor] = set()
@@ -92,10 +97,14 @@ def choose_stored(program: Program) -> set[Tensor]:
     return stored
 
 
+def operation_cost(instr: Instr) -> int:
+    is_free = instr.prim in VIEWS or instr.prim in ("decode", "again") or not instr.inputs
+    return 0 if is_free else 1 if instr.prim in _CHEAP else _COSTLY
+
+
 def _joined(instr: Instr, inlined: Mapping[Tensor, _Inlined]) -> _Inlined:
     """The instruction together with those of its operands that are inlined."""
-    is_free = instr.prim in VIEWS or instr.prim == "decode" or not instr.inputs
-    cost, sources = 0 if is_free else 1 if instr.prim in _CHEAP else _COSTLY, set()
+    cost, sources = operation_cost(instr), set()
     for operand in dict.fromkeys(instr.inputs):
         if part := inlined.get(operand):
             cost += part.cost
@@ -105,7 +114,7 @@ def _joined(instr: Instr, inlined: Mapping[Tensor, _Inlined]) -> _Inlined:
     return _Inlined(cost, sources)
 
 
-def _on_grid(program: Program) -> set[Tensor]:
+def tensors_on_grid(program: Program) -> set[Tensor]:
     """Attention's scores, and all that is elementwise of them."""
     found: set[Tensor] = set()
     for instr in program.instrs:
@@ -166,7 +175,7 @@ def _passes(instr: Instr) -> int:
     """About how often it reads each element of its operands."""
     if instr.prim in ATTENTION:  # Each block of queries reads the keys and the values again.
         return 1 if has_few_queries(instr) else 2
-    return 1000 if instr.prim in PRODUCTS or bodies(instr) else 1
+    return 1000 if instr.prim in (*PRODUCTS, "short_dot") or bodies(instr) else 1
 
 
 def _pays_to_store(tensor: Tensor, inlined: _Inlined, reads: dict[Tensor, float], users: _Users) -> bool:

@@ -35,6 +35,8 @@ class ContractionSchedule:
         self.m, self.vectors = extent(c.rows), count_vectors(c, tiling.lanes)
         self.all_tiles, self.all_panels = ceil_div(self.m, tiling.height), ceil_div(self.vectors, tiling.width)
         self.grid = [extent(c.batch), ceil_div(self.all_tiles, tiling.tiles), ceil_div(self.all_panels, tiling.panels)]
+        if is_open(self.m) and tiling.row_parts > 1:
+            self.grid[1] = ceil_div(self.all_tiles, tiling.tiles * tiling.row_parts) * tiling.row_parts
         self.items = self.grid[0] * self.grid[1] * self.grid[2]
         # A pass covers the last inner axes whole, part of the one before them, and one step of each other.
         self.cut = next(i for i in range(len(c.inner)) if surely_at_most(extent(c.inner[i + 1 :]), tiling.depth))
@@ -101,18 +103,30 @@ class _Item:
             self.packed_a = w.local_array(dtype, self.depth * (self.a_pitch if t.pack_a else t.height))
         if t.pack_b and not t.share_b:
             self.packed_b = w.local_array(dtype, s.block_size)
-        with w.loop(Var(s.passes)) as current:
+        top, count = self._own_tiles()
+        with w.block(f"if ({count} > 0)" if is_open(s.m) else None), w.loop(Var(s.passes)) as current:
             self.start_pass(current)
             if t.pack_b and not t.share_b:
                 self.pack_b()
-            with self._block_loop(t.tiles, self.down, s.all_tiles) as tile:
-                unmoved = (self.down * t.tiles + tile) * t.height
+            with (
+                w.loop(Var(t.tiles), stop=count) if count else self._block_loop(t.tiles, self.down, s.all_tiles) as tile
+            ):
+                unmoved = (top + tile) * t.height
                 first = unmoved if is_open(s.m) else w.at_most(unmoved, s.m - t.height)
                 sums = tile * (t.height * self.row_size) if is_long(s.passes) else ZERO
                 self.tile, self.first_row = tile, first
                 self._multiply_panels(self._rows(tile, first), sums, current)
                 with w.when_equal(current, s.passes - 1):
                     self._finish(first, unmoved - first, sums)
+
+    def _own_tiles(self) -> tuple[Index, str | None]:
+        """The first, and for an open number of rows how many. Those are shared out evenly, however many they are."""
+        w, s = self.w, self.s
+        if not is_open(s.m):
+            return self.down * self.t.tiles, None
+        down, tiles, blocks = w.index(self.down), w.size(s.all_tiles), w.size(s.grid[1])
+        top = w.let(s.all_tiles, f"({down}) * {tiles} / {blocks}")
+        return top, w.declare(f"const {w.index_type}", f"(({down}) + 1) * {tiles} / {blocks} - {w.index(top)}", "count")
 
     def _multiply_panels(self, rows: list[Expr], sums: Index, current: Index) -> None:
         w, t = self.w, self.t

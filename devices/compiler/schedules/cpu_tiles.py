@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from tfl.engine.program.open_sizes import (
 
 _L1_SHARE = 16 * 1024  # Bytes that a block may take of the first cache, which is 32 KiB or more everywhere.
 _USUAL_BLOCK = 256 * 1024
+_USUAL_OPEN_ROWS = 1024  # Several open sizes multiply to far more than a step usually has.
 _NEAR = 128  # Rows at most this many bytes apart stream as well as packed ones.
 _MOST_SHARED_BYTES = 4 * 2**20  # Of a packed copy that has to be made in every step.
 # Below these, packing bfloat16 takes about as long as its products save.
@@ -37,6 +39,7 @@ class Tiling(NamedTuple):
     pack_b: bool
     share_b: bool  # It is packed by a kernel of its own, and not by each work-item.
     b_is_far: bool  # It is a weight that lies block after block, and that no cache holds by the time it is used again.
+    row_parts: int  # An open number of rows is cut into a multiple of so many blocks, so that all cores have work.
     results_are_far: bool  # They are too many for the second cache.
 
 
@@ -79,6 +82,8 @@ def _register_tiles(c: Contraction, lanes: int, target: Target) -> list[tuple[in
     def panel(height: int, width: int) -> float:
         # Two multiply-adds and about two loads start each cycle, and a multiply-add takes four.
         step = max(height * width / 2, (height + width) / 1.6, 4.4) + width * (0.02 if b_in_l1 else 0.25)
+        # With 32 registers a tile can be so tall that its rows, each a stream from far caches, become the limit.
+        step += 0.15 * height if target.registers > 16 and not b_in_l1 else 0
         return step * c.k + 2 * height * width if width else 0
 
     def cycles(tile: tuple[int, int]) -> float:
@@ -102,7 +107,7 @@ def _blocked(
 ) -> Tiling:
     size = c.dtype.itemsize
     all_tiles, all_panels, panel_bytes = (
-        ceil_div(c.m, height),
+        ceil_div(min(c.m, _USUAL_OPEN_ROWS) if is_open(extent(c.rows)) else c.m, height),
         ceil_div(typical(count_vectors(c, lanes)), width),
         width * lanes * size,
     )
@@ -172,6 +177,9 @@ def _blocked(
         pack_b,
         shared,
         b_is_far=b_is_fixed and (shared or not pack_b) and all_tiles > 1 and b_bytes >= 4 * _L1_SHARE,
+        row_parts=cores // math.gcd(cores, batch * ceil_div(all_panels, ceil_div(all_panels, across)))
+        if down > 1
+        else 1,
         results_are_far=c.matrices * c.m * c.n * size >= _USUAL_BLOCK,
     )
 
