@@ -16,7 +16,7 @@ from tfl.devices.compiler.loops.nests import all_statements, read_by
 from tfl.devices.compiler.memory import plan_memory
 from tfl.devices.compiler.recomputation import with_recomputation
 from tfl.devices.compiler.rewrites import rewrite_for_schedules
-from tfl.devices.compiler.schedules.scheduler import Scheduler
+from tfl.devices.compiler.schedules.scheduler import Scheduler, read_both_ways
 from tfl.devices.compiler.target import Choose, Kernel, Target
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Program
@@ -79,6 +79,7 @@ def compile_step(
     loops = build_loops(program, lifetimes, target)
     steady = {loops.inputs[i] for i in lifetimes.steady} | {region for early in loops.setup for region in early.writes}
     scheduler = Scheduler(target, steady, choose)
+    scheduler.never_prepacked = read_both_ways(loops.statements, steady)
     statements, last_statements, overwrites = _with_commit(loops, lifetimes, target)
     outputs = [output for output in loops.outputs if output.region not in overwrites]
     commands, commit = scheduler.schedule(statements), scheduler.schedule(last_statements)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from tfl.devices.compiler.loops.expr import Expr, Region
 from tfl.devices.compiler.loops.index import Index
 from tfl.devices.compiler.loops.nests import Control, Nest, all_statements
 from tfl.devices.compiler.loops.signatures import Signature
-from tfl.devices.compiler.schedules.contraction import Contraction
+from tfl.devices.compiler.schedules.contraction import Contraction, stride_of
 from tfl.devices.compiler.schedules.cpu_attention import attention_schedule
 from tfl.devices.compiler.schedules.cpu_attention.few_queries import FewQueries
 from tfl.devices.compiler.schedules.cpu_byte_products import ByteProductSchedule
@@ -32,12 +33,14 @@ from tfl.devices.compiler.target import Choose, Command, Kernel, Target
 from tfl.engine.program.open_sizes import typical
 
 _MOST_PACKED_BYTES, _MANY_ROWS = 2**25, 256
+_ROWS_THAT_REPAY_PACKING = 128
 
 
 class Scheduler:
     def __init__(self, target: Target, steady: Collection[Region], choose: Choose | None) -> None:
         self.target, self.steady, self.choose = target, steady, choose
         self.setup: list[Command] = []  # To be run again only when a steady input changes.
+        self.never_prepacked: Collection[Region] = ()
         self._written: dict[Hashable, tuple[list[Any], list[Kernel]]] = {}  # By the nest's signature.
         self._of_function: dict[tuple[Function, bool], list[Kernel]] = {}
 
@@ -61,8 +64,7 @@ class Scheduler:
                 commands.append(replace(statement, bodies=bodies))  # type: ignore[arg-type]
                 continue
             b, home = _fixed_operand(statement.function.nest), commands
-            if b and b.index:
-                region = statement.argument(b.data)
+            if b and b.index and (region := statement.argument(b.data)) not in self.never_prepacked:
                 if (region in self.steady or region.data is not None) and not b.index.is_open:
                     home = self.setup
                 elif before is not None and varying is not None and region.buffer not in varying:
@@ -175,6 +177,23 @@ def _fixed_operand(nest: Nest) -> Expr | None:
 def _is_better_packed_in_passing(nest: Nest, b: Region) -> bool:
     """Beside a product with many rows, packing takes little time, and a whole copy of a large `b` much memory."""
     return typical(b.nbytes) > _MOST_PACKED_BYTES and Contraction(nest).m >= _MANY_ROWS
+
+
+def read_both_ways(statements: Sequence[Statement], steady: Collection[Region]) -> set[Region]:
+    """The weights that products of many rows read both as they lie and transposed, as the backward pass does with those
+    that are frozen. If they are large, two packed copies of each are not worth the little time that they save."""
+
+    @functools.cache
+    def way_of(function: Function) -> bool | None:
+        c = Contraction(function.nest)
+        return stride_of(c.b, c.columns[-1]) == 1 if c.m >= _ROWS_THAT_REPAY_PACKING else None
+
+    ways: dict[Region, set[bool | None]] = defaultdict(set)
+    for call in all_statements([statements]):
+        if isinstance(call, Call) and (b := _fixed_operand(call.function.nest)) and call.argument(b.data) in steady:
+            ways[call.argument(b.data)].add(way_of(call.function))
+    found = {region for region, own in ways.items() if own == {False, True}}
+    return found if sum(typical(region.nbytes) for region in found) > _MOST_PACKED_BYTES else set()
 
 
 def _moved(kernels: Sequence[Kernel], pairs: Iterable[tuple[Any, Any]], nodes: tuple[str, ...]) -> list[Kernel]:
