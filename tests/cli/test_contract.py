@@ -16,6 +16,8 @@ GRAPH = "--set --root"
 SESSION = f"{GRAPH} --device --restore --restore-skip --seed --no-optimize -v --verbose --threads --precision"
 SPREAD = "--devices --workers"
 DATA = "--data --validation --data-dir"
+GENERATING = "--max-tokens --temperature --top-k --top-p --stop --schema --system"
+PREDICTING = f"{SESSION} {GENERATING} --raw --beams --task --language --keep --batch-size --fetch --feed --quantize"
 FLAGS = {
     "validate": f"{GRAPH} {DATA} --strict --format --train --restore --restore-skip --max-flops --max-parameters "
     "--max-memory --causal --independent --dim --fetch --feed --training",
@@ -24,8 +26,9 @@ FLAGS = {
     "train": f"{SESSION} {SPREAD} {DATA} --out --steps --epochs --batch-size --learning-rate --checkpoint-every "
     "--keep --resume --check-numerics --target --lora --raw --quantize",
     "eval": f"{SESSION} {SPREAD} {DATA} -o --output --batch-size --training --quantize --raw",
-    "predict": "--max-tokens --beams --task --language "
-    f"{SESSION} --keep -o --output --batch-size --fetch --feed --quantize",
+    "predict": f"{PREDICTING} -o --output",
+    "chat": f"{SESSION} {GENERATING} --quantize",
+    "serve": f"{PREDICTING} --name --host --port --api-key --allow-anyone --allow-host --max-body --max-queue",
     "runs": "-o --output",
     "optimize": f"{GRAPH} -o --output --passes --freeze --fast-math --verify --check --fetch --feed --dim "
     "--device --seed --quantize --restore-skip --precision",
