@@ -26,7 +26,10 @@ from tfl.engine.program.open_sizes import (
     same,
     surely_at_most,
 )
+from tfl.engine.program.storage_formats import GROUP
 from tfl.graphio.data.tensors.floats import is_float
+
+_AHEAD = 512  # Words of a stored weight.
 
 
 class ContractionSchedule:
@@ -44,6 +47,10 @@ class ContractionSchedule:
         part = longest if is_open(length) else ceil_div(length, ceil_div(length, longest))
         if c.is_decoded_transposed and not same(part, length):  # Each pass begins with a whole vector of words.
             part = ceil_div(part, tiling.lanes) * tiling.lanes
+        self.decodes_groups = c.is_decoded and not c.is_decoded_transposed and len(c.inner) == 1
+        self.decodes_groups = self.decodes_groups and not is_open(length) and length % GROUP == 0
+        if self.decodes_groups:
+            part = ceil_div(part, GROUP) * GROUP
         self.along = [Var(part), *c.inner[self.cut + 1 :]]
         self.parts = ceil_div(length, self.along[0].size)
         self.passes = extent(c.inner[: self.cut]) * self.parts
@@ -233,11 +240,25 @@ class _Item:
             place = w.at_most((self.across * t.panels + panel) * t.width + vector, self.s.vectors - 1)
             for is_whole in w.either(column.size % t.lanes == 0 or f"{w.index(place)} < {self.s.vectors - 1}"):
                 lanes = w.vectors(t.lanes) if is_whole else w.loop(Var(t.lanes))
-                with lanes as lane, self._inner_loops(unroll=8 if is_whole else 1):
+                with lanes as lane:
                     first = place * t.lanes if is_whole else number(column.size - t.lanes)
                     (value,) = x.substitute([self.b], {column: first + lane})
-                    index = self._packed_index(panel, vector, joint(self.s.along)) + lane
-                    w.store_all([Store(self.packed_b, index, value)])
+                    store = Store(self.packed_b, self._packed_index(panel, vector, joint(self.s.along)) + lane, value)
+                    if is_whole and self.s.decodes_groups:
+                        self._store_groups(store)
+                    else:
+                        with self._inner_loops(unroll=8 if is_whole else 1):
+                            w.store_all([store])
+
+    def _store_groups(self, store: Store) -> None:
+        """Each group is written out, so that its scale is decoded once and its shifts are constants."""
+        w, (inner,) = self.w, self.s.along
+        with w.loop(Var(inner.size // GROUP), stop=f"{self.stop} / {GROUP}") as group:
+            stores = [moved([store], {inner: group * GROUP + i}) for i in range(GROUP)]
+            for word in x.loads_in(own.value for (own,) in stores):
+                w.prefetch(word, _AHEAD)
+            for own in stores:
+                w.store_all(own)
 
     def _decode_b_transposed(self) -> None:
         """Decodes squares along the inner axis, and turns them in registers. What is left of that axis goes singly."""
