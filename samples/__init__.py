@@ -7,6 +7,8 @@ import zipfile
 from pathlib import Path
 
 _FOLDER = Path(__file__).parent
+# A sample without a graph, since a published model brings its own.
+CHATS, CHATS_DESCRIPTION = "chats", "Chats to fine-tune a language model on, and questions to try it with"
 
 
 def sample_graphs() -> dict[str, Path]:
@@ -15,6 +17,8 @@ def sample_graphs() -> dict[str, Path]:
 
 def sample_files(name: str) -> dict[str, bytes]:
     """A sample's graph, and the files beside it that it names. A folder that it names is shipped as a zip file."""
+    if name == CHATS:
+        return {file: (_FOLDER / file).read_bytes() for file in ("chats.jsonl", "questions.txt")}
     graph = sample_graphs()[name]
     files, waiting = {graph.name: graph.read_bytes()}, [graph]
     for path in waiting:

@@ -14,9 +14,9 @@ _FILES = ("FILE", "FILE...", "IN", "OUT", "A", "[B]")  # By how the help shows a
 
 
 def _samples() -> Iterable[str]:
-    from tfl.samples import sample_graphs
+    from tfl.samples import CHATS, sample_graphs
 
-    return sample_graphs()
+    return [*sample_graphs(), CHATS]
 
 
 def _ops() -> Iterable[str]:

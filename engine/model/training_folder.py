@@ -15,6 +15,7 @@ from tfl.engine.graph.objective import OPTIMIZER_SCOPE
 from tfl.engine.ops.optimizer_wrappers import AVERAGE_SLOT
 from tfl.graphio.data.checkpoints import Checkpoint, read_checkpoint
 from tfl.graphio.data.tensors.file_bytes import Contents, parsing, raw_contents
+from tfl.graphio.data.tensors.settings import has_settings, settings_text
 from tfl.graphio.diagnostics import TflError, notify, warning
 from tfl.graphio.files import Lookup, confined_path, read_bytes, require_inside
 from tfl.graphio.input_watch import note_input, require_unchanged
@@ -124,13 +125,15 @@ class GraphCopy:
     def __init__(self, document: Document, lookups: Iterable[Lookup]) -> None:
         named = {lookup: Path(os.path.abspath(confined_path(*lookup))) for lookup in lookups}
         main = Path(os.path.abspath(document.source.path.replace("<stdin>", "stdin.yaml")))
-        paths = [path for path in named.values() if path != main and path.exists()]
+        paths = [path for path in named.values() if path != main and has_settings(path)]
         is_used = any(lookup.folder == document.run_folder for lookup in named)
         run_folder = Path(os.path.abspath(document.run_folder)) if is_used else main.parent
         self._top = Path(os.path.commonpath([run_folder, *(path.parent for path in (main, *paths))]))
         self._run_folder = run_folder.relative_to(self._top)
         self._main, self._origin = main.relative_to(self._top), document.data_folder
-        self._contents: dict[Path, Contents] = {path: raw_contents(path) for path in paths}
+        self._contents: dict[Path, Contents] = {
+            path: raw_contents(path) if path.exists() else settings_text(path).encode() for path in paths
+        }
         self._modes = {path: stat.S_IMODE(path.stat().st_mode) | 0o600 for path in (main, *paths) if path.exists()}
         absolute = {lookup.name: path for lookup, path in named.items() if os.path.isabs(lookup.name)}
         for one in document.with_includes():

@@ -27,6 +27,7 @@ from tfl.graphio.syntax.document import Document
 _INPUT = "input_ids"
 _RATE, _LORA_RATE = 5e-5, 1e-3  # At their peak.
 _TOKENS_A_STEP, _MOST_EXAMPLES_A_STEP = 512, 8  # Enough for products to run at full speed, in little memory.
+_LEAST_STEPS = 40  # With more, a few examples are learnt by heart.
 _MEASURED_AT_ONCE = 4
 
 
@@ -78,7 +79,9 @@ def tune_language_model(
         run.note(
             f"learning {counted(int(examples.target_counts.sum()), 'token')} from {counted(len(examples), 'example')}"
         )
-    sections: Data = Length.of(len(examples), _batch_size(examples), overrides).sections(_LORA_RATE if lora else _RATE)
+    sections: Data = Length.of(len(examples), _batch_size(examples), _LEAST_STEPS, overrides).sections(
+        _LORA_RATE if lora else _RATE
+    )
     sections["train"] |= {"variables": list(LORA_VARIABLES)} if lora else {}
     tuning = _with_loss(document, lora, sections)
     tuning.moved_from = Path()

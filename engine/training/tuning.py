@@ -35,7 +35,7 @@ from tfl.graphio.syntax.document import Document
 _HEADS = {"text": "ForSequenceClassification", "picture": "ForImageClassification"}
 # The peak learning rate for all the weights, and for LoRA's.
 _RATES = {"text": (5e-5, 5e-4), "picture": (1e-4, 1e-3)}
-_BATCH_SIZE = 16
+_BATCH_SIZE, _LEAST_STEPS = 16, 100
 
 
 class _TuningFiles(ModelFiles):
@@ -71,7 +71,7 @@ def tune_classifier(
     reading = {"columns": found.examples.names, "target": target, "max_length": place.max_length}
     spread = float(found.values.mean()), float(found.values.std())
     head = Head(architecture, found.classes, *spread, reading if kind == "text" else {})
-    sections = Length.of(len(found.values), _BATCH_SIZE, run.overrides).sections(_RATES[kind][bool(lora)])
+    sections = Length.of(len(found.values), _BATCH_SIZE, _LEAST_STEPS, run.overrides).sections(_RATES[kind][bool(lora)])
     sections["nodes"] |= {} if found.classes else {"label_mean": head.mean, "label_deviation": head.deviation}
     data = with_parts(plain, "tuning.yaml", ["classes" if found.classes else "number"], sections)
     data = with_lora(data, lora) if lora else data

@@ -19,7 +19,7 @@ from tfl.graphio.importers.published.tuned import KEPT_FILES
 from tfl.graphio.writer import write_text, writing
 
 _BASE = "base.json"  # In the run's folder: what a resumed run must share with it.
-_EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 3, 20, 100  # Few examples get more passes.
+_EPOCHS, _MOST_EPOCHS = 3, 20
 _FEW_EXAMPLES, _LEAST_EXAMPLES = 500, 20  # Below these, a fifth and none are held out. Otherwise it is a tenth.
 
 
@@ -30,11 +30,12 @@ class Length(NamedTuple):
     held_out: float
 
     @staticmethod
-    def of(examples: int, batch_size: int, overrides: Overrides) -> Length:
+    def of(examples: int, batch_size: int, least_steps: int, overrides: Overrides) -> Length:
+        """Few examples get more passes, so as to reach `least_steps`."""
         share = 0 if examples < _LEAST_EXAMPLES else 0.2 if examples < _FEW_EXAMPLES else 0.1
         trained = round(examples * (1 if overrides.validation else 1 - share))
         each = ceil_div(trained, overrides.batch_size or batch_size)
-        epochs = overrides.epochs or min(_MOST_EPOCHS, max(_EPOCHS, ceil_div(_LEAST_STEPS, each)))
+        epochs = overrides.epochs or min(_MOST_EPOCHS, max(_EPOCHS, ceil_div(least_steps, each)))
         return Length(batch_size, epochs, epochs * each if overrides.steps is None else overrides.steps, share)
 
     def sections(self, rate: float) -> dict[str, dict[str, object]]:

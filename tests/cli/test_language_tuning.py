@@ -12,6 +12,7 @@ import pytest
 import tuning_answers
 from safetensors.numpy import load_file, save_file
 
+from support.gguf_files import write_twins
 from support.tiny_adapters import ADAPTERS, CHATS, RATE, STEPS, chat, write_adapter, write_lines
 from support.tiny_language_models import write_language_model
 from tfl import api
@@ -154,6 +155,25 @@ def test_no_change_of_an_adapter_is_left_out(tfl, layer):
     more = {f"base_model.model.{layer}.lora_{side}.weight": np.ones((4, 4), np.float32) for side in "AB"}
     save_file(load_file(path := "adapter/adapter_model.safetensors") | more, path)
     assert f"changes {layer}" in tfl("chat", "adapter").err
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [("llama", "numpy"), *(pytest.param(x, "cpu", marks=slow) for x in ("llama", "gpt2", "gemma 3"))],
+)
+def test_a_gguf_file_is_a_base_like_the_folder_of_its_weights(tfl, name, device):
+    write_twins("twin", name)
+    write_lines("chats.jsonl", [{"messages": messages} for messages in CHATS])
+    for base, out in (("twin", "of_folder"), ("twin.gguf", "of_file")):
+        outcome = tfl("train", base, "chats.jsonl", "--lora", 2, "--out", out, "--device", device, *AS_THE_ORACLE)
+        assert outcome.code == 0, outcome.err
+    expected = [*logged("of_folder"), *[loss(tfl, "of_folder")] * 2]
+    assert [*logged("of_file"), loss(tfl, "of_file"), loss(tfl, "of_file/training")] == pytest.approx(
+        expected, abs=2e-4
+    )
+    assert tfl("chat", "of_file", "--max-tokens", 3, *NUMPY, stdin="Hello\n").code == 0
+    assert sum(path.stat().st_size for path in Path("of_file/training/graph").rglob("*")) < 2**15
+    assert "only with LoRA" in tfl("train", "twin.gguf", "chats.jsonl").err
 
 
 @slow

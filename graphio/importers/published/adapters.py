@@ -22,7 +22,7 @@ LORA_SCALE = 2  # A graph multiplies each change by this. It is peft's lora_alph
 LORA_A, LORA_B = ".weight.lora_a", ".weight.lora_b"  # After a layer's name, those of its two variables.
 PREFIX = "base_model.model."  # Before a layer's name in the file.
 _TENSOR = re.compile(rf"(?:{re.escape(PREFIX)})?(.+)\.lora_([AB])\.weight")
-_SNAPSHOT = re.compile(r"models--(.+)/snapshots/([0-9a-f]{40})")
+_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})(/.+\.gguf)?")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SAMPLES, _SAMPLE_BYTES = 1024, 1024
 # The settings that are computed, that the stored tensors say again, or that matter only while peft trains.
@@ -51,8 +51,8 @@ class Base(NamedTuple):
 
     @staticmethod
     def of(model: Path, seen_from: Path) -> Base:
-        if snapshot := _SNAPSHOT.fullmatch("/".join(model.absolute().parts[-3:])):
-            return Base(snapshot[1].replace("--", "/"), snapshot[2], None, fingerprint_of(model))
+        if snapshot := _SNAPSHOT.fullmatch(model.absolute().as_posix()):
+            return Base(snapshot[1].replace("--", "/") + (snapshot[3] or ""), snapshot[2], None, fingerprint_of(model))
         way = os.path.relpath(model, seen_from) if model.absolute().drive == seen_from.absolute().drive else None
         return Base(os.path.abspath(model), None, way and Path(way).as_posix(), fingerprint_of(model))
 
@@ -65,7 +65,7 @@ class Base(NamedTuple):
         """`folder` is the one that names it."""
         places = [Path(self.name), Path(os.path.normpath(folder / (self.way or self.name)))]
         found = [path for path in places if path.is_file() or (path / CONFIG).is_file()] if not self.revision else []
-        if not found and _HUB_NAME.fullmatch(self.name):
+        if not found and (self.revision or _HUB_NAME.fullmatch(self.name)):
             from tfl.graphio.importers.published.hub import hub_folder
 
             try:
