@@ -157,6 +157,14 @@ class Prediction:
             return []
         return [record for rows in self.rows(place, roots) for record in rows.records()]
 
+    def only_texts(self, place: Source) -> tuple[Ref, Source, Need] | None:
+        """How a list of texts is read, if the model takes a text and nothing else."""
+        recipe = self.model.recipe
+        if not any(source.is_tokenized for ref in self.inputs if (source := recipe.settings(ref.name))):
+            return None
+        (ref, source), *others = self._sources(recipe, place, Reader(Path())).items()
+        return None if others or source.window else (ref, source, recipe.need(ref))
+
     def _as_records(self, place: Source) -> Source:
         takes_texts = any(source.has_model_tokenizer for source in self.model.graph.document.inputs.values())
         if takes_texts and isinstance(place.records, list | tuple):

@@ -256,7 +256,7 @@ class Session:
             if len(self._kinds) > _MOST_PLANS + 2 * len(mode.facts):  # All the stages of a step must fit.
                 del self._kinds[next(iter(self._kinds))]
         start = time.perf_counter()
-        prepared.plan.resize(prepared.signature.sizes_for(named) or {})
+        prepared.plan.resize((prepared.signature.sizes_for(named) or {}) if is_new else sizes)
         prepared.trial_seconds -= time.perf_counter() - start
         if is_new:
             self.on_compile(prepared.plan)

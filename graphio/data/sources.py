@@ -217,7 +217,7 @@ class Reader:
 
     def _values(self, source: Source, need: Need) -> Values:
         if source.text is not None:
-            return _from_texts([source.text], source, need)
+            return from_texts([source.text], source, need)
         if source.records is not None:
             return self._from_table(read_table(python_grid(source.records, source.file), source), need)
         if not source.file:
@@ -232,7 +232,7 @@ class Reader:
         if source.is_tokenized and not source.columns and not self.is_table(source):
             source.learnt.setdefault("files", "text")
             is_one_text = source.window or len(need.shape or ()) == 1
-            return _from_texts([self._text(source)] if is_one_text else self.texts(source), source, need)
+            return from_texts([self._text(source)] if is_one_text else self.texts(source), source, need)
         found = self._contents(source, need)
         return self._from_table(read_table(found, source), need) if isinstance(found, Grid) else found
 
@@ -290,7 +290,7 @@ class Reader:
                 raise TflError(
                     f"{source} has {len(cells[0])} columns, which are no text or pair", help=help, code="data"
                 )
-            return _from_texts([row[0] if len(row) == 1 else (row[0], row[1]) for row in cells], source, need)
+            return from_texts([row[0] if len(row) == 1 else (row[0], row[1]) for row in cells], source, need)
         # A placeholder for more than one number, and a single column of files' names, mean those files.
         chosen = table.select(source.columns) or range(table.width)
         kinds = {c: kind for c in chosen if (kind := next((kind_of(row[c]) for row in table.sample if row[c]), None))}
@@ -344,7 +344,7 @@ def _from_files(files: FileList, source: Source, need: Need) -> Values:
         return Pictures(files, source, need.shape)
     if files.kind == "sound":
         return Spectrograms(files, source) if source.preprocessor else Sounds(files, source, need.shape)
-    return _from_texts(_file_texts(files, source), source, need)
+    return from_texts(_file_texts(files, source), source, need)
 
 
 def _file_texts(files: FileList, source: Source) -> list[str]:
@@ -352,7 +352,7 @@ def _file_texts(files: FileList, source: Source) -> list[str]:
     return [decode_text(read_bytes(path), path, source.encoding).removesuffix("\n") for path in paths]
 
 
-def _from_texts(texts: Texts, source: Source, need: Need) -> Values:
+def from_texts(texts: Texts, source: Source, need: Need) -> Values:
     if not texts:
         raise TflError(f"{source} is empty", help="export or save it again", code="data")
     if source.pairs is not None and source.pairs == isinstance(texts[0], str):

@@ -12,6 +12,7 @@ from tfl.engine.inference.dataset import Column, columns_of, dataset_of
 from tfl.engine.inference.predictions import Prediction, Reading
 from tfl.engine.program.dtypes import STRING
 from tfl.engine.runtime.feeds import conform, declared_dtype
+from tfl.graphio.data.sources import from_texts
 from tfl.graphio.data.uploads import UploadReader
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.syntax.data_source import Source
@@ -68,6 +69,12 @@ def require_short_texts(value: Any) -> None:
         raise TflError(message, help="send fewer at a time", code="too-large")
 
 
+def _bare_texts(records: Sequence[Any]) -> list[str] | None:
+    """JSON can spell half of a surrogate pair."""
+    are_texts = all(isinstance(record, str) for record in records)
+    return [text.encode(errors="replace").decode() for text in records] if are_texts else None
+
+
 class InstanceReader:
     def __init__(self, prediction: Prediction) -> None:
         self.prediction, graph, recipe = prediction, prediction.model.graph, prediction.model.recipe
@@ -79,6 +86,7 @@ class InstanceReader:
         self.columns = list(dict.fromkeys(name for source in self.sources.values() for name in source.names))
         self.takes_texts = any(source.is_tokenized for source in self.sources.values())
         self.takes_sounds = graph.document.task is not None and graph.document.task.name == "speech_to_text"
+        self._only_texts = prediction.only_texts(request_source([]))
 
     def read(self, instances: Sequence[Any], uploads: UploadReader) -> Reading:
         are_tensors = list(map(self._is_tensors, instances))
@@ -88,6 +96,10 @@ class InstanceReader:
             raise TflError("some instances are tensors, and others are records", help="send one kind", code="data")
         records = [self._record(instance, uploads) for instance in instances]
         require_short_texts(records)
+        if self._only_texts and not self.prediction.keep and (texts := _bare_texts(records)):
+            ref, source, need = self._only_texts  # Finding them in a table would take longer than a small model does.
+            values = from_texts(texts, source, need)
+            return Reading(dataset_of(columns_of(self.prediction.model.graph, ref, source, values)), {}, {})
         (reading,) = self.prediction.read(request_source(records), uploads)
         return reading._replace(names={})  # They would be the uploads' paths.
 

@@ -84,7 +84,9 @@ class _Published:
             with self._turn:
                 cut: dict[str, Any] = self._truncation | {"max_length": longest, "stride": 0}
                 self.inner.enable_truncation(**cut) if longest else self.inner.no_truncation()
-                return [Encoded(e.ids, e.type_ids, bool(e.overflowing)) for e in self.inner.encode_batch_fast(bare)]
+                is_one = len(bare) == 1 and isinstance(bare[0], str)  # A batch would wake the library's threads.
+                found = [self.inner.encode(bare[0])] if is_one else self.inner.encode_batch_fast(bare)
+                return [Encoded(e.ids, e.type_ids, bool(e.overflowing)) for e in found]
         except Exception as error:
             raise TflError(f"{self.name} cannot encode this text: {error}", code="data") from None
 
