@@ -24,6 +24,7 @@ from tfl.graphio.data.tensors.readers import format_suffix, holds_tensors
 from tfl.graphio.diagnostics import byte_size, counted
 from tfl.graphio.importers.formats import is_model_file
 from tfl.graphio.importers.other_formats import refuse_other_formats
+from tfl.graphio.importers.published.folders import ADAPTER_CONFIG
 from tfl.graphio.reports.drawing.graphviz import dot_text, run_dot
 from tfl.graphio.reports.drawing.page import page_text
 from tfl.graphio.reports.drawing.picture import picture_of
@@ -69,7 +70,7 @@ def show_command(
         raise click.UsageError("--train, --feed, --quantize and --precision need --emit")
     refuse_other_formats(path)
     is_data = os.path.isdir(path) or holds_tensors(path) or format_suffix(path) in TABLE_SUFFIXES
-    if is_data and not is_model_file(path) and not saved_graph(path):
+    if is_data and not is_model_file(path) and not saved_graph(path) and not (path / ADAPTER_CONFIG).is_file():
         if output or logdir or stage:
             raise click.UsageError(f"{file} holds tensors, and only a graph can be drawn or compiled")
         contents = {} if os.path.isdir(path) else read_contents(path)

@@ -38,7 +38,7 @@ def evaluate_model(
         if is_split := is_split and not overrides.validation:
             overrides = overrides.as_in_run(model.record, document.data_folder, "data")
         given = {**overrides.validation, **overrides.data}
-    if is_split and (section.data or given) and not section.held_out_share:
+    if is_split and (section.data or given or document.inputs) and not section.held_out_share:
         raise TflError("there is no validation data to evaluate on", section.location, _HELP, "missing-feed")
     key = "validation" if section.validation else "data"
     split = Split(section.held_out_share * is_split, section.shuffle)

@@ -19,7 +19,7 @@ from tfl.graphio.data.sources import Reader
 from tfl.graphio.data.text.tokens import NextTokens
 from tfl.graphio.diagnostics import TflError, counted
 from tfl.graphio.importers.published.adapters import Base
-from tfl.graphio.importers.published.families import Data, changed, with_lora, with_parts
+from tfl.graphio.importers.published.families import Data, changed, generates_text, with_lora, with_parts
 from tfl.graphio.importers.published.tuned import write_adapter, write_language_model
 from tfl.graphio.syntax.data_source import Source
 from tfl.graphio.syntax.document import Document
@@ -29,10 +29,6 @@ _RATE, _LORA_RATE = 5e-5, 1e-3  # At their peak.
 _TOKENS_A_STEP, _MOST_EXAMPLES_A_STEP = 512, 8  # Enough for products to run at full speed, in little memory.
 _LEAST_STEPS = 40  # With more, a few examples are learnt by heart.
 _MEASURED_AT_ONCE = 4
-
-
-def is_language_model(document: Document) -> bool:
-    return document.task is not None and document.task.name == "text_generation"
 
 
 def _with_loss(document: Document, lora: int | None = None, sections: Data | None = None) -> Document:
@@ -48,7 +44,7 @@ def _with_loss(document: Document, lora: int | None = None, sections: Data | Non
 
 def measurable(model: Model, build: Callable[[Document], Built]) -> Model:
     """A language model gets its loss and perplexity. Any other stays as it is."""
-    if not is_language_model(document := model.graph.document) or document.train:
+    if not generates_text(document := model.graph.document) or document.train:
         return model
     graph, traces, _ = build(_with_loss(document, sections={"train": {"batch_size": _MEASURED_AT_ONCE}}))
     return replace(model, graph=graph, traces=traces)

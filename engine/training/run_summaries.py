@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tfl.engine.model.training_folder import METRICS, MODEL, list_checkpoints
+from tfl.engine.model.training_folder import METRICS, MODEL, TUNING_RUN, list_checkpoints
 from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.records import logged_curves
 from tfl.graphio.data.checkpoints import read_state
@@ -31,10 +31,11 @@ class RunSummary:
 
 
 def find_runs(paths: Sequence[Path]) -> list[Path]:
-    """Each path is a run's folder, or holds such folders."""
+    """Each path is a run's folder, or holds such folders or fine-tuned models."""
     found = []
     for path in paths:
-        runs = [path] if (path / METRICS).is_file() else sorted(log.parent for log in path.glob(f"*/{METRICS}"))
+        logs = (log for pattern in ("*", f"*/{TUNING_RUN}") for log in path.glob(f"{pattern}/{METRICS}"))
+        runs = [path] if (path / METRICS).is_file() else sorted(log.parent for log in logs)
         if not runs and not (path.is_file() and len(paths) > 1):  # As in `tfl runs runs/*`.
             raise TflError(f"{path} holds no run", help="name a folder that tfl train wrote", code="file")
         found += runs

@@ -50,7 +50,7 @@ def start_training(
 
 
 def _language_model(files: ModelFiles) -> Document | None:
-    from tfl.engine.training.language_tuning import is_language_model
+    from tfl.graphio.importers.published.families import generates_text
 
     try:
         document = files.as_written()
@@ -58,4 +58,4 @@ def _language_model(files: ModelFiles) -> Document | None:
         if error.first.code != "unsupported":
             raise
         return None
-    return document if is_language_model(document) else None
+    return document if generates_text(document) else None

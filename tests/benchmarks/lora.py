@@ -1,6 +1,7 @@
 """Tunes a language model with LoRA, by `tfl train` and in transformers with peft, as whole processes.
 
     python tests/benchmarks/lora.py [--steps N] [--rounds N] [--answer-share X] [--sides tfl,float32,bfloat16]
+    python tests/benchmarks/lora.py --losses
     python tests/benchmarks/lora.py --billion FOLDER
 
 It needs torch, transformers and peft. Both sides adapt every linear layer of SmolLM2-135M-Instruct at rank 8, on two
@@ -8,6 +9,7 @@ chats of 256 tokens a step, with the loss on the answers. peft has a plain loop 
 attention, and computes no logits before the first answer, all of which is quicker than its Trainer. It also runs in
 bfloat16 where the processor has that. A step's time is the mean after the first, in the best round.
 
+--losses prints each step's loss on both sides, from the same first adapter and on the same two chats.
 --billion writes a model of Llama-3.2-1B's shape with random weights to FOLDER, and tunes that over 4 bits.
 """
 
@@ -23,6 +25,7 @@ import time
 from pathlib import Path
 
 MODEL, BATCH, TOKENS, RANK = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 256, 8
+RATE = 5e-4
 WORDS = "the of and to in is that it was for on are as with his they at be this from have or by one had not but"
 BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 BILLION |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64}
@@ -48,19 +51,21 @@ def in_peft(dtype, steps):
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, dtype))
     model = peft.get_peft_model(model, peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"))
-    optimizer = torch.optim.Adam([x for x in model.train().parameters() if x.requires_grad], 5e-4, fused=True)
+    optimizer = torch.optim.Adam([x for x in model.train().parameters() if x.requires_grad], RATE, fused=True)
     chats = [json.loads(line)["messages"] for line in Path("chats.jsonl").read_text().splitlines()]
     ids = torch.tensor([tokenizer.apply_chat_template(chat)["input_ids"][:-1] for chat in chats])
     prompt = len(tokenizer.apply_chat_template(chats[0][:1], add_generation_prompt=True)["input_ids"])
     assert ids.shape[1] == TOKENS, ids.shape
+    model.save_pretrained("first")
+    losses = []
     for step in range(int(steps)):
         if step == 1:
             start = time.perf_counter()
         batch = ids[step * BATCH % len(ids) :][:BATCH]
         logits = model(input_ids=batch[:, :-1], logits_to_keep=TOKENS - prompt, use_cache=False).logits
-        torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), batch[:, prompt:].flatten()).backward()
-        optimizer.step(), optimizer.zero_grad()
-    print(json.dumps({"examples_per_s": (int(steps) - 1) * BATCH / (time.perf_counter() - start)}))
+        loss = torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), batch[:, prompt:].flatten())
+        loss.backward(), optimizer.step(), optimizer.zero_grad(), losses.append(loss.item())
+    print(json.dumps({"examples_per_s": (int(steps) - 1) * BATCH / (time.perf_counter() - start), "losses": losses}))
     model.save_pretrained("tuned")
 
 
@@ -81,8 +86,16 @@ def measured(command):
     shutil.rmtree("tuned", ignore_errors=True)
     start, process = time.perf_counter(), subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     summary, usage = json.load(process.stdout), os.wait4(process.pid, 0)[2]
-    batch = summary.get("batch_size", BATCH)
-    return batch / summary["examples_per_s"], time.perf_counter() - start, usage.ru_maxrss / 1024
+    return BATCH / summary["examples_per_s"], time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def compare_losses(script, steps):
+    peer = subprocess.run([*script, "peer", "float32", str(steps)], capture_output=True, check=True).stdout
+    flags = f"--lora {RANK} --steps {steps} --learning-rate {RATE} --out ours"
+    subprocess.run(["tfl", "train", "first", "chats.jsonl", *flags.split()], capture_output=True, check=True)
+    ours = [json.loads(line)["loss"] for line in Path("ours/training/metrics.jsonl").read_text().splitlines()]
+    for name, losses in (("peft", json.loads(peer)["losses"]), ("tfl", ours)):
+        print(f"{name:4}", *(f"{loss:.4f}" for loss in losses))
 
 
 def has_bfloat16():
@@ -96,6 +109,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--answer-share", type=float, default=0.2)
     parser.add_argument("--sides", default="tfl,float32" + ",bfloat16" * has_bfloat16())
+    parser.add_argument("--losses", action="store_true")
     parser.add_argument("--billion", type=Path)
     arguments, script = parser.parse_args(), [sys.executable, Path(__file__).resolve()]
     flags = f"chats.jsonl --lora {RANK} --steps {arguments.steps} --out tuned --json".split()
@@ -108,7 +122,9 @@ def main():
         sides = {"tfl, 4 bits": ["tfl", "train", str(folder.resolve()), *flags, "--quantize", "int4"]}
     with tempfile.TemporaryDirectory() as place:
         os.chdir(place)
-        write_chats("chats.jsonl", 20 * BATCH, arguments.answer_share)
+        write_chats("chats.jsonl", BATCH if arguments.losses else 20 * BATCH, arguments.answer_share)
+        if arguments.losses:
+            return compare_losses(script, arguments.steps)
         rounds = [{name: measured(command) for name, command in sides.items()} for _ in range(arguments.rounds)]
     best = {name: [*map(min, *(one[name] for one in rounds), rounds[0][name])] for name in sides}
     peer = min((figures for name, figures in best.items() if name.startswith("peft")), default=None)

@@ -78,6 +78,7 @@ def test_the_loss_is_a_mean_over_tokens_whatever_the_batch(tfl):
         assert tfl("eval", "base", "chats.jsonl", "--json", "--batch-size", size, *NUMPY).json == pytest.approx(
             expected, 1e-4
         )
+    assert "no validation data" in tfl("eval", "base").err
     records = [{"messages": messages} for messages in CHATS]
     assert api.load("base", device="numpy").evaluate(records) == pytest.approx(expected, 1e-4)
     summary = api.train("base", records, lora=2, device="numpy", epochs=1, batch_size=2, learning_rate=0)
@@ -91,6 +92,8 @@ def test_a_tuned_adapter_gives_the_answers_that_it_learnt(tfl):
     assert "tokens/s" in tfl("train", "base", write_lines("rows.jsonl", rows), *flags).out
     assert [row["answer"] for row in tfl("predict", "tuned", "rows.jsonl", "--json", *NUMPY).lines] == ["meow", "woof"]
     assert tfl("chat", "tuned", *NUMPY, stdin="dog\n").out == "woof\n"
+    assert tfl("show", "tuned", "--json").json["name"] == "llama"
+    assert [run["steps"] for run in tfl("runs", ".", "--json").json["runs"]] == [60]
     Path("tuned/generation_config.json").write_text('{"max_new_tokens": 2}')
     assert api.load("tuned", device="numpy").generate("cat") == "me"
 
@@ -129,6 +132,7 @@ def test_an_adapter_finds_its_base_and_knows_another(tfl):
     assert "other weights" in tfl(*train).err
 
 
+@slow
 def test_an_adapter_keeps_the_quantization_that_it_was_tuned_over(tfl):
     prepared(hidden_size=64, intermediate_size=128)
     flags = ("--lora", 2, "--steps", 1, "--learning-rate", 0, "--out", "tuned", *NUMPY)
@@ -157,15 +161,13 @@ def test_no_change_of_an_adapter_is_left_out(tfl, layer):
     assert f"changes {layer}" in tfl("chat", "adapter").err
 
 
-@pytest.mark.parametrize(
-    ("name", "device"),
-    [("llama", "numpy"), *(pytest.param(x, "cpu", marks=slow) for x in ("llama", "gpt2", "gemma 3"))],
-)
-def test_a_gguf_file_is_a_base_like_the_folder_of_its_weights(tfl, name, device):
+@slow
+@pytest.mark.parametrize("name", ["llama 3", "gpt2", "gemma 3"])
+def test_a_gguf_file_is_a_base_like_the_folder_of_its_weights(tfl, name):
     write_twins("twin", name)
     write_lines("chats.jsonl", [{"messages": messages} for messages in CHATS])
     for base, out in (("twin", "of_folder"), ("twin.gguf", "of_file")):
-        outcome = tfl("train", base, "chats.jsonl", "--lora", 2, "--out", out, "--device", device, *AS_THE_ORACLE)
+        outcome = tfl("train", base, "chats.jsonl", "--lora", 2, "--out", out, "--device", "cpu", *AS_THE_ORACLE)
         assert outcome.code == 0, outcome.err
     expected = [*logged("of_folder"), *[loss(tfl, "of_folder")] * 2]
     assert [*logged("of_file"), loss(tfl, "of_file"), loss(tfl, "of_file/training")] == pytest.approx(

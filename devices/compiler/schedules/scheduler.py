@@ -14,7 +14,7 @@ from typing import Any
 from tfl.devices.compiler.emit.writer import Writer
 from tfl.devices.compiler.loops.calls import Call, Function, Statement
 from tfl.devices.compiler.loops.expr import Expr, Region
-from tfl.devices.compiler.loops.index import Index
+from tfl.devices.compiler.loops.index import Index, extent
 from tfl.devices.compiler.loops.nests import Control, Nest, all_statements
 from tfl.devices.compiler.loops.signatures import Signature
 from tfl.devices.compiler.schedules.contraction import Contraction, stride_of
@@ -30,7 +30,7 @@ from tfl.devices.compiler.schedules.cpu_tiles import Tiling, gains_by_pairs, til
 from tfl.devices.compiler.schedules.gpu import gpu_options
 from tfl.devices.compiler.schedules.scan_scatter import schedule_cpu_sweep
 from tfl.devices.compiler.target import Choose, Command, Kernel, Target
-from tfl.engine.program.open_sizes import typical
+from tfl.engine.program.open_sizes import is_open, typical
 
 _MOST_PACKED_BYTES, _MANY_ROWS = 2**25, 256
 _ROWS_THAT_REPAY_PACKING = 128
@@ -186,7 +186,9 @@ def read_both_ways(statements: Sequence[Statement], steady: Collection[Region]) 
     @functools.cache
     def way_of(function: Function) -> bool | None:
         c = Contraction(function.nest)
-        return stride_of(c.b, c.columns[-1]) == 1 if c.m >= _ROWS_THAT_REPAY_PACKING else None
+        return (
+            stride_of(c.b, c.columns[-1]) == 1 if c.m >= _ROWS_THAT_REPAY_PACKING or is_open(extent(c.rows)) else None
+        )
 
     ways: dict[Region, set[bool | None]] = defaultdict(set)
     for call in all_statements([statements]):

@@ -109,9 +109,13 @@ def changed(document: Document, change: Callable[[Data], Data]) -> Document:
     return other
 
 
+def generates_text(document: Document) -> bool:
+    return document.task is not None and document.task.name == "text_generation"
+
+
 def adapted_document(base: Document, adapter: Adapter) -> Document:
     """The adapter's own tokenizer, chat template and settings for generating count, if it has them."""
-    if base.task is None or base.task.name != "text_generation":
+    if not generates_text(base):
         message = f"{adapter.folder} is an adapter, and tfl runs those only on language models"
         raise TflError(message, help="merge it into its base with peft", code="unsupported")
     document = changed(base, lambda data: with_lora(data, adapter.rank))
