@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import warnings
 from pathlib import Path
@@ -87,6 +88,7 @@ def serve_command(
     watched = [path for path in (Path(file), shared.restore) if path and path.exists()]
     access = Access(api_key, [one.lower() for one in hosts] if hosts or is_loopback(host) else None)
     server = Server(Deployment(name, file, load, watched), metrics, access, max_body * 2**20, max_queue, shared.verbose)
+    gc.set_threshold(5000)  # Commands collect seldom, and a server would pile up what failed requests leave.
     with warnings.catch_warnings(action="ignore", category=Notice):  # They quote requests, and go into the answers.
         asyncio.run(server.run(host, port, announce))
 

@@ -99,7 +99,7 @@ class Deployment:
             note(f"keeping version {self.model().version} of {self.name}, since the new one does not load")
             print_diagnostics(error.diagnostics) if isinstance(error, TflError) else note(repr(error))
         await asyncio.sleep(_POLL_SECONDS)
-        gc.collect()  # The command line collects seldom, and the model that was dropped is large.
+        gc.collect()  # The model that was dropped is large, and old objects are seldom collected.
 
     def _stamp(self) -> list[object]:
         stamps: list[object] = []
