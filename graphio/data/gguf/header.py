@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import os
 import re
@@ -35,14 +34,13 @@ class _Part(NamedTuple):
     fields: dict[str, Any]
     tensors: dict[str, TensorPlace]
     size: int
-    header_bytes: int
-    digest: bytes  # Of the header.
+    header: bytes
 
 
 class Header:
     def __init__(self, path: Path) -> None:
         self.path, first = path, _part(path)
-        self._fields, self.tensors, self.digest = first.fields, dict(first.tensors), first.digest
+        self._fields, self.tensors, self.bytes = first.fields, dict(first.tensors), first.header
         self.files = [path, *self._further_files()]
         for number, file in enumerate(self.files[1:], 1):
             part = _part(file)
@@ -111,16 +109,12 @@ def _part(path: Path) -> _Part:
     """A model is asked for many things as it is opened. Its header is parsed again only if its bytes have changed."""
     contents, key = contents_of(path), (path, os.path.realpath(path))
     known = _remembered.pop(key, None)
-    if not known or (known.size, known.digest) != (len(contents), _digest(contents, known.header_bytes)):
+    if not known or known.size != len(contents) or known.header != contents[: len(known.header)]:
         known = _parsed(path, contents)
     _remembered[key] = known
     for old in list(_remembered)[:-_MOST_REMEMBERED]:
         del _remembered[old]
     return known
-
-
-def _digest(contents: Any, count: int) -> bytes:
-    return hashlib.sha256(memoryview(contents)[:count]).digest()
 
 
 def _parsed(path: Path, contents: Any) -> _Part:
@@ -145,4 +139,4 @@ def _parsed(path: Path, contents: Any) -> _Part:
         raise damaged(path, "its tensors overlap")
     # The fields must outlast the file, which may be replaced.
     fields = {key: one._replace(parts=[part.copy() for part in one.parts]) for key, one in reader.fields.items()}
-    return _Part(fields, tensors, len(contents), start, _digest(contents, start))
+    return _Part(fields, tensors, len(contents), contents[:start])

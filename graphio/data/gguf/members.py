@@ -27,4 +27,4 @@ def member_settings(path: Path) -> dict[str, Any]:
 def settings_digest(file: Path) -> bytes:
     """Of all that decides its members, which leaves out the weights."""
     header = Header(file)
-    return hashlib.sha256(header.digest + json.dumps(model_config(header)).encode()).digest()
+    return hashlib.sha256(header.bytes + json.dumps(model_config(header)).encode()).digest()
