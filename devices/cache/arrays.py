@@ -37,16 +37,16 @@ class Place(NamedTuple):
 _mapped: weakref.WeakValueDictionary[ArrayFile, Array] = weakref.WeakValueDictionary()
 
 
-def fits_in_cache(nbytes: int) -> bool:
-    """A model's arrays must leave room for those that its steps derive from them."""
-    return nbytes <= size_limit() // 3
+def fits_in_cache(nbytes: int, is_derived: bool = False) -> bool:
+    """A model's arrays must leave room for those that its steps derive from them, such as its quantized weights."""
+    return nbytes <= size_limit() // 3 * (2 if is_derived else 1)
 
 
-def store_arrays(arrays: Sequence[Array]) -> list[Place] | None:
+def store_arrays(arrays: Sequence[Array], is_derived: bool = False) -> list[Place] | None:
     """Writes those that do not lie in a mapped file already. None if they are too large."""
     places = {i: place for i, array in enumerate(arrays) if (place := _place_of(array))}
     new = {i: array for i, array in enumerate(arrays) if i not in places}
-    if not fits_in_cache(sum(array.nbytes for array in new.values())):
+    if not fits_in_cache(sum(array.nbytes for array in new.values()), is_derived):
         return None
     if new:
         places |= zip(new, _write(list(new.values())), strict=True)

@@ -94,6 +94,6 @@ class TraceCache(Traces):
             data, arrays = step_to_bytes(step, self._parts)
         except NOT_PLAIN_DATA:
             return None
-        if (places := store_arrays(arrays)) is not None:
+        if (places := store_arrays(arrays, is_derived=True)) is not None:
             remember("trace", name, pickle.dumps((data, places)))
         return places

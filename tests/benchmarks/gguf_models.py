@@ -111,6 +111,8 @@ class TflOnFile(Tfl):
 
 def compare_speeds(folder, rounds, prompt):
     for precision in ("float32", "int8"):
+        with started(TflOnFile, folder, precision) as ask:  # Fills the cache.
+            ask(speeds, 1, 16, 0)
         with started(TflOnFile, folder, precision) as ours, started(LlamaCpp, folder, "Q4_K_M") as theirs:
             best = np.max([[ask(speeds, 1, prompt, turn) for ask in (ours, theirs)] for turn in range(rounds)], axis=0)
             rows = {"prompt, tokens/s": best[:, 0], "decoding, tokens/s": best[:, 1]}
