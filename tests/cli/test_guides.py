@@ -1,4 +1,4 @@
-"""The four guides' commands go from raw files to named answers."""
+"""The guides' commands go from raw files to named answers."""
 
 import csv
 import os
@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from support import SAMPLES, examples
+from support.tiny_language_models import write_language_model
 
 
 def follow(tfl, guide):
@@ -64,6 +65,22 @@ def test_pictures(tfl):
 def test_sentences(tfl):
     assert "delivery" in follow(tfl, "sentences")[-1]
     assert column("label") == ["billing", "delivery", "account"]
+
+
+@pytest.mark.slow
+def test_chats(tfl):
+    follow(tfl, "chat")
+    assert not any("Ahoy" in answer for answer in column("answer", "before.csv"))
+    assert [(answer[:5], answer[-7:]) for answer in column("answer")] == [("Ahoy!", "Squawk!")] * 4
+
+
+def test_the_chat_sample_needs_no_published_model(tfl):
+    write_language_model("base")
+    assert tfl("new", "chats", "--json").json["files"] == ["chats/chats.jsonl", "chats/questions.txt"]
+    assert (
+        tfl("eval", "base", "chats/chats.jsonl", "--json", "--batch-size", 75, "--device", "numpy").json["examples"]
+        == 75
+    )
 
 
 @pytest.mark.slow

@@ -1,9 +1,10 @@
 """A step that differentiates through weights which it does not train holds them once, and few activations."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from support import assert_close, machine, placeholders, session_of, with_target
+from support import assert_close, machine, placeholders, precisions, session_of, with_target
 from tfl.devices.compiler.rewrites import rematerialization
 from tfl.engine.program.storage_formats import QUANTIZED_TO, decode, encode
 
@@ -84,3 +85,14 @@ def test_gated_layers_keep_only_their_two_products(monkeypatch):
     nodes["slopes"] = f"gradients(reduce_sum(square(h{layers})), [{', '.join(variables)}])"
     step = _on_both(nodes, ["slopes"], {"x": normal(600, 16)}, variables)
     assert step.peak_bytes < 3 * layers * 600 * 512 * 4  # There would be five for each layer.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("outputs", [1536, 1203])
+def test_the_backward_pass_in_bfloat16(outputs):
+    feeds, weight = {"x": normal(40, 128), "dy": normal(40, outputs)}, normal(outputs, 128)
+    nodes = placeholders(feeds) | {"w": f"variable(zeros([{outputs}, 128]))"} | THROUGH
+    session = precisions.started(nodes, "bfloat16", weights={"w": weight}, quantize="bfloat16")
+    slope = session.run(["y", "slope"], feeds)["slope"]
+    rounded = [x.astype(ml_dtypes.bfloat16).astype(float) for x in (feeds["dy"], weight)]
+    precisions.assert_near(slope, rounded[0] @ rounded[1])
