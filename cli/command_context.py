@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from tfl.engine.runtime.execution.partition import Plan
     from tfl.engine.runtime.session import Session
     from tfl.engine.training.overrides import Overrides
+    from tfl.engine.training.training_run import TrainingRun
     from tfl.graphio.syntax.data_source import Source
 
 
@@ -120,7 +122,29 @@ class Shared:
                 values[name.strip()] = parse_feed(model.graph, name.strip(), text)
         return values
 
-    def overrides(self, **given: int | None) -> Overrides:
+    def training_run(
+        self, file: str, batch_size: int | None, epochs: int | None, steps: int | None, **settings: Any
+    ) -> TrainingRun:
+        from tfl.engine.training.training_run import TrainingRun
+
+        if steps is not None and epochs:
+            raise click.UsageError("give --steps or --epochs, not both")
+        if settings["resume"] and settings["overwrite"]:
+            raise click.UsageError("give --resume or --overwrite, not both")
+        return TrainingRun(
+            self.files(file),
+            functools.partial(self.start, shares_batches=True),
+            self.runtime().build,
+            self.overrides(batch_size=batch_size, epochs=epochs, steps=steps),
+            precision=self.precision,
+            quantize=self.quantize,
+            world=current_world(),
+            plugins=click.get_current_context().meta["plugins"],
+            note=note,
+            **settings,
+        )
+
+    def overrides(self, **given: Any) -> Overrides:
         from tfl.engine.training.overrides import Overrides
 
         return Overrides(self._sources("data"), self._sources("validation"), self.data_dir, **given)

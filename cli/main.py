@@ -19,6 +19,7 @@ COMMANDS = {
     "validate": "validate",
     "run": "run",
     "train": "train",
+    "sweep": "sweep",
     "eval": "eval",
     "predict": "predict",
     "chat": "chat",

@@ -133,6 +133,12 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
     "data": pairs_option("--data", "data", "NAME=SOURCE", "A placeholder's data, in place of the file's."),
     "validation": pairs_option("--validation", "validation", "NAME=SOURCE", "A placeholder's held-out data."),
     "data-dir": click.option("--data-dir", metavar="DIR", type=PATH, help="Where relative sources are found."),
+    "steps": click.option(
+        "--steps", metavar="N", type=click.IntRange(min=0), help="Train up to step N, counted from the very start."
+    ),
+    "epochs": click.option("--epochs", metavar="N", type=POSITIVE, help="Train for N passes over the data."),
+    "resume": click.option("--resume", is_flag=True, help="Go on from the newest sound checkpoint, if there is one."),
+    "overwrite": click.option("--overwrite", is_flag=True, help="Replace what an earlier run left in the folder."),
     "keep": click.option("--keep", metavar="COLUMN", multiple=True, help="Copy a column to each row; '*' copies all."),
     "batch-size": click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step."),
     "max-tokens": click.option("--max-tokens", metavar="N", type=POSITIVE, help="The most tokens of an answer."),

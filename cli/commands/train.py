@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import shlex
 from pathlib import Path
@@ -10,42 +9,55 @@ from typing import Any
 
 import click
 
-from tfl.cli.cluster.ranks import current_world
 from tfl.cli.command_context import Shared
-from tfl.cli.options import DATA, GRAPH, PATH, POSITIVE, RESTORING, SESSION, on_workers, shared_options
-from tfl.cli.output.terminal import format_measures, note, print_json
+from tfl.cli.options import DATA, GRAPH, PATH, POSITIVE, RESTORING, SESSION, on_workers, pairs_option, shared_options
+from tfl.cli.output.terminal import format_measures, note, print_json, print_table, printable
 from tfl.graphio.diagnostics import counted
 
 
 @click.command("train")
 @click.argument("file")
 @click.argument("examples", metavar="[DATA]", required=False)
-@click.option("--target", "column", metavar="COLUMN", help="The column of DATA that a published model is to learn.")
+@click.option("--target", "column", metavar="COLUMN", help="The column to learn, of a table or of DATA.")
+@pairs_option("--column", "kinds", "NAME=KIND", "What a column is: number, category, date, text or ignore.")
 @click.option(
     "--lora", metavar="RANK", type=click.IntRange(1, 1024), help="Fine-tune changes of this rank, not all weights."
 )
 @click.option("--raw", is_flag=True, help="Take prompts and completions as plain text, without the chat template.")
 @click.option("--out", metavar="DIR", type=PATH, help="The run's folder. Default: runs/NAME.")
 @click.option(
-    "--steps", metavar="N", type=click.IntRange(min=0), help="Train up to step N, counted from the very start."
-)
-@click.option("--epochs", metavar="N", type=POSITIVE, help="Train for N passes over the data.")
-@click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
-@click.option(
     "--learning-rate", metavar="X", type=click.FloatRange(0, math.inf, max_open=True), help="A constant learning rate."
 )
 @click.option("--checkpoint-every", metavar="N", type=POSITIVE, help="Save every N steps. Default: every minute.")
 @click.option("--keep", metavar="N", type=POSITIVE, default=3, show_default=True, help="How many checkpoints to keep.")
-@click.option("--resume", is_flag=True, help="Go on from the newest sound checkpoint, if there is one.")
+@click.option(
+    "--folds", metavar="K", type=click.IntRange(2, 1000), help="Cross-validate: measure K runs on a fold each."
+)
+@click.option("--group", metavar="COLUMN", help="Keep the rows that share this column's value in one fold.")
+@click.option("--time", metavar="COLUMN", help="Measure each fold on later rows than it learns from.")
 @click.option(
     "--check-numerics", is_flag=True, help="Stop at the first node or gradient that makes a NaN or an infinity."
 )
-@shared_options(*DATA, "device", "devices", *GRAPH, *RESTORING, "quantize", *SESSION)
+@shared_options(
+    "steps",
+    "epochs",
+    "batch-size",
+    "resume",
+    "overwrite",
+    *DATA,
+    "device",
+    "devices",
+    *GRAPH,
+    *RESTORING,
+    "quantize",
+    *SESSION,
+)
 @on_workers
 def train_command(
     file: str,
     examples: str | None,
     column: str | None,
+    kinds: dict[str, str],
     lora: int | None,
     raw: bool,
     out: Path | None,
@@ -55,60 +67,70 @@ def train_command(
     learning_rate: float | None,
     checkpoint_every: int | None,
     keep: int,
+    folds: int | None,
+    group: str | None,
+    time: str | None,
     resume: bool,
+    overwrite: bool,
     check_numerics: bool,
     **options: Any,
 ) -> int:
-    """Train a graph as its train section says, or fine-tune a published model on DATA.
+    """Train a graph as its train section says, learn a table's column, or fine-tune a published model on DATA.
 
     \b
     Example:
+      tfl train customers.xlsx --target churn --out churn
       tfl train model.yaml --epochs 5 --out runs/first --resume
       tfl train hf:distilbert/distilbert-base-uncased tickets.csv --target team --out tuned
       tfl train hf:HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl --lora 8 --out tuned
     """
     from tfl.cli.output.progress import showing_progress
+    from tfl.engine.training.folds import Folding
     from tfl.engine.training.loop import Spoilt, Stopped
-    from tfl.engine.training.starting import WithoutExamples, start_training
-    from tfl.engine.training.training_run import TrainingRun
+    from tfl.engine.training.starting import Misplaced, Request, start_training
 
     shared, context = Shared(**options), click.get_current_context()
-    if steps is not None and epochs:
-        raise click.UsageError("give --steps or --epochs, not both")
-    run = TrainingRun(
-        shared.files(file),
-        functools.partial(shared.start, shares_batches=True),
-        shared.runtime().build,
-        shared.overrides(batch_size=batch_size, epochs=epochs, steps=steps),
-        out=out,
-        learning_rate=learning_rate,
-        precision=shared.precision,
-        quantize=shared.quantize,
-        checkpoint_every=checkpoint_every,
-        keep=keep,
-        resume=resume,
-        check_numerics=check_numerics,
-        world=current_world(),
-        plugins=context.meta["plugins"],
-        note=note,
+    if (group or time) and not folds:
+        raise click.UsageError("--group and --time say how to make --folds")
+    settings = {"learning_rate": learning_rate, "checkpoint_every": checkpoint_every, "check_numerics": check_numerics}
+    run = shared.training_run(
+        file, batch_size, epochs, steps, out=out, keep=keep, resume=resume, overwrite=overwrite, **settings
     )
     source = None if examples is None else shared.source(examples, "DATA")
+    asked = Request(source, column, lora, raw, kinds, Folding(folds, group, time) if folds else None)
     try:
-        summary = start_training(run, showing_progress(), source, column, lora, raw)
-    except WithoutExamples as error:
+        summary = start_training(run, showing_progress, asked)
+    except Misplaced as error:
         raise click.UsageError(str(error)) from None
     except Stopped as stop:
         note(f"stopped after step {stop.step} and saved {stop.checkpoint}; go on with --resume")
         return 128 + stop.signal
     except Spoilt as error:
-        again = shlex.join(["tfl", *context.obj, *["--resume"] * (not resume), "--check-numerics"])
+        again = shlex.join(
+            [
+                "tfl",
+                *(word for word in context.obj if word != "--overwrite"),
+                *["--resume"] * (not resume),
+                "--check-numerics",
+            ]
+        )
         error.first.help = None if check_numerics else f"find the node that makes it with\n  {again}"
         raise
     if shared.as_json:
         print_json(summary)
+    elif folds:
+        _print_folds(summary)
     else:
         _print_summary(summary)
     return 0
+
+
+def _print_folds(summary: dict[str, Any]) -> None:
+    names = list(summary["mean"])
+    rows = [(str(number), f"{fold['examples']:,}", fold["figures"]) for number, fold in enumerate(summary["folds"], 1)]
+    rows += [("mean", "", summary["mean"]), ("deviation", "", summary["deviation"])]
+    cells = [[first, count, *(f"{figures[name]:.4g}" for name in names)] for first, count, figures in rows]
+    print_table(["fold", "examples", *map(printable, names)], cells, range(1, len(names) + 2))
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
@@ -124,6 +146,10 @@ def _print_summary(summary: dict[str, Any]) -> None:
         print(f"training:   {format_measures({'loss': summary['loss'], **summary['metrics']})}")
     if summary["validation"]:
         print(f"validation: {format_measures(summary['validation'])}")
+    if "baseline" in summary:
+        print(f"guessing:   {format_measures(summary['baseline'])}, by always giving the usual answer")
     if "best_step" in summary:
         print(f"best:       step {summary['best_step']:,}{', so training stopped early' * summary['stopped_early']}")
     print(f"model:      {summary['model']}")
+    if "graph" in summary:
+        print(f"graph:      {summary['graph']}")

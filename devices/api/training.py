@@ -20,6 +20,10 @@ def train(
     examples: Any = None,
     *,
     target: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    folds: int | None = None,
+    group: str | None = None,
+    time: str | None = None,
     lora: int | None = None,
     raw: bool = False,
     out: PathName | None = None,
@@ -35,6 +39,7 @@ def train(
     checkpoint_every: int | None = None,
     keep: int = 3,
     resume: bool = False,
+    overwrite: bool = False,
     check_numerics: bool = False,
     device: str = "auto",
     devices: Sequence[str] = (),
@@ -45,16 +50,21 @@ def train(
     roots: Sequence[PathName] = (),
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> dict[str, Any]:
-    """Trains a graph into the folder `out`, and gives the summary of `tfl train --json`. With `examples`, a file, a
-    folder or records, it fine-tunes a published model."""
+    """Trains a graph, or learns a table's `target`, into the folder `out`. Gives the summary of `tfl train --json`.
+
+    With `examples`, a file, a folder or records, it fine-tunes a published model.
+    """
+    from tfl.engine.training.folds import Folding
     from tfl.engine.training.loop import Progress, Stopped
     from tfl.engine.training.overrides import Overrides
-    from tfl.engine.training.starting import start_training
+    from tfl.engine.training.starting import Request, start_training
     from tfl.engine.training.training_run import TrainingRun
 
     batch_size, epochs, steps = whole("batch_size", batch_size, 1), whole("epochs", epochs, 1), whole("steps", steps, 0)
     if not all(part is None or isinstance(part, Mapping) for part in (data, validation)):
         raise TflError("data and validation must map each placeholder's name to its data", code="argument")
+    if (group or time) and not folds:
+        raise TflError("group and time say how to make folds", code="argument")
     if steps is not None and epochs:
         raise TflError("give steps or epochs, not both", code="argument")
     if learning_rate is not None and not 0 <= learning_rate < math.inf:
@@ -82,11 +92,14 @@ def train(
             checkpoint_every=whole("checkpoint_every", checkpoint_every, 1),
             keep=whole("keep", keep, 1) or TrainingRun.keep,
             resume=resume,
+            overwrite=overwrite,
             check_numerics=check_numerics,
         )
         source = None if examples is None else source_of(examples, "the examples")
+        folding = Folding(count, group, time) if (count := whole("folds", folds, 2)) else None
+        asked = Request(source, target, whole("lora", lora, 1), raw, dict(columns or {}), folding)
         try:
-            return start_training(run, contextlib.nullcontext(report), source, target, whole("lora", lora, 1), raw)
+            return start_training(run, lambda: contextlib.nullcontext(report), asked)
         except Stopped as stop:
             stopped = stop
     signal.raise_signal(stopped.signal)  # Now that the run is saved, the program's own handler decides.

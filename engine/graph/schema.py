@@ -78,6 +78,7 @@ def _training() -> dict[str, Schema]:
         offset=_count("Where the first window starts.", 0),
         stride=_count("How far apart windows start. Default: their length."),
         classes={"type": "boolean", "description": "Whether columns of numbers are classes too."},
+        skip_gaps={"type": "boolean", "description": "Whether training and eval leave out the rows that have one."},
         unseen={"type": "string", "description": "The name of class 0, which takes what training did not see."},
         min_count=_count("How often training must see a class or word for it to get a number."),
         dates={"type": ["array", "string"], "items": {"enum": list(DATE_PARTS)}, "description": "What a date becomes."},
@@ -117,6 +118,7 @@ def _training() -> dict[str, Schema]:
         steps=_count("Steps to train for."),
         shuffle={"type": "boolean"},
         group_by_length={"type": "boolean"},
+        drop_remainder={"type": "boolean"},
         precision={"enum": list(TRAINING_PRECISIONS)},
         early_stopping=_closed(
             [],

@@ -40,6 +40,7 @@ class Tracer:
             lambda file, keys, optional: graph.load.setting(self._node(), file, keys, optional),
             **step,
         )
+        self.step.widths = graph.document.widths
         self.step.classes, self.step.makes_up_classes = graph.document.classes, graph.makes_up_classes
         self.step.has_strings = graph.has_strings
         self.nodes, self.structural = graph.nodes, graph.structural

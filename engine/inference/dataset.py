@@ -93,6 +93,11 @@ class Dataset:
         return len(self.rows)
 
     @property
+    def source_length(self) -> int:
+        """How many examples its sources have, whichever of them belong to it."""
+        return len(next(iter(self.columns.values())).values) if self.columns else 1
+
+    @property
     def fixed_batch_size(self) -> int | None:
         return next(
             (shape[0] for ref in self.columns if (shape := declared_shape(ref)) and not is_symbolic(shape[0])), None
@@ -102,9 +107,10 @@ class Dataset:
         """By placeholder. Both parts of a split have those of the whole."""
         return {ref.name: column.fingerprint() for ref, column in self.columns.items()}
 
-    def usable(self, batch_size: int) -> int:
-        """How many examples an epoch has. A fixed leading dimension drops the last, shorter batch."""
-        return len(self) - (len(self) % batch_size if self.fixed_batch_size else 0)
+    def usable(self, batch_size: int, whole: bool = False) -> int:
+        """How many examples an epoch has. The last, shorter batch is dropped if batches must be `whole`, as they must
+        for a fixed leading dimension."""
+        return len(self) - (len(self) % batch_size if whole or self.fixed_batch_size else 0)
 
     @property
     def is_ragged(self) -> bool:
@@ -152,10 +158,12 @@ class Dataset:
         in_order = whole[np.lexsort((lengths[whole], np.arange(len(whole)) // (size * _BATCHES_SORTED_TOGETHER)))]
         return np.concatenate([random.permutation(in_order.reshape(-1, size)).ravel(), rest])
 
-    def epoch(self, batch_size: int, start: Position, seed: int | None, replicas: World = ALONE) -> Iterator[Batch]:
+    def epoch(
+        self, batch_size: int, start: Position, seed: int | None, replicas: World = ALONE, whole: bool = False
+    ) -> Iterator[Batch]:
         """The rest of one epoch."""
         rows = self.order(start.epoch, seed)
-        end = start.offset + replace(self, rows=rows[start.offset :]).usable(batch_size)
+        end = start.offset + replace(self, rows=rows[start.offset :]).usable(batch_size, whole)
         for offset in range(start.offset, end, batch_size):
             chosen = rows[offset : offset + batch_size]
             done = offset + len(chosen)

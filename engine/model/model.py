@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -173,6 +174,16 @@ class ModelFiles:
         document.moved_from, document.run_folder = self.moved_from, self.run_folder
         self._take_own_weights(document)
         return document
+
+    def again(self, replacements: Mapping[str, str]) -> ModelFiles:
+        """For another run of the same files, with further `--set` values."""
+        other = copy.copy(self)
+        other.options = replace(self.options, replacements={**self.options.replacements, **replacements})
+        vars(other).pop("checkpoint", None)  # A run takes its tensors over.
+        return other
+
+    def on_begun(self) -> None:
+        """Called when a run of these files has passed all its checks."""
 
     def _take_own_weights(self, document: Document) -> None:
         """Those that the graph file names, unless the user has named others."""

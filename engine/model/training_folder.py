@@ -24,6 +24,8 @@ from tfl.graphio.writer import atomic_file, make_folder, together, write_text
 
 CHECKPOINTS, GRAPH, METRICS, MODEL = "checkpoints", "graph", "metrics.jsonl", "model.safetensors"
 TUNING_RUN = "training"  # In the folder of a fine-tuned published model, that of its run.
+TABLE_GRAPH = "model.yaml"  # What tfl writes for a table, for the user to edit.
+SWEEP_INDEX = "sweep.json"  # Beside the runs of a sweep's trials.
 BEST_SCOPE = "train/best/"  # Where a checkpoint keeps the best variables so far.
 _INDEX = "tfl-graph.json"  # In the folder GRAPH. It names the main file, and the folder that the original lay in.
 

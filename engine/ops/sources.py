@@ -64,6 +64,9 @@ def placeholder(dtype: DType = FLOAT32, shape: Dimensions | None = None, default
         dims.anonymous(step.node.name, axis) if size is None else dims.symbol(size) if isinstance(size, str) else size
         for axis, size in enumerate(shape)
     )
+    if len(declared) == 2 and dims.is_symbolic(declared[1]) and (width := step.widths.get(step.node.name)):
+        step.sizes |= {name: width} if (name := dims.dimension_name(declared[1])) else {}
+        declared = (declared[0], width)
     declared = dims.resolve(declared, step.sizes)
     if default is not None:
         fits = default.rank == 0 or not dims.shapes_differ(default.shape, declared)

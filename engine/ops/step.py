@@ -53,6 +53,7 @@ class Step:
     load: Callable[[str, str | None], Array]
     setting: Callable[[str, Sequence[str], bool], Array | None]
     classes: Mapping[str, Mapping[str, list[str]]] = field(default_factory=dict)  # By placeholder and column.
+    widths: Mapping[str, int] = field(default_factory=dict)  # Of the placeholders that took theirs from the data.
     makes_up_classes: bool = False
     has_strings: bool = True
     training: bool | None = None  # None while a graph is checked for either use.

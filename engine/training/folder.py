@@ -48,12 +48,12 @@ class RunFolder:
         self._checkpoints: deque[Path] | None = None  # The oldest first. Listing thousands for each save is slow.
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, has_checkpoints: bool = True) -> Iterator[None]:
         """The system drops the lock when its holder dies, so a killed run never blocks its own resume."""
         with contextlib.ExitStack() as stack:
             with writing(self.path):
-                (self.path / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-                if not os.access(self.path / CHECKPOINTS, os.W_OK):
+                (self.path / (CHECKPOINTS if has_checkpoints else "")).mkdir(parents=True, exist_ok=True)
+                if has_checkpoints and not os.access(self.path / CHECKPOINTS, os.W_OK):
                     raise PermissionError(f"{CHECKPOINTS} is read-only")
                 stack.callback(_take_lock(self.path).release)
                 for folder in (self.path, self.path / CHECKPOINTS, *(self.path / GRAPH).glob("**/")):
@@ -66,9 +66,22 @@ class RunFolder:
         if list_checkpoints(self.path) or (self.path / MODEL).exists() or (log.exists() and log.stat().st_size):
             raise TflError(
                 f"{self.path} already holds a run",
-                help="go on with --resume, or choose another --out",
+                help="go on with --resume, replace it with --overwrite, or choose another --out",
                 code="used-folder",
             )
+
+    def require_replaceable(self) -> None:
+        if (self.path / MODEL).exists() and not (self.path / METRICS).exists():
+            message = f"{self.path / MODEL} is not the model of a run, so --overwrite leaves it alone"
+            raise TflError(message, help="choose another --out", code="used-folder")
+
+    def clear(self) -> None:
+        """Removes what a run wrote, and nothing else. The next run's graph replaces the old one."""
+        own = [MODEL, "curves.svg", "failed-batch.npz", "events.out.tfevents.*"]
+        own += [f"{CHECKPOINTS}/{name}" for name in ("step-*.safetensors", "step-*.damaged", "frozen-*.safetensors")]
+        with writing(self.path):
+            for path in [path for pattern in (*own, METRICS) for path in self.path.glob(pattern)]:
+                path.unlink()
 
     def resume(self) -> Checkpoint | None:
         checkpoint, damaged = newest_sound(self.path)

@@ -49,10 +49,16 @@ class Job:
     pooled: list[str]  # The metrics that are no means over examples.
     stopping_mode: str | None  # Whether the figure that early stopping watches is best at its `min` or its `max`.
     origins: Record  # Where the data came from, and the share of it that was held out.
+    test: Dataset | None = None  # Of a fold. Nothing is decided by it.
+
+    @property
+    def has_whole_batches(self) -> bool:
+        is_asked = self.objective.section.drop_remainder and len(self.data) >= self.batch_size
+        return is_asked or bool(self.data.fixed_batch_size)
 
     @property
     def steps_per_epoch(self) -> int:
-        return ceil_div(self.data.usable(self.batch_size), self.batch_size)
+        return ceil_div(self.data.usable(self.batch_size, self.has_whole_batches), self.batch_size)
 
     def faults(self) -> list[Diagnostic]:
         return _faults(self.data, self.validation)
@@ -160,14 +166,16 @@ def plan_job(
     section, measured = objective.section, list(measures(graph).values())
     document, mode = graph.document, _stopping_mode(graph, overrides)
     is_split = not section.validation and not overrides.validation
-    split = Split(section.held_out_share * is_split, section.shuffle)
+    fold = overrides.fold  # A fold's run needs a share for validation only if that decides when it stops.
+    split = Split(section.held_out_share * (is_split and (not fold or bool(mode))), section.shuffle, fold=fold)
     sources = located_sources(graph, section.data, overrides.data, overrides, document.inputs)
-    data, validation = open_dataset(graph, sources, [*objective.all_fetches, *measured], "data", split, True), None
+    data = open_dataset(graph, sources, [*objective.all_fetches, *measured], "data", split, True)
     document.inputs = document.inputs | {name: source for name, (source, _) in sources.items()}
+    test = fold and replace(data, rows=fold.test)
+    data, validation = split.of(data) if split.holds_out else (data, None)
+    validation = validation or None
     if held_out := located_sources(graph, section.validation, overrides.validation, overrides, document.inputs):
         validation = open_dataset(graph, held_out, measured, "validation", Split(), True)
-    elif split.share:
-        data, validation = split.of(data)
     batch_size = batch_size_for(graph, data, overrides.batch_size)
     data = replace(data, grouped_by=batch_size) if section.group_by_length else data
     if dropped := len(data) - data.usable(batch_size):
@@ -192,7 +200,10 @@ def plan_job(
     epochs = None if steps is not None else epochs or 1
     pooled = _pooled_metrics(graph, data, session.traces if session else Traces())
     origins = {"sources": overrides.recorded(document.data_folder), "held_out": split.share}
-    return Job(graph, objective, data, validation, batch_size, steps, epochs, idle, unwritten, pooled, mode, origins)
+    origins |= {"held_out": 0, "fold": fold.checksum} if fold else {}
+    return Job(
+        graph, objective, data, validation, batch_size, steps, epochs, idle, unwritten, pooled, mode, origins, test
+    )
 
 
 def _pooled_metrics(graph: Graph, data: Dataset, traces: Traces) -> list[str]:

@@ -6,18 +6,23 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from tfl.engine.graph.nodes import Graph, Ref, error_at
 from tfl.engine.inference.dataset import Column, Dataset, columns_of, dataset_of
 from tfl.engine.model.recipe import Recipe
-from tfl.engine.runtime.feeds import declared_dtype, feed_target
+from tfl.engine.program.dims import Sym, format_shape, resolve
+from tfl.engine.program.dtypes import Array
+from tfl.engine.runtime.feeds import declared_dtype, declared_shape, feed_target
 from tfl.engine.training.overrides import Overrides
 from tfl.engine.training.splits import Split
+from tfl.graphio.data.examples import Examples, Values
 from tfl.graphio.data.next_tokens import read_next_tokens
 from tfl.graphio.data.sources import Opened, Reader
 from tfl.graphio.data.windows import with_one_stride
-from tfl.graphio.diagnostics import TflError
+from tfl.graphio.diagnostics import TflError, announce, counted, listed
 from tfl.graphio.syntax.classes import class_names
-from tfl.graphio.syntax.data_source import Source
+from tfl.graphio.syntax.data_source import WIDTH, Source
 
 Located = dict[str, tuple[Source, Reader]]
 _CLASS_OPS = ("class_name", "class_count")
@@ -34,7 +39,7 @@ def located_sources(
 
     Each is a copy, to which reading adds what it learns. `trained` says how training read each placeholder.
     """
-    document, opened, located = graph.document, Opened(overrides.opened), {}
+    document, opened, located = graph.document, Opened() if overrides.opened is None else overrides.opened, {}
     own = Reader(overrides.data_folder or document.data_folder, document.roots, opened)
     beside_graph = Reader(document.folder, document.roots)
     for name, source in {**in_file, **given}.items():
@@ -77,17 +82,43 @@ def open_dataset(
 ) -> Dataset:
     """If it `learns`, new class lists go into the graph's document. Nothing is learnt from what `split` holds out."""
     _require_sources(graph, sources, fetches, key)
-    columns: dict[Ref, Column] = {}
+    columns, gaps = dict[Ref, Column](), dict[str, Array]()
     recipe, split = Recipe(graph), split.over([source for source, _ in sources.values()])
     for name, (source, reader) in sources.items():
         need = recipe.need(ref := feed_target(graph, name, "data"), learns)
         need.training_rows = split.training_rows_of_series if source.window else split.training_examples
         values = read_next_tokens(reader, source) if source.targets else reader.open(source, need)
+        if source.skip_gaps and isinstance(values, np.ndarray) and not source.window:
+            values, gaps[name] = _without_gaps(values)
         columns |= columns_of(graph, ref, source, values)
+        if learns and _takes_its_width(graph, ref, source, values):
+            source.learnt[WIDTH] = str(values.shape[1])
         columns[ref] = columns[ref]._replace(classes=class_names(need.classes))
         if learns and need.classes:
             graph.document.classes = graph.document.classes | {name: need.classes}
-    return dataset_of(columns)
+    data = dataset_of(columns)
+    for name, is_gap in gaps.items():
+        if count := int(is_gap.sum()):
+            announce(f"left out {counted(count, 'row')} with no {listed(sources[name][0].columns, 'or') or name}")
+            data.rows = data.rows[~is_gap[data.rows]]
+    if not len(data):
+        raise TflError(f"no row of the {key} is left", code="data")
+    return data
+
+
+def _without_gaps(values: Array) -> tuple[Array, Array]:
+    """With 0 for each, and which rows had one."""
+    is_gap = np.isnan(values)
+    return np.where(is_gap, 0, values) if is_gap.any() else values, np.asarray(is_gap.reshape(len(values), -1).any(1))
+
+
+def _takes_its_width(graph: Graph, ref: Ref, source: Source, values: Values) -> bool:
+    """Whether the placeholder leaves its width to the data, and a variable's shape depends on that."""
+    declared = declared_shape(ref) or ()
+    if len(declared) != 2 or values.ndim != 2 or isinstance(values, Examples) or not isinstance(declared[1], Sym):
+        return False
+    shapes, sizes = [declared_shape(Ref(node)) or () for node in graph.variables.values()], {declared[1].name or "": 1}
+    return any(format_shape(resolve(shape, sizes)) != format_shape(shape) for shape in shapes)
 
 
 def _require_sources(graph: Graph, sources: Located, fetches: Sequence[Ref], key: str) -> None:

@@ -103,7 +103,7 @@ class Trainer:
         self.signal = 0  # Once all ranks know of it.
         self._caught = Postponed()
         self.examples, self.tokens, self.seconds = 0, 0, 0.0  # Apart from the first step, which compiles.
-        if self.position.offset + (job.data.fixed_batch_size or 1) > len(job.data):
+        if self.position.offset + (job.batch_size if job.has_whole_batches else 1) > len(job.data):
             self.position = Position(self.position.epoch + 1)
         self.total = self._last_step()
         job.require_an_update(self.total)
@@ -117,7 +117,7 @@ class Trainer:
         if job.epochs is None or epoch >= job.epochs:
             return job.steps or 0 if job.epochs is None else self.done
         left = len(job.data) - offset
-        in_this_epoch = left // job.batch_size if job.data.fixed_batch_size else ceil_div(left, job.batch_size)
+        in_this_epoch = left // job.batch_size if job.has_whole_batches else ceil_div(left, job.batch_size)
         return self.done + in_this_epoch + (job.epochs - epoch - 1) * job.steps_per_epoch
 
     def run(self, folder: RunFolder | None, record: Record, report: Callable[[Progress], None]) -> dict[str, Any]:
@@ -141,7 +141,7 @@ class Trainer:
             last = self._snapshot()
             checkpoint = self.recorder.save(last)
             values = {name: value for name, value in as_model(last).tensors.items() if name in graph.variables}
-            metrics, best = self._training_figures(values), self._best()
+            metrics, best, tested = self._training_figures(values), self._best(), self._test(values)
             if self._is_stopped():
                 raise Stopped(self.signal, self.done, checkpoint)
             validation = (self.watch and (self.watch.last or self.watch.figures)) or self.validation
@@ -160,7 +160,15 @@ class Trainer:
             "model": str(model),
             "workers": self.ranks.size,
             **best,
+            **tested,
         }
+
+    def _test(self, model: Mapping[str, Array]) -> dict[str, Any]:
+        if self.job.test is None:
+            return {}
+        with self._using(model):
+            found = evaluate(self.session, self.job.test, self.job.batch_size, stop=self._is_stopped)
+        return {"tested": found.examples, "test": found.figures}
 
     def _best(self) -> dict[str, Any]:
         if self.watch is None:
@@ -248,7 +256,7 @@ class Trainer:
 
         def in_order(position: Position) -> Iterator[Batch]:
             while True:
-                yield from job.data.epoch(job.batch_size, position, seed, self.replicas)
+                yield from job.data.epoch(job.batch_size, position, seed, self.replicas, job.has_whole_batches)
                 position = Position(position.epoch + 1)
 
         def sent_ahead(batch: Batch) -> Batch:
@@ -277,8 +285,11 @@ class Trainer:
             self._save()
 
     def _learn(self, batch: Batch) -> dict[str, float]:
+        # Folds differ in the size of their last batches, and one compiled step serves them all.
+        is_open = self.job.test is not None and len(batch.rows) < self.job.batch_size
         try:
-            return self.step(batch.feeds, batch.share)
+            with self.session.expecting(None, Opening.ALL) if is_open else contextlib.nullcontext():
+                return self.step(batch.feeds, batch.share)
         except TflError as error:
             step, node = self.done + 1, error.first.node or ""
             if not node.startswith(LOSS_CHECK):

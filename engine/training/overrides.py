@@ -10,6 +10,8 @@ from typing import Any
 
 from tfl.engine.model.run_record import Record
 from tfl.engine.model.training_folder import way
+from tfl.engine.training.splits import Fold
+from tfl.graphio.data.sources import Opened
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, announce
 from tfl.graphio.syntax.data_source import Source, read_source
 from tfl.graphio.syntax.tree import tree_of
@@ -25,7 +27,8 @@ class Overrides:
     batch_size: int | None = None
     epochs: int | None = None
     steps: int | None = None
-    opened: Any = ()  # What a Reader has made of the sources already, which then need not be read again.
+    opened: Opened | None = None  # What readers have made of the sources, if several of them are to share it.
+    fold: Fold | None = None
 
     def folder_of(self, source: Source) -> Path:
         """What a source of the command line is relative to."""

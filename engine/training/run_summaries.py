@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tfl.engine.model.training_folder import METRICS, MODEL, TUNING_RUN, list_checkpoints
+from tfl.engine.model.training_folder import METRICS, MODEL, SWEEP_INDEX, TUNING_RUN, list_checkpoints
 from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.records import logged_curves
 from tfl.graphio.data.checkpoints import read_state
+from tfl.graphio.data.tensors.settings import optional_settings
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.input_watch import note_input
 from tfl.graphio.reports.curves import Points
@@ -28,6 +29,7 @@ class RunSummary:
     is_validated: bool
     best: dict[str, float]  # The figures of the model that the folder stands for.
     measured_at: int | None  # The step of those figures, if training has gone on since then.
+    ended_as: str | None  # Why a sweep has given it up, if one has.
 
 
 def find_runs(paths: Sequence[Path]) -> list[Path]:
@@ -60,7 +62,15 @@ def summarize_run(folder: Path) -> RunSummary:
     best = {name: float(figures[name]) for name in (*last, *figures) if name in figures} if figures else last
     measured = max((int(points[-1][0]) for points in curves.values()), default=steps)
     earlier, settings = None if figures or measured == steps else measured, _settings(state.get("run", {}))
-    return RunSummary(folder, steps, is_finished, settings, curves, is_validated, best, earlier)
+    return RunSummary(folder, steps, is_finished, settings, curves, is_validated, best, earlier, _given_up(folder))
+
+
+def _given_up(folder: Path) -> str | None:
+    number = folder.name.removeprefix("trial-")
+    with contextlib.suppress(TflError, LookupError, ValueError, TypeError):
+        state = optional_settings(folder.parent / SWEEP_INDEX)["trials"][int(number) - 1]["state"]
+        return str(state) if state in ("dropped", "diverged") and not (folder / MODEL).exists() else None
+    return None
 
 
 def _newest_state(folder: Path) -> dict[str, Any]:

@@ -1,12 +1,18 @@
-"""Starts what `tfl train` and `api.train` are asked for: a graph's own training, or a published model's fine-tuning."""
+"""Starts what `tfl train` and `api.train` are asked for: a graph's training, a table's, or a fine-tuning."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from tfl.engine.model.model import ModelFiles
+from tfl.engine.training.folds import Folding, cross_validate
 from tfl.engine.training.training_run import Reporting, TrainingRun
+from tfl.graphio.data.sources import Reader, parse_source
+from tfl.graphio.data.tensors.readers import format_suffix
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.syntax.data_source import Source
 from tfl.graphio.syntax.document import Document
@@ -14,19 +20,68 @@ from tfl.graphio.syntax.document import Document
 _FOLDED_INTO_WEIGHTS = ("lora_scale", "label_mean", "label_deviation")
 
 
-class WithoutExamples(TflError):
-    """Options of fine-tuning were given, and nothing to fine-tune on."""
+class Misplaced(TflError):
+    """An option was given that this kind of training does not take."""
 
 
-def start_training(
-    run: TrainingRun, reporting: Reporting, examples: Source | None, target: str | None, lora: int | None, raw: bool
+@dataclass
+class Request:
+    """What the user asks for beyond a graph's own training."""
+
+    examples: Source | None = None  # What a published model is to be fine-tuned on.
+    target: str | None = None
+    lora: int | None = None
+    raw: bool = False
+    columns: Mapping[str, str] = field(default_factory=dict)  # The kinds of a table's columns.
+    folding: Folding | None = None
+
+
+def start_training(run: TrainingRun, reporting: Callable[[], Reporting], asked: Request) -> dict[str, Any]:
+    """Gives the summary."""
+    if asked.examples is not None:
+        if asked.folding or asked.columns:
+            raise Misplaced("--folds and --column are for a graph or a table, and not for fine-tuning", code="argument")
+        return _fine_tune(run, reporting(), asked.examples, asked.target, asked.lora, asked.raw)
+    place = _table_named(run.files, asked.target)
+    if asked.lora or asked.raw or (place is None and asked.target):
+        raise Misplaced(
+            "--target, --lora and --raw need DATA, the examples to fine-tune a published model on", code="argument"
+        )
+    if place is None and asked.columns:
+        raise Misplaced("--column is for a table, and a graph says itself what its columns are", code="argument")
+    about: dict[str, Any] = {}
+    if place is not None:
+        run, about = _of_table(run, place, asked)
+    if asked.folding:
+        return cross_validate(run, asked.folding, reporting) | {key: x for key, x in about.items() if key != "baseline"}
+    return run.run(reporting()) | about
+
+
+def _table_named(files: ModelFiles, target: str | None) -> Source | None:
+    """The table that stands in the model's place, if one does."""
+    if files.published or os.path.isdir(path := files.given_path):
+        return None
+    place = parse_source(path, "TABLE")
+    is_table = path.startswith("{") or Reader(Path()).is_table(place)
+    return place if is_table or (target and format_suffix(place.file) in (".txt", ".dat", ".data")) else None
+
+
+def _of_table(run: TrainingRun, place: Source, asked: Request) -> tuple[TrainingRun, dict[str, Any]]:
+    from tfl.engine.training.tables.training import plan_table, table_name
+
+    run = replace(run.again(), out=run.out or run.usual_folder(table_name(place) + "-folds" * bool(asked.folding)))
+    assert run.out
+    grouped = {asked.folding.group: "ignore"} if asked.folding and asked.folding.group else {}
+    plan = plan_table(run, place, asked.target, {**grouped, **asked.columns}, run.out)
+    width = max(len(column.name) for column in plan.columns)
+    for column in plan.columns:
+        run.note(f"{column.name:{width}}  {column.kind.replace('ignore', 'left out'):8}  {column.reason}".rstrip())
+    return replace(run, files=plan.files), plan.summary()
+
+
+def _fine_tune(
+    run: TrainingRun, reporting: Reporting, examples: Source, target: str | None, lora: int | None, raw: bool
 ) -> dict[str, Any]:
-    """Gives the summary. `examples` are what a published model is to be fine-tuned on."""
-    if examples is None:
-        if target or lora or raw:
-            message = "--target, --lora and --raw need DATA, the examples to fine-tune a published model on"
-            raise WithoutExamples(message, code="argument")
-        return run.run(reporting)
     from tfl.engine.training.language_tuning import tune_language_model
     from tfl.engine.training.tuning import tune_classifier
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from tfl.engine.model.model import Built, Model, ModelFiles, built_afresh
 from tfl.engine.model.recipe import adopt
 from tfl.engine.model.restoring import restored_variables
 from tfl.engine.model.run_record import Record, compare_training, record_of
-from tfl.engine.model.training_folder import GraphCopy
+from tfl.engine.model.training_folder import TABLE_GRAPH, GraphCopy, folder_of_run
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.runtime.session import Session
@@ -49,10 +49,31 @@ class TrainingRun:
     checkpoint_every: int | None = None
     keep: int = 3
     resume: bool = False
+    overwrite: bool = False
     check_numerics: bool = False
     world: World = ALONE
     plugins: Sequence[str] = ()  # For the command that an error suggests.
     note: Callable[[str], None] = lambda text: None
+
+    def __post_init__(self) -> None:
+        if self.resume and self.overwrite:
+            raise TflError("a run is either resumed or overwritten, and not both", code="argument")
+
+    @staticmethod
+    def usual_folder(name: str) -> Path:
+        return Path("runs", re.sub(r"[^\w.\- ]|^\.+", "_", name))
+
+    def again(self, replacements: Mapping[str, str] | None = None) -> TrainingRun:
+        """One of several runs of the same files, which read their data once."""
+        self.overrides.opened = {} if self.overrides.opened is None else self.overrides.opened
+        return replace(self, files=self.files.again(replacements or {}))
+
+    def require_untrained(self, purpose: str) -> None:
+        if folder := self.files.folder:
+            help = f"name its graph, {folder / TABLE_GRAPH if (folder / TABLE_GRAPH).exists() else 'as a file'}"
+            raise TflError(f"{purpose} trains afresh, and {folder} is trained already", help=help, code="argument")
+        if self.world.size > 1:
+            raise TflError(f"{purpose} runs in one process", help="leave --workers out", code="argument")
 
     def run(self, reporting: Reporting) -> dict[str, Any]:
         """Gives the summary. `reporting` is entered once the steps begin."""
@@ -60,11 +81,7 @@ class TrainingRun:
         files, is_first, lookups = self.files, not self.world.rank, list[Lookup]()
         with watching_lookups(lookups.append):
             document = files.as_written()
-        usual = (
-            files.folder
-            if self.resume and files.folder
-            else Path("runs", re.sub(r"[^\w.\- ]|^\.+", "_", document.name))
-        )
+        usual = files.folder if self.resume and files.folder else self.usual_folder(document.name)
         folder = RunFolder(self.out or usual, self.keep)
         if document.train is None and files.published:
             help = "name a file of chats, a table with --target COLUMN, or a folder with a sub-folder for each class"
@@ -83,6 +100,10 @@ class TrainingRun:
             if is_first and not (files.folder and files.folder.samefile(folder.path)):
                 folder.graph_copy = GraphCopy(document, [*lookups, *loaded])
             trainer, record = self._trainer(graph, traces, resumed, restored, folder.path)
+            if is_first and self.overwrite:  # Only now, so that a mistake in the graph or the data loses nothing.
+                folder.clear()
+            if is_first:
+                files.on_begun()
             if start := resumed or restored:  # The session can update in place only what it alone holds.
                 start.tensors = {}
             try:
@@ -92,7 +113,16 @@ class TrainingRun:
                 raise self._explained(failure, record) from None
 
     def _claim(self, folder: RunFolder) -> Checkpoint | None:
-        if not self.resume:
+        if self.overwrite:
+            if (weights := self.files.weights_path) and folder_of_run(weights).samefile(folder.path):
+                help = "name the graph file to train it afresh, or choose another --out"
+                raise TflError(
+                    f"--overwrite would remove the weights that the run starts from, in {folder.path}",
+                    help=help,
+                    code="used-folder",
+                )
+            folder.require_replaceable()
+        elif not self.resume:
             folder.refuse_if_used()
         GraphCopy.require_room(folder.path)
         return folder.resume() if self.resume else None
@@ -119,6 +149,9 @@ class TrainingRun:
             job = plan_fine_tuning(session, objective, overrides, restored, not self.files.options.restore_skip, notify)
         else:
             job = plan_job(graph, objective, overrides, notify, session)
+        if resumed and before.get("fold") != job.origins.get("fold"):
+            message = f"the run in {folder} held out other examples than this one would"
+            raise TflError(message, help="give the same --folds and data, or choose another --out", code="used-folder")
         base = self.base._asdict() if self.base else before.get("base") if resumed else None
         extras = {key: value for key, value in {"quantize": session.quantize, "base": base}.items() if value}
         compare_training(before, record := job.record(session.seed, rate) | {"precision": precision} | extras)

@@ -155,6 +155,14 @@ class Reader:
         except TflError as error:
             raise error.at(source.location) from None
 
+    def table(self, source: Source) -> Table:
+        try:
+            if not isinstance(grid := self._contents(source, Need()), Grid):
+                raise TflError(f"{source} is no table", help="save it as .csv, .xlsx, .parquet or .jsonl", code="data")
+            return read_table(grid, source)
+        except TflError as error:
+            raise error.at(source.location) from None
+
     def table_parts(self, source: Source, is_whole: bool) -> Iterator[Grid]:
         if source.records is not None:
             return iter([python_grid(source.records, source.file)])
@@ -263,7 +271,7 @@ class Reader:
             return python_grid(source.records, source.file)
         path = self.path(source.file)
         key: tuple[object, ...] = (
-            path,
+            path if path == "-" else os.path.realpath(path),
             source.key,
             is_bytes(source, path),
             source.encoding,

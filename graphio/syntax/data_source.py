@@ -18,10 +18,23 @@ LEARNT_FILLS = ("mean", "median", "previous")
 RESIZINGS = ("stretch", "crop", "pad")
 PLACE_KEYS = ("file", "folder", "text")  # They say where the data is. The others say how it is read.
 _MEANINGS = (
-    *("fill", "missing", "classes", "unseen", "dates", "date_format", "resize", "size", "rate", "preprocessor"),
+    *(
+        "skip_gaps",
+        "fill",
+        "missing",
+        "classes",
+        "unseen",
+        "dates",
+        "date_format",
+        "resize",
+        "size",
+        "rate",
+        "preprocessor",
+    ),
     *("tokenizer", "vocabulary", "max_length", "mask", "types", "targets", "raw", "learnt"),
     *("prompt", "pairs", "overlap", "first_position"),
 )
+WIDTH = "width"  # In what a source has learnt, if its placeholder leaves that to the data.
 _COLUMN_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
@@ -43,6 +56,7 @@ class Source:
     quotes: bool | None = None
     tidy: bool | None = None
     keeps_gaps: bool = False  # Whether a row of nothing but gaps is still a row. No file says it: `predict` does.
+    skip_gaps: bool = False
     classes: bool = False
     unseen: str | None = None
     min_count: int = 1
@@ -113,6 +127,11 @@ class Source:
     def meanings(self) -> Source:
         """Only the settings that say what cells mean, whichever columns hold them and however the file is written."""
         return Source(**{key: getattr(self, key) for key in _MEANINGS})
+
+    def without_meanings(self) -> Source:
+        """Only where it is, and how the file is written."""
+        blank = Source()
+        return replace(self, **{key: getattr(blank, key) for key in _MEANINGS})
 
     def following(self, other: Source) -> Source:
         """With the settings of `other` wherever it has none of its own. The two share what is learnt."""
@@ -197,7 +216,7 @@ _FIELDS: dict[str, Callable[[Tree, str], Any]] = {
     **dict.fromkeys(("key", "folder", "text", "fill", "unseen", "date_format"), fields.text),
     **dict.fromkeys(("tokenizer", "preprocessor", "mask", "types", "targets", "prompt"), fields.text),
     **dict.fromkeys(("window", "stride", "min_count", "rate", "max_length", "overlap", "first_position"), _positive),
-    **dict.fromkeys(("header", "quotes", "tidy", "classes", "labels", "pairs", "raw"), fields.boolean),
+    **dict.fromkeys(("header", "quotes", "tidy", "classes", "labels", "pairs", "raw", "skip_gaps"), fields.boolean),
     "columns": _columns,
     "offset": lambda tree, what: fields.integer(tree, what, 0),
     "vocabulary": lambda tree, what: fields.integer(tree, what, 3),  # Two ids are for padding and unknown words.

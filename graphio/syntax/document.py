@@ -14,7 +14,7 @@ from tfl.graphio.files import confined_path, read_bytes
 from tfl.graphio.limits import MAX_FILE_BYTES, MAX_NESTING
 from tfl.graphio.syntax import fields
 from tfl.graphio.syntax.classes import Classes, read_classes
-from tfl.graphio.syntax.data_source import Source, read_inputs
+from tfl.graphio.syntax.data_source import WIDTH, Source, read_inputs
 from tfl.graphio.syntax.definitions import Block, Definition, read_block, read_definitions
 from tfl.graphio.syntax.expressions import parse_argument
 from tfl.graphio.syntax.fields import Reference
@@ -73,6 +73,12 @@ class Document:
         """What its data sources are relative to."""
         return self.moved_from or self.folder
 
+    @property
+    def widths(self) -> dict[str, int]:
+        """Of the placeholders that took theirs from the training data."""
+        learnt = {name: source.learnt.get(WIDTH, "") for name, source in self.inputs.items()}
+        return {name: int(text) for name, text in learnt.items() if text.isdecimal()}
+
     def with_includes(self) -> list[Document]:
         """Itself and all that it includes, nearest first."""
         queue = [self]
@@ -93,6 +99,7 @@ class Document:
             settings,
             self.roots,
             self.classes,
+            self.widths,
             [output.name for output in self.outputs or ()],
         )
 

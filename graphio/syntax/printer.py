@@ -189,7 +189,8 @@ def train_data(
         "data": {name: _source_data(source, old, new) for name, source in train.data.items()},
         "validation": {name: _source_data(source, old, new) for name, source in train.validation.items()}
         or train.held_out_share,
-        **{key: getattr(train, key) for key in ("batch_size", "epochs", "steps", "group_by_length", "precision")},
+        **{key: getattr(train, key) for key in ("batch_size", "epochs", "steps", "precision")},
+        **{key: getattr(train, key) for key in ("group_by_length", "drop_remainder")},
         "early_stopping": train.early_stopping
         and {key: value for key, value in vars(train.early_stopping).items() if value and key != "location"},
     }

@@ -17,7 +17,7 @@ PHASE_KEYS = ("loss", "variables", "optimizer")
 TRAIN_KEYS = (
     *PHASE_KEYS,
     *("metrics", "freeze", "phases", "data", "validation", "batch_size", "epochs", "steps", "shuffle", "summaries"),
-    *("early_stopping", "precision", "group_by_length"),
+    *("early_stopping", "precision", "group_by_length", "drop_remainder"),
 )
 TRAINING_PRECISIONS = ("float32", "bfloat16")
 DEFAULT_OPTIMIZER = "sgd"
@@ -59,6 +59,7 @@ class TrainSection:
     steps: int | None = None
     shuffle: bool = True
     group_by_length: bool = False
+    drop_remainder: bool = False
     early_stopping: EarlyStopping | None = None
     precision: str | None = None
 
@@ -80,7 +81,7 @@ def read_train_section(tree: Tree) -> TrainSection:
     for key in ("batch_size", "epochs", "steps"):
         if key in entries:
             setattr(section, key, fields.integer(entries[key], key, 1))
-    for key in ("shuffle", "group_by_length"):
+    for key in ("shuffle", "group_by_length", "drop_remainder"):
         if key in entries:
             setattr(section, key, fields.boolean(entries[key], key))
     if "precision" in entries:

@@ -292,7 +292,7 @@ class _Column:
             raise self._error(
                 cell,
                 f"has no value: {cell}" if cell else "is blank",
-                "fill it in, or give the source a fill value, or fill: mean",
+                "fill it in, or give the source a fill value, or fill: mean, or for a label skip_gaps: true",
             )
         return clean(self.source.fill)
 
@@ -318,7 +318,8 @@ class _Column:
         return np.asarray(array_of(numbers, str(self.source))[self.codes])
 
     def _fill_number(self, cell: str) -> float:
-        if self.source.fill in LEARNT_FILLS or (self.source.fill is None and self.need.gaps_are_nan):
+        stays_a_gap = self.source.skip_gaps or (self.source.fill is None and self.need.gaps_are_nan)
+        if self.source.fill in LEARNT_FILLS or stays_a_gap:
             return math.nan
         fill = re.sub(r"\.(?=inf|nan)", "", self._fill(cell).lower())  # YAML writes .nan.
         if "." not in decimal_marks(fill):
@@ -359,7 +360,7 @@ class _Column:
         """For a gap, or a class that has no number."""
         source = self.source
         is_gap = _is_missing(self.table, cell) or cell.lower() == "nan"
-        if source.fill in LEARNT_FILLS and source.fill not in number and is_gap:
+        if is_gap and (source.skip_gaps or (source.fill in LEARNT_FILLS and source.fill not in number)):
             return math.nan
         if source.unseen and clean(source.unseen) in number:
             return number[clean(source.unseen)]
@@ -374,6 +375,10 @@ class _Column:
     def _new_classes(self) -> list[str]:
         source, need = self.source, self.need
         names = [cell for cell in self.marks if cell and cell not in (source.missing or ())]
+        if source.unseen and source.classes:  # Then `Male` and `male` are taken as one, in the commonest spelling.
+            usual = {_class_key(name): name for name in sorted(names, key=self.counts.__getitem__)}
+            self.cleaned = [usual.get(_class_key(cell), cell) for cell in self.cleaned]
+            names = list(usual.values())
         self._check_classes(names)
         need.require_learning(f"class list for {self._name}")
         if source.unseen:  # A class that only validation holds is unseen, as it would be in a later table.
