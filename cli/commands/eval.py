@@ -14,14 +14,18 @@ from tfl.cli.options import DATA, GRAPH, POSITIVE, RESTORING, SESSION, on_worker
 from tfl.cli.output.terminal import format_measures, print_json, print_table, printable
 from tfl.engine.graph.nodes import Graph, needed_by
 from tfl.engine.graph.objective import require_train_section
-from tfl.engine.inference.evaluation import measures
+from tfl.engine.inference.evaluation import evaluate, measures
 from tfl.engine.model.training_folder import TUNING_RUN, saved_graph
 from tfl.engine.program.dtypes import Array
-from tfl.engine.training.held_out import evaluate_model
+from tfl.engine.training.folder import RunFolder
+from tfl.engine.training.held_out import held_out_data
+from tfl.engine.training.insights import class_scores, columns_in, importance, true_and_predicted
 from tfl.engine.training.language_tuning import measurable
+from tfl.engine.training.records import logged_curves
 from tfl.graphio.diagnostics import TflError, counted
 from tfl.graphio.importers.published.folders import ADAPTER_CONFIG
 from tfl.graphio.reports.confusion import draw_confusion
+from tfl.graphio.reports.model_page import Findings, model_page
 from tfl.graphio.writer import require_writable, write_text
 
 _MOST_CLASSES_PRINTED = 40  # More would fit no terminal.
@@ -32,17 +36,18 @@ _MOST_CLASSES_PRINTED = 40  # More would fit no terminal.
 @click.argument("source", required=False)
 @click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
 @click.option("--raw", is_flag=True, help="Take prompts and completions as plain text, without the chat template.")
-@click.option("-o", "--output", metavar="FILE", help="Draw the confusion matrix among the metrics as .svg.")
+@click.option("-o", "--output", metavar="FILE", help="Write a report as .html, or the confusion matrix as .svg.")
+@click.option("--importance", "ranks", is_flag=True, help="Rank the columns by what shuffling each one costs.")
 @shared_options(*RESTORING, *DATA, "device", "devices", *GRAPH, "training", "quantize", *SESSION)
 @on_workers
 def eval_command(
-    file: str, source: str | None, batch_size: int | None, raw: bool, output: str | None, **options: Any
+    file: str, source: str | None, batch_size: int | None, raw: bool, ranks: bool, output: str | None, **options: Any
 ) -> None:
     """Measure the loss and metrics on the validation data, or on the table or folder SOURCE, or on --data.
 
     \b
     Example:
-      tfl eval runs/model test.csv
+      tfl eval runs/model test.csv --importance -o report.html
       tfl eval hf:HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl
     """
     shared = Shared(**options)
@@ -51,8 +56,8 @@ def eval_command(
         file = str(Path(file, TUNING_RUN))
     if (files := shared.files(file)).weights_path is None:
         raise click.UsageError("eval needs a training folder, or --restore PATH, the trained model to evaluate")
-    if output and Path(output).suffix.lower() != ".svg":
-        raise click.BadParameter("it must end in .svg", param_hint="-o")
+    if (suffix := Path(output or "").suffix.lower()) not in ((".html", ".svg") if output else ("",)):
+        raise click.BadParameter("it must end in .html or .svg", param_hint="-o")
     runtime = shared.runtime()
     model = measurable(runtime.open(files) if files.published else files.open(), runtime.build)
     if files.published and model.graph.document.train is None:
@@ -62,23 +67,56 @@ def eval_command(
     require_writable(output)
     overrides, whole = shared.overrides(batch_size=batch_size), shared.source(source) if source else None
     whole = replace(whole, raw=True) if whole and raw else whole
-    examples, figures, tables = evaluate_model(model, session, overrides, whole, shared.training)
+    data, batch_size = held_out_data(model, overrides, whole, shared.training)
+    examples, figures, tables = evaluate(session, data, batch_size, shared.training)
     matrices = {
         name: (counts, _class_names(graph, name, len(counts)))
         for name, counts in tables.items()
         if counts.shape == (len(counts),) * 2 and counts.dtype.kind in "iu"
     }
+    classes = class_scores(*next(iter(matrices.values()))) if matrices else {}
+    is_ranked = ranks or (suffix == ".html" and len(columns_in(graph, data)) > 1)
+    costs = importance(session, data, batch_size) if is_ranked else None
     if shared.as_json:
-        print_json({"examples": examples, **figures, **tables})
+        more = {"classes": classes, "importance": costs and ranks and {"figure": costs[0], "costs": costs[1]}}
+        usual = {"examples": examples, **figures, **tables}
+        print_json(usual | {key: x for key, x in more.items() if x and key not in usual})
     else:
         print(f"{counted(examples, 'example')}: {format_measures(figures)}")
         for name, values in tables.items():
             _print_matrix(name, *matrices[name]) if name in matrices else print(printable(f"{name}: {values}"))
-    if output and not matrices:
+        _print_classes(classes)
+        if costs and ranks:
+            print(f"\nhow much worse {printable(costs[0])} gets when a column is shuffled")
+            print_table(["column", "cost"], ([name, f"{cost:.3g}"] for name, cost in costs[1].items()), [1])
+    drawn = {name: (counts.tolist(), names) for name, (counts, names) in matrices.items()}
+    if suffix == ".html":
+        curves = logged_curves(RunFolder(files.folder, 0)) if files.folder else {}
+        curves.pop("learning_rate", None)
+        numbers = None if matrices else true_and_predicted(session, data, batch_size)
+        about = f"Measured on {counted(examples, 'example')} " + (
+            f"of {source}." if source else "of the data that was given." if shared.data else "of the validation data."
+        )
+        text = model_page(Findings(file, about, figures, classes, costs, drawn, numbers, curves))
+    elif output and not matrices:
         help = "add a node confusion_matrix(label, probabilities), and list it under metrics"
         raise TflError("-o draws a confusion matrix, and the metrics hold none", section.location, help, "output")
     if output and not current_world().rank:
-        write_text(output, draw_confusion({name: (m.tolist(), names) for name, (m, names) in matrices.items()}))
+        write_text(output, text if suffix == ".html" else draw_confusion(drawn))
+
+
+def _print_classes(classes: dict[str, dict[str, float | None]]) -> None:
+    if 0 < len(classes) <= _MOST_CLASSES_PRINTED:
+        print()
+        rows = [
+            [
+                name,
+                *("-" if own[key] is None else f"{own[key]:.3f}" for key in ("precision", "recall")),
+                f"{own['examples']:,}",
+            ]
+            for name, own in classes.items()
+        ]
+        print_table(["class", "precision", "recall", "examples"], rows, [1, 2, 3])
 
 
 def _class_names(graph: Graph, metric: str, count: int) -> list[str]:

@@ -85,11 +85,15 @@ def _folds(graph: Graph, run: TrainingRun, folding: Folding) -> tuple[list[Fold]
     return [Fold(data.rows[places != i], data.rows[places == i]) for i in range(folding.folds)], method
 
 
+def predicting_outputs(graph: Graph) -> list[Ref]:
+    """The outputs, apart from the losses and metrics among them."""
+    measured = measures(graph).values()
+    return [ref for name in graph.outputs if (ref := graph.require(name, "outputs")) not in measured]
+
+
 def label_of(graph: Graph, data: Dataset) -> Ref | None:
     """The one placeholder that the loss needs and the outputs do not, if it has one number for each example."""
-    outputs = [graph.require(name, "outputs") for name in graph.outputs]
-    measured = {ref.node for ref in measures(graph).values()}
-    inputs = graph.placeholders([ref for ref in outputs if ref.node not in measured])
+    inputs = needed_by(predicting_outputs(graph))
     needed = {node for node in needed_by(measures(graph).values()) if node not in inputs}
     found = [ref for ref, column in data.columns.items() if ref.node in needed and column.example in ((), (1,))]
     return found[0] if len(found) == 1 else None

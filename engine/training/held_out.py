@@ -25,7 +25,11 @@ _HELP = "name a table or a folder as SOURCE, pass --data NAME=SOURCE, or add val
 def evaluate_model(
     model: Model, session: Session, overrides: Overrides, whole: Source | None = None, training: bool = False
 ) -> Evaluation:
-    """On `--data`, or on one source for all the placeholders, if that is given. Otherwise as training validates."""
+    return evaluate(session, *held_out_data(model, overrides, whole, training), training)
+
+
+def held_out_data(model: Model, overrides: Overrides, whole: Source | None, training: bool) -> tuple[Dataset, int]:
+    """With its batch size. It is `--data`, or one source for all the placeholders, or else what training validates on."""
     graph = model.graph
     section, measured = require_train_section(graph), list(measures(graph).values())
     document, given = graph.document, {**overrides.validation, **overrides.data}
@@ -50,7 +54,7 @@ def evaluate_model(
         data = split.of(data)[1]
     batch_size = batch_size_for(graph, data, overrides.batch_size)
     check_data(graph, data, measured, batch_size, Mode(training))
-    return evaluate(session, data, batch_size, training)
+    return data, batch_size
 
 
 def _require_unseen(record: Record, data: Dataset, split: Split) -> None:
@@ -59,7 +63,9 @@ def _require_unseen(record: Record, data: Dataset, split: Split) -> None:
     split = split.over([column.source for column in data.columns.values()])
     compare_training(record, {"data": now})
     is_in_order = any(before.get(name, fingerprint) == fingerprint for name, fingerprint in now.items())
-    if is_in_order and record.get("held_out", 1) < split.share:
+    if "fold" in record:
+        cause = "it is one of several folds"
+    elif is_in_order and record.get("held_out", 1) < split.share:
         cause = "it had other validation data"
     elif not is_in_order and split.shuffled and not split.in_time:
         cause = "the examples have changed since then"

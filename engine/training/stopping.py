@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tfl.engine.graph.nodes import Graph
+from tfl.engine.graph.objective import require_train_section
 from tfl.engine.model.training_folder import BEST_SCOPE
 from tfl.engine.program.dtypes import Array
 from tfl.graphio.data.checkpoints import Checkpoint
@@ -32,6 +33,14 @@ def direction_in(graph: Graph, name: str) -> str | None:
     while calls and calls.parent:
         calls = calls.parent
     return _direction(name) or (_direction(calls.block) if calls else None)
+
+
+def deciding_figure(graph: Graph) -> tuple[str, int]:
+    """The figure that early stopping watches, or else the loss. With it comes 1 if less is better, and otherwise -1."""
+    rule = require_train_section(graph).early_stopping
+    return (
+        (rule.monitor, -1 if (rule.mode or direction_in(graph, rule.monitor)) == "max" else 1) if rule else ("loss", 1)
+    )
 
 
 class Watch:

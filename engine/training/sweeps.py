@@ -20,7 +20,7 @@ from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.loop import Progress, Spoilt
 from tfl.engine.training.records import logged_curves
 from tfl.engine.training.search_spaces import BATCH_SIZE, LEARNING_RATE, Settings, Space, suggester
-from tfl.engine.training.stopping import direction_in
+from tfl.engine.training.stopping import deciding_figure
 from tfl.engine.training.training_run import Reporting, TrainingRun
 from tfl.graphio.data.tensors.file_bytes import parsing
 from tfl.graphio.data.tensors.settings import optional_settings
@@ -64,9 +64,7 @@ class Sweep:
         if not (section.validation or section.held_out_share or run.overrides.validation):
             help = "add validation under train, such as validation: 0.2"
             raise TflError("a sweep compares trials on the validation data, and there is none", section.location, help)
-        rule = section.early_stopping
-        self.figure = rule.monitor if rule else "loss"
-        self.sign = -1 if ((rule and rule.mode) or direction_in(graph, self.figure)) == "max" else 1
+        self.figure, self.sign = deciding_figure(graph)
         self.out = run.out or run.usual_folder(f"{document.name}-sweep")
         self.trials: list[Trial] = []
 
