@@ -36,6 +36,7 @@ def normalized(graph: Graph, prunes: bool, fast_math: bool, frozen: Mapping[str,
     (read, fed), updates = training_names(graph), due_updates(graph)
     if generates := bool(graph.collection("caches")):  # The generator fetches and feeds what these tags name.
         fed = [*fed, "history", *(node.name for tag in DECODER_TAGS for node in graph.collection(tag))]
+        fed += ["next_logits"] if graph.find("next_logits") else []
     for node in graph.nodes:  # `collection` has been expanded, so the only other tag that acts is that of an update.
         own = tuple(tag for tag in node.collections if generates and tag in DECODER_TAGS)
         node.collections = ("updates",) if node in updates else own

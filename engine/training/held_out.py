@@ -29,7 +29,7 @@ def evaluate_model(
 
 
 def held_out_data(model: Model, overrides: Overrides, whole: Source | None, training: bool) -> tuple[Dataset, int]:
-    """With its batch size. It is `--data`, or one source for all the placeholders, or else what training validates on."""
+    """With its batch size. It is `--data`, or one source for all placeholders, or else the validation data."""
     graph = model.graph
     section, measured = require_train_section(graph), list(measures(graph).values())
     document, given = graph.document, {**overrides.validation, **overrides.data}

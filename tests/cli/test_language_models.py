@@ -187,8 +187,9 @@ def test_a_bad_option_is_named(model, options):
         model.generate("a", **options)
 
 
-def test_a_converted_graph_generates(tfl, llama):
-    assert tfl("convert", llama, "-o", "model.yaml").code == 0
+@pytest.mark.parametrize("command", ["convert", "optimize"])
+def test_a_rewritten_graph_generates(tfl, llama, command):
+    assert tfl(command, llama, "-o", "model.yaml").code == 0
     assert answers(api.load("model.yaml", device="numpy"), TEXTS[:1], CHATS[:1]) == EXPECTED["llama"][:: len(TEXTS)]
 
 

@@ -34,7 +34,7 @@ class DecoderFiles:
         self.max_positions: int | None = next((limit for limit in limits if type(limit) is int), None)
 
     def settings(self, name: str) -> dict[str, Any]:
-        if name in self.source.learnt:  # An adapter's own.
+        if name in self.source.learnt:  # An adapter's own, or what a rewritten graph has taken along.
             return dict(json.loads(self.source.learnt[name]))
         return optional_settings(Path(self._reader.path(os.path.join(self._folder, name))))
 
