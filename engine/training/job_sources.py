@@ -11,7 +11,7 @@ import numpy as np
 from tfl.engine.graph.nodes import Graph, Ref, error_at
 from tfl.engine.inference.dataset import Column, Dataset, columns_of, dataset_of
 from tfl.engine.model.recipe import Recipe
-from tfl.engine.program.dims import Sym, format_shape, resolve
+from tfl.engine.program.dims import Sym, value_at
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_dtype, declared_shape, feed_target
 from tfl.engine.training.overrides import Overrides
@@ -117,8 +117,8 @@ def _takes_its_width(graph: Graph, ref: Ref, source: Source, values: Values) -> 
     declared = declared_shape(ref) or ()
     if len(declared) != 2 or values.ndim != 2 or isinstance(values, Examples) or not isinstance(declared[1], Sym):
         return False
-    shapes, sizes = [declared_shape(Ref(node)) or () for node in graph.variables.values()], {declared[1].name or "": 1}
-    return any(format_shape(resolve(shape, sizes)) != format_shape(shape) for shape in shapes)
+    sizes = [size for node in graph.variables.values() for size in declared_shape(Ref(node)) or ()]
+    return any(value_at(size, {declared[1].name or "": 2}) != value_at(size, {}) for size in sizes)
 
 
 def _require_sources(graph: Graph, sources: Located, fetches: Sequence[Ref], key: str) -> None:

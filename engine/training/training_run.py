@@ -54,6 +54,7 @@ class TrainingRun:
     world: World = ALONE
     plugins: Sequence[str] = ()  # For the command that an error suggests.
     note: Callable[[str], None] = lambda text: None
+    on_overwritten: Callable[[], None] = lambda: None  # Removes what the old run left outside its folder.
 
     def __post_init__(self) -> None:
         if self.resume and self.overwrite:
@@ -102,6 +103,7 @@ class TrainingRun:
             trainer, record = self._trainer(graph, traces, resumed, restored, folder.path)
             if is_first and self.overwrite:  # Only now, so that a mistake in the graph or the data loses nothing.
                 folder.clear()
+                self.on_overwritten()
             if is_first:
                 files.on_begun()
             if start := resumed or restored:  # The session can update in place only what it alone holds.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from tfl.engine.training.training_run import TrainingRun
 from tfl.graphio.data.tensors.settings import optional_settings
 from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import read_bytes
-from tfl.graphio.importers.published.folders import ADAPTER_CONFIG
+from tfl.graphio.importers.published.folders import ADAPTER_CONFIG, ADAPTER_ORIGIN, ADAPTER_WEIGHTS
 from tfl.graphio.importers.published.tuned import KEPT_FILES
 from tfl.graphio.writer import write_text, writing
 
@@ -57,8 +58,9 @@ def tuned_folder(run: TrainingRun) -> Path:
     ]
     if taken and not (out / TUNING_RUN).is_dir():
         raise TflError(f"{out} already holds {taken[0]}", help=help, code="used-folder")
-    if taken and not run.resume:
-        raise TflError(f"{out} already holds a run", help=f"go on with --resume, or {help}", code="used-folder")
+    if taken and not (run.resume or run.overwrite):
+        help = f"go on with --resume, replace it with --overwrite, or {help}"
+        raise TflError(f"{out} already holds a run", help=help, code="used-folder")
     return out
 
 
@@ -70,9 +72,10 @@ def has_begun(run: TrainingRun, out: Path, lora: int | None, weights: str | None
     own = {"settings": hashlib.sha256(b"".join(files)).hexdigest(), "lora": lora, "weights": weights}
     if not list_checkpoints(path) and not (path / MODEL).exists():
         if not run.world.rank:
-            with writing(path):
-                path.mkdir(parents=True, exist_ok=True)
-            write_text(path / _BASE, json.dumps(own) + "\n", is_update=True)
+            _begin(out, own)
+        return False
+    if run.overwrite:
+        run.on_overwritten = lambda: _begin(out, own, replaces=True)
         return False
     before = own | optional_settings(path / _BASE) if run.resume else own
     if (rank := before["lora"]) != lora:
@@ -83,3 +86,11 @@ def has_begun(run: TrainingRun, out: Path, lora: int | None, weights: str | None
         message = f"the run in {out} began from a model with other {other}"
         raise TflError(message, help="name that model, or choose another --out", code="used-folder")
     return True
+
+
+def _begin(out: Path, base: Mapping[str, object], replaces: bool = False) -> None:
+    with writing(path := out / TUNING_RUN):
+        path.mkdir(parents=True, exist_ok=True)
+        for name in (*KEPT_FILES, MODEL, ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_ORIGIN) if replaces else ():
+            (out / name).unlink(missing_ok=True)
+    write_text(path / _BASE, json.dumps(base) + "\n", is_update=True)

@@ -24,8 +24,10 @@ FLAGS = {
     "run": f"{SESSION} {SPREAD} --feed --fetch --dim --training --steps -o --output --batch-size --carry --until "
     "--session --save --check-numerics --trace --raw --sample-rate --text --decode --tokenizer --quantize",
     "train": f"{SESSION} {SPREAD} {DATA} --out --steps --epochs --batch-size --learning-rate --checkpoint-every "
-    "--keep --resume --check-numerics --target --lora --raw --quantize",
-    "eval": f"{SESSION} {SPREAD} {DATA} -o --output --batch-size --training --quantize --raw",
+    "--keep --resume --check-numerics --target --lora --raw --quantize --column --folds --group --time --overwrite",
+    "sweep": f"{SESSION} {DATA} --out --steps --epochs --batch-size --learning-rate --trials --finish-all --resume "
+    "--overwrite",
+    "eval": f"{SESSION} {SPREAD} {DATA} -o --output --batch-size --training --quantize --raw --importance",
     "predict": f"{PREDICTING} -o --output",
     "chat": f"{SESSION} {GENERATING} --quantize",
     "serve": f"{PREDICTING} --name --host --port --api-key --allow-anyone --allow-host --max-body --max-queue",

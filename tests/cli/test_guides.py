@@ -41,10 +41,11 @@ def test_the_sources_in_a_guide_are_its_samples(guide):
     assert all(line.strip() in sample for line in examples(f"docs/guide-{guide}.md", "yaml")[0].splitlines())
 
 
+@pytest.mark.slow
 def test_a_table(tfl):
     follow(tfl, "table")
     assert column("tag") == column("tag", "new_penguins.csv")
-    assert column("answer") == ["Adelie"] * 5 + ["Gentoo"] * 3 + ["Chinstrap"] * 2
+    assert column("species") == ["Adelie"] * 5 + ["Gentoo"] * 3 + ["Chinstrap"] * 2
 
 
 def test_a_forecast(tfl):

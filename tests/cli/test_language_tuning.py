@@ -200,3 +200,13 @@ def test_peft_and_transformers_load_what_tfl_writes(tfl, name):
     assert tuning_answers.losses(tuning_answers.loaded("base", "adapter"), "base") == pytest.approx(
         LOSSES[name], abs=2e-4
     )
+
+
+def test_overwriting_leaves_nothing_of_the_old_model(tfl):
+    prepared()
+    train = ("train", "base", "chats.jsonl", "--steps", 1, "--out", "tuned", *NUMPY)
+    assert tfl(*train, "--lora", 2).code == 0 and "--overwrite" in tfl(*train).err
+    assert tfl(*train, "--overwrite", "--validation", "input_ids=missing.jsonl").code == 1
+    assert Path("tuned/adapter_config.json").exists() and tfl(*train, "--lora", 2, "--resume").code == 0
+    assert tfl(*train, "--overwrite").code == 0 and not list(Path("tuned").glob("adapter*"))
+    assert "has no --lora" in tfl(*train, "--lora", 2, "--resume").err

@@ -21,11 +21,11 @@ HELD_OUT = 0.1
 _DATE_PARTS = ("days", "month", "day", "weekday", "hour")
 _MOST_WORDS, _LONGEST_TEXT = 20_000, 256
 _LEAST_COUNT = 3  # Of a category or a word. Rarer ones train the slot for what is unseen.
-_UNITS, _LAYERS = 256, 2
-_LEARNING = {"drop_rate": 0.1, "rate": 0.003, "decay": 0.01}
+_UNITS, _LAYERS = 128, 2
+_LEARNING = {"drop_rate": 0.1, "rate": 0.008, "decay": 0.05}
 # The multiply-adds of the forward passes of one run on 10,000 rows. Two cores take about 15 seconds for them.
-_BUDGET = 2.5e11
-_USUAL_EPOCHS = 25
+_BUDGET = 2.2e11
+_USUAL_EPOCHS = 50
 
 Nodes = dict[str, Any]
 
