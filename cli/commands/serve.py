@@ -15,10 +15,10 @@ from tfl.cli.options import GRAPH, POSITIVE, RESTORING, SESSION, TASKS, shared_o
 from tfl.cli.output.terminal import print_diagnostics, print_json
 from tfl.graphio.diagnostics import Notice, recording_notices
 from tfl.graphio.extras import needing_extra
-from tfl.graphio.input_watch import watching_inputs
 
 if TYPE_CHECKING:
     from tfl.cli.serving.rounds import Served
+    from tfl.graphio.input_watch import InputWatch
 
 _NAME = re.compile(r"[\w.@+-]+", re.ASCII)
 
@@ -59,7 +59,7 @@ def serve_command(
     \b
     Example:
       tfl serve runs/table --port 8501
-      curl localhost:8501/v1/models/table:predict -d '{"instances": [{"island": "Dream"}]}'
+      curl localhost:8501/v1/models/table/metadata
     """
     with needing_extra("tfl serve", "serve"):
         import asyncio
@@ -76,8 +76,8 @@ def serve_command(
         raise click.BadParameter("use letters, digits, and . @ + - _", param_hint="--name")
     name = name or _usual_name(file)
 
-    def load() -> Served:
-        with watching_inputs() as watch, recording_notices() as notices:
+    def load(watch: InputWatch) -> Served:
+        with recording_notices() as notices:
             prediction = shared.prediction(file, keep, batch_size, of_task)
         print_diagnostics(notices)
         return ready_to_serve(prediction, watch, metrics.compilations.inc)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
 import gc
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -20,14 +18,14 @@ from tfl.cli.serving.guards import Refusal
 from tfl.cli.serving.rounds import Served
 from tfl.cli.serving.served_generator import ServedGenerator
 from tfl.cli.serving.served_predictions import ServedPredictions
+from tfl.cli.serving.watched_files import Stamps, WatchedFiles
 from tfl.engine.inference.predictions import Prediction
 from tfl.engine.inference.tasks.text_generation import TextGeneration
 from tfl.engine.runtime.execution.partition import Plan
-from tfl.graphio.diagnostics import TflError
-from tfl.graphio.input_watch import InputWatch, watching_inputs
+from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.input_watch import InputWatch
 
 _POLL_SECONDS = 0.5
-_MODEL_FILES = ("*.safetensors", "*config.json")  # Of a folder. A run writes its model there only when it has ended.
 
 
 def ready_to_serve(prediction: Prediction, watch: InputWatch, on_compile: Callable[[], None]) -> Served:
@@ -42,18 +40,18 @@ def ready_to_serve(prediction: Prediction, watch: InputWatch, on_compile: Callab
         on_compile()
 
     session.is_serving, session.on_compile = True, count
-    with watching_inputs(watch):
-        if isinstance(prediction, TextGeneration):
-            return ServedGenerator(prediction, watch)
-        return ServedPredictions(prediction, watch, lambda: plans)
+    if isinstance(prediction, TextGeneration):
+        return ServedGenerator(prediction, watch)
+    return ServedPredictions(prediction, watch, lambda: plans)
 
 
 class Deployment:
-    def __init__(self, name: str, typed: str, load: Callable[[], Served], watched: Sequence[Path]) -> None:
+    def __init__(self, name: str, typed: str, load: Callable[[InputWatch], Served], watched: Sequence[Path]) -> None:
         """`typed` is the model as the command line named it."""
-        self.name, self._names, self._load, self._watched = name, {name, typed}, load, watched
+        self.name, self._names, self._load, self._files = name, {name, typed}, load, WatchedFiles(watched)
         self.served: Served | None = None
-        self.created, self._loaded_from = 0, list[object]()
+        self.created = 0
+        self._last_tried: Stamps = {}
 
     def model(self, name: object = None) -> Served:
         """A request keeps the one that it got, even if the server moves on meanwhile."""
@@ -66,48 +64,52 @@ class Deployment:
         if name is not None and not (isinstance(name, str) and name in self._names):
             raise Refusal(404, f"this server has only the model {self.name}", "model_not_found", "model")
 
-    async def load(self) -> None:
-        """In a thread that does not keep the process from ending."""
-        loading, self._loaded_from = Future[Served](), self._stamp()
+    async def load(self) -> bool:
+        """In a thread that does not keep the process from ending. False if it gave the model that is being served."""
+        loading, watch, before = Future[Served](), InputWatch(), self._files.stamps()
         loading.set_running_or_notify_cancel()
 
         def run() -> None:
             try:
-                loading.set_result(self._load())
+                with watch:
+                    served = self._load(watch)
+                loading.set_result(served)
             except Exception as error:
                 loading.set_exception(error)
 
         threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
-        served = await asyncio.wrap_future(loading)
+        try:
+            served = await asyncio.wrap_future(loading)
+        finally:
+            self._last_tried = self._files.note_attempt(watch.paths.copy(), before)
+        if not self._files.adopt_attempt(before):
+            return False
         served.version = self.served.version + 1 if self.served else 1
         self.served, self.created = served, int(time.time())
+        return True
 
     async def follow(self) -> None:
         """Files that are still being copied differ from one look to the next, and are left until they do not."""
-        last = self._loaded_from
-        while self._watched:
+        last = self._last_tried
+        while self._files.named:
             await asyncio.sleep(_POLL_SECONDS)
-            before, last = last, self._stamp()
-            if last and last == before and last != self._loaded_from:
+            before, last = last, self._files.stamps()
+            if last == before and not last.items() <= self._last_tried.items():
                 await self._move_on()
 
     async def _move_on(self) -> None:
+        keeping = f"keeping version {self.model().version} of {self.name}"
         try:
-            await self.load()
-            note(f"moved to version {self.model().version} of {self.name}")
+            if await self.load():
+                note(f"moved to version {self.model().version} of {self.name}")
+            else:
+                weights = f"; its weights are in {listed(self._files.weights, most=3)}" * bool(self._files.weights)
+                note(f"{keeping}, since it is not loaded from the file that changed{weights}")
         except Exception as error:
-            note(f"keeping version {self.model().version} of {self.name}, since the new one does not load")
+            note(f"{keeping}, since the new one does not load")
             print_diagnostics(error.diagnostics) if isinstance(error, TflError) else note(repr(error))
         await asyncio.sleep(_POLL_SECONDS)
         gc.collect()  # The model that was dropped is large, and old objects are seldom collected.
-
-    def _stamp(self) -> list[object]:
-        stamps: list[object] = []
-        for path in self._watched:
-            with contextlib.suppress(OSError):
-                files = sorted(file for name in _MODEL_FILES for file in path.glob(name)) if path.is_dir() else [path]
-                stamps += [(one.st_ino, one.st_size, one.st_mtime_ns) for one in map(os.stat, files)]
-        return stamps
 
 
 DEPLOYMENT = web.AppKey("deployment", Deployment)
