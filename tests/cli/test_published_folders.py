@@ -142,6 +142,8 @@ def test_a_table_that_does_not_say_where_its_texts_are(tfl):
     assert len(tfl("predict", "model", "{file: t.csv, columns: [body]}", "--json").lines) == 1
     write_case("answers", "distilbert answers")
     assert "takes pairs of texts" in tfl("predict", "answers", "texts.txt").err
+    Path("pairs.csv").write_text("text,text_pair\nthe cat,is in town\n")
+    assert "takes single texts, and pairs.csv has pairs" in tfl("predict", "model", "pairs.csv").err
 
 
 def test_npy_and_parquet(tfl):

@@ -45,9 +45,16 @@ def text_table(grid: Grid, source: Source, target: str | None = None) -> Source:
     if not target and rows and tuned.get("target") and holds_names(rows[0], [tuned["target"]]):
         target, source = tuned["target"], replace(source, header=source.header is not False)
     usual = [names for names in usual if name_key(target or "") not in names]
-    if (own := tuple(tuned.get("columns", ()))) and rows and source.header is not False and holds_names(rows[0], own):
+    top = rows[0] if rows and source.header is not False else []
+    has_pairs = holds_names(top, _PAIRS[0]) and name_key(target or "") not in _PAIRS[0]
+    if has_pairs and source.pairs is False:
+        help = f"give each text by itself, or {_choice(source)}"
+        raise TflError(f"the model takes single texts, and {grid.name} has pairs", help=help, code="data")
+    own = tuple(tuned.get("columns", ()))
+    # A pair that comes as a list has just these two columns, and training on `text` is no reason to drop the second.
+    if holds_names(top, own) and not (has_pairs and len(top) == 2):
         return replace(source, columns=own)
-    if source.header is not False and (names := next((n for n in usual if rows and holds_names(rows[0], n)), None)):
+    if names := next((names for names in usual if holds_names(top, names)), None):
         if len(names) == 2 and source.pairs is None and names[1] == "text":
             announce(f"the columns {listed(names)} of {grid.name} are read as pairs", _choice(source))
         elif own and source.records is None and len(rows[0]) > len(names):
