@@ -78,9 +78,9 @@ def optimize_command(
       tfl optimize model.yaml -o small.yaml --verify
       tfl optimize model.onnx -o small.onnx --verify
     """
-    format = options.pop("quantize")  # The sessions that verify must not apply it again.
-    format = format or ("int8" if options["precision"] == "int8" else None)
     shared, chosen = Shared(**options, restore=freeze), _chosen_passes(passes, fast_math)
+    format = shared.runtime().weight_format
+    shared.quantize = None  # The sessions that verify must not apply it again.
     check_graph_output(output, (".yaml", ".json", ".onnx"))
     files = shared.files(file)
     if output and output.lower().endswith(".onnx") and not check:

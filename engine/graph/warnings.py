@@ -51,6 +51,8 @@ def roots(graph: Graph) -> list[Ref]:
 
 def _unused_nodes(graph: Graph) -> Iterator[Diagnostic]:
     wanted = {ref.node for ref in roots(graph)}
+    if graph.document.task and (next_logits := graph.find("next_logits")):  # The generator fetches it.
+        wanted.add(next_logits.node)
     scopes = {node.name.partition(".")[0] for node in wanted}
     for name in () if graph.document.source.imported else graph.unused:  # Such as a SavedModel's other signatures.
         node = graph.names[name].node
