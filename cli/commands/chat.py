@@ -48,7 +48,8 @@ def chat_command(file: str, **options: Any) -> None:
         _talk(chat)
     else:
         for line in _piped_lines():
-            chat.answer(line)
+            if not chat.take(line):
+                return
 
 
 class _Chat:
@@ -57,7 +58,17 @@ class _Chat:
         self.messages: list[Message] = []
         self.turns, self.may_interrupt = 0, False
 
-    def answer(self, line: str) -> None:
+    def take(self, line: str) -> bool:
+        """Follows a command, or answers a turn. False if the line ends the chat."""
+        if line.strip() in _EXITS:
+            return False
+        if line.strip() == _CLEAR:
+            self.messages = []
+        elif line.strip():
+            self._answer(line)
+        return True
+
+    def _answer(self, line: str) -> None:
         asked = [*self.messages, {"role": "user", "content": line}]
         completion, self.turns = self.model.complete(asked, self.options, self.turns), self.turns + 1
         pieces = []
@@ -92,8 +103,7 @@ def _piped_lines() -> Iterator[str]:
             line = data.decode("utf-8-sig").rstrip("\r\n")
         except UnicodeDecodeError:
             raise TflError(f"line {number} of standard input is not UTF-8", help="convert it", code="data") from None
-        if line.strip():
-            yield line
+        yield line
 
 
 def _talk(chat: _Chat) -> None:
@@ -107,12 +117,8 @@ def _talk(chat: _Chat) -> None:
     while True:
         try:
             line = input("> " if sys.stdout.isatty() else "").encode(errors="replace").decode()
-            if line.strip() in _EXITS:
+            if not chat.take(line):
                 return
-            if line.strip() == _CLEAR:
-                chat.messages = []
-            elif line.strip():
-                chat.answer(line)
         except EOFError:
             note("")
             return

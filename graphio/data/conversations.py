@@ -42,7 +42,29 @@ def read_prompts(reader: Reader, source: Source) -> Iterator[Part]:
         source = _with_columns(grid, source)
         table = read_table(grid, source)
         columns = zip(*(cells_of(table, column) for column in table.select(source.columns)), strict=True)
-        yield Part([_prompt(cells, row_name(table, row)) for row, cells in enumerate(columns)], table)
+        prompts = [_prompt(cells, row_name(table, row)) for row, cells in enumerate(columns)]
+        systems = zip(prompts, system_texts(table), strict=True)
+        yield Part([Prompt(with_system(given, system, where), where) for (given, where), system in systems], table)
+
+
+def system_texts(table: Table) -> list[str | None]:
+    """Each row's cell in the column `system`, unless that is one of the source's own."""
+    found = table.select(["system"]) if holds_names(table.header or [], ["system"]) else []
+    if not found or found[0] in table.select(table.source.columns):
+        return [None] * len(table.indices)
+    return _texts_in(table, found[0])
+
+
+def with_system(given: str | list[Message], system: str | None, where: str) -> str | list[Message]:
+    """A text becomes a user's turn after it."""
+    if system is None:
+        return given
+    messages: list[Message] = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    own = [message["content"] for message in messages if message["role"] == "system"]
+    if own and system not in own:
+        message = f"{where} has a system, and another system message among its messages"
+        raise TflError(message, help="keep one of them", code="data")
+    return messages if own else [{"role": "system", "content": system}, *messages]
 
 
 def row_name(table: Table, row: int) -> str:
@@ -81,11 +103,13 @@ def cells_of(table: Table, column: int) -> list[Cell]:
     spelled = table.data_rows(table.grid.cells([column]))[:, 0].tolist()
     is_named = holds_names([table.column_name(column)], ["messages"])
     if not is_named and not all(cell.startswith('[{"') and '"role"' in cell for cell in spelled):
-        chosen = replace(
-            table, source=replace(table.source, columns=(table.header[column] if table.header else column,))
-        )
-        return [text if text.strip() else None for (text,) in read_texts(chosen, Need())]
+        return [*_texts_in(table, column)]
     return [messages_in(cell, row_name(table, row)) if cell.strip() else None for row, cell in enumerate(spelled)]
+
+
+def _texts_in(table: Table, column: int) -> list[str | None]:
+    chosen = replace(table, source=replace(table.source, columns=(table.header[column] if table.header else column,)))
+    return [text if text.strip() else None for (text,) in read_texts(chosen, Need())]
 
 
 def messages_in(cell: str, where: str) -> list[Message]:
@@ -98,7 +122,8 @@ def messages_in(cell: str, where: str) -> list[Message]:
 
 def _prompt(cells: Sequence[Cell], where: str) -> Prompt:
     given = [cell for cell in cells if cell is not None]
-    if len(given) != 1:
-        problem = "both messages and a prompt" if given else "no prompt"
-        raise TflError(f"{where} has {problem}", help="give each row one or the other", code="data")
+    if not given:
+        raise TflError(f"{where} has no prompt", help="fill it in, or remove the row", code="data")
+    if len(given) > 1:
+        raise TflError(f"{where} has both messages and a prompt", help="give each row one or the other", code="data")
     return Prompt(given[0], where)

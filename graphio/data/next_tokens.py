@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tfl.graphio.data.conversations import Cell, cells_of, require_texts, row_name
+from tfl.graphio.data.conversations import Cell, cells_of, require_texts, row_name, system_texts, with_system
 from tfl.graphio.data.sources import Reader
 from tfl.graphio.data.tables.grid import Grid
 from tfl.graphio.data.tables.headers import holds_names
@@ -55,8 +55,8 @@ class _Examples:
     def read(self, reader: Reader) -> NextTokens:
         source = self.source
         if reader.is_table(source):
-            for cells, where in _rows(reader, source):
-                self._add_row(cells, where)
+            for cells, system, where in _rows(reader, source):
+                self._add_row(cells, system, where)
         else:
             require_texts(reader, source)
             for text in reader.whole_texts(source):
@@ -75,7 +75,7 @@ class _Examples:
         tokens, size = np.array(ids, np.int32), min(self.limit, self.source.max_length or _TEXT_WINDOW)
         self.windows += [(tokens[:-1][i : i + size], tokens[1:][i : i + size]) for i in range(0, len(ids) - 1, size)]
 
-    def _add_row(self, cells: dict[str, Cell], where: str) -> None:
+    def _add_row(self, cells: dict[str, Cell], system: str | None, where: str) -> None:
         if empty := [name for name, cell in cells.items() if cell is None]:
             raise TflError(f"{where} has no {empty[0]}", help="fill it in, or remove the row", code="data")
         given = [cell for cell in cells.values() if cell is not None]
@@ -83,17 +83,24 @@ class _Examples:
         if len(given) == len(texts) == 1:
             self._add_text(with_ending(self.tokenizer, self.tokenizer.encode_prompt(texts[0])))
             return
+        if system is not None and not self.chats:
+            help = "rename or remove the column system"
+            raise TflError(f"{where} has a system message, and {self._why_plain}", help=help, code="data")
+        given[0] = with_system(given[0], system, where)
         is_plain = len(texts) == 2 and not self.chats
         transcripts = [completed(self.tokenizer, *texts)] if is_plain else self._of_chat(given, where)
         self.too_long += [where] * any(len(one.ids) > self.limit + 1 for one in transcripts)
         self.windows += [window for one in transcripts for window in _windows_of(one, self.limit)]
 
+    @property
+    def _why_plain(self) -> str:
+        return "--raw takes plain text" if self.source.raw else "the model has no chat template"
+
     def _of_chat(self, cells: Sequence[str | list[Message]], where: str) -> list[Transcript]:
         """Of whole conversations, or of a prompt and a completion, of which only the second has answers."""
         if self.chats is None:
-            cause = "--raw takes plain text" if self.source.raw else "the model has no chat template"
             help = "use the columns prompt and completion with a text in each, or the model's instruction-tuned kin"
-            raise TflError(f"{where} holds messages, and {cause}", help=help, code="data")
+            raise TflError(f"{where} holds messages, and {self._why_plain}", help=help, code="data")
         roles = zip(cells, ("user", "assistant"), strict=False)
         parts = [[{"role": role, "content": cell}] if isinstance(cell, str) else cell for cell, role in roles]
         messages = [message for part in parts for message in part]
@@ -127,13 +134,13 @@ def _windows_of(transcript: Transcript, limit: int) -> Iterator[_Window]:
             done = start + 1 + len(own)
 
 
-def _rows(reader: Reader, source: Source) -> Iterator[tuple[dict[str, Cell], str]]:
+def _rows(reader: Reader, source: Source) -> Iterator[tuple[dict[str, Cell], str | None, str]]:
     for grid in reader.table_parts(source, False):
         source = _with_columns(grid, source)
         table = read_table(grid, source)
         columns = {table.column_name(column): cells_of(table, column) for column in table.select(source.columns)}
-        for row, cells in enumerate(zip(*columns.values(), strict=True)):
-            yield dict(zip(columns, cells, strict=True)), row_name(table, row)
+        for row, (system, *cells) in enumerate(zip(system_texts(table), *columns.values(), strict=True)):
+            yield dict(zip(columns, cells, strict=True)), system, row_name(table, row)
 
 
 def _with_columns(grid: Grid, source: Source) -> Source:

@@ -82,6 +82,19 @@ def test_a_text_is_a_users_turn_and_system_goes_before_it(model):
     assert model.generate(CHATS[0], system="It has its own.") == EXPECTED["llama"][len(TEXTS)]
 
 
+def test_a_rows_own_system_comes_before_the_option(model):
+    rows = [{"system": "Be brief.", "prompt": "Why?"}, {"system": "Be brief.", "messages": CHATS[0][1:]}]
+    rows += [{"system": "Be brief.", "messages": CHATS[0]}, {"prompt": "Why?"}]
+    *own, other = [row["answer"] for row in model.predict(rows, system="Be long.")]
+    assert own == [EXPECTED["llama"][len(TEXTS)]] * 3 and other == model.generate("Why?", system="Be long.")
+    with pytest.raises(TflError, match="another system message"):
+        model.predict([{"system": "Be long.", "messages": CHATS[0]}])
+
+
+def test_options_that_leave_no_token_out_do_not_switch_sampling_on(model):
+    assert model.generate(TEXTS[2], raw=True, top_p=1, top_k=0) == EXPECTED["llama"][2]
+
+
 def test_a_spelled_start_token_is_not_doubled(model):
     assert model.generate("<s>a", raw=True) == EXPECTED["llama"][0]
 
@@ -190,14 +203,16 @@ def test_a_bad_option_is_named(model, options):
 @pytest.mark.parametrize("command", ["convert", "optimize"])
 def test_a_rewritten_graph_generates(tfl, llama, command):
     assert tfl(command, llama, "-o", "model.yaml").code == 0
+    assert tfl("validate", "model.yaml").err == ""
     assert answers(api.load("model.yaml", device="numpy"), TEXTS[:1], CHATS[:1]) == EXPECTED["llama"][:: len(TEXTS)]
 
 
-def test_a_piped_chat_remembers_its_turns(tfl, llama, model):
-    outcome = tfl("chat", llama, "--device", "numpy", "--system", "Be brief.", stdin="Why?\r\n\nAnd?\n")
+def test_a_piped_chat_remembers_its_turns_and_takes_commands(tfl, llama, model):
+    lines = "Why?\r\n\nAnd?\n/clear\nWhy?\n/exit\nAnd?\n"
+    outcome = tfl("chat", llama, "--device", "numpy", "--system", "Be brief.", stdin=lines)
     first = EXPECTED["llama"][len(TEXTS)]
     second = model.generate([*CHATS[0], {"role": "assistant", "content": first}, {"role": "user", "content": "And?"}])
-    assert (outcome.code, outcome.out) == (0, f"{first}\n{second}\n")
+    assert (outcome.code, outcome.out) == (0, f"{first}\n{second}\n{first}\n")
 
 
 def test_a_model_without_a_template_only_continues_texts(tfl):

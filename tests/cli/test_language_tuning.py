@@ -85,6 +85,14 @@ def test_the_loss_is_a_mean_over_tokens_whatever_the_batch(tfl):
     assert {"examples": 3, "loss": summary["loss"], **summary["metrics"]} == pytest.approx(expected, 1e-4)
 
 
+def test_a_column_system_is_the_system_message(folder):
+    write_language_model("base")
+    model, turns = api.load("base", device="numpy"), {"system": "Be brief.", "user": "cat", "assistant": "meow"}
+    messages = [{"role": role, "content": text} for role, text in turns.items()]
+    row = {"system": "Be brief.", "prompt": "cat", "completion": "meow"}
+    assert model.evaluate([row]) == model.evaluate([{"messages": messages}])
+
+
 def test_a_tuned_adapter_gives_the_answers_that_it_learnt(tfl):
     write_language_model("base")
     rows = [{"prompt": "cat", "completion": "meow"}, {"prompt": "dog", "completion": "woof"}]
@@ -93,6 +101,7 @@ def test_a_tuned_adapter_gives_the_answers_that_it_learnt(tfl):
     assert [row["answer"] for row in tfl("predict", "tuned", "rows.jsonl", "--json", *NUMPY).lines] == ["meow", "woof"]
     assert tfl("chat", "tuned", *NUMPY, stdin="dog\n").out == "woof\n"
     assert tfl("show", "tuned", "--json").json["name"] == "llama"
+    assert tfl("validate", "tuned").err == ""
     assert [run["steps"] for run in tfl("runs", ".", "--json").json["runs"]] == [60]
     Path("tuned/generation_config.json").write_text('{"max_new_tokens": 2}')
     assert api.load("tuned", device="numpy").generate("cat") == "me"

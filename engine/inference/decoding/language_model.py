@@ -193,8 +193,11 @@ def _is_conversation(given: Given) -> bool:
 
 
 def _sampling(config: Config, options: Options) -> Sampling:
-    """Any of the three options switches sampling on, and a temperature of 0 switches it off."""
-    is_asked = any(given is not None for given in (options.temperature, options.top_k, options.top_p))
+    """A temperature switches sampling on, as does a top_k or top_p that leaves tokens out. One of 0 switches it off.
+
+    Many clients send a top_p of 1 with every request.
+    """
+    is_asked = options.temperature or options.top_k or options.top_p not in (None, 1)
     if options.temperature == 0 or not (is_asked or config.values.get("do_sample")):
         return Sampling()
     config.refuse(_OTHER_SAMPLING)
