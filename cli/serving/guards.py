@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hmac
 import ipaddress
+import itertools
 import json
 import re
 from collections.abc import Collection
@@ -28,6 +29,13 @@ _STATUS = {
     "device": 500,
 }  # Of a TflError, by its code. Others are 400.
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_NOT_FOR_CLIENTS = re.compile(r"(?<![\w'-])--[a-z]|\bthe source\b|\{file: ")  # Flags, and a source's settings.
+
+
+def _help_for_clients(help: str) -> str:
+    """Its advice up to the first piece that only a user of the command line could follow."""
+    pieces = re.split("(?=; |, or )", help)
+    return "".join(itertools.takewhile(lambda piece: not _NOT_FOR_CLIENTS.search(piece), pieces))
 
 
 class Refusal(Exception):
@@ -38,7 +46,7 @@ class Refusal(Exception):
     @classmethod
     def of(cls, error: TflError) -> Refusal:
         first = error.first
-        message = "; ".join(filter(None, (first.message, *first.notes, first.help)))
+        message = "; ".join(filter(None, (first.message, *first.notes, _help_for_clients(first.help or ""))))
         return cls(
             _STATUS.get(first.code, 400), message, "context_length_exceeded" if first.code == "context" else None
         )

@@ -48,14 +48,16 @@ def typed(given: Mapping[str, Any], name: str, kind: type, default: Any) -> Any:
 
 
 def generation_options(given: Mapping[str, Any], defaults: Options) -> Options:
-    options = replace(defaults, schema=None) if "response_format" in given else defaults
+    """An answer that the request holds to a schema is not cut by the server's own stops."""
+    schema = _schema(given["response_format"]) if "response_format" in given else defaults.schema
+    options = replace(defaults, schema=None, stop=defaults.stop if schema is None else None)
     for name in (name for name in _OPTIONS if name in given):
         value = given[name] % 2**64 if name == "seed" and type(given[name]) is int else given[name]
         try:
             options = replace(options, **{name.replace("_completion", ""): value})
         except TflError as error:
             raise Refusal(400, error.first.message, param=name) from None
-    return replace(options, schema=_schema(given["response_format"])) if "response_format" in given else options
+    return replace(options, schema=schema)
 
 
 def _schema(response_format: Any) -> Mapping[str, Any] | None:

@@ -11,11 +11,13 @@ from tfl.cli.serving.deployment import DEPLOYMENT
 from tfl.cli.serving.guards import Refusal, json_body, require_few
 from tfl.cli.serving.metrics import METRICS
 from tfl.cli.serving.openai_api import model_entry
+from tfl.cli.serving.openai_parameters import GENERATING
 from tfl.cli.serving.rounds import Answer, Served
 from tfl.cli.serving.served_generator import ServedGenerator, Writing
 from tfl.cli.serving.served_predictions import ServedPredictions
 from tfl.engine.graph.nodes import Ref
 from tfl.engine.inference.decoding.completion import Completion
+from tfl.engine.inference.predictions import ALL_COLUMNS
 from tfl.engine.inference.serving.instances import is_binary, request_source, require_short_texts, with_texts
 from tfl.engine.program.dims import is_symbolic
 from tfl.engine.program.dtypes import dtype_name
@@ -77,6 +79,7 @@ async def predict(request: web.Request) -> web.Response:
     _served(request)
     body = await json_body(request)
     instances, served = _instances(body), _served(request)
+    _refuse_settings(served, instances)
     if isinstance(served, ServedGenerator):
         answer = await _generated(request, served, instances)
     else:
@@ -110,6 +113,16 @@ def _instances(body: dict[str, Any]) -> list[Any]:
         )
     require_few(len(given), "examples")
     return given
+
+
+def _refuse_settings(served: Served, instances: Sequence[Any]) -> None:
+    """An instance's other keys are columns that the model does not read, so a setting there would do nothing."""
+    prediction, is_language_model = served.prediction, isinstance(served, ServedGenerator)
+    settings = {*prediction.OPTIONS, *(GENERATING if is_language_model else ())} - {"system", *prediction.keep}
+    given = (key for one in instances if isinstance(one, dict) for key, value in one.items() if value is not None)
+    if ALL_COLUMNS not in prediction.keep and (name := next((key for key in given if key in settings), None)):
+        other = ", or ask /v1/chat/completions or /v1/completions" * is_language_model
+        raise Refusal(400, f"{name} is a setting, and an instance cannot hold one; start the server with it{other}")
 
 
 async def _generated(request: web.Request, served: ServedGenerator, instances: Sequence[Any]) -> Answer:

@@ -133,7 +133,7 @@ class Prediction:
     def read(self, place: Source, reader: Reader) -> Iterator[Reading]:
         """A long table comes in several parts."""
         graph, recipe = self.model.graph, self.model.recipe
-        place = self._as_records(place)
+        place = self.as_records(place)
         sources = {ref: reader.with_text_columns(one) for ref, one in self._sources(recipe, place, reader).items()}
         needs = {ref: recipe.need(ref) for ref in sources}
         if all(_takes_gaps(source, needs[ref]) for ref, source in sources.items()):
@@ -165,7 +165,7 @@ class Prediction:
         (ref, source), *others = self._sources(recipe, place, Reader(Path())).items()
         return None if others or source.window else (ref, source, recipe.need(ref))
 
-    def _as_records(self, place: Source) -> Source:
+    def as_records(self, place: Source) -> Source:
         takes_texts = any(source.has_model_tokenizer for source in self.model.graph.document.inputs.values())
         if takes_texts and isinstance(place.records, list | tuple):
             return replace(place, records=list(map(_as_record, place.records)))

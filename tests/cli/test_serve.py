@@ -73,6 +73,14 @@ def test_a_table(tfl, penguins):
             *good, column, fraction, nan = answers[start : start + len(penguins) + len(bad)]
             assert_alike([row for (row,) in good], expected)
             assert "no column called island" in column and "0.5" in fraction and "NaN" in nan
+        assert "instance 2 has no column called island" in server.predict([penguins[0], lacking])
+        assert_alike(server.predict([penguins[0] | {"note": 1}, penguins[1]]), expected[:2])
+        assert "where training had numbers" in server.predict([penguins[0] | {"body_mass_g": True}])
+        # What one request proves about its decimal mark settles nothing for another.
+        unmarked = penguins[0] | {"bill_length_mm": 44, "bill_depth_mm": 19, "flipper_length_mm": 196}
+        masses = [[unmarked | {"body_mass_g": mass}] for mass in ("3,800.5", "3,750", "3,5", "3,750") * 3]
+        for error in together(server.predict, masses)[1::2]:
+            assert error.endswith("could be thousands or a fraction; write it as a plain number")
         assert "Torgersen" not in server.log + server.ask("/metrics").body
 
 
@@ -129,9 +137,11 @@ def test_it_moves_to_a_new_model_and_keeps_the_old_one_if_that_is_damaged(tfl, p
         second = tfl("predict", "run", "table/new_penguins.csv", "--keep", "tag", "--json").lines
         assert first[0]["confidence"] != second[0]["confidence"]
         assert_alike(server.predict(penguins), second)
+        Path("run/model.safetensors").write_text("The checkpoint counts, and this does not.")
+        wait_until(lambda: "keeping version 2 of run, since it is not loaded from" in server.log)
         shutil.rmtree("run/checkpoints")
         Path("run/model.safetensors").write_text("damaged")
-        wait_until(lambda: "keeping version 2" in server.log)
+        wait_until(lambda: "keeping version 2 of run, since the new one does not load" in server.log)
         assert_alike(server.predict(penguins), second)
 
 
@@ -146,6 +156,7 @@ def test_pictures_come_as_bytes_and_never_as_paths(tfl):
         for instance in (str(Path(paths[0]).absolute()), {"path": str(paths[0])}, {"path": "upload-1.png"}):
             assert "cannot name a file" in server.predict([instance])
         assert "cannot name a file" in server.predict([b64(paths[0]), {"path": str(paths[0])}])
+        assert '{"b64": ' in server.predict([b64(paths[0])["b64"]])
         assert "the picture upload 1 is damaged" in server.predict([b64("vit/config.json")])
         assert "not base64" in server.predict([{"b64": "?"}])
 
@@ -205,7 +216,7 @@ def test_speech(tfl, device):
 def test_chat(folder, device):
     write_language_model("llama", generation=GENERATION)
     expected = json.loads(FIXTURE.read_text("utf-8"))["llama"]
-    with serving("llama", "--device", device) as server:
+    with serving("llama", "--device", device, "--stop", "never said") as server:
         client, compiled = server.openai(), server.metric("tfl_compilations_total")
 
         def chat(messages=CHATS[0], **options):
@@ -224,6 +235,8 @@ def test_chat(folder, device):
         assert server.predict([{"messages": CHATS[0]}, CHATS[1]]) == [
             {"answer": text} for text in expected[len(TEXTS) :]
         ]
+
+        assert "max_tokens is a setting" in server.predict([{"prompt": "Why?", "max_tokens": 2}])
 
         short = chat(max_completion_tokens=2)
         assert (short.usage.completion_tokens, short.choices[0].finish_reason) == (2, "length")

@@ -142,6 +142,6 @@ def _named_tokens(config: Config, key: str) -> dict[str, int]:
 
 def _token_for(config: Config, key: str, what: str, name: str) -> int:
     if name not in (table := _named_tokens(config, key)):
-        help = f"pass --{what} with one of {listed(sorted(table), 'or')}" if table else f"it has no choice of {what}"
+        help = f"choose one of {listed(sorted(table), 'or')}" if table else f"it has no choice of {what}"
         raise TflError(f"the model has no {what} called {name}", help=help, code="argument")
     return table[name]

@@ -13,8 +13,10 @@ from tfl.engine.inference.predictions import Prediction, Reading
 from tfl.engine.program.dtypes import STRING
 from tfl.engine.runtime.feeds import conform, declared_dtype
 from tfl.graphio.data.sources import from_texts
+from tfl.graphio.data.tables.headers import name_key
 from tfl.graphio.data.uploads import UploadReader
 from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.syntax.classes import COLUMN_NAMES
 from tfl.graphio.syntax.data_source import Source
 
 REQUEST = "the request"
@@ -86,6 +88,12 @@ class InstanceReader:
         self.columns = list(dict.fromkeys(name for source in self.sources.values() for name in source.names))
         self.takes_texts = any(source.is_tokenized for source in self.sources.values())
         self.takes_sounds = graph.document.task is not None and graph.document.task.name == "speech_to_text"
+        kinds = {source.learnt.get("files") for source in self.sources.values()}
+        self.file_kind = None  # Of a model that reads files.
+        if self.takes_sounds or "sound" in kinds:
+            self.file_kind = "sound"
+        elif "picture" in kinds or any(source.preprocessor for source in self.sources.values()):
+            self.file_kind = "picture"
         self._only_texts = prediction.only_texts(request_source([]))
 
     def read(self, instances: Sequence[Any], uploads: UploadReader) -> Reading:
@@ -100,8 +108,25 @@ class InstanceReader:
             ref, source, need = self._only_texts  # Finding them in a table would take longer than a small model does.
             values = from_texts(texts, source, need)
             return Reading(dataset_of(columns_of(self.prediction.model.graph, ref, source, values)), {}, {})
-        (reading,) = self.prediction.read(request_source(records), uploads)
+        place = self.prediction.as_records(request_source(records))
+        (reading,) = self.prediction.read(place, uploads)
+        self._require_keys(place.records, reading)
         return reading._replace(names={})  # They would be the uploads' paths.
+
+    def _require_keys(self, records: Any, reading: Reading) -> None:
+        """A table takes a key that only some records have as a gap in the others, which would be refused alone."""
+        held = [set(map(name_key, keys)) for keys in dict.fromkeys(map(tuple, records))]
+        if not (uneven := set.union(*held) - set.intersection(*held)):
+            return
+        classes, read = self.prediction.model.graph.document.classes, [*reading.kept]
+        for ref, column in reading.data.columns.items():
+            read += column.source.names or classes.get(ref.name, {}).get(COLUMN_NAMES) or sorted(uneven)
+        for name in read:
+            # A list of numbers gives a column for each item.
+            if key := next((key for key in (name_key(name), name_key(name.removesuffix("_0"))) if key in uneven), None):
+                number = next(i for i, record in enumerate(records, 1) if key not in map(name_key, record))
+                message = f"instance {number:,} has no column called {name}"
+                raise TflError(message, help="for a gap, give it as null", code="data")
 
     def _is_tensors(self, instance: Any) -> bool:
         """A name that is both a placeholder's and a column's means the column, unless its value is a list."""
@@ -140,6 +165,10 @@ class InstanceReader:
             return with_texts(instance)
         if isinstance(instance, Mapping) and len(instance) == 1 and is_binary(*instance.values()):
             (instance,) = instance.values()
+        cells = instance.values() if isinstance(instance, Mapping) else ()
+        if self.file_kind and not any(map(is_binary, (instance, *cells))):
+            message = f"the model reads {self.file_kind}s, and a request cannot name a file or hold bare base64"
+            raise TflError(message, help=f'send each {self.file_kind} as {{"b64": "..."}}', code="data")
         if is_binary(instance) or isinstance(instance, str):
             instance = {self.columns[0] if len(self.columns) == 1 else "path": instance}
         if not isinstance(instance, Mapping):

@@ -49,15 +49,14 @@ def _run_samples(reader: InstanceReader, count: int) -> None:
 
 def _samples(reader: InstanceReader) -> Iterator[Any]:
     """Instances that the model may take."""
-    kinds = {source.learnt.get("files") for source in reader.sources.values()}
     if reader.takes_texts:
         yield from ("Good morning.", ["Who is there?", "It is only me."])
-    elif reader.takes_sounds or "sound" in kinds:
+    elif reader.file_kind == "sound":
         with wave.open(data := io.BytesIO(), "wb") as sound:
             sound.setparams((1, 2, 16_000, 0, "NONE", ""))
             sound.writeframes(bytes(16_000))
         yield data.getvalue()
-    elif "picture" in kinds or any(source.preprocessor for source in reader.sources.values()):
+    elif reader.file_kind == "picture":
         from PIL import Image
 
         Image.new("RGB", (64, 64), "grey").save(data := io.BytesIO(), "PNG")

@@ -49,7 +49,7 @@ class TextGeneration(Prediction):
         if place.max_length:
             raise TflError("max_length would cut a prompt's end off", place.location, "leave it out", "data")
         for prompts, table, names in read_prompts(
-            reader, self._as_records(place).following(self.language_model.files.source)
+            reader, self.as_records(place).following(self.language_model.files.source)
         ):
             if self.keep and table is None:
                 raise TflError(f"--keep names a table's columns, and {place} is no table", code="data")

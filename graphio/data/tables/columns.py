@@ -281,7 +281,7 @@ class _Column:
             elif date := parse_date(_without_point_zero(cell), order, source.date_format):
                 parts[cell] = [PARTS[part](date) for part in source.dates]
             else:
-                raise self._error(cell, f"holds {cell!r} among dates", f"correct it, or {DATE_HELP}")
+                raise self._error(cell, f"holds {cell!r} among dates", f"correct it; {DATE_HELP}")
         return np.asarray(np.array([parts[cell] for cell in self.cleaned], np.float64)[self.codes])
 
     def _spread(self, values: Mapping[str, float]) -> NDArray[Any]:
@@ -300,6 +300,10 @@ class _Column:
         for word in self.words:
             help = f"correct it, or if it marks a gap say missing: [{word!r}] in the source"
             raise self._error(word, f"holds {word!r} among numbers", help)
+        # The mean or median of a column of true and false lies from 0 to 1.
+        truth = next((cell for cell in self.counts if cell.lower() in ("true", "false")), None)
+        if truth and not 0 <= number_of(self.source.learnt.get(f"fill {key}", "0")) <= 1:
+            raise self._error(truth, f"holds {truth}, where training had numbers", "give a number")
         cells = [(cell, type(raw) is Typed) for cell, raw in zip(self.cleaned, self.raw, strict=True)]
         written = [cell for cell, is_typed in cells if self.marks[cell] and not is_typed]
         decimal, markers = decimal_mark(self.table, self.column, key, written) or ".", _missing_numbers(self.table)

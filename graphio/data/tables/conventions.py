@@ -16,8 +16,10 @@ from tfl.graphio.data.tables.table import Table
 from tfl.graphio.diagnostics import TflError
 
 SETTLED = "settled"  # Learnt once a table has been read. Later ones change nothing of the recipe.
-DATE_HELP = "say how they are written, as in date_format: '%d/%m/%Y' in the source"
-_DECIMAL_HELP = "say which is the decimal mark, with decimal: '.' or decimal: ',' in the source"
+DATE_HELP = "write dates as 2024-12-31, or say how they are written, as in date_format: '%d/%m/%Y' in the source"
+_DECIMAL_HELP = (
+    "write it as a plain number, or say which is the decimal mark, with decimal: '.' or decimal: ',' in the source"
+)
 
 
 class Doubt(TflError):
