@@ -118,7 +118,7 @@ class InstanceReader:
         held = [set(map(name_key, keys)) for keys in dict.fromkeys(map(tuple, records))]
         if not (uneven := set.union(*held) - set.intersection(*held)):
             return
-        classes, read = self.prediction.model.graph.document.classes, [*reading.kept]
+        classes, read = self.prediction.model.graph.document.classes, [*self.prediction.keep]
         for ref, column in reading.data.columns.items():
             read += column.source.names or classes.get(ref.name, {}).get(COLUMN_NAMES) or sorted(uneven)
         for name in read:
