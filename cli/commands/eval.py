@@ -55,6 +55,7 @@ def eval_command(
     if saved_graph(Path(file, TUNING_RUN)) and not (source and Path(file, ADAPTER_CONFIG).is_file()):
         file = str(Path(file, TUNING_RUN))
     if (files := shared.files(file)).weights_path is None:
+        files.as_written()  # A name that is mistyped gets that error.
         raise click.UsageError("eval needs a training folder, or --restore PATH, the trained model to evaluate")
     if (suffix := Path(output or "").suffix.lower()) not in ((".html", ".svg") if output else ("",)):
         raise click.BadParameter("it must end in .html or .svg", param_hint="-o")
@@ -68,6 +69,8 @@ def eval_command(
     overrides, whole = shared.overrides(batch_size=batch_size), shared.source(source) if source else None
     whole = replace(whole, raw=True) if whole and raw else whole
     data, batch_size = held_out_data(model, overrides, whole, shared.training)
+    if ranks and len(columns_in(graph, data)) < 2:
+        raise TflError("--importance ranks the columns of a table, and the model reads only one", code="argument")
     examples, figures, tables = evaluate(session, data, batch_size, shared.training)
     matrices = {
         name: (counts, _class_names(graph, name, len(counts)))

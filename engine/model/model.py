@@ -227,7 +227,7 @@ class ModelFiles:
         from tfl.engine.model.restoring import restored_variables
 
         record, skip, changes = record_of(checkpoint), self.options.restore_skip, {}
-        if self.adapter:
+        if self.adapter and not (self.options.restore and record.get("base")):  # Which has changes of its own.
             from tfl.engine.model.adapting import LORA_VARIABLES, adapter_weights
 
             skip, changes = [*skip, *LORA_VARIABLES], adapter_weights(graph, self.adapter)

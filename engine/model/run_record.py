@@ -51,6 +51,8 @@ def chosen_seed(document: Document, record: Record, given: int | None, is_resume
 
 def compare_training(before: Record, now: Mapping[str, Any]) -> None:
     """Says which of the optimizer, the batch size and the data differ, where both records have them."""
+    if before and "quantize" in now and "quantize" not in before:
+        announce(f"the run had no --quantize, and this one has {now['quantize']}")
     for key, label in (("optimizer", "the optimizer"), ("batch_size", "the batch size"), ("quantize", "--quantize")):
         if key in before and key in now and before[key] != now[key]:
             announce(f"the run had {label} {before[key]}, and this one has {now[key]}")

@@ -15,6 +15,7 @@ from tfl.graphio.data.tables.table import read_table
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.data.text.answers import ChatAnswers, Transcript, completed, with_ending
 from tfl.graphio.data.text.chat import Message, chat_template_of
+from tfl.graphio.data.text.columns import TUNED_RAW
 from tfl.graphio.data.text.tokenizer import ModelTokenizer
 from tfl.graphio.data.text.tokens import NO_TARGET, NextTokens, tokenizer_of
 from tfl.graphio.diagnostics import TflError, announce, counted, listed
@@ -23,7 +24,9 @@ from tfl.graphio.syntax.data_source import Source
 _TEXT_WINDOW = 512  # Tokens, unless the source has a max_length.
 _LEAST_CONTEXT = 4  # A window that starts in mid-conversation gives at least a quarter of itself to what came before.
 # The usual names of columns. The first that a table has counts.
-_COLUMNS = (("messages",), *(("prompt", name) for name in ("completion", "response", "answer")), ("text",))
+_ANSWERS = ("completion", "response", "answer")
+_COLUMNS = (("messages", "completion"), ("messages",), *(("prompt", name) for name in _ANSWERS), ("text",))
+_TELLING = ("messages", "prompt", *_ANSWERS, "instruction", "input", "output", "context", "question")
 _Window = tuple[Array, Array]  # Ids, and the target for each.
 
 
@@ -87,7 +90,7 @@ class _Examples:
             help = "rename or remove the column system"
             raise TflError(f"{where} has a system message, and {self._why_plain}", help=help, code="data")
         given[0] = with_system(given[0], system, where)
-        is_plain = len(texts) == 2 and not self.chats
+        is_plain = len(texts) == 2 and (not self.chats or (TUNED_RAW in self.source.learnt and system is None))
         transcripts = [completed(self.tokenizer, *texts)] if is_plain else self._of_chat(given, where)
         self.too_long += [where] * any(len(one.ids) > self.limit + 1 for one in transcripts)
         self.windows += [window for one in transcripts for window in _windows_of(one, self.limit)]
@@ -99,13 +102,14 @@ class _Examples:
     def _of_chat(self, cells: Sequence[str | list[Message]], where: str) -> list[Transcript]:
         """Of whole conversations, or of a prompt and a completion, of which only the second has answers."""
         if self.chats is None:
-            help = "use the columns prompt and completion with a text in each, or the model's instruction-tuned kin"
+            other = "leave --raw out" if self.source.raw else "the model's instruction-tuned kin"
+            help = f"use the columns prompt and completion with a text in each, or {other}"
             raise TflError(f"{where} holds messages, and {self._why_plain}", help=help, code="data")
         roles = zip(cells, ("user", "assistant"), strict=False)
         parts = [[{"role": role, "content": cell}] if isinstance(cell, str) else cell for cell, role in roles]
         messages = [message for part in parts for message in part]
         places = range(max(1, len(messages) - len(parts[-1])), len(messages))
-        turns = [i for i in places if messages[i]["role"] == "assistant" and messages[i].get("weight") != 0]
+        turns = [i for i in places if _is_learnt(messages[i], f"message {i + 1} of {where}")]
         if not turns:
             help = "end it with a message whose role is assistant, or remove the row"
             raise TflError(f"{where} has no answer to learn", help=help, code="data")
@@ -113,6 +117,16 @@ class _Examples:
             return self.chats.transcripts(messages, turns)
         except TflError as error:
             raise TflError(f"{where}: {error}", help=error.first.help, code=error.first.code) from None
+
+
+def _is_learnt(message: Message, where: str) -> bool:
+    if message["role"] != "assistant" or (weight := message.get("weight", 1)) == 0:
+        return False
+    if weight != 1:
+        raise TflError(f"{where} has the weight {weight!r:.40}", help="a weight is the number 0 or 1", code="data")
+    if not message["content"].strip() and not message.get("tool_calls"):
+        raise TflError(f"{where} is an empty answer", help='fill it in, or give it "weight": 0', code="data")
+    return True
 
 
 def _windows_of(transcript: Transcript, limit: int) -> Iterator[_Window]:
@@ -149,12 +163,15 @@ def _with_columns(grid: Grid, source: Source) -> Source:
         raise TflError(message, code="data")
     top = [row.cleaned().cells for row in grid.first_rows()][:1]
     usual = next((names for names in _COLUMNS if any(holds_names(row, names) for row in top)), ())
+    place = source.file if source.records is None else "FILE"
     if not source.columns and not usual:
         message = (
             f"{grid.name} has {listed(top[0] if top else ()) or 'no columns'}, "
             "and a language model learns from messages, prompt and completion, or text"
         )
-        place = source.file if source.records is None else "FILE"
         help = f"rename the columns, or choose them with '{{file: {place}, columns: [PROMPT, COMPLETION]}}'"
         raise TflError(message, help=help, code="data")
+    if not source.columns and (passed := [n for n in _TELLING if n not in usual and holds_names(top[0], [n])]):
+        help = f"put all that the model should see into those, or choose with '{{file: {place}, columns: [...]}}'"
+        announce(f"reading {listed(usual)} of {grid.name}, and not {listed(passed)}", help)
     return replace(source, columns=source.columns or usual)

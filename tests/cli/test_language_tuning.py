@@ -219,3 +219,41 @@ def test_overwriting_leaves_nothing_of_the_old_model(tfl):
     assert Path("tuned/adapter_config.json").exists() and tfl(*train, "--lora", 2, "--resume").code == 0
     assert tfl(*train, "--overwrite").code == 0 and not list(Path("tuned").glob("adapter*"))
     assert "has no --lora" in tfl(*train, "--lora", 2, "--resume").err
+
+
+def test_an_adapter_takes_an_earlier_checkpoint(tfl):
+    prepared()
+    train = ("train", "base", "chats.jsonl", "--lora", 2, "--learning-rate", RATE, "--checkpoint-every", 1, *NUMPY)
+    assert tfl(*train, "--steps", 1, "--out", "short").code == tfl(*train, "--steps", 2, "--out", "long").code == 0
+    earlier = ("--restore", min(Path("long/training/checkpoints").glob("step-*")))
+    assert loss(tfl, "long", *earlier) == pytest.approx(loss(tfl, "short")) != loss(tfl, "long")
+    assert tfl("predict", "long", "chats.jsonl", "--max-tokens", 1, *earlier, *NUMPY).code == 0
+    assert "tunedd" in tfl("eval", "tunedd", "chats.jsonl").err
+
+
+@pytest.mark.parametrize("flags", [["--lora", 2], pytest.param([], marks=slow)], ids=str)
+def test_a_model_that_was_tuned_raw_is_used_raw(tfl, flags):
+    prepared()
+    write_lines("chats.jsonl", [{"prompt": "a b", "completion": " c a"}])
+    assert tfl("train", "base", "chats.jsonl", "--raw", "--steps", 1, "--out", "tuned", *flags, *NUMPY).code == 0
+    assert not flags or tfl("convert", "tuned", "-o", "merged").code == 0
+    model = "merged" if flags else "tuned"
+    assert loss(tfl, "tuned") == loss(tfl, "tuned", "--raw") == pytest.approx(loss(tfl, model))
+    predict = ("chats.jsonl", "--max-tokens", 6, *NUMPY)
+    assert tfl("predict", "tuned", *predict).out == tfl("predict", model, *predict, "--raw").out
+    assert tfl("predict", "base", *predict).out != tfl("predict", "base", *predict, "--raw").out
+
+
+def test_no_part_of_an_example_is_passed_over_in_silence(tfl):
+    prepared()
+    question, answer = {"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"}
+
+    def measured(**row):
+        write_lines("row.jsonl", [row])
+        return tfl("eval", "base", "row.jsonl", "--json", *NUMPY)
+
+    whole = measured(messages=[question, answer | {"weight": 0}, question, answer]).json
+    assert measured(messages=[question, answer, question], completion="c").json == whole
+    assert "and not context" in measured(prompt="a", completion="b", context="c").err
+    assert "has the weight '0'" in measured(messages=[question, answer | {"weight": "0"}]).err
+    assert "is an empty answer" in measured(messages=[question, answer | {"content": ""}]).err

@@ -25,6 +25,7 @@ from tfl.engine.model.model import Model
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.session import Session
 from tfl.graphio.data.text.chat import Message, chat_template_of
+from tfl.graphio.data.text.columns import TUNED_RAW
 from tfl.graphio.data.text.tokenizer import ModelTokenizer
 from tfl.graphio.diagnostics import TflError
 
@@ -105,6 +106,7 @@ class LanguageModel:
         if not isinstance(tokenizer := self.files.tokenizer, ModelTokenizer):
             raise TflError(f"the task {TASK} needs a tokenizer_config.json as its tokenizer", code="format")
         self.tokenizer, self.template = tokenizer, chat_template_of(tokenizer)
+        self._was_tuned_raw = any(TUNED_RAW in source.learnt for source in model.graph.document.inputs.values())
         self._config, self._seed = self.files.generation_config("eos_token_id"), model.graph.document.given_seed
 
     def compile(self, options: Options) -> None:
@@ -134,7 +136,9 @@ class LanguageModel:
         return ids, settings, is_chat
 
     def _prompt(self, given: Any, options: Options) -> Any:
-        """A text becomes a user's turn if the model has a chat template."""
+        """A text becomes a user's turn if the model has a chat template, and was not tuned on texts without it."""
+        if isinstance(given, str) and self._was_tuned_raw and options.system is None:
+            return given
         if self.template and not options.raw and (isinstance(given, str) or _is_conversation(given)):
             messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
             lacks_system = options.system is not None and all(message["role"] != "system" for message in messages)

@@ -25,6 +25,7 @@ _TEXTS = ("text", "sentence")
 _OBVIOUS = ("review", "comment", "message", "body", "content", "prompt")  # The only column of prose needs no remark.
 _HEADINGS = {*_TEXTS, *_OBVIOUS, *(name for pair in _PAIRS for name in pair), "id", "label"}
 TUNED_ON = "tuned on"  # In what a source has learnt: the JSON of the `columns` and the `target` of a fine-tuning.
+TUNED_RAW = "tuned raw"  # There too, if a language model was tuned on prompts without its chat template.
 _NAME = re.compile(r"[^\W\d][\w.-]{0,39}(?<!\.)")
 
 

@@ -113,7 +113,7 @@ class Adapter:
         origin = optional_settings(folder / ADAPTER_ORIGIN)
         named = {"name": name, "revision": self._settings.get("revision")}
         self._base = Base.recorded(dict.fromkeys(Base._fields) | origin | named)
-        self.quantize = origin.get("quantize")
+        self.quantize, self.is_raw = origin.get("quantize"), bool(origin.get("raw"))
         self.changes = self._changes()
         self.rank = max(change.a.shape[1] for change in self.changes.values())
 

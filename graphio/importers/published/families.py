@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tfl.graphio.data.tensors.settings import optional_settings, read_settings
-from tfl.graphio.data.text.columns import TUNED_ON
+from tfl.graphio.data.text.columns import TUNED_ON, TUNED_RAW
 from tfl.graphio.data.text.published import folder_tokenizer
 from tfl.graphio.diagnostics import Location, SourceFile, TflError, listed
 from tfl.graphio.files import confined_path, is_gguf, read_bytes
@@ -35,7 +35,7 @@ def published_document(folder: Path, roots: Sequence[Path] = ()) -> Document:
     if isinstance(tuned := optional_settings(folder / CONFIG).get(TUNED_INPUT), dict) and data.get("inputs"):
         source = next(iter(data["inputs"].values()))
         names = {"columns": list(map(str, tuned.get("columns") or ())), "target": str(tuned.get("target") or "")}
-        source["learnt"] = {TUNED_ON: json.dumps(names)}
+        source["learnt"] = {TUNED_RAW: "yes"} if tuned.get("raw") else {TUNED_ON: json.dumps(names)}
         source |= {"max_length": tuned["max_length"]} if tuned.get("max_length") else {}
     document = document_in(folder, data, roots)
     if is_gguf(folder):
@@ -129,6 +129,8 @@ def adapted_document(base: Document, adapter: Adapter) -> Document:
             source.learnt["tokenizer"], source.learnt["adjustments"] = folder_tokenizer(find, source.first_position)
         if (settings := find("generation_config.json")).parent == adapter.folder:
             source.learnt[settings.name] = json.dumps(optional_settings(settings))
+        if adapter.is_raw:
+            source.learnt[TUNED_RAW] = "yes"
     return document
 
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfl.graphio.data.checkpoints import read_checkpoint
+from tfl.graphio.data.checkpoints import Checkpoint, read_checkpoint
 from tfl.graphio.data.outputs.results import write_safetensors
 from tfl.graphio.data.tensors.readers import Array
 from tfl.graphio.data.tensors.settings import optional_settings
+from tfl.graphio.data.text.columns import TUNED_RAW
 from tfl.graphio.files import read_bytes
 from tfl.graphio.importers.published.adapters import LORA_A, LORA_B, LORA_SCALE, PREFIX, Base
 from tfl.graphio.importers.published.folders import (
@@ -58,13 +59,14 @@ def write_tuned(base: Path, trained: Path, head: Head, out: Path) -> None:
 
 
 def write_language_model(base: Path, trained: Path, out: Path) -> None:
-    tensors = {name: x for name, x in read_checkpoint(trained).tensors.items() if not name.startswith("train/")}
-    _write_model([base], tensors, optional_settings(base / CONFIG), out)
+    model = read_checkpoint(trained)
+    tensors = {name: x for name, x in model.tensors.items() if not name.startswith("train/")}
+    _write_model([base], tensors, _with_raw(optional_settings(base / CONFIG), _was_raw(model)), out)
 
 
 def write_merged(base: Path, adapter: Path, variables: Mapping[str, Array], out: Path) -> None:
     """`variables` are the base's and LoRA's."""
-    config = optional_settings(base / CONFIG)
+    config = _with_raw(optional_settings(base / CONFIG), bool(optional_settings(adapter / ADAPTER_ORIGIN).get("raw")))
     _write_model([adapter, base], _merged(dict(variables), _has_inputs_first(config)), config, out)
 
 
@@ -91,9 +93,18 @@ def write_adapter(base: Path, settings: Path, trained: Path, out: Path) -> None:
     }
     _copy_settings([settings, base], out)
     write_safetensors(out / ADAPTER_WEIGHTS, tensors, {"format": "pt"}, is_update=True)
-    quantize = model.state["run"].get("quantize")
-    _write_json(out / ADAPTER_ORIGIN, {"way": origin.way, "fingerprint": origin.fingerprint, "quantize": quantize})
+    tuning = {"quantize": model.state["run"].get("quantize"), "raw": _was_raw(model)}
+    _write_json(out / ADAPTER_ORIGIN, {"way": origin.way, "fingerprint": origin.fingerprint, **tuning})
     _write_json(out / ADAPTER_CONFIG, config)
+
+
+def _was_raw(model: Checkpoint) -> bool:
+    sources = model.state.get("inputs", {}).values()
+    return any(source.get("raw") or TUNED_RAW in source.get("learnt", {}) for source in sources)
+
+
+def _with_raw(config: dict[str, Any], is_raw: bool) -> dict[str, Any]:
+    return config | {TUNED_INPUT: {"raw": True}} if is_raw else config
 
 
 def _has_inputs_first(config: Mapping[str, Any]) -> bool:
