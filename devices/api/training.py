@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -63,6 +64,9 @@ def train(
     batch_size, epochs, steps = whole("batch_size", batch_size, 1), whole("epochs", epochs, 1), whole("steps", steps, 0)
     if not all(part is None or isinstance(part, Mapping) for part in (data, validation)):
         raise TflError("data and validation must map each placeholder's name to its data", code="argument")
+    if not isinstance(path, str | os.PathLike):
+        help = "save a table first, as with to_csv, since the run's graph names it"
+        raise TflError(f"path must name a file or a folder, and is a {type(path).__name__}", help=help, code="argument")
     if (group or time) and not folds:
         raise TflError("group and time say how to make folds", code="argument")
     if steps is not None and epochs:

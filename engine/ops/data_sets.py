@@ -94,6 +94,15 @@ def class_name(index: Tensor, label: Tensor | None = None, column: int = 0, name
 
 
 @op(adapts=True, type_of="label")
+def class_number(label: Tensor, name: Static) -> Tensor:
+    """The number of the class `name` in the list of the placeholder `label`, which need not be fed."""
+    if not (found := _class_lists(label, 0)):
+        return emit("unknown", [], INT64, ())
+    require(str(name) in found[0], f"finds no class {name} in the list of {_name(label)}")
+    return constant(np.array(found[0].index(str(name))), INT64, weak=True)
+
+
+@op(adapts=True, type_of="label")
 def class_count(label: Tensor, column: int | None = None) -> Tensor:
     """How many classes or words the placeholder `label` has. Of several columns, the largest count."""
     counts = map(len, _class_lists(label, column))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from tfl.graphio.syntax.classes import class_names
 from tfl.graphio.syntax.data_source import WIDTH, Source
 
 Located = dict[str, tuple[Source, Reader]]
-_CLASS_OPS = ("class_name", "class_count")
+_CLASS_OPS = ("class_name", "class_number", "class_count")
 
 
 def located_sources(
@@ -46,6 +47,8 @@ def located_sources(
         source, reader = replace(source, learnt=dict(source.learnt)), own
         if name in given:  # What the user types may lie anywhere.
             reader = Reader(overrides.folder_of(source), None, opened)
+        elif overrides.data_folder:
+            source = _found_in(overrides.data_folder, source)
         if document.moved_from and source.records is None:
             _require_at_hand(source, reader)
         if model := trained.get(name) or (in_file.get(name) if name in given else None):
@@ -59,6 +62,13 @@ def located_sources(
         located[name] = replace(source, classes=True) if _must_have_classes(graph, name, source) else source, reader
     aligned = with_one_stride({name: source for name, (source, _) in located.items()})
     return {name: (aligned[name], reader) for name, (_, reader) in located.items()}
+
+
+def _found_in(folder: Path, source: Source) -> Source:
+    """A table's graph lies in its run's folder, and names it as `../t.csv`. `--data-dir` names the folder of t.csv."""
+    name = os.path.basename(source.file)
+    is_meant = source.file.startswith("../") and not (folder / source.file).exists() and (folder / name).exists()
+    return replace(source, file=name) if is_meant else source
 
 
 def _require_at_hand(source: Source, reader: Reader) -> None:

@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import math
+import shutil
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 
 from tfl.engine.graph.objective import LOSS_CHECK, require_train_section
 from tfl.engine.model.model import built_afresh
-from tfl.engine.model.training_folder import SWEEP_INDEX
+from tfl.engine.model.training_folder import CHECKPOINTS, GRAPH, SWEEP_INDEX
 from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.loop import Progress, Spoilt
 from tfl.engine.training.records import logged_curves
@@ -90,21 +91,25 @@ class Sweep:
     def _shared(self) -> dict[str, Any]:
         """What all the trials have in common, and so must be the same when the sweep is resumed."""
         run, files = self.run, self.run.files
-        lengths = [run.overrides.epochs, run.overrides.steps, run.overrides.batch_size, run.learning_rate]
         text = hashlib.sha256(files.as_written().source.text.encode()).hexdigest()[:16]
         return {
             "graph": text,
-            "set": dict(files.options.replacements),
-            "seed": files.options.seed,
-            "lengths": lengths,
-            "varied": sorted(self.spaces),
+            "--set": dict(files.options.replacements),
+            "--seed": files.options.seed,
+            "--epochs": run.overrides.epochs,
+            "--steps": run.overrides.steps,
+            "varied settings": sorted(self.spaces),
         }
 
     def _open_index(self) -> None:
         index = optional_settings(self.out / SWEEP_INDEX)
         if self.run.overwrite:
             for number in range(1, len(index.get("trials", ())) + 1):
-                RunFolder(self.out / f"trial-{number:03d}", 0).clear()
+                RunFolder(path := self.out / f"trial-{number:03d}", 0).clear()
+                shutil.rmtree(path / GRAPH, ignore_errors=True)
+                for folder in (path / CHECKPOINTS, path):
+                    with contextlib.suppress(OSError):  # It holds a file of the user's.
+                        folder.rmdir()
         elif index and not self.run.resume:
             help = "go on with --resume, replace it with --overwrite, or choose another --out"
             raise TflError(f"{self.out} already holds a sweep", help=help, code="used-folder")

@@ -170,3 +170,35 @@ def test_any_placeholder_may_take_its_width_from_its_source(tfl):
     assert tfl("train", graph, "--epochs", 1, "--out", "run", "--device", "numpy").code == 0
     assert "numbers: float32 [batch, 4]" in tfl("compile", "run", "-o", "m.c").err
     assert tfl("train", graph, "--epochs", 2, "--out", "run", "--resume", "--json").json["steps"] == 18
+
+
+def test_a_run_keeps_the_users_graphs_and_resumes_only_with_its_own_columns(tfl):
+    table = customers(60)[0][["age", "plan", "churn"]]
+    table.assign(plan=table.plan.replace("Plus", "NA")).to_csv("t.csv", index=False)
+    train, graph = ["train", "t.csv", "--steps", 1, *SMALL], Path("run/model.yaml")
+    Path("model.yaml").write_text("mine")
+    assert "model.yaml is in the way" in tfl(*train, "--target", "churn", "--out", ".", "--overwrite").err
+    assert "'NA' in plan is taken as a gap" in tfl(*train, "--target", "plan", "--out", "run").err
+    for other in (["churn"], ["plan", "--column", "age=ignore"]):
+        assert "another table, target or columns" in tfl(*train, "--out", "run", "--resume", "--target", *other).err
+    graph.write_text(edited := graph.read_text() + "# mine\n")
+    assert tfl(*train, "--target", "plan", "--column", "plan=category", "--out", "run", "--overwrite").code == 0
+    assert Path("run/model.previous.yaml").read_text() == edited and "probability_NA" in graph.read_text()
+
+    graph.write_text(graph.read_text().replace("label: [NA, basic, plus]", "label: [plus, NA, basic]"))
+    assert "[plus, NA" in graph.read_text() and tfl("train", graph, "--out", "a/b", "--steps", 1, *SMALL).code == 0
+    for row in tfl("predict", "a/b", "t.csv", "--json", "--device", "numpy").lines:
+        assert row[f"probability_{row.pop('plan')}"] == max(row.values())
+    graph.write_text(graph.read_text().replace("class_number(label, 'NA')", "class_number(label, 'N')"))
+    assert "finds no class N" in tfl("validate", graph, "--root", ".").err
+    Path("run").rename("a/run")
+    assert tfl("eval", "a/run", "--data-dir", ".", "--device", "numpy").code == 0
+
+
+def test_a_target_that_float32_cannot_tell_apart_is_learnt(tfl):
+    x = np.random.default_rng(0).normal(size=200)
+    pandas.DataFrame({"x": x, "y": 1.7e9 + 30 * x}).to_csv("t.csv", index=False)
+    assert tfl("train", "t.csv", "--target", "y", "--epochs", 6, *SMALL).code == 0
+    errors = [row["y"] for row in tfl("predict", "runs/t", "t.csv", "--json").lines] - (1.7e9 + 30 * x)
+    assert tfl("eval", "runs/t", "t.csv", "--json").json["mae"] == pytest.approx(np.abs(errors).mean(), 1e-3)
+    assert np.abs(errors).mean() < 10

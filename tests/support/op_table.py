@@ -527,4 +527,5 @@ TESTED_ELSEWHERE = {
     "cli/test_optimize_onnx.py": "dequantize",
     "graphio/test_onnx_exporters.py": "bitcast unsupported",
     "cli/test_whole_sets.py": "concat_batches sum_batches learnt class_name class_count",
+    "cli/test_tables_in_one_command.py": "class_number",
 }

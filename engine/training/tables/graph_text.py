@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfl.engine.program.dims import ceil_div
+from tfl.engine.training.overrides import Overrides
 from tfl.graphio.data.tables.column_kinds import CATEGORY, DATE, NUMBER, TEXT, Profile
 from tfl.graphio.syntax.data_source import Source
 from tfl.graphio.syntax.definitions import definition_key
 from tfl.graphio.syntax.printer import yaml_text
 
 HELD_OUT = 0.1
+DESCRIPTION = "Predicts a column of a table by an ensemble of small networks"
 _DATE_PARTS = ("days", "month", "day", "weekday", "hour")
 _MOST_WORDS, _LONGEST_TEXT = 20_000, 256
 _LEAST_COUNT = 3  # Of a category or a word. Rarer ones train the slot for what is unseen.
@@ -27,6 +29,8 @@ _LEARNING = {"drop_rate": 0.1, "rate": 0.008, "decay": 0.05}
 _BUDGET = 2.2e11
 _USUAL_EPOCHS = 50
 
+_CLASSES_COMMENT = "# If the table gains a class, add it here, and its probability to the nodes and the outputs.\n"
+
 Nodes = dict[str, Any]
 
 
@@ -34,6 +38,7 @@ class Target(NamedTuple):
     source: Source
     name: str
     classes: list[str]  # Empty for a number.
+    dtype: str
 
 
 class Sizes(NamedTuple):
@@ -45,7 +50,7 @@ class Sizes(NamedTuple):
     averaged_steps: int
 
 
-def sizes_for(rows: int, features: int) -> Sizes:
+def sizes_for(rows: int, features: int, asked: Overrides) -> Sizes:
     """A larger table gets fewer networks and fewer passes, so that its time grows far more slowly than it does."""
     depth = 16 if features <= 16 else 8 if features <= 100 else 4
     batch_size = min(1024, max(16, 2 ** round(math.log2(2 * math.sqrt(rows)))))
@@ -55,17 +60,21 @@ def sizes_for(rows: int, features: int) -> Sizes:
     members = min(32, max(4, 2 ** int(math.log2(max(member_passes / _USUAL_EPOCHS, 1)))))
     steps = max(1, int(rows * (1 - HELD_OUT)) // batch_size)
     epochs = min(ceil_div(4000, steps) + _USUAL_EPOCHS, max(3, round(member_passes / members)))
-    return Sizes(depth, members, batch_size, epochs, max(3, ceil_div(200, steps)), min(max(2 * steps, 30), 300))
+    # The average of the weights must have forgotten their start when the run ends, however short the user makes that.
+    averaged = max(2, min(max(2 * steps, 30), 300, (asked.steps or steps * (asked.epochs or epochs)) // 6))
+    return Sizes(depth, members, batch_size, epochs, max(3, ceil_div(200, steps)), averaged)
 
 
-def graph_text(name: str, place: Source, rows: int, columns: Sequence[Profile], target: Target) -> str:
+def graph_text(
+    name: str, place: Source, rows: int, columns: Sequence[Profile], target: Target, asked: Overrides
+) -> str:
     """`place` is the table, as the file is to name it."""
     inputs, vectors, sources = _inputs(place, columns)
     features = sum({DATE: len(_DATE_PARTS), TEXT: 2}.get(column.kind, 1) for column in columns)
-    sizes = sizes_for(rows, features)
+    sizes = sizes_for(rows, features, asked)
     settings = {"members": sizes.members, "layers": _LAYERS, "units": _UNITS, "depth": sizes.depth, "bins": 24}
     head, measures, outputs = (_of_classes if target.classes else _of_number)(target)
-    inputs["label"] = f"placeholder({'int32' if target.classes else 'float32'}, [batch])"
+    inputs["label"] = f"placeholder({target.dtype}, [batch])"
     model = {"features": vectors[0] if len(vectors) == 1 else f"concat([{', '.join(vectors)}], 1)", **head}
     nodes = {
         "The size of the model, and how it learns. Try others with --set, or with tfl sweep.": settings | _LEARNING,
@@ -88,18 +97,19 @@ def graph_text(name: str, place: Source, rows: int, columns: Sequence[Profile], 
     }
     written = {definition_key(name): own(text) for name, text in outputs.items()}
     parts = [
-        yaml_text({"name": name, "description": "Predicts a column of a table by an ensemble of small networks"}),
+        yaml_text({"name": name, "description": DESCRIPTION}),
         "nodes:\n" + "\n".join(f"  # {comment}\n{own(yaml_text(part, '  '))}" for comment, part in nodes.items()),
         "  # What predict writes\n" + yaml_text(written, "  ") + yaml_text({"outputs": list(outputs)}),
-        yaml_text({"train": train} | ({"classes": {own("label"): target.classes}} if target.classes else {})),
+        yaml_text({"train": train}),
+        *[_CLASSES_COMMENT + yaml_text({"classes": {own("label"): target.classes}})] * bool(target.classes),
         own(Path(__file__).with_name("blocks.yaml").read_text("utf-8")),
     ]
     return "\n".join(parts)
 
 
 def _renaming(target: str, names: Sequence[str]) -> Callable[[str], str]:
-    """The output has the target's name. A node that would have it too gets an underscore, except in comments."""
-    word = re.compile(rf"(#.*)|(?<![\w.]){re.escape(target)}(?![\w(])")
+    """The output has the target's name. A node that would have it too gets an underscore. Comments and classes stay."""
+    word = re.compile(rf"(#.*|, ['\"].*)|(?<![\w.]){re.escape(target)}(?![\w(])")
     return lambda text: word.sub(lambda found: found[1] or f"{target}_", text) if target in names else text
 
 
@@ -146,18 +156,20 @@ def _of_classes(target: Target) -> tuple[Nodes, Nodes, Nodes]:
         **({"auc": "auc(label, probabilities)"} if len(target.classes) == 2 else {}),
         "confusion": "confusion_matrix(label, probabilities)",
     }
-    each = {f"probability_{name}": f"probabilities[:, {number}]" for number, name in enumerate(target.classes)}
+    each = {f"probability_{name}": f"probabilities[:, class_number(label, {name!r})]" for name in target.classes}
     return head, measures, {target.name: "class_name(argmax(probabilities), label)", **each}
 
 
 def _of_number(target: Target) -> tuple[Nodes, Nodes, Nodes]:
+    is_wide = target.dtype == "float64"
+    mean = "cast(reduce_mean(guesses, 1), float64)" if is_wide else "reduce_mean(guesses, 1)"
     head = {
         "scaled": "standardize(label[:, None])",
         "guesses": "ensemble(features, 1)[:, :, 0]",
-        "guess": "reduce_mean(guesses, 1) * scaled.deviation + scaled.mean",
+        "guess": f"{mean} * scaled.deviation + scaled.mean",
     }
     measures = {
-        "loss": "reduce_mean(square(guesses - scaled))",
+        "loss": f"reduce_mean(square(guesses - {'cast(scaled, float32)' if is_wide else 'scaled'}))",
         "rmse": "sqrt(reduce_mean(square(guess - label)))",
         "mae": "reduce_mean(abs(guess - label))",
     }

@@ -15,7 +15,7 @@ from tfl.engine.model.model import ModelFiles
 from tfl.engine.model.training_folder import TABLE_GRAPH, way
 from tfl.engine.program.dtypes import Array
 from tfl.engine.training.splits import Split
-from tfl.engine.training.tables.graph_text import HELD_OUT, Target, graph_text
+from tfl.engine.training.tables.graph_text import DESCRIPTION, HELD_OUT, Target, graph_text
 from tfl.engine.training.tables.leaks import gives_away
 from tfl.engine.training.training_run import TrainingRun
 from tfl.graphio.data.examples import Need, in_memory
@@ -57,7 +57,11 @@ class TableFiles(ModelFiles):
         return document
 
     def on_begun(self) -> None:
-        write_text(self.graph_file, self.text, is_update=True)
+        path = Path(self.graph_file)
+        if (old := _text_of(path)) not in (None, self.text):  # It may hold the user's edits.
+            write_text(kept := path.with_suffix(".previous.yaml"), old or "", is_update=True)
+            announce(f"the graph that {path} held before is kept as {kept}")
+        write_text(path, self.text, is_update=True)
 
 
 @dataclass
@@ -92,13 +96,27 @@ def plan_table(run: TrainingRun, place: Source, target: str | None, chosen: Mapp
         raise TflError(f"{place} has no column to learn from", help="choose some with --column NAME=KIND", code="data")
     file = way(Path(os.path.realpath(out)), Path(os.path.realpath(place.file))).as_posix()
     named = replace(place, file=file, location=None)
-    if run.resume and (out / TABLE_GRAPH).exists():
-        text = decode_text(read_bytes(out / TABLE_GRAPH), str(out / TABLE_GRAPH))
-    else:
-        own = own._replace(source=replace(own.source, file=file, header=place.header, location=None))
-        text = graph_text(table_name(place), named, len(values), inputs, own)
-    files = TableFiles(run.files, out / TABLE_GRAPH, text, place.file)
+    own = own._replace(source=replace(own.source, file=file, header=place.header, location=None))
+    text = graph_text(table_name(place), named, len(values), inputs, own, run.overrides)
+    files = TableFiles(run.files, path := out / TABLE_GRAPH, text, place.file)
+    if (old := _text_of(path)) is not None and DESCRIPTION not in old:
+        raise TflError(f"{path} is in the way", help="move it, or choose another --out", code="used-folder")
+    if run.resume and old is not None:
+        asked, files.text = _columns_read(files), old
+        if _columns_read(files) != asked:
+            message = f"the run in {out} reads another table, target or columns than this one would"
+            help = f"go on with it by tfl train {out} --resume, or start afresh with --overwrite"
+            raise TflError(message, help=help, code="used-folder")
     return TablePlan(files, [described, *columns], _baseline(values, len(own.classes)))
+
+
+def _text_of(path: Path) -> str | None:
+    return decode_text(read_bytes(path), str(path)) if path.exists() else None
+
+
+def _columns_read(files: TableFiles) -> object:
+    section = files.as_written().train
+    return section and {name: (x.file, x.key, x.columns, x.classes) for name, x in section.data.items()}
 
 
 def table_name(place: Source) -> str:
@@ -125,11 +143,12 @@ def _target(reader: Reader, table: Table, position: int, kind: str | None) -> tu
     if kind not in (None, NUMBER, CATEGORY):
         raise TflError(f"the target can be a {NUMBER} or a {CATEGORY}, and not {kind}", code="argument")
     column = profile_of(table, position)
+    is_asked = kind is not None
     if kind is None:
         known = column.keys[~np.isnan(column.keys)]
         is_few = column.distinct <= (_MOST_NUMBERED_CLASSES if (known == np.rint(known)).all() else 2)
         kind = NUMBER if share_of_words(column) < 0.5 and not is_few else CATEGORY
-    spelled = _gap_words(table, position) if kind == CATEGORY else ()
+    spelled = _gap_words(table, position) if kind == CATEGORY and not is_asked else ()
     gaps = (*(table.source.missing or ()), *spelled)
     source = replace(
         table.source, columns=(column.name,), classes=kind == CATEGORY, missing=gaps or None, skip_gaps=True
@@ -158,7 +177,13 @@ def _target(reader: Reader, table: Table, position: int, kind: str | None) -> tu
         "target",
         f"{len(classes)} classes: {listed(classes, most=5)}" if classes else "a number",
     )
-    return Target(source, column.name, classes), values, column
+    if spelled:
+        help = f"if that is a class, pass --column '{column.name}=category'"
+        announce(f"{listed(map(repr, spelled))} in {column.name} is taken as a gap", help)
+    # Times in seconds, for one, differ by less than float32 can show.
+    is_coarse = np.abs(known).max() * np.finfo(np.float32).eps > known.std() / 1000
+    dtype = "int32" if classes else "float64" if is_coarse else "float32"
+    return Target(source, column.name, classes, dtype), values, column
 
 
 def _gap_words(table: Table, position: int) -> list[str]:
