@@ -12,14 +12,13 @@ from tfl.cli.cluster.ranks import current_world
 from tfl.cli.command_context import Shared
 from tfl.cli.options import DATA, GRAPH, POSITIVE, RESTORING, SESSION, on_workers, shared_options
 from tfl.cli.output.terminal import format_measures, print_json, print_table, printable
-from tfl.engine.graph.nodes import Graph, needed_by
 from tfl.engine.graph.objective import require_train_section
-from tfl.engine.inference.evaluation import evaluate, measures
+from tfl.engine.inference.evaluation import evaluate
 from tfl.engine.model.training_folder import TUNING_RUN, saved_graph
 from tfl.engine.program.dtypes import Array
 from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.held_out import held_out_data
-from tfl.engine.training.insights import class_scores, columns_in, importance, true_and_predicted
+from tfl.engine.training.insights import class_scores, columns_in, confusions, importance, true_and_predicted
 from tfl.engine.training.language_tuning import measurable
 from tfl.engine.training.records import logged_curves
 from tfl.graphio.diagnostics import TflError, counted
@@ -72,12 +71,7 @@ def eval_command(
     if ranks and len(columns_in(graph, data)) < 2:
         raise TflError("--importance ranks the columns of a table, and the model reads only one", code="argument")
     examples, figures, tables = evaluate(session, data, batch_size, shared.training)
-    matrices = {
-        name: (counts, _class_names(graph, name, len(counts)))
-        for name, counts in tables.items()
-        if counts.shape == (len(counts),) * 2 and counts.dtype.kind in "iu"
-    }
-    classes = class_scores(*next(iter(matrices.values()))) if matrices else {}
+    classes = class_scores(matrices := confusions(graph, tables))
     is_ranked = ranks or (suffix == ".html" and len(columns_in(graph, data)) > 1)
     costs = importance(session, data, batch_size) if is_ranked else None
     if shared.as_json:
@@ -120,13 +114,6 @@ def _print_classes(classes: dict[str, dict[str, float | None]]) -> None:
             for name, own in classes.items()
         ]
         print_table(["class", "precision", "recall", "examples"], rows, [1, 2, 3])
-
-
-def _class_names(graph: Graph, metric: str, count: int) -> list[str]:
-    """Those of the first placeholder that the metric needs, which is its labels, if it has so many."""
-    labels = next((node for node in needed_by([measures(graph)[metric]]) if node.op.name == "placeholder"), None)
-    names = graph.document.classes.get(labels.name if labels else "", {}).get("0", [])
-    return names if len(names) == count else list(map(str, range(count)))
 
 
 def _print_matrix(name: str, counts: Array, names: list[str]) -> None:

@@ -86,7 +86,9 @@ class Session:
 
     def evaluate(self, records: Any = None, *, batch_size: int | None = None, raw: bool = False) -> dict[str, Any]:
         """What `tfl eval --json` gives: for `records` with their labels, or else for the validation data."""
-        from tfl.engine.training.held_out import evaluate_model
+        from tfl.engine.inference.evaluation import evaluate
+        from tfl.engine.training.held_out import held_out_data
+        from tfl.engine.training.insights import class_scores, confusions
         from tfl.engine.training.language_tuning import measurable
         from tfl.engine.training.overrides import Overrides
 
@@ -101,9 +103,11 @@ class Session:
             if model is not self._model:
                 session, state = self._runtime.start(model, expected_steps=None), session.state
                 session.state = state
-            found = evaluate_model(model, session, Overrides(batch_size=batch_size), source)
+            found = evaluate(session, *held_out_data(model, Overrides(batch_size=batch_size), source, False))
+        classes = class_scores(confusions(model.graph, found.tables))
         return {
             "examples": found.examples,
+            **({"classes": classes} if classes else {}),
             **found.figures,
             **{name: json_value(x) for name, x in found.tables.items()},
         }

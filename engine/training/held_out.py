@@ -6,11 +6,10 @@ from pathlib import Path
 
 from tfl.engine.graph.objective import require_train_section
 from tfl.engine.inference.dataset import Dataset
-from tfl.engine.inference.evaluation import Evaluation, evaluate, measures
+from tfl.engine.inference.evaluation import measures
 from tfl.engine.model.model import Model
 from tfl.engine.model.run_record import Record, compare_training
 from tfl.engine.runtime.lowering.step_program import Mode
-from tfl.engine.runtime.session import Session
 from tfl.engine.training.job import batch_size_for, check_data
 from tfl.engine.training.job_sources import located_sources, open_dataset
 from tfl.engine.training.overrides import Overrides
@@ -20,12 +19,6 @@ from tfl.graphio.diagnostics import TflError
 from tfl.graphio.syntax.data_source import Source
 
 _HELP = "name a table or a folder as SOURCE, pass --data NAME=SOURCE, or add validation under train"
-
-
-def evaluate_model(
-    model: Model, session: Session, overrides: Overrides, whole: Source | None = None, training: bool = False
-) -> Evaluation:
-    return evaluate(session, *held_out_data(model, overrides, whole, training), training)
 
 
 def held_out_data(model: Model, overrides: Overrides, whole: Source | None, training: bool) -> tuple[Dataset, int]:

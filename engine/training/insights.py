@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from tfl.engine.graph.nodes import Graph, Ref, needed_by
 from tfl.engine.inference.batches import map_batches
 from tfl.engine.inference.dataset import Column, Dataset
-from tfl.engine.inference.evaluation import evaluate
+from tfl.engine.inference.evaluation import evaluate, measures
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_dtype, declared_shape
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
@@ -24,6 +24,8 @@ from tfl.graphio.syntax.classes import COLUMN_NAMES
 
 _MOST_ROWS = 10_000  # Importance and residuals are of a sample of so many.
 _SHUFFLED_ROWS, _MOST_SHUFFLES = 5000, 5  # A small set is shuffled several times.
+
+Confusions = dict[str, tuple[Array, list[str]]]
 
 
 class Part(NamedTuple):
@@ -49,8 +51,27 @@ class _Shuffled(Dataset):
         return feeds
 
 
-def class_scores(counts: Array, names: Sequence[str]) -> dict[str, dict[str, float | None]]:
-    """From a confusion matrix. A class that was never chosen has no precision, and one that never occurs no recall."""
+def confusions(graph: Graph, tables: Mapping[str, Array]) -> Confusions:
+    """The metrics that are confusion matrices, with their classes' names."""
+    return {
+        name: (counts, _class_names(graph, name, len(counts)))
+        for name, counts in tables.items()
+        if counts.shape == (len(counts),) * 2 and counts.dtype.kind in "iu"
+    }
+
+
+def _class_names(graph: Graph, metric: str, count: int) -> list[str]:
+    """Those of the first placeholder that the metric needs, which is its labels, if it has so many."""
+    labels = next((node for node in needed_by([measures(graph)[metric]]) if node.op.name == "placeholder"), None)
+    names = graph.document.classes.get(labels.name if labels else "", {}).get("0", [])
+    return names if len(names) == count else list(map(str, range(count)))
+
+
+def class_scores(matrices: Confusions) -> dict[str, dict[str, float | None]]:
+    """From the first. A class that was never chosen has no precision, and one that never occurs no recall."""
+    if not matrices:
+        return {}
+    counts, names = next(iter(matrices.values()))
     hits, members, choices = np.diag(counts).tolist(), counts.sum(1).tolist(), counts.sum(0).tolist()
     return {
         name: {"precision": hit / chosen if chosen else None, "recall": hit / own if own else None, "examples": own}

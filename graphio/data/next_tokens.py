@@ -124,7 +124,7 @@ def _is_learnt(message: Message, where: str) -> bool:
         return False
     if weight != 1:
         raise TflError(f"{where} has the weight {weight!r:.40}", help="a weight is the number 0 or 1", code="data")
-    if not message["content"].strip() and not message.get("tool_calls"):
+    if not message["content"] and not message.get("tool_calls"):
         raise TflError(f"{where} is an empty answer", help='fill it in, or give it "weight": 0', code="data")
     return True
 

@@ -54,6 +54,7 @@ def test_a_session_keeps_variables_and_shares_no_array(folder):
         session.run()
 
 
+@pytest.mark.slow
 def test_the_sample_plugin_installs_as_a_package_and_trains_on_its_device(folder):
     shutil.copytree(SAMPLES / "plugin", "source")
     subprocess.run(

@@ -256,7 +256,8 @@ def trained():
     return log, Path("new/model.safetensors").read_bytes(), Path("new/graph/g.yaml").read_bytes()
 
 
-@pytest.mark.parametrize("earlier", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("earlier", [0, 2])
 def test_training_goes_on_after_any_failure_and_ends_as_an_unbroken_run(run, disk, project, earlier, record_property):
     if earlier:
         assert run(f"{TRAIN} {earlier}").code == 0

@@ -111,6 +111,7 @@ def test_a_grid_reads_its_data_once_and_names_the_best(run, tfl, monkeypatch):
     assert "dropped" in tfl("runs", "runs/g-sweep").out
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_goes_on_as_an_unbroken_one(run, monkeypatch):
     from tfl.engine.training.loop import Trainer
 

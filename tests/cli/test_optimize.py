@@ -253,7 +253,7 @@ def results_of(graph, feeds):
     return [list(session.run(graph.outputs, feeds, Mode(training=True)).values()) for _ in range(2)]
 
 
-@pytest.mark.parametrize("out", ["o.yaml", "o.json"])
+@pytest.mark.parametrize("out", ["o.yaml", pytest.param("o.json", marks=pytest.mark.slow)])
 def test_every_op_can_be_written(tfl, out):
     seen = set()
     for row in (row for row in ROWS if not row.ops <= seen):

@@ -41,6 +41,7 @@ def test_iris(tfl):
     assert train(tfl, "iris")["validation"]["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_digits_and_then_fine_tuning(tfl):
     assert train(tfl, "digits", "--device", "opencl")["validation"]["accuracy"] > 0.95
     assert train(tfl, "finetune", "--restore", "runs/digits", "--restore-skip", "head")["validation"]["accuracy"] > 0.9

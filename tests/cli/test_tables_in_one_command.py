@@ -77,6 +77,7 @@ def test_classes_from_a_messy_table_to_answers_and_a_report(tfl):
     assert f"no, <b>|{precisions[0]:.1%}|{recalls[0]:.1%}" in page.text and "Importance" in page.text
 
 
+@pytest.mark.slow
 def test_a_number_whose_name_a_node_has_and_the_edit_and_run_loop(tfl):
     table, spend = customers()
     table[["age", "plan"]].assign(rate=spend).to_csv("spend.csv", index=False, sep=";", decimal=",")

@@ -63,6 +63,8 @@ def test_metrics_match_scikit_learn_at_any_batch_size(tfl, shape):
     for size in (1, 32):
         found = tfl("eval", "g.yaml", "--restore", "runs/g", "--data", "y=y.npy", "--batch-size", size, "--json").json
         assert found.pop("confusion") == metrics.confusion_matrix(y, chosen).tolist()
+        recalls = [scores["recall"] for scores in found.pop("classes").values()]
+        assert recalls == pytest.approx(metrics.recall_score(y, chosen, average=None).tolist())
         assert found == pytest.approx(expected | {"examples": 101, "loss": found["loss"]})
 
 

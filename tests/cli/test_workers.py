@@ -58,7 +58,7 @@ def assert_trained_alike(summary, alone):
         np.testing.assert_allclose(ours[name], theirs[name], 1e-4, 1e-5, err_msg=name)
 
 
-@pytest.mark.parametrize(("workers", "device"), [(2, "opencl"), (3, "numpy")])
+@pytest.mark.parametrize(("workers", "device"), [pytest.param(2, "opencl", marks=pytest.mark.slow), (3, "numpy")])
 def test_data_parallel_training_matches_one_rank(alone, workers, device):
     outcome = tfl_process("train", "g.yaml", "--workers", workers, "--device", device, "--json")
     assert outcome.json["workers"] == workers and outcome.err.count("step 12/12") == 1
