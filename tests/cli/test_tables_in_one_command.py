@@ -198,8 +198,8 @@ def test_a_run_keeps_the_users_graphs_and_resumes_only_with_its_own_columns(tfl)
 
 def test_a_target_that_float32_cannot_tell_apart_is_learnt(tfl):
     x = np.random.default_rng(0).normal(size=200)
-    pandas.DataFrame({"x": x, "y": 1.7e9 + 30 * x}).to_csv("t.csv", index=False)
+    pandas.DataFrame({"x": x, "y": 1.7e9 + 77 + 300 * x}).to_csv("t.csv", index=False)
     assert tfl("train", "t.csv", "--target", "y", "--epochs", 6, *SMALL).code == 0
-    errors = [row["y"] for row in tfl("predict", "runs/t", "t.csv", "--json").lines] - (1.7e9 + 30 * x)
+    errors = [row["y"] for row in tfl("predict", "runs/t", "t.csv", "--json").lines] - (1.7e9 + 77 + 300 * x)
     assert tfl("eval", "runs/t", "t.csv", "--json").json["mae"] == pytest.approx(np.abs(errors).mean(), 1e-3)
-    assert np.abs(errors).mean() < 10
+    assert np.abs(errors).mean() < 60

@@ -38,7 +38,7 @@ class Target(NamedTuple):
     source: Source
     name: str
     classes: list[str]  # Empty for a number.
-    dtype: str
+    offset: float  # Of a number whose values differ by less than float32 can show, as times in seconds may. Else 0.
 
 
 class Sizes(NamedTuple):
@@ -74,7 +74,8 @@ def graph_text(
     sizes = sizes_for(rows, features, asked)
     settings = {"members": sizes.members, "layers": _LAYERS, "units": _UNITS, "depth": sizes.depth, "bins": 24}
     head, measures, outputs = (_of_classes if target.classes else _of_number)(target)
-    inputs["label"] = f"placeholder({target.dtype}, [batch])"
+    dtype = "int32" if target.classes else "float64" if target.offset else "float32"
+    inputs["label"] = f"placeholder({dtype}, [batch])"
     model = {"features": vectors[0] if len(vectors) == 1 else f"concat([{', '.join(vectors)}], 1)", **head}
     nodes = {
         "The size of the model, and how it learns. Try others with --set, or with tfl sweep.": settings | _LEARNING,
@@ -161,15 +162,12 @@ def _of_classes(target: Target) -> tuple[Nodes, Nodes, Nodes]:
 
 
 def _of_number(target: Target) -> tuple[Nodes, Nodes, Nodes]:
-    is_wide = target.dtype == "float64"
-    mean = "cast(reduce_mean(guesses, 1), float64)" if is_wide else "reduce_mean(guesses, 1)"
-    head = {
-        "scaled": "standardize(label[:, None])",
-        "guesses": "ensemble(features, 1)[:, :, 0]",
-        "guess": f"{mean} * scaled.deviation + scaled.mean",
-    }
+    label, guess = "label", "reduce_mean(guesses, 1) * scaled.deviation + scaled.mean"
+    if target.offset:
+        label, guess = f"cast(label - {target.offset!r}, float32)", f"cast({guess}, float64) + {target.offset!r}"
+    head = {"scaled": f"standardize({label}[:, None])", "guesses": "ensemble(features, 1)[:, :, 0]", "guess": guess}
     measures = {
-        "loss": f"reduce_mean(square(guesses - {'cast(scaled, float32)' if is_wide else 'scaled'}))",
+        "loss": "reduce_mean(square(guesses - scaled))",
         "rmse": "sqrt(reduce_mean(square(guess - label)))",
         "mae": "reduce_mean(abs(guess - label))",
     }

@@ -180,10 +180,8 @@ def _target(reader: Reader, table: Table, position: int, kind: str | None) -> tu
     if spelled:
         help = f"if that is a class, pass --column '{column.name}=category'"
         announce(f"{listed(map(repr, spelled))} in {column.name} is taken as a gap", help)
-    # Times in seconds, for one, differ by less than float32 can show.
-    is_coarse = np.abs(known).max() * np.finfo(np.float32).eps > known.std() / 1000
-    dtype = "int32" if classes else "float64" if is_coarse else "float32"
-    return Target(source, column.name, classes, dtype), values, column
+    is_coarse = not classes and np.abs(known).max() * np.finfo(np.float32).eps > known.std() / 1000
+    return Target(source, column.name, classes, float(known[0]) if is_coarse else 0), values, column
 
 
 def _gap_words(table: Table, position: int) -> list[str]:
