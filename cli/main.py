@@ -14,32 +14,15 @@ import click
 from tfl.cli.exit_codes import BROKEN_PIPE, FAILED, Ending, exit_on_signals, interrupted
 from tfl.devices.host.cores import configure_blas
 
-# Each command's module, in the order of `tfl --help`.
-COMMANDS = {
-    "validate": "validate",
-    "run": "run",
-    "train": "train",
-    "sweep": "sweep",
-    "eval": "eval",
-    "predict": "predict",
-    "chat": "chat",
-    "serve": "serve",
-    "runs": "runs",
-    "optimize": "optimize",
-    "place": "place",
-    "compare": "compare",
-    "diff": "diff",
-    "convert": "convert",
-    "compile": "compile",
-    "bench": "bench",
-    "show": "show",
-    "devices": "devices",
-    "cache": "cache",
-    "ops": "reference",
-    "schema": "reference",
-    "new": "new",
-    "completion": "completion",
+GROUPS = {
+    "Train": ("train", "eval", "sweep", "runs"),
+    "Get answers": ("predict", "chat", "serve", "run"),
+    "Check": ("validate", "show", "diff", "compare", "bench"),
+    "Optimize and ship": ("optimize", "convert", "compile", "place"),
+    "Start and look up": ("new", "ops", "schema", "devices", "cache", "completion"),
 }
+COMMANDS = [name for names in GROUPS.values() for name in names]
+_MODULES = {"ops": "reference", "schema": "reference"}  # Any other command lies in the module of its name.
 
 
 def _drop_output() -> None:
@@ -47,15 +30,22 @@ def _drop_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _load(name: str) -> click.Command:
+    module = importlib.import_module(f"tfl.cli.commands.{_MODULES.get(name, name)}")
+    command: click.Command = getattr(module, f"{name}_command")
+    return command
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """click cuts a summary short where this wraps it."""
-        commands = {name: command for name in COMMANDS if (command := self.get_command(ctx, name))}
-        with formatter.section("Commands"):
-            formatter.write_dl([(name, command.get_short_help_str(sys.maxsize)) for name, command in commands.items()])
+        """Lists them by group, in one column. click would cut a summary short where this wraps it."""
+        width = max(map(len, COMMANDS))
+        for title, names in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(n.ljust(width), _load(n).get_short_help_str(sys.maxsize)) for n in names])
 
     def invoke(self, ctx: click.Context) -> object:
         from tfl.cli.output.terminal import showing_notices
@@ -75,9 +65,7 @@ class _LazyGroup(click.Group):
             if ctx.resilient_parsing:
                 return None
             ctx.fail(f"there is no command called {cmd_name}; {suggest(cmd_name, COMMANDS)}")
-        command: click.Command = getattr(
-            importlib.import_module(f"tfl.cli.commands.{COMMANDS[cmd_name]}"), f"{cmd_name}_command"
-        )
+        command = _load(cmd_name)
         if ctx.resilient_parsing:  # The shell is asking what may follow.
             from tfl.cli.commands.completion import offer_completions
 
@@ -88,11 +76,14 @@ class _LazyGroup(click.Group):
 @click.group("tfl", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="tfl-graph", prog_name="tfl")
 def cli() -> None:
-    """Validate, optimize, run, train and benchmark dataflow graphs written in YAML or JSON.
+    """Train, run, check and ship models. Each is a graph: a YAML or JSON file, an ONNX or TensorFlow model, or one that
+    tfl makes from your table or from a published model's name.
 
     \b
     Example:
-      tfl new digits && tfl train digits/digits.yaml
+      tfl new table && tfl train table/penguins.csv --target species --out species
+      tfl predict species table/new_penguins.csv
+      tfl chat hf:HuggingFaceTB/SmolLM2-135M-Instruct
     """
 
 

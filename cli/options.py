@@ -138,6 +138,9 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
     ),
     "epochs": click.option("--epochs", metavar="N", type=POSITIVE, help="Train for N passes over the data."),
     "resume": click.option("--resume", is_flag=True, help="Go on from the newest sound checkpoint, if there is one."),
+    "check-numerics": click.option(
+        "--check-numerics", is_flag=True, help="Stop at the first node or gradient that makes a NaN or an infinity."
+    ),
     "overwrite": click.option("--overwrite", is_flag=True, help="Replace what an earlier run left in the folder."),
     "keep": click.option("--keep", metavar="COLUMN", multiple=True, help="Copy a column to each row; '*' copies all."),
     "batch-size": click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step."),
@@ -157,7 +160,9 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
     "stop": click.option("--stop", metavar="TEXT", multiple=True, help="End an answer before this text."),
     "schema": click.option("--schema", metavar="FILE", type=PATH, help="Hold each answer to this JSON Schema."),
     "system": click.option("--system", metavar="TEXT", help="The system message of a conversation that has none."),
-    "raw": click.option("--raw", is_flag=True, help="Continue each text as it is, without the chat template."),
+    "raw": click.option(
+        "--no-template", "raw", is_flag=True, help="Take texts as they are, without the chat template."
+    ),
     "beams": click.option(
         "--beams", metavar="N", type=POSITIVE, help="Beams in the search for an answer. Default: the model's."
     ),

@@ -20,10 +20,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.extras import how_to_install
 from tfl.graphio.signals import handling_endings
 
 _ADDRESS = "TFL_LAUNCHER"
-MPI_HELP = 'install the extra, in the folder of tfl\'s source: pip install ".[mpi]"'
 # With these, mpiexec would start ranks on the other machines of a batch job, which cannot reach the launcher's socket.
 _JOB_SETTINGS = ("SLURM_", "PBS_", "LSB_", "SGE_", "PE_HOSTFILE", "LOADL_", "COBALT_", "PMI_", "PMIX_")
 _HOST_LISTS = ("HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP")
@@ -69,7 +69,7 @@ def launch(count: int, arguments: Sequence[str]) -> int:
 
     mpiexec = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
     if not mpiexec or not importlib.util.find_spec("mpi4py") or os.name == "nt":
-        raise TflError("--workers needs MPI, on Linux or macOS", help=MPI_HELP, code="extra")
+        raise TflError("--workers needs MPI, on Linux or macOS", help=how_to_install("mpi"), code="extra")
     with (
         tempfile.TemporaryDirectory(prefix="tfl-") as folder,
         tempfile.TemporaryFile() as log,

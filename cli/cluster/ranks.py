@@ -57,7 +57,8 @@ def _warn_of_idle_cores(used: Collection[int]) -> None:
 def as_rank(work: Callable[[], Ending]) -> Ending:
     """Only rank 0 prints. Whichever ranks fail, one message is shown, and all end with one code."""
     global _world
-    from tfl.cli.cluster.launcher import MPI_HELP, Lifeline
+    from tfl.cli.cluster.launcher import Lifeline
+    from tfl.graphio.extras import how_to_install
 
     lifeline = Lifeline()
     sys.stdout.reconfigure(line_buffering=sys.stdout.isatty())  # type: ignore[union-attr]
@@ -66,7 +67,9 @@ def as_rank(work: Callable[[], Ending]) -> Ending:
     except (ImportError, RuntimeError) as error:
         lifeline.say("exit", FAILED)
         cause = str(error).splitlines()[0]
-        return _without_others(work, f"running on {announced_size()} ranks needs mpi4py: {cause}", MPI_HELP)
+        return _without_others(
+            work, f"running on {announced_size()} ranks needs mpi4py: {cause}", how_to_install("mpi")
+        )
     _world = world = MpiWorld()
     lifeline.say("rank", world.rank)
     errors = sys.stderr

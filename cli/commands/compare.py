@@ -62,7 +62,9 @@ def compare_command(
     outputs_only: bool,
     **options: Any,
 ) -> int:
-    """Run two graphs, or one on two devices, and name the first node that differs.
+    """Name the first node that two graphs or devices differ on.
+
+    It runs two graphs, or one graph on two devices, on the same inputs.
 
     \b
     Example:

@@ -44,7 +44,7 @@ from tfl.graphio.writer import atomic_file, in_the_way, require_writable, togeth
 def compile_command(
     file: str, output: Path, with_main: bool, further: tuple[str, ...], target: str, **options: Any
 ) -> None:
-    """Write a model as C that needs only libc, libm and, optionally, pthreads.
+    """Write a model as C that needs only libc, libm and pthreads.
 
     The inputs are the placeholders that have no default and no --feed. Large weights go in a file beside the source.
 

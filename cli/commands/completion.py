@@ -53,7 +53,7 @@ def offer_completions(command: click.Command) -> None:
 @shared_options()
 @click.pass_context
 def completion_command(ctx: click.Context, shell: str, as_json: bool) -> None:
-    """Print the script that lets a shell complete tfl's commands, flags and files.
+    """Print the script with which a shell completes tfl's words.
 
     \b
     Example:

@@ -42,7 +42,7 @@ _MARK = "tfl_imported"  # Not `optimize`'s, which would otherwise replace weight
 @click.option("--trainable", is_flag=True, help="Turn an imported model's float weights into variables.")
 @shared_options("fetch", *GRAPH, "dim", *RESTORING)
 def convert_command(file: str, output: str, trainable: bool, **options: Any) -> None:
-    """Convert a graph among YAML, JSON and ONNX, or import a TensorFlow or a published model.
+    """Write a model as YAML, JSON or ONNX, or merge an adapter.
 
     An imported model's weights go beside OUT. --fetch, --set, --dim and --restore choose
     what goes into an ONNX file.

@@ -10,7 +10,7 @@ import click
 
 from tfl.cli.cluster.ranks import current_world
 from tfl.cli.command_context import Shared
-from tfl.cli.options import DATA, GRAPH, POSITIVE, RESTORING, SESSION, on_workers, shared_options
+from tfl.cli.options import DATA, GRAPH, RESTORING, SESSION, on_workers, shared_options
 from tfl.cli.output.terminal import format_measures, print_json, print_table, printable
 from tfl.engine.graph.objective import require_train_section
 from tfl.engine.inference.evaluation import evaluate
@@ -33,16 +33,16 @@ _MOST_CLASSES_PRINTED = 40  # More would fit no terminal.
 @click.command("eval")
 @click.argument("file", metavar="MODEL")
 @click.argument("source", required=False)
-@click.option("--batch-size", metavar="N", type=POSITIVE, help="Examples in a step.")
-@click.option("--raw", is_flag=True, help="Take prompts and completions as plain text, without the chat template.")
 @click.option("-o", "--output", metavar="FILE", help="Write a report as .html, or the confusion matrix as .svg.")
 @click.option("--importance", "ranks", is_flag=True, help="Rank the columns by what shuffling each one costs.")
-@shared_options(*RESTORING, *DATA, "device", "devices", *GRAPH, "training", "quantize", *SESSION)
+@shared_options("batch-size", "raw", *RESTORING, *DATA, "device", "devices", *GRAPH, "training", "quantize", *SESSION)
 @on_workers
 def eval_command(
     file: str, source: str | None, batch_size: int | None, raw: bool, ranks: bool, output: str | None, **options: Any
 ) -> None:
-    """Measure the loss and metrics on the validation data, or on the table or folder SOURCE, or on --data.
+    """Measure a trained model's loss and metrics.
+
+    It is measured on its validation data, or on the table or folder SOURCE, or on --data.
 
     \b
     Example:

@@ -22,7 +22,9 @@ _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @click.argument("folder", type=PATH, required=False)
 @shared_options()
 def new_command(name: str | None, folder: Path | None, as_json: bool) -> None:
-    """Copy the sample NAME into FOLDER (default: ./NAME), or list the samples.
+    """Copy a sample and its data, or list the samples.
+
+    The sample NAME goes into FOLDER, which is ./NAME by default.
 
     \b
     Example:

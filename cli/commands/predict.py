@@ -24,7 +24,9 @@ from tfl.graphio.writer import atomic_file, require_writable
 def predict_command(
     file: str, source: str, keep: tuple[str, ...], output: str | None, batch_size: int | None, **options: Any
 ) -> None:
-    """Write a row of outputs for each example of a new table, folder or text, which is read as in training.
+    """Write a row of answers for each example of a table or folder.
+
+    SOURCE may also be a text file, a picture, a sound, or - for standard input. It is read as in training.
 
     \b
     Example:

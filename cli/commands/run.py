@@ -46,10 +46,11 @@ from tfl.graphio.writer import require_writable, together, write_text
 @click.option("--until", metavar="NODE", help="Stop after the step in which NODE is true.")
 @click.option("--session", "serve", is_flag=True, help='Answer {"feed": {}, "fetch": []} lines from standard input.')
 @click.option("--save", metavar="FILE", help="Write a checkpoint after the last step.")
-@click.option("--check-numerics", is_flag=True, help="Stop at the first node that makes a NaN or an infinity.")
 @click.option("--trace", metavar="FILE", help="Write a Chrome trace of the kernels.")
 @click.option("--raw", is_flag=True, help="Print bare values, for the shell.")
-@shared_options("device", "devices", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", "quantize", *SESSION)
+@shared_options(
+    "check-numerics", "device", "devices", "feed", "fetch", *GRAPH, "dim", *RESTORING, "training", "quantize", *SESSION
+)
 @on_workers
 def run_command(
     file: str,

@@ -19,7 +19,7 @@ from tfl.graphio.writer import require_writable, write_text
 @click.option("-o", "--output", metavar="FILE", help="Draw the runs' curves together as .svg.")
 @shared_options()
 def runs_command(folders: tuple[Path, ...], output: str | None, as_json: bool) -> None:
-    """Compare training runs: the settings in which they differ, and their best figures.
+    """Compare training runs by their settings and figures.
 
     \b
     Example:

@@ -54,7 +54,7 @@ def serve_command(
     batch_size: int | None,
     **options: Any,
 ) -> None:
-    """Answer HTTP requests with any model that predict takes, as TensorFlow Serving and OpenAI do.
+    """Answer HTTP requests, as TensorFlow Serving and OpenAI do.
 
     \b
     Example:

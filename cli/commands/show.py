@@ -53,7 +53,7 @@ def show_command(
     target: str,
     **options: Any,
 ) -> None:
-    """Summarize or draw a graph or a training folder, or list the tensors in a checkpoint or result file.
+    """Summarize or draw a model, or list a checkpoint's tensors.
 
     \b
     Example:

@@ -24,7 +24,9 @@ _MOST_TRIALS = 10_000
 @click.option("--batch-size", metavar="M,N", help="Batch sizes to try.")
 @click.option("--trials", metavar="N", type=POSITIVE, help="Let Optuna choose N trials. Default: the whole grid.")
 @click.option("--finish-all", is_flag=True, help="Drop no trial, however hopeless.")
-@click.option("--out", metavar="DIR", type=PATH, help="The folder for the trials' runs. Default: runs/NAME-sweep.")
+@click.option(
+    "-o", "--out", metavar="DIR", type=PATH, help="The folder for the trials' runs. Default: runs/NAME-sweep."
+)
 @shared_options("steps", "epochs", "resume", "overwrite", *DATA, "device", "root", *RESTORING, *SESSION)
 def sweep_command(
     file: str,
@@ -40,7 +42,7 @@ def sweep_command(
     overwrite: bool,
     **options: Any,
 ) -> int:
-    """Train a graph with several settings, compare them on the validation data, and name the best.
+    """Train a graph with several settings, and name the best.
 
     \b
     Example:

@@ -23,8 +23,7 @@ from tfl.graphio.diagnostics import counted
 @click.option(
     "--lora", metavar="RANK", type=click.IntRange(1, 1024), help="Fine-tune changes of this rank, not all weights."
 )
-@click.option("--raw", is_flag=True, help="Take prompts and completions as plain text, without the chat template.")
-@click.option("--out", metavar="DIR", type=PATH, help="The run's folder. Default: runs/NAME.")
+@click.option("-o", "--out", metavar="DIR", type=PATH, help="The run's folder. Default: runs/NAME.")
 @click.option(
     "--learning-rate", metavar="X", type=click.FloatRange(0, math.inf, max_open=True), help="A constant learning rate."
 )
@@ -35,10 +34,9 @@ from tfl.graphio.diagnostics import counted
 )
 @click.option("--group", metavar="COLUMN", help="Keep the rows that share this column's value in one fold.")
 @click.option("--time", metavar="COLUMN", help="Measure each fold on later rows than it learns from.")
-@click.option(
-    "--check-numerics", is_flag=True, help="Stop at the first node or gradient that makes a NaN or an infinity."
-)
 @shared_options(
+    "raw",
+    "check-numerics",
     "steps",
     "epochs",
     "batch-size",
@@ -75,7 +73,9 @@ def train_command(
     check_numerics: bool,
     **options: Any,
 ) -> int:
-    """Train a graph as its train section says, learn a table's column, or fine-tune a published model on DATA.
+    """Train on a table, tune a published model, or train a graph.
+
+    FILE is a table with --target, a published model with DATA, or a graph file that has a train section.
 
     \b
     Example:

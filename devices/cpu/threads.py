@@ -10,8 +10,9 @@ from pathlib import Path
 
 from tfl.devices.compiler.emit.dialects import PlainC
 from tfl.devices.compiler.emit.library import prelude
-from tfl.devices.cpu.toolchain import HOW_TO_GET_A_COMPILER, Toolchain, candidates, toolchain_of
+from tfl.devices.cpu.toolchain import Toolchain, candidates, toolchain_of
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.extras import how_to_install
 
 _PATIENCE_MICROSECONDS = 50_000  # How long Ctrl-C may wait, unless one kernel takes longer.
 
@@ -38,7 +39,9 @@ def working_toolchain() -> Toolchain:
             return toolchain
         except TflError as error:
             failures.append(error)
-    raise failures[0] if failures else TflError("no C compiler was found", help=HOW_TO_GET_A_COMPILER, code="device")
+    if failures:
+        raise failures[0]
+    raise TflError("no C compiler was found", help=f"install gcc or clang, or {how_to_install('cc')}", code="device")
 
 
 class Threads:

@@ -20,7 +20,6 @@ from tfl.devices.cache.store import recall, remember, workshop
 from tfl.devices.host.cores import usable_cores
 from tfl.graphio.diagnostics import TflError
 
-HOW_TO_GET_A_COMPILER = 'install gcc or clang, or in the folder of tfl\'s source: pip install ".[cc]"'
 # Kernels are vectorized already, so the compiler's own attempts would only take time.
 _FLAGS = ("-O2", "-fPIC", "-w", "-g0", "-fno-math-errno", "-fno-tree-vectorize", "-fno-stack-protector")
 # CC is often set for other builds too. These of its flags would give wrong values, so they are left out.

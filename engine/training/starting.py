@@ -45,7 +45,8 @@ def start_training(run: TrainingRun, reporting: Callable[[], Reporting], asked: 
     place = _table_named(run.files, asked.target)
     if asked.lora or asked.raw or (place is None and asked.target):
         raise Misplaced(
-            "--target, --lora and --raw need DATA, the examples to fine-tune a published model on", code="argument"
+            "--target, --lora and --no-template need DATA, the examples to fine-tune a published model on",
+            code="argument",
         )
     if place is None and asked.columns:
         raise Misplaced("--column is for a table, and a graph says itself what its columns are", code="argument")
@@ -96,7 +97,7 @@ def _fine_tune(
         raise TflError(message, help="add --lora 8", code="argument")
     if (document := _language_model(files)) is None:
         if raw:
-            raise TflError(f"--raw is for language models, and {files.given_path} is none", code="argument")
+            raise TflError(f"--no-template is for language models, and {files.given_path} is none", code="argument")
         return tune_classifier(run, examples, target, lora, reporting)
     if target:
         help = f"choose its columns with '{{file: {examples}, columns: [PROMPT, {target}]}}'"

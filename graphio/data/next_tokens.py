@@ -97,12 +97,12 @@ class _Examples:
 
     @property
     def _why_plain(self) -> str:
-        return "--raw takes plain text" if self.source.raw else "the model has no chat template"
+        return "--no-template takes plain text" if self.source.raw else "the model has no chat template"
 
     def _of_chat(self, cells: Sequence[str | list[Message]], where: str) -> list[Transcript]:
         """Of whole conversations, or of a prompt and a completion, of which only the second has answers."""
         if self.chats is None:
-            other = "leave --raw out" if self.source.raw else "the model's instruction-tuned kin"
+            other = "leave --no-template out" if self.source.raw else "the model's instruction-tuned kin"
             help = f"use the columns prompt and completion with a text in each, or {other}"
             raise TflError(f"{where} holds messages, and {self._why_plain}", help=help, code="data")
         roles = zip(cells, ("user", "assistant"), strict=False)

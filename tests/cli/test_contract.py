@@ -17,17 +17,20 @@ SESSION = f"{GRAPH} --device --restore --restore-skip --seed --no-optimize -v --
 SPREAD = "--devices --workers"
 DATA = "--data --validation --data-dir"
 GENERATING = "--max-tokens --temperature --top-k --top-p --stop --schema --system"
-PREDICTING = f"{SESSION} {GENERATING} --raw --beams --task --language --keep --batch-size --fetch --feed --quantize"
+PREDICTING = (
+    f"{SESSION} {GENERATING} --no-template --beams --task --language --keep --batch-size --fetch --feed --quantize"
+)
 FLAGS = {
     "validate": f"{GRAPH} {DATA} --strict --format --train --restore --restore-skip --max-flops --max-parameters "
     "--max-memory --causal --independent --dim --fetch --feed --training",
     "run": f"{SESSION} {SPREAD} --feed --fetch --dim --training --steps -o --output --batch-size --carry --until "
     "--session --save --check-numerics --trace --raw --sample-rate --text --decode --tokenizer --quantize",
-    "train": f"{SESSION} {SPREAD} {DATA} --out --steps --epochs --batch-size --learning-rate --checkpoint-every "
-    "--keep --resume --check-numerics --target --lora --raw --quantize --column --folds --group --time --overwrite",
-    "sweep": f"{SESSION} {DATA} --out --steps --epochs --batch-size --learning-rate --trials --finish-all --resume "
+    "train": f"{SESSION} {SPREAD} {DATA} -o --out --steps --epochs --batch-size --learning-rate --checkpoint-every "
+    "--keep --resume --check-numerics --target --lora --no-template --quantize --column --folds --group --time "
     "--overwrite",
-    "eval": f"{SESSION} {SPREAD} {DATA} -o --output --batch-size --training --quantize --raw --importance",
+    "sweep": f"{SESSION} {DATA} -o --out --steps --epochs --batch-size --learning-rate --trials --finish-all "
+    "--resume --overwrite",
+    "eval": f"{SESSION} {SPREAD} {DATA} -o --output --batch-size --training --quantize --no-template --importance",
     "predict": f"{PREDICTING} -o --output",
     "chat": f"{SESSION} {GENERATING} --quantize",
     "serve": f"{PREDICTING} --name --host --port --api-key --allow-anyone --allow-host --max-body --max-queue",
@@ -110,7 +113,26 @@ def test_flags_and_help(tfl, name):
 
 
 def test_no_command_is_gone():
-    assert FLAGS.keys() == COMMANDS.keys()
+    assert FLAGS.keys() == set(COMMANDS)
+
+
+def test_a_flag_takes_the_same_kind_of_value_in_every_command():
+    """Scripts depend on both meanings of each exception. docs/commands.md lists them."""
+    kinds = {}
+    for name in set(COMMANDS) - {"sweep"}:  # That takes a list where the others take one value.
+        for option in cli.get_command(click.Context(cli), name).params:
+            kind = "flag" if getattr(option, "is_flag", False) else option.type.name.replace("path", "text")
+            kinds.setdefault(option.opts[0], set()).add(kind)
+    assert {flag for flag in kinds if flag.startswith("-") and len(kinds[flag]) > 1} == {
+        "--keep",
+        "--profile",
+        "--target",
+    }
+
+
+def test_the_help_lists_each_command_on_one_line_of_a_group(tfl):
+    groups = tfl("--help").out.partition("\nTrain:\n")[2]
+    assert [line.split()[0] for line in groups.splitlines() if line.startswith(" ")] == COMMANDS
 
 
 def test_json_keys(tfl, folder):

@@ -116,8 +116,13 @@ def test_prompts_lines_and_a_mixed_file(predict):
     Path("prompts.csv").write_text("id,Prompt,answer\n1,a,x\n")
     write_lines("mixed.jsonl", [{"prompt": "Why?"}, {"messages": [*CHATS[0], {"role": "assistant", "content": "So."}]}])
     first, *_, last, why, _ = EXPECTED["llama"]
-    assert predict("lines.txt", "--raw").lines == [{"text": "a", "answer": first}, {"text": " b", "answer": last}]
-    assert predict("prompts.csv", "--raw", "--keep", "answer").lines == [{"answer": "x", "predicted_answer": first}]
+    assert predict("lines.txt", "--no-template").lines == [
+        {"text": "a", "answer": first},
+        {"text": " b", "answer": last},
+    ]
+    assert predict("prompts.csv", "--no-template", "--keep", "answer").lines == [
+        {"answer": "x", "predicted_answer": first}
+    ]
     outcome = predict("mixed.jsonl", "--system", "Be brief.")
     assert outcome.lines == [{"answer": why}] * 2 and "answers in place of that" in outcome.err
 
@@ -140,7 +145,7 @@ def test_a_bad_row_is_named_before_anything_is_answered(predict, record, words):
 
 
 def test_a_cut_answer_is_announced(predict):
-    outcome = predict("{text: a}", "--raw", "--max-tokens", 2)
+    outcome = predict("{text: a}", "--no-template", "--max-tokens", 2)
     assert "cut off 1 answer" in outcome.err and len(outcome.json["answer"]) <= 8
 
 

@@ -235,13 +235,15 @@ def test_an_adapter_takes_an_earlier_checkpoint(tfl):
 def test_a_model_that_was_tuned_raw_is_used_raw(tfl, flags):
     prepared()
     write_lines("chats.jsonl", [{"prompt": "a b", "completion": " c a"}])
-    assert tfl("train", "base", "chats.jsonl", "--raw", "--steps", 1, "--out", "tuned", *flags, *NUMPY).code == 0
+    assert (
+        tfl("train", "base", "chats.jsonl", "--no-template", "--steps", 1, "--out", "tuned", *flags, *NUMPY).code == 0
+    )
     assert not flags or tfl("convert", "tuned", "-o", "merged").code == 0
     model = "merged" if flags else "tuned"
-    assert loss(tfl, "tuned") == loss(tfl, "tuned", "--raw") == pytest.approx(loss(tfl, model))
+    assert loss(tfl, "tuned") == loss(tfl, "tuned", "--no-template") == pytest.approx(loss(tfl, model))
     predict = ("chats.jsonl", "--max-tokens", 6, *NUMPY)
-    assert tfl("predict", "tuned", *predict).out == tfl("predict", model, *predict, "--raw").out
-    assert tfl("predict", "base", *predict).out != tfl("predict", "base", *predict, "--raw").out
+    assert tfl("predict", "tuned", *predict).out == tfl("predict", model, *predict, "--no-template").out
+    assert tfl("predict", "base", *predict).out != tfl("predict", "base", *predict, "--no-template").out
 
 
 def test_no_part_of_an_example_is_passed_over_in_silence(tfl):

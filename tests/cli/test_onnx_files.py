@@ -179,7 +179,7 @@ def _recursive(model):
         (_recursive, "past the limit"),
         (lambda model: model.Clear(), "it is empty"),
         (lambda model: setattr(model.opset_import[0], "version", 6), "tfl reads opsets from 7"),
-        (lambda model: setattr(model.opset_import[0], "version", 999), "pip install --upgrade onnx"),
+        (lambda model: setattr(model.opset_import[0], "version", 999), 'pip install "onnx>'),
         (lambda model: model.graph.node[3].ClearField("attribute"), "its MaxPool node pooled is not valid"),
     ],
 )
@@ -210,7 +210,7 @@ def test_without_the_extra(tfl):
     saved(classifier())
     Path("hidden").mkdir()
     Path("hidden/onnx.py").write_text("raise ModuleNotFoundError(name='onnx')")
-    assert 'pip install ".[onnx]"' in refusal(tfl_process("show", "model.onnx", env={"PYTHONPATH": "hidden"}))
+    assert "install the extra onnx: " in refusal(tfl_process("show", "model.onnx", env={"PYTHONPATH": "hidden"}))
 
 
 def test_the_guide_to_fine_tuning(tfl):

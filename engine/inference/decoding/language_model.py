@@ -144,7 +144,7 @@ class LanguageModel:
             lacks_system = options.system is not None and all(message["role"] != "system" for message in messages)
             return [{"role": "system", "content": options.system}] * lacks_system + messages
         if _is_conversation(given) or options.system is not None:
-            cause = "--raw leaves the chat template out" if self.template else "the model has no chat template"
+            cause = "--no-template leaves the chat template out" if self.template else "the model has no chat template"
             help = "give it a plain text as the prompt, and no system message"
             raise TflError(f"{cause}, so it can only continue a text", help=help, code="data")
         return given

@@ -14,6 +14,7 @@ from typing import Any
 import onnx
 
 from tfl.graphio.diagnostics import TflError, announce, listed
+from tfl.graphio.extras import install_command
 from tfl.graphio.importers.formats import Imported
 from tfl.graphio.importers.onnx.collector import Writer
 from tfl.graphio.importers.onnx.functions import all_nodes, all_tensors, defined_in
@@ -120,7 +121,7 @@ def _check_opset(model: onnx.ModelProto, path: Path) -> None:
     version, newest = opsets_of(model).get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
     if version > newest:
         message = f"{path} has opset {version}, and the installed onnx package knows those up to {newest}"
-        raise TflError(message, help="upgrade it: pip install --upgrade onnx", code="version")
+        raise TflError(message, help=f"upgrade it: {install_command(f'onnx>{onnx.__version__}')}", code="version")
     ops = {op_name(node) for node in all_nodes(model.graph.node)} if version < OLDEST_OPSET else ()
     if any(
         onnx.defs.has(op, OLDEST_OPSET) and onnx.defs.get_schema(op, OLDEST_OPSET).since_version > version for op in ops
