@@ -181,22 +181,18 @@ def test_a_name_is_downloaded_once_and_only_in_part(tfl, folder, monkeypatch):
     write_case("hub", "bert pairs", files={"pytorch_model.bin": "", "onnx/model.onnx": "", "modeling.py": ""})
     snapshot, fetched = folder / "cache/models--org--tiny/snapshots/abc", []
 
-    def download(repository, revision, allow_patterns):
-        assert (repository, revision) == ("org/tiny", "v1")
+    def download(repository, file, revision):
+        assert (repository, revision) == ("org/tiny", "v1" if file == "config.json" else "abc")
         write_files(snapshot.parents[1], {"refs/v1": "abc"})
         snapshot.mkdir(parents=True, exist_ok=True)
-        fetched.extend(allow_patterns)
-        for name in allow_patterns:
-            (snapshot / name).write_bytes(Path("hub", name).read_bytes())
-        return snapshot
+        fetched.append(file)
+        (snapshot / file).write_bytes(Path("hub", file).read_bytes())
+        return snapshot / file
 
     names = [path.relative_to("hub").as_posix() for path in Path("hub").rglob("*.*")]
     monkeypatch.setenv("HF_ASSETS_CACHE", "assets")
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: names)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda name, file, revision: download(name, revision, [file]) / file
-    )
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert scores(tfl, "hf:org/tiny@v1") == scores(tfl, "hub")
     assert set(fetched) == {"config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt"}
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)

@@ -102,8 +102,9 @@ def _download(name: str, repository: str, gguf: str, revision: str) -> tuple[Pat
         files = needed_files(names)
         files += shards_of(fetch(SHARD_INDEX)) if SHARD_INDEX in files else []
         folder = config.parent
-        if not all((folder / file).exists() for file in files):
-            folder = Path(hub.snapshot_download(repository, revision=revision, allow_patterns=files))
+        for file in files:
+            if not (folder / file).exists():  # The folder's name is its commit, in case the branch moves meanwhile.
+                hub.hf_hub_download(repository, file, revision=folder.name)
         return folder, files
     except TflError:
         raise
