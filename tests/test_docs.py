@@ -29,9 +29,7 @@ def test_the_graph_in_the_readme_trains(tfl):
     assert tfl("train", "g.yaml", "--json", "--epochs", 5, graph=examples("README.md", "yaml")[0]).json["loss"] < 0.5
 
 
-@pytest.mark.parametrize(
-    "page", ["docs/training.md", "docs/optimizing.md", "docs/placement.md", "docs/quantizing.md", "docs/precision.md"]
-)
+@pytest.mark.parametrize("page", ["docs/training.md", "docs/optimizing.md", "docs/placement.md", "docs/precision.md"])
 def test_the_commands_that_open_a_guide(tfl, page):
     for line in examples(page, "sh")[0].splitlines():
         assert tfl(*shlex.split(line)[1:]).code == 0, line
@@ -39,8 +37,12 @@ def test_the_commands_that_open_a_guide(tfl, page):
 
 def test_links_lead_somewhere():
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / (file or page.name)
+            assert target.exists(), f"{page.name}: {file}"
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8")) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{page.name}: {file}#{anchor}"
 
 
 def test_the_commands_of_the_ci_job(tfl):
@@ -81,9 +83,10 @@ def test_the_stages_in_the_architecture_page_are_real(tfl):
 def test_the_guide_to_deploying(tfl):
     for line in examples("docs/deploying.md", "sh")[0].splitlines():
         assert tfl(*shlex.split(line)[1:]).code == 0, line
-    np.save("image.npy", np.load(SAMPLES / "digits.npz")["image"][:7])
     program("cc")
-    subprocess.run(examples("docs/deploying.md", "bash")[0], shell=True, check=True)
+    build, make_input, run = examples("docs/deploying.md", "sh")[1].splitlines()
+    assert tfl(*shlex.split(make_input)[1:]).code == 0
+    subprocess.run(f"{build} && {run}", shell=True, check=True)
     flags = ["digits/digits.yaml", "--restore", "runs/digits"]
     assert np.load("digit.npy").tolist() == tfl("run", *flags, "--feed", "image=@image.npy", "--json").json["digit"]
     assert tfl("compile", *flags, "-o", "model.c").code == 0
@@ -96,13 +99,14 @@ def test_the_tutorial(tfl):
     page = "docs/tutorial.md"
     Path("model.yaml").write_text(examples(page, "yaml")[0])
     Path("main.c").write_text(examples(page, "c")[0])
-    for line in (line for block in examples(page, "sh") for line in block.splitlines()):
+    *commands, build = examples(page, "sh")
+    for line in "".join(commands).splitlines():
         outcome = tfl(*shlex.split(line)[1:])
         assert outcome.code == 0 and "warning" not in outcome.err, outcome.err
     assert tfl("eval", "model.yaml", "--restore", "runs/first", "--json").json["accuracy"] > 0.9
     assert "P009,Adelie," in Path("answers.csv").read_text()
     program("cc")
-    assert subprocess.check_output(examples(page, "bash")[0], shell=True, text=True) == examples(page, "text")[-1]
+    assert subprocess.check_output(build, shell=True, text=True) == examples(page, "text")[-1]
 
 
 def test_the_index_lists_every_page():

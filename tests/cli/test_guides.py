@@ -14,9 +14,9 @@ from support import SAMPLES, examples
 from support.tiny_language_models import write_language_model
 
 
-def follow(tfl, guide):
+def follow(tfl, page):
     """Gives what each command printed."""
-    blocks = examples(f"docs/guide-{guide}.md", "sh")
+    blocks = examples(f"docs/{page}", "sh")
     printed = []
     for command in (part for block in blocks for line in block.splitlines() for part in line.split(" && ")):
         program, *words = shlex.split(command)
@@ -35,21 +35,25 @@ def column(name, file="answers.csv"):
     return [row[name] for row in csv.DictReader(Path(file).read_text().splitlines())]
 
 
-@pytest.mark.parametrize("guide", ["table", "sentences", "forecast"])
-def test_the_sources_in_a_guide_are_its_samples(guide):
-    sample = [line.strip() for line in (SAMPLES / f"{guide}.yaml").read_text("utf-8").splitlines()]
-    assert all(line.strip() in sample for line in examples(f"docs/guide-{guide}.md", "yaml")[0].splitlines())
+@pytest.mark.parametrize(
+    ("page", "samples"),
+    [("guide-table", "table"), ("finetuning", "pictures sentences"), ("guide-forecast", "forecast")],
+)
+def test_the_sources_in_a_guide_are_its_samples(page, samples):
+    for sources, name in zip(examples(f"docs/{page}.md", "yaml"), samples.split(), strict=True):
+        sample = [line.strip() for line in (SAMPLES / f"{name}.yaml").read_text("utf-8").splitlines()]
+        assert all(line.strip() in sample for line in sources.splitlines())
 
 
 @pytest.mark.slow
 def test_a_table(tfl):
-    follow(tfl, "table")
+    follow(tfl, "guide-table.md")
     assert column("tag") == column("tag", "new_penguins.csv")
     assert column("species") == ["Adelie"] * 5 + ["Gentoo"] * 3 + ["Chinstrap"] * 2
 
 
 def test_a_forecast(tfl):
-    follow(tfl, "forecast")
+    follow(tfl, "guide-forecast.md")
     assert column("date", "forecast.csv") == column("date", "weather.csv")[13:]
     highs, forecast = np.float64(column("temp_max", "weather.csv")), np.float64(column("forecast_2", "forecast.csv"))
     assert np.abs(forecast[-253:-3] - highs[-250:]).mean() < 0.9 * np.abs(highs[-253:-3] - highs[-250:]).mean()
@@ -57,20 +61,21 @@ def test_a_forecast(tfl):
 
 @pytest.mark.slow
 def test_pictures(tfl):
-    follow(tfl, "pictures")
-    assert column("path") == sorted(map(str, Path("new_clothes").iterdir()))
-    assert sorted(column("answer")) == sorted(["bag", "dress", "sneaker", "trousers"] * 2)
+    for heading, name in (("Pictures", "label"), ("With a graph of your own", "answer")):
+        follow(tfl, f"finetuning.md#{heading}")
+        assert column("path") == sorted(map(str, Path("pictures/new_clothes").iterdir()))
+        assert sorted(column(name)) == sorted(["bag", "dress", "sneaker", "trousers"] * 2)
 
 
 @pytest.mark.slow
 def test_sentences(tfl):
-    assert "delivery" in follow(tfl, "sentences")[-1]
+    assert "delivery" in follow(tfl, "finetuning.md#Texts")[-1]
     assert column("label") == ["billing", "delivery", "account"]
 
 
 @pytest.mark.slow
 def test_chats(tfl):
-    follow(tfl, "chat")
+    follow(tfl, "guide-chat.md")
     assert not any("Ahoy" in answer for answer in column("answer", "before.csv"))
     assert [(answer[:5], answer[-7:]) for answer in column("answer")] == [("Ahoy!", "Squawk!")] * 4
 

@@ -13,7 +13,7 @@ import onnx
 import pytest
 import safetensors.numpy
 
-from support import ROOT, SAMPLES, tfl_process
+from support import examples, tfl_process
 from support.onnx_models import in_onnxruntime, model_of
 
 _random = np.random.default_rng(5)
@@ -213,10 +213,8 @@ def test_without_the_extra(tfl):
     assert "install the extra onnx: " in refusal(tfl_process("show", "model.onnx", env={"PYTHONPATH": "hidden"}))
 
 
-def test_the_guide_to_fine_tuning(tfl):
-    saved(classifier(1000))
-    shutil.copy(SAMPLES / "digits.npz", ".")
-    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/finetuning.md").read_text("utf-8"), re.DOTALL))
+def test_the_guide_to_onnx_models(tfl):
+    script = "".join(examples("docs/importing.md", "sh")).replace(" && ", "\n")
     outcomes = {}
     for command in re.findall(r"^(?:cat .*?^EOF|tfl [^\n]*)$", script, re.DOTALL | re.MULTILINE):
         if command.startswith("cat"):
@@ -225,8 +223,8 @@ def test_the_guide_to_fine_tuning(tfl):
             outcome = outcomes[command.split()[1]] = tfl(*shlex.split(command)[1:], "--json")
             assert outcome.code == 0, outcome.err
     assert outcomes["eval"].json["accuracy"] > 0.9
-    digits = np.load("digits.npz")
-    scores = in_onnxruntime(Path("tuned.onnx"), {"x": digits["image"].reshape(-1, 1, 8, 8).astype(np.float32)})[0]
+    digits = np.load("digits/digits.npz")
+    scores = in_onnxruntime(Path("tuned.onnx"), {"image": digits["image"].reshape(-1, 8, 8, 1).astype(np.float32)})[0]
     assert (scores.argmax(1) == digits["label"]).mean() > 0.9
 
 

@@ -201,7 +201,7 @@ def test_training_across_two_network_namespaces(alone, folder):
 
 def test_the_commands_in_the_manual(folder):
     mpiexec(1)
-    for line in examples("docs/workers.md", "sh")[0].splitlines():
+    for line in examples("docs/placement.md#Workers", "sh")[0].splitlines():
         assert tfl_process(*line.split()[1:]).code == 0, line
 
 

@@ -67,7 +67,11 @@ def program(name):
 
 
 def examples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    """`page` may end in `#HEADING`, for only that section."""
+    file, _, heading = page.partition("#")
+    text = (ROOT / file).read_text("utf-8")
+    text = text.split(f"\n## {heading}\n")[1].partition("\n## ")[0] if heading else text
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def graph_of(text):
