@@ -16,8 +16,8 @@ from tfl.engine.graph.nodes import error_at
 from tfl.engine.model.model import Model
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session, on_this_worker
-from tfl.engine.tools.comparison import Difference, Tolerance, first_difference, output_difference
-from tfl.engine.tools.synthetic_inputs import dimension_sizes, generate_inputs
+from tfl.engine.tools.comparison import Difference, Tolerance, first_difference, output_difference, telling_inputs
+from tfl.engine.tools.synthetic_inputs import dimension_sizes
 from tfl.graphio.diagnostics import Diagnostic
 
 
@@ -92,10 +92,7 @@ def compare_command(
         [graph.require(name, "--fetch") for name in outputs],
         sessions[0].conformed(shared.feed_values(model)),
     )
-    feeds = {
-        ref.name: value
-        for ref, value in generate_inputs(graph, fetches, given, shared.dims, mode, sessions[0].seed).items()
-    }
+    feeds = {ref.name: value for ref, value in telling_inputs(sessions[0], fetches, given, shared.dims, mode).items()}
     find = output_difference if outputs_only else first_difference
     difference = find(sessions, outputs, feeds, mode, tolerance)
     between = f"between {first} and {second}" if second else f"between {pair[0]} and {pair[1]}"

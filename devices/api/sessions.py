@@ -17,7 +17,6 @@ from tfl.engine.inference.generation import TextCoder, decoded, run_steps, usual
 from tfl.engine.model.model import Model
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
 from tfl.engine.runtime.lowering.step_program import Mode
-from tfl.graphio.data.tensors.literals import json_value
 from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.input_watch import InputWatch, watching_inputs
 
@@ -88,29 +87,21 @@ class Session:
         """What `tfl eval --json` gives: for `records` with their labels, or else for the validation data."""
         from tfl.engine.inference.evaluation import evaluate
         from tfl.engine.training.held_out import held_out_data
-        from tfl.engine.training.insights import class_scores, confusions
+        from tfl.engine.training.insights import figures_of
         from tfl.engine.training.language_tuning import measurable
         from tfl.engine.training.overrides import Overrides
 
         batch_size = whole("batch_size", batch_size, 1)
         with watching_inputs(self._watch):
             source = None if records is None else source_of(records, "records")
-            source, model = (
-                source and replace(source, raw=raw or source.raw),
-                measurable(self._model, self._runtime.build),
-            )
+            source = replace(source, raw=True) if source and raw else source
+            model = measurable(self._model, self._runtime.build)
             session = self._session.fork()
             if model is not self._model:
                 session, state = self._runtime.start(model, expected_steps=None), session.state
                 session.state = state
             found = evaluate(session, *held_out_data(model, Overrides(batch_size=batch_size), source, False))
-        classes = class_scores(confusions(model.graph, found.tables))
-        return {
-            "examples": found.examples,
-            **({"classes": classes} if classes else {}),
-            **found.figures,
-            **{name: json_value(x) for name, x in found.tables.items()},
-        }
+        return figures_of(model.graph, found)
 
     @overload
     def generate(self, prompt: Prompt, *, stream: Literal[False] = False, **options: Any) -> str: ...

@@ -149,12 +149,14 @@ blocks:
     mean: variable(cast_like(zeros([shape(x)[-1]]), x), trainable=false)
     deviation: variable(cast_like(ones([shape(x)[-1]]), x), trainable=false)
     rows: cast(reshape(x, [-1, shape(x)[-1]]), float64)
-    known: where(is_nan(rows), 0, rows)
     count: maximum(sum_batches(reduce_sum(cast(~is_nan(rows), float64), 0)), 1)
-    average: sum_batches(reduce_sum(known, 0)) / count
-    variance: sum_batches(reduce_sum(square(known), 0)) / count - square(average)
+    average: sum_batches(reduce_sum(where(is_nan(rows), 0, rows), 0)) / count
+    # A second pass, around the learnt mean. Around 0, a large offset such as a time's would swamp the squares.
+    offsets: where(is_nan(rows), 0, rows - cast(mean, float64))
+    bias: sum_batches(reduce_sum(offsets, 0)) / count
+    variance: sum_batches(reduce_sum(square(offsets), 0)) / count - square(bias)
     # Less than this is the rounding of a column that never changes.
-    spread: where(variance > 1e-12 * square(average), sqrt(abs(variance)), 1)
+    spread: where(variance > 1e-9 * square(bias), sqrt(abs(variance)), 1)
     return: (x - learnt(mean, cast_like(average, x))) / learnt(deviation, cast_like(spread, x))
 
   # Each label's weight, such that all `classes` weigh the same in the training examples. Multiply the examples' losses by it.

@@ -87,7 +87,7 @@ class Recipe:
     def moved(self, name: str, place: Source, reader: Reader) -> Source:
         """The placeholder's part of `place`, which holds all the model's inputs. Its own settings come first."""
         trained, suffix = self.settings(name) or Source(), format_suffix(place.file)
-        if suffix in (*BINARY_SUFFIXES, ".json") and not reader.is_table(place):
+        if suffix in (*BINARY_SUFFIXES, ".json") and not reader.is_table(place.following(trained)):
             place = replace(place, key=place.key or (None if suffix == ".npy" else trained.key))
             trained = replace(trained, columns=() if trained.names else trained.columns)
         elif not place.file or kind_of(place.file) in ("picture", "sound", "text" if trained.is_tokenized else ""):

@@ -17,7 +17,14 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_shape
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.engine.tools.comparison import Difference, Tolerance, describe_difference, first_difference, named_results
+from tfl.engine.tools.comparison import (
+    Difference,
+    Tolerance,
+    describe_difference,
+    first_difference,
+    named_results,
+    telling_inputs,
+)
 from tfl.engine.tools.synthetic_inputs import dimension_sizes, generate_inputs, open_sizes
 from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import TflError, listed
@@ -114,7 +121,7 @@ def _inputs_for_outputs(
         if node.op.name == "placeholder"
         and any(is_symbolic(size) and not dimension_name(size) for size in declared_shape(Ref(node)) or ())
     ]
-    return generate_inputs(graph, outputs + unsized, fed, sizes, mode, session.seed)
+    return telling_inputs(session, outputs + unsized, fed, sizes, mode)
 
 
 def _compare_outputs(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,9 @@ from tfl.engine.program.dims import format_shape
 from tfl.engine.program.dtypes import Array, dtype_name
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
+from tfl.engine.tools.synthetic_inputs import generate_inputs, widened
 from tfl.graphio.data.tensors.floats import is_float
+from tfl.graphio.diagnostics import TflError
 
 
 class Tolerance(NamedTuple):
@@ -60,6 +63,28 @@ def named_results(session: Session, names: Sequence[str], feeds: Mapping[str, Ar
     graph = session.graph
     known = {name: value for name, value in feeds.items() if graph.find(name)}
     return session.run(names, known, mode)
+
+
+def telling_inputs(
+    session: Session, fetches: Sequence[Ref], feeds: Mapping[Ref, Array], dims: Mapping[str, int], mode: Mode
+) -> dict[Ref, Array]:
+    """Made-up inputs. They are widened if the results ignore the usual floats, on which any comparison would pass."""
+    usual = generate_inputs(session.graph, fetches, feeds, dims, mode, session.seed)
+    floats = [ref for ref, value in usual.items() if is_float(value.dtype) and value.size and ref not in feeds]
+    if not floats:
+        return usual
+    with contextlib.suppress(TflError):  # The caller meets any fault of the usual inputs itself.
+        halved = usual | {ref: np.asarray(usual[ref] / 2, usual[ref].dtype) for ref in floats}
+        first = session.fork().evaluate(fetches, usual, mode)
+        # A choice among classes often stays the same by chance.
+        has_floats = any(isinstance(result, np.ndarray) and is_float(result.dtype) for result in first)
+        if has_floats and not describe_difference(
+            first, session.fork().evaluate(fetches, halved, mode), Tolerance(0, 0)
+        ):
+            wide = widened(usual, feeds)
+            if describe_difference(first, session.fork().evaluate(fetches, wide, mode), Tolerance(0, 0)):
+                return wide
+    return usual
 
 
 def _is_given(graph: Graph, node: Node) -> bool:

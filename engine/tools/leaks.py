@@ -19,7 +19,7 @@ from tfl.engine.runtime.device import to_host
 from tfl.engine.runtime.feeds import bind_dimensions, declared_shape
 from tfl.engine.runtime.lowering.step_program import Mode
 from tfl.engine.runtime.session import Session
-from tfl.engine.tools.synthetic_inputs import dimension_sizes, generate_inputs
+from tfl.engine.tools.synthetic_inputs import dimension_sizes, generate_inputs, widened
 from tfl.graphio.data.tensors.floats import is_float
 from tfl.graphio.diagnostics import Diagnostic, TflError, suggest
 
@@ -106,6 +106,14 @@ class _Trial:
                 "give inputs that suit the graph with --feed",
                 "not-finite",
             )
+
+    def widen(self, given: _Values) -> None:
+        self.feeds, self.others = widened(self.feeds, given), widened(self.others, given)
+        self.usual = self._run(self.refs, self.feeds)
+
+    def reacts(self) -> bool:
+        changed = self.changes(slice(None))
+        return any(changed[ref].any() for ref in self.ends)
 
     def _reached(self, roots: Sequence[Ref]) -> list[Ref]:
         """The tensors that depend on the sources, in order."""
@@ -260,6 +268,8 @@ def find_leak(
     training: bool,
 ) -> Diagnostic | None:
     trial = _Trial(session, roots, word, feeds, dims, training)
+    if not trial.reacts():
+        trial.widen(feeds)
     length, reacts = trial.axis.length, False
     for cut in sorted({round(cut) for cut in np.linspace(1, length - 1, _MOST_CUTS if is_causal else 3)}):
         later = trial.changes(slice(cut, None))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -159,6 +159,19 @@ def generate_inputs(
                 ref.node, f"there is not enough memory for {ref.name}", "use a smaller --dim", "memory"
             ) from None
     return {**feeds, **generated}
+
+
+def widened(inputs: Mapping[Ref, Array], given: Container[Ref]) -> dict[Ref, Array]:
+    """The made-up floats spread from 0.1 to 10,000, evenly in their logarithms.
+
+    Trees and bins take measurements, so all of the usual floats may lie on one side of every threshold.
+    """
+    return {
+        ref: np.asarray(10 ** (5 * x.astype(np.float64) - 1)).astype(x.dtype)
+        if is_float(x.dtype) and ref not in given
+        else x
+        for ref, x in inputs.items()
+    }
 
 
 def _require_fit(

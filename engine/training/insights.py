@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfl.engine.graph.nodes import Graph, Ref, needed_by
 from tfl.engine.inference.batches import map_batches
 from tfl.engine.inference.dataset import Column, Dataset
-from tfl.engine.inference.evaluation import evaluate, measures
+from tfl.engine.inference.evaluation import Evaluation, evaluate, measures
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_dtype, declared_shape
 from tfl.engine.runtime.lowering.dynamic_shapes import Opening
@@ -20,6 +20,7 @@ from tfl.engine.runtime.session import Session
 from tfl.engine.training.folds import label_of, predicting_outputs
 from tfl.engine.training.stopping import deciding_figure
 from tfl.graphio.data.tensors.floats import is_float
+from tfl.graphio.data.tensors.literals import json_value
 from tfl.graphio.syntax.classes import COLUMN_NAMES
 
 _MOST_ROWS = 10_000  # Importance and residuals are of a sample of so many.
@@ -49,6 +50,13 @@ class _Shuffled(Dataset):
             feeds[ref] = other if self.part.positions == slice(None) else feeds[ref].copy()
             feeds[ref][..., self.part.positions] = other[..., self.part.positions]
         return feeds
+
+
+def figures_of(graph: Graph, found: Evaluation) -> dict[str, Any]:
+    """As `tfl eval --json` and `tfl.api` give them. A metric of the user's may have taken the name `classes`."""
+    figures = {"examples": found.examples, **found.figures, **{name: json_value(x) for name, x in found.tables.items()}}
+    classes = class_scores(confusions(graph, found.tables))
+    return figures | {"classes": classes} if classes and "classes" not in figures else figures
 
 
 def confusions(graph: Graph, tables: Mapping[str, Array]) -> Confusions:

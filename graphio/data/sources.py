@@ -22,7 +22,7 @@ from tfl.graphio.data.tables.grid import Grid
 from tfl.graphio.data.tables.headers import holds_names
 from tfl.graphio.data.tables.parquet import is_parquet
 from tfl.graphio.data.tables.parts import TABLE_SUFFIXES, TYPED_SUFFIXES, TableFile
-from tfl.graphio.data.tables.records import is_record_list, python_grid
+from tfl.graphio.data.tables.records import is_json_table, json_texts, python_grid
 from tfl.graphio.data.tables.table import Table, is_column_number, read_table
 from tfl.graphio.data.tensors.file_bytes import Contents, binary_format, file_contents
 from tfl.graphio.data.tensors.literals import array_of
@@ -138,7 +138,7 @@ class Reader:
         if source.records is not None or suffix in TABLE_SUFFIXES:
             return True
         if suffix == ".json":
-            return source.key is None and bool(source.targets or is_record_list(self._bytes(self.path(source.file))))
+            return source.key is None and is_json_table(self._bytes(self.path(source.file)), source)
         if source.file == "-" and source.has_model_tokenizer and begins_as_table(self._bytes("-")):
             return True
         is_other = not source.file or suffix in BINARY_SUFFIXES or kind_of(source.file) in ("picture", "sound")
@@ -245,10 +245,14 @@ class Reader:
         return self._from_table(read_table(found, source), need) if isinstance(found, Grid) else found
 
     def texts(self, source: Source) -> list[str]:
-        """Each line of a file that is not blank, or each file of a folder."""
+        """Each line of a file that is not blank, each item of a JSON list, or each file of a folder."""
         if not source.file:
             return _file_texts(self.files(source.folder or ""), source)
-        if not (lines := _lines(self._text(source), source)):
+        if format_suffix(source.file) == ".json":
+            lines = json_texts(self._bytes(path := self.path(source.file)), path, source.encoding)
+        else:
+            lines = _lines(self._text(source), source)
+        if not lines:
             raise TflError(f"{source} is empty", help="export or save it again", code="data")
         return lines
 
@@ -381,7 +385,7 @@ def _parse(data: Contents, source: Source, path: str, need: Need) -> Array | Gri
         sound = read_sound(data, name)
         samples = sound.at_rate(rate_for(source, sound), name)
         return shaped(samples, need.shape[1:] if source.window and need.shape else need.shape, name)
-    if suffix in TYPED_SUFFIXES or is_parquet(data) or (is_record_list(data) and not is_bytes(source, path)):
+    if suffix in TYPED_SUFFIXES or is_parquet(data) or (is_json_table(data, source) and not is_bytes(source, path)):
         return TableFile(data, path, source).whole()
     is_json = suffix not in TABLE_SUFFIXES and not source.window and looks_like_json(data)
     if binary_format(data) or suffix in (*BINARY_SUFFIXES, ".json") or is_json:

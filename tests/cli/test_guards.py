@@ -1,6 +1,7 @@
 """The checks of `tfl validate` that exit 3: budgets, `--causal` and `--independent`."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -136,3 +137,20 @@ def test_what_cannot_be_told_does_not_pass(tfl, node, dimension, message):
     graph = f"nodes: {{x: 'placeholder(float32, [n])', y: {node}}}"
     outcome = tfl("validate", "g.yaml", "--causal", dimension, graph=graph)
     assert outcome.code == 1 and message in outcome.err
+
+
+BINS = """
+nodes:
+  grams: placeholder(float32, [batch, 1])
+  y: where(grams > 300, HEAVY, 0.0)
+"""
+
+
+def test_checks_reach_thresholds_that_lie_beyond_the_usual_made_up_inputs(tfl):
+    Path("other.yaml").write_text(BINS.replace("HEAVY", "2.0"))
+    assert tfl("validate", "g.yaml", "--independent", "batch", graph=BINS.replace("HEAVY", "1.0")).code == 0
+    assert tfl("compare", "g.yaml", "other.yaml").code == 3
+    assert tfl("compare", "g.yaml", "other.yaml", "--feed", "grams=[[0.5]]").code == 0
+    assert (
+        tfl("validate", "g.yaml", "--independent", "batch", graph=BINS.replace("HEAVY", "reduce_mean(grams)")).code == 3
+    )

@@ -110,6 +110,8 @@ def test_parquet_and_json_lines_read_as_the_same_table(tfl):
     assert "row 2, column n" in read(
         '{"n": 1, "kind": "aa", "flag": 1}\n{"n": "x", "kind": "aa", "flag": 1}', "b.jsonl"
     )
+    for indent in (None, 2):
+        assert read(json.dumps(records[1], indent=indent), "one.json") == [[0.25, 0, 0]]
     assert "b.jsonl is damaged" in read('{"n": 1}\n{"n": ', "b.jsonl")
     assert "not a Parquet file" in read("n\n1\n", "b.parquet")
 

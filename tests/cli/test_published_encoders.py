@@ -57,3 +57,32 @@ def test_a_published_model(name):
     inputs = pairs if task in ("rerank", "answer") else texts
     expected = REFERENCES[task](str(hub_folder(f"hf:{name}")), inputs)
     assert_alike(api.load(f"hf:{name}").predict(inputs), expected, 2e-4)
+
+
+@pytest.mark.parametrize("way", ["file", "standard input"])
+@pytest.mark.parametrize(
+    ("saved", "count"),
+    [
+        (json.dumps({"text": TEXTS[0]}), 1),
+        (json.dumps({"text": TEXTS[0]}, indent=2), 1),
+        (json.dumps([{"text": text} for text in TEXTS[:2]], indent=2), 2),
+        ("\n".join(json.dumps({"text": text}) for text in TEXTS[:2]), 2),
+    ],
+    ids=["record", "indented record", "indented list", "lines"],
+)
+def test_json_gives_its_texts_and_never_its_lines(tfl, folder, saved, count, way):
+    write_case("model", "mpnet embedding")
+    (folder / "t.json").write_text(saved)
+    source = ["t.json"] if way == "file" else ["-"]
+    rows = tfl("predict", "model", *source, "--json", "--device", "numpy", stdin=saved).lines
+    assert_alike([{"embedding": row["embedding"]} for row in rows], EXPECTED["mpnet embedding"][:count])
+
+
+def test_a_json_list_of_texts(tfl, folder):
+    write_case("model", "mpnet embedding")
+    (folder / "t.json").write_text(json.dumps(TEXTS[:2], indent=2))
+    rows = tfl("predict", "model", "t.json", "--json", "--device", "numpy").lines
+    assert [row["text"] for row in rows] == TEXTS[:2]
+    for saved in ("[1, 2]", '{"text": ["a", "b"]}', '{"text": {"0": "a"}}'):
+        (folder / "t.json").write_text(saved)
+        assert tfl("predict", "model", "t.json", "--device", "numpy").code == 1

@@ -105,6 +105,20 @@ train:
 """
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_column_with_a_large_offset_is_scaled_and_a_constant_one_is_not(tfl, dtype):
+    x = np.c_[1.7e9 + np.random.default_rng(0).normal(0, 900, 300), np.full(300, 1e9 / 7), np.zeros(300)].astype(dtype)
+    np.save("x.npy", x)
+    graph = f"""
+    nodes:
+      x: placeholder({dtype}, [batch, 3])
+      scaled: standardize(x)
+      loss: reduce_mean(square(dense(scaled, 1)))
+    train: {{loss: loss, data: {{x: x.npy}}}}"""
+    model = safetensors.numpy.load_file(tfl("train", "g.yaml", "--json", graph=graph).json["model"])
+    np.testing.assert_allclose(model["scaled.deviation"], [x[:, 0].astype(float).std(), 1, 1], 1e-6)
+
+
 @pytest.mark.parametrize("optimized", [False, True])
 def test_scaling_and_class_weights_come_from_the_training_rows_only(tfl, optimized):
     random = np.random.default_rng(0)

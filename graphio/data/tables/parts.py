@@ -13,7 +13,13 @@ from typing import IO
 from tfl.graphio.data.tables.cell_grid import RecordGrid
 from tfl.graphio.data.tables.grid import SAMPLE, Grid, WholeFile
 from tfl.graphio.data.tables.parquet import ParquetFile, is_parquet
-from tfl.graphio.data.tables.records import begins_with_record, is_record_list, json_lines_grids, json_list_grid
+from tfl.graphio.data.tables.records import (
+    begins_with_record,
+    is_indented_record,
+    is_record_list,
+    json_lines_grids,
+    json_list_grid,
+)
 from tfl.graphio.data.tables.separators import read_grid
 from tfl.graphio.data.tables.table import read_table
 from tfl.graphio.data.tables.text_grid import TextGrid
@@ -78,7 +84,7 @@ class TableFile:
             yield from self._parquet.grids(rows)
         elif self.suffix == ".xlsx":
             yield sheet_grid(data, name, source)
-        elif is_record_list(data) and not is_text_table:
+        elif (is_record_list(data) or is_indented_record(data)) and not is_text_table:
             yield json_list_grid(data, name, source)
         else:
             with self._opened() as file:

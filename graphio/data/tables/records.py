@@ -28,6 +28,20 @@ def begins_with_record(data: Contents) -> bool:
     return bool(re.match(_SPACE + rb"\{", bytes(data[:4096])))
 
 
+def is_json_table(data: Contents, source: Source) -> bool:
+    """A mapping is a record to a source that wants texts or named columns. To any other, it holds tensors by name."""
+    if is_record_list(data):
+        return True
+    holds_a_tensor = re.match(_SPACE + rb'\{\s*"[^"]*"\s*:\s*\[', bytes(data[:4096]))
+    wants_records = (source.is_tokenized and not source.window) or (source.names and not holds_a_tensor)
+    return bool(wants_records) and source.key is None and begins_with_record(data)
+
+
+def is_indented_record(data: Contents) -> bool:
+    """As editors and jq write one, where JSON Lines has each on a line."""
+    return bool(re.match(_SPACE + rb"\{[ \0]*[\r\n]", bytes(data[:4096])))
+
+
 def record_grid(records: Sequence[Any], name: str, keys: Sequence[str] = (), rows_before: int = 0) -> RecordGrid:
     """A key that some records lack is a gap in those. `keys` are those of the whole file, if this is a part."""
     for row, record in enumerate(records, rows_before + 1):
@@ -72,7 +86,17 @@ def _is_na(cell: Any) -> bool:
 
 
 def json_list_grid(data: Contents, name: str, source: Source) -> RecordGrid:
-    return record_grid(json_in(data, name, source.encoding), name)
+    """Of a list of records, or of one by itself."""
+    value = json_in(data, name, source.encoding)
+    return record_grid(value if isinstance(value, list) else [value], name)
+
+
+def json_texts(data: Contents, name: str, encoding: str | None) -> list[str]:
+    value = json_in(data, name, encoding)
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        help = 'write it as ["one text", "another"], or as records such as {"text": "one text"}'
+        raise TflError(f"{name} is no list of texts", help=help, code="data")
+    return value
 
 
 def json_lines_grids(pieces: Iterable[str], name: str, rows: int | None, keys: Sequence[str]) -> Iterator[RecordGrid]:

@@ -31,11 +31,11 @@ _NAME = re.compile(r"[^\W\d][\w.-]{0,39}(?<!\.)")
 
 def begins_as_table(data: Contents) -> bool:
     """For standard input, which has no suffix: JSON records, or a header that names the texts."""
-    line = bytes(data[:4096]).decode("utf-8-sig", "replace").partition("\n")[0].strip()
-    cells = [cell.strip('" ') for cell in re.split(r"[,;\t]", line)]
+    start = bytes(data[:4096]).decode("utf-8-sig", "replace")
+    cells = [cell.strip('" ') for cell in re.split(r"[,;\t]", start.partition("\n")[0].strip())]
     is_header = len(cells) > 1 and all(map(_NAME.fullmatch, cells)) and not _HEADINGS.isdisjoint(map(name_key, cells))
     is_header = is_header or (len(cells) == 1 and cells[0] in (*_TEXTS, "prompt"))
-    return is_header or bool(re.match(r'\[?\s*\{\s*"[^"]*"\s*:', line))
+    return is_header or bool(re.match(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:', start))
 
 
 def text_table(grid: Grid, source: Source, target: str | None = None) -> Source:
