@@ -36,7 +36,9 @@ def text_pieces(file: IO[bytes], name: str, encoding: str | None = None) -> Iter
     file.seek(0)
     blocks = iter(lambda: file.read(_PIECE) + file.readline(_PIECE), b"")
     telling = next((block for block in blocks if not block.isascii() or b"\0" in block), None)
-    encoding = _encoding_of(telling, name, encoding) if telling else encoding or "ascii"
+    given, encoding = encoding, _encoding_of(telling, name, encoding) if telling else encoding or "ascii"
+    if given and encoding == "utf-8" != codecs.lookup(given).name and not _is_utf8(file):
+        encoding = given  # Only its beginning is UTF-8, as where another program has appended rows.
     file.seek(0)
     stream = io.TextIOWrapper(file, encoding)
     try:
@@ -52,6 +54,16 @@ def text_pieces(file: IO[bytes], name: str, encoding: str | None = None) -> Iter
             stream.detach()  # Or it would close the caller's file.
 
 
+def _is_utf8(file: IO[bytes]) -> bool:
+    file.seek(0)
+    try:
+        for _ in codecs.iterdecode(iter(lambda: file.read(_PIECE), b""), "utf-8"):
+            pass
+    except UnicodeError:
+        return False
+    return True
+
+
 def _encoding_of(sample: bytes, name: str, given: str | None) -> str:
     import chardet
 
@@ -60,8 +72,16 @@ def _encoding_of(sample: bytes, name: str, given: str | None) -> str:
     if (found := guess["encoding"]) in _UNICODE:
         return str(found)
     if given or b"\0" in sample:
-        return given or "latin-1"  # Any bytes are that, so the error will be about the NUL.
+        return given or _short_utf16(sample) or "latin-1"  # Any bytes are that, so the error will be about the NUL.
     if found not in (None, "cp1252") and guess["confidence"] > _CONFIDENT:
         raise TflError(f"{name} is not Unicode, and looks like {found}", help=_HELP.format(found), code="encoding")
     announce(f"{name} is not Unicode, so it is read as Windows-1252", _HELP.format("cp1250"))
     return "cp1252"
+
+
+def _short_utf16(sample: bytes) -> str | None:
+    """The library needs a mark, or a text of some length. In a short one, most of the high bytes are zero."""
+    for encoding, high, low in (("utf-16-be", sample[::2], sample[1::2]), ("utf-16-le", sample[1::2], sample[::2])):
+        if len(high) == len(low) and 2 * high.count(0) > len(high) and 0 not in low:
+            return encoding
+    return None

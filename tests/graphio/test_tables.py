@@ -126,9 +126,7 @@ def test_a_notice_is_printed_once_on_standard_error(tfl):
 )
 @pytest.mark.parametrize("word", ["É", "€", "größe", "Voë Légü", "a"])
 def test_short_texts_in_each_listed_encoding(encoding, word):
-    # Without a mark, UTF-16 shows only in a text of some length.
-    name = "kind of thing" if encoding.endswith(("-le", "-be")) else "k"
-    values, notice = read(f"{name}\n{word}\n".encode(encoding), f"columns: [{name}]", as_text=True)
+    values, notice = read(f"k\n{word}\n".encode(encoding), "columns: [k]", as_text=True)
     assert values == [[word]] and ("encoding:" in notice) == (encoding == "cp1252" and word != "a")
 
 
@@ -145,6 +143,15 @@ def test_another_encoding_is_named_by_its_key():
 def test_the_one_accent_at_the_end_of_a_long_table_decides_its_encoding(encoding):
     values, _ = read(("k\n" + ("a" * 999 + "\n") * 2500 + "é").encode(encoding), "columns: [k]", as_text=True)
     assert (len(values), values[-1]) == (2501, ["é"])
+
+
+def test_a_named_encoding_counts_unless_the_whole_table_is_utf8():
+    start, options = ("k\né\n" + ("a" * 999 + "\n") * 2500).encode(), "columns: [k], encoding: cp1252"
+    for encoding, first in {"utf-8": "é", "cp1252": "Ã©"}.items():
+        values, _ = read(start + "ü".encode(encoding), options, as_text=True)
+        assert (values[0], values[-1]) == ([first], ["ü"])
+    with pytest.raises(TflError, match="not in the encoding utf-8"):
+        read(start + "ü".encode("cp1252"), "columns: [k]", as_text=True)
 
 
 @pytest.mark.parametrize("separator", ",;\t")
