@@ -20,6 +20,7 @@ from tfl.graphio.data.tensors.stored import StoredTensor
 from tfl.graphio.diagnostics import Diagnostic, TflError, counted, did_you_mean, listed
 
 _MOST_ERRORS = 10
+_MOST_PATTERNS = 64
 # What PyTorch models save beside their weights, though it follows from their settings or only counts steps.
 _BUFFERS = ("inv_freq", "masked_bias", "num_batches_tracked", "position_ids", "token_type_ids")
 
@@ -114,8 +115,8 @@ def _refuse_ignored(
         return
     if unused:
         message = f"{path} holds {counted(len(unused), 'tensor')} that the graph would ignore: {listed(unused, most=4)}"
-        help = f"use the graph and settings that they belong to, or pass --restore-skip '{_pattern(unused)}'"
-        raise TflError(message, help=help, code="restore")
+        flags = " ".join(f"--restore-skip '{pattern}'" for pattern in _patterns(unused, restored))
+        raise TflError(message, help=f"use the graph and settings that they belong to, or pass {flags}", code="restore")
 
 
 def is_optimizer_state(name: str, names: Collection[str]) -> bool:
@@ -154,8 +155,13 @@ def _is_buffer(name: str, checkpoint: Checkpoint) -> bool:
     return False
 
 
-def _pattern(names: Sequence[str]) -> str:
-    """One that matches the first of them and its like."""
-    shared = [scope for scope in _scopes(names[0]) if all(scope in _scopes(name) for name in names)]
-    endings = {re.split(r"[./]", name)[-1] for name in names}
-    return names[0] if len(names) == 1 else f"*{endings.pop()}" if len(endings) == 1 else (shared or names[:1])[-1]
+def _patterns(unused: Sequence[str], restored: Collection[str]) -> list[str]:
+    """Few patterns that match the `unused` tensors, and no `restored` variable, since that would start afresh."""
+    patterns: list[str] = []
+    while unused and len(patterns) < _MOST_PATTERNS:
+        first = unused[0]
+        wider = [*reversed(_scopes(first)), "*" + re.split(r"[./]", first)[-1]]
+        safe = [pattern for pattern in wider if not any(matches(name, pattern) for name in restored)]
+        patterns.append(max([first, *safe], key=lambda pattern: sum(matches(name, pattern) for name in unused)))
+        unused = [name for name in unused if not matches(name, patterns[-1])]
+    return patterns

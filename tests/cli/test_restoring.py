@@ -1,6 +1,7 @@
 """Weights and graph must belong together."""
 
 import json
+import shlex
 from pathlib import Path
 
 import ml_dtypes
@@ -47,6 +48,16 @@ def test_every_command_refuses_a_file_with_more_layers(tfl, use):
     outcome = tfl(*command)
     assert outcome.code == 1 and "would ignore: h.1.weight" in outcome.err
     assert tfl(*command, "--restore-skip", "h.1").code == 0
+
+
+@pytest.mark.parametrize(
+    "extra", ["h.2.weight h.3.weight", "h.2.weight h.2.bias h.3.weight h.3.bias", "h.0.bias h.1.bias h.1.scale"]
+)
+def test_the_patterns_that_the_error_gives_leave_the_graph_its_own_weights(tfl, extra):
+    save_file(WEIGHTS | dict.fromkeys(extra.split(), np.eye(2, dtype="f4")), "w.safetensors")
+    command = ["run", "g.yaml", "--restore", "w.safetensors", "--json"]
+    flags = shlex.split(tfl(*command).err.partition("or pass ")[2])
+    assert len(flags) == 4 and tfl(*command, *flags).json == {"h": [[4, 8]]}
 
 
 def test_so_do_freezing_training_and_python(tfl):
