@@ -1,5 +1,7 @@
 """A step that differentiates through weights which it does not train holds them once, and few activations."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -36,7 +38,7 @@ def test_a_quantized_weight_is_not_widened_for_the_backward_pass():
 @pytest.mark.parametrize("sizes", [(1, 48, 128), (37, 1203, 100), (70, 1536, 64), (9, 15, 400), (20, 700, 60)])
 @pytest.mark.parametrize(
     ("name", "device"),
-    [*((name, "cpu") for name in QUANTIZED_TO), *(("int4", device) for device in ("opencl", "gpu-schedule", 32, 16))],
+    [*itertools.product(QUANTIZED_TO, ["cpu", "gpu-schedule"]), *(("int4", device) for device in ("opencl", 32, 16))],
 )
 def test_the_backward_pass_on_every_schedule(name, sizes, device):
     _check_slope(name, machine(device) if isinstance(device, str) else with_target("cpu", vector_bytes=device), *sizes)

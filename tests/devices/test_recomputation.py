@@ -38,7 +38,7 @@ def assert_same(actual, expected):
         np.testing.assert_array_equal(actual[name], value, name)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("device", ["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in ("opencl", "gpu-schedule"))])
 def test_a_step_that_would_not_fit_recomputes_and_gets_the_same_bits(device):
     expected, needed = trained(device, [X, X])
     for share in (0.9, 0.5):
@@ -55,10 +55,11 @@ def test_a_layer_is_recomputed_before_its_weights_are_overwritten(monkeypatch):
 
 
 @pytest.mark.slow
-def test_recomputing_begins_when_an_open_size_grows():
+@pytest.mark.parametrize("device", ["cpu", "gpu-schedule"])
+def test_recomputing_begins_when_an_open_size_grows(device):
     batches = [X[:50], X, X[:70], X[:900]]
-    expected, needed = trained("cpu", batches, opening=Opening.ALL)
-    assert_same(trained("cpu", batches, int(0.6 * needed), opening=Opening.ALL)[0], expected)
+    expected, needed = trained(device, batches, opening=Opening.ALL)
+    assert_same(trained(device, batches, int(0.6 * needed), opening=Opening.ALL)[0], expected)
 
 
 @pytest.mark.slow

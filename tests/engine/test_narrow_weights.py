@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import assert_close
+from support import assert_close, machine
 from tfl import api
 from tfl.engine.program.dtypes import dtype_called
 from tfl.engine.runtime.state.narrow_weights import Narrow
@@ -32,10 +32,11 @@ def weight(request, folder):
     return stored.astype(np.float32)
 
 
-@pytest.mark.parametrize("device", ["numpy", "cpu"])
+@pytest.mark.parametrize("device", ["numpy", "cpu", pytest.param("gpu-schedule", marks=pytest.mark.slow)])
 def test_it_is_widened_only_by_a_step_that_needs_that(weight, device):
-    model = api.load("g.yaml", restore="w.safetensors", device=device)
+    model = api.load("g.yaml", restore="w.safetensors")
     session = model._session
+    session.devices = machine(device)
     assert_close(model.run({"x": X}, "y")["y"], X @ weight.T)
     assert np.array_equal(model.run({"ids": [276, 5]}, "rows")["rows"], weight[[276, 5]])
     assert len(session._encoded.words) == 1  # The product and the lookup share them.

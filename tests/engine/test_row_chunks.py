@@ -106,9 +106,10 @@ def test_one_compiled_step_takes_any_size(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
-def test_kernels_agree(name):
-    checked(LOSSES[name][0], "cpu", [feeds_of(), feeds_of(2, 29)], opening=Opening.ALL)
-    checked(LOSSES[name][0], "cpu", [feeds_of()])
+@pytest.mark.parametrize("device", ["cpu", "gpu-schedule"])
+def test_kernels_agree(name, device):
+    checked(LOSSES[name][0], device, [feeds_of(), feeds_of(2, 29)], opening=Opening.ALL)
+    checked(LOSSES[name][0], device, [feeds_of()])
 
 
 @pytest.mark.parametrize(
