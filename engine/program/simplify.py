@@ -206,6 +206,20 @@ def _broadcast(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor 
     return x if same(x.shape, like.shape) else operand(x) if x.prim == "broadcast" else None
 
 
+def _slice(s: Simplifier, inputs: Sequence[Tensor], like: Tensor, axis: int, start: int, step: int) -> Tensor | None:
+    """It may be all of its operand, or one part of a concatenation. That makes `shape(x)[-1]` a constant even where
+    other sizes of `x` are open."""
+    (x,) = inputs
+    if step != 1:
+        return None
+    if same(x.shape, like.shape):
+        return x
+    if x.producer and x.prim == "concat" and x.producer.attrs["axis"] == axis:
+        parts = zip(x.producer.inputs, starts_of(x.producer.inputs, axis), strict=True)
+        return next((part for part, at in parts if same(at, start) and same(part.shape, like.shape)), None)
+    return None
+
+
 def _select(s: Simplifier, inputs: Sequence[Tensor], like: Tensor) -> Tensor | None:
     condition, if_true, if_false = inputs
     return if_true if if_true is if_false or _is(condition, True) else if_false if _is(condition, False) else None
@@ -238,7 +252,7 @@ _RULES: dict[str, Callable[..., Tensor | None]] = {
     "reshape": _reshape,
     "transpose": _transpose,
     "broadcast": _broadcast,
-    "slice": lambda s, inputs, like, step, **_: inputs[0] if step == 1 and same(inputs[0].shape, like.shape) else None,
+    "slice": _slice,
     "reduce": lambda s, inputs, like, **_: (
         s.make("reshape", inputs, like) if same(inputs[0].size, like.size) and like.size != 0 else None
     ),

@@ -111,6 +111,24 @@ def test_a_query_that_sees_no_key_gives_zeros_and_learns_nothing(device, mask, q
     assert device == "numpy" or "attention" in kinds
 
 
+@pytest.mark.parametrize("device", ["cpu", "gpu-schedule"])
+def test_scores_that_an_earlier_segment_has_made(device):
+    """Their scale comes from numpy, so the step is cut between the scores and the softmax."""
+    feeds = _feeds(1, 20, 40, 1, 1, 4)
+    nodes = {"scores": SCORES.removesuffix(" / 4"), "scale": "1 / sort(reshape(scores, [-1]))[-1]"}
+    nodes["y"] = _mixed("softmax(scores * scale)")
+    assert_close(*(run(placeholders(feeds) | nodes, feeds, on, ["y"])["y"] for on in (device, "numpy")))
+
+
+def test_open_lengths_need_no_float64_for_the_scale():
+    """Many GPUs have none, and the step would go to numpy and back for one number."""
+    nodes = {name: "placeholder(float32, [1, n, 1, 4])" for name in "qkv"} | {"y": "attend(q, k, v)"}
+    feeds, plans = {name: x for name, x in _feeds(1, 40, 40, 1, 1, 4).items() if name in nodes}, []
+    session = session_of(nodes, with_target(has_double=False), opening=Opening.ALL, on_compile=plans.append)
+    assert_close(session.run(["y"], feeds)["y"], run(nodes, feeds)["y"])
+    assert not plans[0].fallbacks
+
+
 def test_weights_that_are_fetched_too_are_stored():
     feeds = _feeds(1, 9, 40, 1, 1, 4)
     nodes = placeholders(feeds) | {"w": f"softmax({SCORES})", "y": _mixed("w")}

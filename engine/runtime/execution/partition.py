@@ -13,7 +13,7 @@ from tfl.engine.graph.device_names import DeviceName, parse_device
 from tfl.engine.graph.nodes import asked_device, error_at
 from tfl.engine.program.calls import callee_of
 from tfl.engine.program.dtypes import Array
-from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, bodies
+from tfl.engine.program.ir import Instr, Origin, Program, Tensor, all_instrs, bodies, copy_instr, rewritten
 from tfl.engine.program.open_programs import at_sizes
 from tfl.engine.program.open_sizes import assuming, current_assumptions
 from tfl.engine.program.registry import Kind
@@ -267,8 +267,10 @@ def _compiled(device: Device, program: Program, lifetimes: Lifetimes) -> Segment
         require_finite_work(program)
     elif not current_assumptions():
         require_room(program, unfused_footprint(program), device)
+    # A compiler's rewrites follow a tensor to its producer, and must not find one that lies in another segment.
+    own = rewritten(program, copy_instr) if device.fuses and any(x.producer for x in program.inputs) else program
     with allocating_on(device.name):
-        return Segment(device, program, device.compile(verified(program), lifetimes))
+        return Segment(device, program, device.compile(verified(own), lifetimes))
 
 
 def _require_room_at(sizes: Mapping[str, int], segment: Segment) -> None:
