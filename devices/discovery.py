@@ -6,9 +6,8 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from tfl.devices import compile_cost
 from tfl.devices.compile_cost import Estimate
@@ -18,11 +17,12 @@ from tfl.devices.plugins.devices import KINDS, PluggedDevice
 from tfl.engine.program.open_programs import at_sizes
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.device import Choice, Device, Devices, Job
-from tfl.graphio.diagnostics import TflError, listed, suggest
+from tfl.graphio.diagnostics import TflError, announce, listed, suggest
 
 if TYPE_CHECKING:
     from tfl.devices.cpu.cpu_device import CpuDevice
     from tfl.devices.opencl.probe import Probe
+    from tfl.devices.opencl.unusable_gpus import UnusableGpu
 
 _LARGE_STATE = 2**27  # Bytes of the variables that a step writes. numpy would hold them twice, and their gradients.
 _SHORT_SESSION = 100  # Steps.
@@ -89,7 +89,7 @@ def _best_kind(opencl_pays: bool) -> str:
 
 
 def _has_gpu() -> bool:
-    from tfl.devices.opencl.probe import may_have_gpu
+    from tfl.devices.opencl.vendors import may_have_gpu
 
     if not may_have_gpu() or not any(found.is_gpu and not found.problem for found in _probe().result().devices):
         return False
@@ -149,18 +149,22 @@ def _probe(again: bool = False) -> Probe:
 
 @functools.cache
 def _confirm_probe() -> None:
-    """Probes again if the drivers no longer list what was remembered. This loads them, which takes a while."""
+    """Makes the probe's answer agree with what the drivers list in this process. Loading them takes a while."""
     from tfl.devices.opencl.probe import description_of
 
-    if not _probe().is_remembered or _probe().result().problem:
+    # A program that uses tfl.api may have started the loader by itself, and then no driver can be added.
+    may_lack_one = "pyopencl" in sys.modules and _probe().added_library()
+    if not (_probe().is_remembered or may_lack_one) or _probe().result().problem:
         return
     listing = None
     with contextlib.suppress(Exception):  # The new probe will say what is wrong.
         from tfl.devices.opencl.driver import list_devices
 
-        listing = list(map(description_of, list_devices()))
-    if listing != [found.description for found in _probe().result().devices]:
+        listing = list(map(description_of, list_devices(_probe().added_library())))
+    if _probe().is_remembered and listing != [found.description for found in _probe().result().devices]:
         _probe(again=True).result()
+    if may_lack_one:
+        _probe().confine_to(listing or [])
 
 
 def usable_opencl() -> list[str]:
@@ -181,8 +185,28 @@ def _open(name: str) -> Device:
         return _open("numpy") if name == "numpy:0" else NumpyDevice(name)
     _confirm_probe()
     if match[2] is None:
-        return _open(usable_opencl()[0] if _probe().survey and usable_opencl() else "opencl:0")
+        return _first_opencl()
     return _open_opencl(int(match[2]))
+
+
+def _first_opencl() -> Device:
+    from tfl.devices.host.gpus import present_gpus
+
+    # Without a GPU there is one likely choice, so compiling for it need not wait for the probe.
+    has_choice = _probe().survey or present_gpus() or _probe().added_library()
+    device = _open(usable_opencl()[0] if has_choice and usable_opencl() else "opencl:0")
+    for gpu in unusable_gpus() if has_choice and device.hardware_kind != "gpu" else []:
+        announce(f"opencl runs on {device.hardware}, since {gpu.gpu} is unusable: {gpu.problem}", help=gpu.help)
+    return device
+
+
+def unusable_gpus() -> list[UnusableGpu]:
+    """It tries the drivers only where Linux shows a GPU."""
+    from tfl.devices.host.gpus import present_gpus
+    from tfl.devices.opencl.unusable_gpus import diagnose
+
+    present = present_gpus()
+    return diagnose(present, _probe().result()) if present or _latest_probe else []
 
 
 def _open_opencl(index: int) -> Device:
@@ -192,7 +216,8 @@ def _open_opencl(index: int) -> Device:
         from tfl.devices.opencl.device import OpenCLDevice
         from tfl.devices.opencl.driver import list_devices
 
-        return OpenCLDevice(f"opencl:{index}", list_devices()[index], lambda: _require_usable(index))
+        device = list_devices(_probe().added_library())[index]
+        return OpenCLDevice(f"opencl:{index}", device, lambda: _require_usable(index))
     except Exception as error:
         _require_usable(index)
         raise TflError(f"opencl:{index} cannot be opened: {error}", help="run `tfl devices`", code="device") from None
@@ -201,7 +226,7 @@ def _open_opencl(index: int) -> Device:
 def _require_usable(index: int) -> None:
     from tfl.devices.opencl.probe import HOW_TO_GET_A_DRIVER
 
-    devices, problem = _probe().result()
+    devices, problem, _ = _probe().result()
     if problem:
         raise TflError(
             f"there is no OpenCL device: {problem}", help=f"use --device numpy, or {HOW_TO_GET_A_DRIVER}", code="device"
@@ -222,11 +247,13 @@ def _require_usable(index: int) -> None:
 
 def describe_devices() -> dict[str, Any]:
     """Every device, after trying the drivers afresh."""
+    from tfl.devices.host.gpus import present_gpus
     from tfl.devices.opencl.probe import HOW_TO_GET_A_DRIVER, Found, Probe
+    from tfl.devices.opencl.unusable_gpus import diagnose
 
-    found, problem = Probe(again=True).result()
+    found, problem, _ = survey = Probe(again=True).result()
     memory, lack = _open("numpy").memory_bytes, _cpu_problem()
-    listing = {"numpy": Found(f"numpy {np.__version__}", "cpu", os.cpu_count() or 1, memory, None)}
+    listing = {"numpy": Found(NumpyDevice.description, "cpu", os.cpu_count() or 1, memory, None)}
     listing |= {f"opencl:{index}": device for index, device in enumerate(found)}
     precisions: dict[str, tuple[str, ...]] = {}
     if "cpu" not in KINDS:
@@ -250,4 +277,5 @@ def describe_devices() -> dict[str, Any]:
         "devices": devices,
         "problem": (problem or "no OpenCL device is usable") if lacking else None,
         "help": HOW_TO_GET_A_DRIVER if lacking else None,
+        "unusable_gpus": [gpu._asdict() for gpu in diagnose(present_gpus(), survey)],
     }

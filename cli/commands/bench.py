@@ -12,8 +12,8 @@ from tfl.cli.cluster.ranks import current_world
 from tfl.cli.command_context import Shared
 from tfl.cli.exit_codes import CHECK_FAILED
 from tfl.cli.options import GRAPH, PATH, RESTORING, SESSION, on_workers, shared_options
-from tfl.cli.output.terminal import fitted, note, print_json, print_table, terminal_width
-from tfl.devices.discovery import compiling_devices
+from tfl.cli.output.terminal import fitted, note, print_json, print_table, terminal_width, warn
+from tfl.devices.discovery import compiling_devices, unusable_gpus
 from tfl.engine.runtime.session import Session
 from tfl.engine.tools.benchmark import Benchmark
 from tfl.engine.tools.peaks import measure_peaks
@@ -93,15 +93,25 @@ def bench_command(
         result = benchmark.measure(seconds)
         if precision not in (None, result["precision"]):
             note(f"{result['device']} is no quicker in {precision}, so it computes in float32")
-        if old := before.get(result["device"]):
+        old, old_hardware = before.get(result["device"], (0, None))
+        if old:
             for _ in range(_ATTEMPTS - 1):
                 if world.broadcast(result["median_ms"] > old * (1 + tolerance / 100)):
                     result = min(result, benchmark.measure(seconds), key=lambda measured: measured["median_ms"])
             result |= {"baseline_ms": old, "change_percent": 100 * (result["median_ms"] / old - 1)}
+            result["baseline_description"] = old_hardware
+            if old_hardware not in (None, result["description"]):
+                note(f"{result['device']} was {old_hardware} in the baseline, and is {result['description']} here")
         if seconds >= _LEAST_SECONDS_FOR_PEAKS and world.size == 1 and not shared.device_list:
             result |= _shares_of_peaks(result, session, seconds / 10)
         results.append(result | ({"profile": benchmark.profile(seconds / 2)} if profile else {}))
-    print_json({"results": results}) if shared.as_json else _print_results(results)
+    unusable = unusable_gpus()
+    if shared.as_json:
+        print_json({"results": results, "unusable_gpus": [gpu._asdict() for gpu in unusable]})
+    else:
+        _print_results(results)
+    for gpu in unusable:
+        warn(gpu.warning)
     if baseline and not any("baseline_ms" in result for result in results):
         raise TflError(f"{baseline} has times for {listed(before)}, and none of them was measured here", code="data")
     slower = [result for result in results if result.get("change_percent", 0) > tolerance]
@@ -128,10 +138,11 @@ def _shares_of_peaks(result: dict[str, Any], session: Session, seconds: float) -
     }
 
 
-def _read_baseline(path: Path) -> dict[str, float]:
+def _read_baseline(path: Path) -> dict[str, tuple[float, str | None]]:
+    """Each device's time, and its hardware, which earlier releases did not record."""
     try:
         results = json.loads(decode_text(read_bytes(path), str(path)))["results"]
-        return {str(result["device"]): float(result["median_ms"]) for result in results}
+        return {str(r["device"]): (float(r["median_ms"]), r.get("description")) for r in results}
     except (ValueError, KeyError, TypeError):
         raise TflError(f"{path} is not the output of tfl bench --json", code="data") from None
 
@@ -152,6 +163,8 @@ def _print_results(results: list[dict[str, Any]]) -> None:
         rows,
         range(1, 10),
     )
+    for r in results:
+        print(f"{r['device']} is {r['description']}; kind: {r['kind']}")
     print("peak is all that the device holds: inputs, results in use at once, and weights with their packed copies")
     for r in (r for r in results if "peak_gflops" in r):
         print(

@@ -15,7 +15,7 @@ from tfl.graphio.diagnostics import byte_size
 @click.command("devices")
 @shared_options()
 def devices_command(as_json: bool) -> None:
-    """List the devices here, and say why any driver is unusable.
+    """List the devices here, and say why any driver or GPU is unusable.
 
     \b
     Example:
@@ -38,3 +38,5 @@ def devices_command(as_json: bool) -> None:
     print_table(["device", "kind", "units", "memory", "description"], rows, (2, 3))
     if report["help"]:
         print(f"\n{report['problem']}\nhelp: {report['help']}")
+    for gpu in report["unusable_gpus"]:
+        print(f"\n{gpu['gpu']} is present, but unusable: {gpu['problem']}\nhelp: {gpu['help']}")

@@ -11,7 +11,7 @@ from tfl.devices.cpu.native_step import NativeStep
 from tfl.devices.cpu.threads import threads_of
 from tfl.devices.cpu.toolchain import Toolchain
 from tfl.devices.cpu.vector_units import best_unit, c_target, quick_precisions
-from tfl.devices.host.cores import host_memory_bytes, second_cache_bytes
+from tfl.devices.host.cores import host_memory_bytes, processor_name, second_cache_bytes
 from tfl.engine.program.dtypes import Array
 from tfl.engine.program.ir import Instr
 from tfl.engine.runtime.device import Resident
@@ -29,6 +29,10 @@ class CpuDevice(KernelDevice):
         self.description = f"C kernels ({toolchain.description}, vectors: {', '.join([unit, *self.precisions[1:]])})"
         self.memory_bytes = self.largest_tensor_bytes = host_memory_bytes()
         self.rates = cpu_rates(self.target)
+
+    @property
+    def hardware(self) -> str:
+        return f"{processor_name()}, {self.description}"
 
     def supports(self, instr: Instr) -> bool:
         return supports(instr, runs_plugins=False)

@@ -106,6 +106,17 @@ def configure_pocl() -> None:
 
 
 @functools.cache
+def processor_name() -> str:
+    import platform
+
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return " ".join(line.partition(":")[2].split())
+    return platform.processor() or platform.machine()
+
+
+@functools.cache
 def second_cache_bytes() -> int | None:
     """Of one core, where Linux says."""
     try:

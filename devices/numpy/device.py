@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tfl.devices.host.cores import host_memory_bytes, usable_cores
+from tfl.devices.host.cores import host_memory_bytes, processor_name, usable_cores
 from tfl.devices.numpy.blas import is_worth_sharing, one_blas_thread, shared_matmul
 from tfl.devices.numpy.threads import BLOCK, in_blocks
 from tfl.engine.graph.nodes import error_at
@@ -28,10 +28,16 @@ _UNTHREADED_ELEMENTS = 1024  # No BLAS library starts threads for smaller matric
 
 
 class NumpyDevice(Device):
+    description = f"numpy {np.__version__}"
+
     def __init__(self, name: str = "numpy") -> None:
         self.name = name
         self.rates = Rates(gflops=35 * usable_cores(), gb_per_s=10, instruction_us=2, segment_us=20)
         self.memory_bytes = self.largest_tensor_bytes = host_memory_bytes()
+
+    @property
+    def hardware(self) -> str:
+        return f"{processor_name()}, {self.description}"
 
     def supports(self, instr: Instr) -> bool:
         return True

@@ -11,8 +11,9 @@ from tfl.devices.compiler.executable import CompiledStep
 from tfl.devices.compiler.kernel_device import KernelDevice, cpu_rates
 from tfl.devices.compiler.support import supports
 from tfl.devices.compiler.target import Target
-from tfl.devices.opencl.driver import Driver, DriverError, describe_target, is_gpu, require_own_process
+from tfl.devices.opencl.driver import Driver, DriverError, describe_target, is_gpu, kind_of, require_own_process
 from tfl.devices.opencl.plugin_kernel import PluggedKernel
+from tfl.devices.opencl.probe import description_of
 from tfl.devices.opencl.queued import GroupTooLarge, QueuedStep
 from tfl.engine.program.calls import callee_of
 from tfl.engine.program.dtypes import Array
@@ -39,6 +40,13 @@ class OpenCLDevice(KernelDevice):
         super().__init__(name, describe_target(device), self.driver.identity)
         self.memory_bytes, self.largest_tensor_bytes = device.global_mem_size, device.max_mem_alloc_size
         self.rates = _rates(device, self.target)
+        self.hardware_kind = "gpu" if is_gpu(device) else kind_of(device)
+
+    @property
+    def hardware(self) -> str:
+        is_forced = self.target.is_gpu != is_gpu(self.driver.device)
+        schedule = f", with the {'GPU' if self.target.is_gpu else 'CPU'} schedule" if is_forced else ""
+        return description_of(self.driver.device) + schedule
 
     def supports(self, instr: Instr) -> bool:
         return supports(instr, self.target.has_double)

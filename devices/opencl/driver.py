@@ -11,6 +11,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ import numpy as np
 from tfl.devices.cache.store import recall, remember, scratch_folder
 from tfl.devices.compiler.target import Target
 from tfl.devices.host.cores import configure_pocl, thread_count
+from tfl.devices.opencl.vendors import registering
 from tfl.engine.program.dims import Shape
 from tfl.engine.program.dtypes import Array, DType
 from tfl.engine.runtime.device import Resident, Stored
@@ -50,11 +52,17 @@ def require_own_process() -> None:
         )
 
 
-def list_devices() -> list[Any]:
-    """Every device of every platform: discrete GPUs, GPUs that share the host's memory, CPUs, and then the rest."""
+def list_devices(added: Path | None = None) -> list[Any]:
+    """Every device of every platform: discrete GPUs, GPUs that share the host's memory, CPUs, and then the rest.
+
+    `added` is the library of a driver that is not registered. The loader heeds it only in a process's first call.
+    """
     require_own_process()
+    with registering(added):
+        # The loader gives a driver's platform once for each time that it is registered.
+        platforms = {platform.int_ptr: platform for platform in cl.get_platforms()}
     devices = []
-    for platform in cl.get_platforms():
+    for platform in platforms.values():
         try:
             devices += platform.get_devices()
         except cl.Error:  # A driver that is installed for hardware that is not.

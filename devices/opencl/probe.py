@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfl.devices.cache.store import recall, remember
+from tfl.devices.opencl import vendors
 
 HOW_TO_GET_A_DRIVER = (
     # The wheel for macOS is linked to Apple's OpenCL, which loads no other driver.
@@ -22,6 +24,7 @@ HOW_TO_GET_A_DRIVER = (
     else "install your GPU's driver, or PoCL for the CPU: pip install 'pyopencl[pocl]', apt install pocl-opencl-icd, "
     "or conda install -c conda-forge pocl"
 )
+LOADED_TOO_EARLY = "this process had loaded OpenCL before tfl could add the driver"
 _NO_LINKER = "PoCL needs the linker `ld` on the PATH; install binutils"
 _UNKNOWN_CPU = "this PoCL is older than the CPU; install a newer one: conda install -c conda-forge pocl"
 # It passes a wide vector to a built-in function, which a driver that mistakes the CPU gets wrong.
@@ -36,7 +39,7 @@ _DRIVER_SETTINGS = (
     "AMD_", "ZE_", "ONEAPI_", "NEO", "CL_", "RUSTICL_", "MESA_", "DRI_", "GALLIUM_", "CLVK_", "VK_",
 )  # fmt: skip
 # These change when a GPU is plugged in or a driver is upgraded.
-_SYSTEM_FILES = ("/dev/dri", "/dev/kfd", "/dev/nvidiactl", "/etc/ld.so.cache")
+_SYSTEM_FILES = ("/dev/dri", "/dev/kfd", "/dev/nvidiactl", "/dev/dxg", "/etc/ld.so.cache")
 _TRUSTED_SECONDS = 24 * 3600
 
 
@@ -55,10 +58,11 @@ class Found(NamedTuple):
 class Survey(NamedTuple):
     devices: list[Found]  # The one at position N is opencl:N.
     problem: str | None  # Why there are none.
+    left_out: str | None = None  # How the drivers failed with NVIDIA's unregistered one, which is then not added.
 
     @property
     def has_failure(self) -> bool:
-        return bool(self.problem) or any(device.problem for device in self.devices)
+        return bool(self.problem or self.left_out) or any(device.problem for device in self.devices)
 
 
 def description_of(device: Any) -> str:
@@ -66,23 +70,14 @@ def description_of(device: Any) -> str:
     return description.replace("Portable Computing Language", "PoCL")
 
 
-def _vendor_folders() -> list[Path]:
-    named = [os.environ[name] for name in ("OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH") if os.environ.get(name)]
-    return [Path("/etc/OpenCL/vendors"), Path(sys.prefix, "etc/OpenCL/vendors"), *map(Path, named)]
-
-
-def may_have_gpu() -> bool:
-    """On Linux a GPU's driver is registered in a file, and looking for one is far quicker than trying the drivers."""
-    if sys.platform != "linux" or os.environ.get("OCL_ICD_FILENAMES") or os.environ.get("OCL_ICD_VENDORS"):
-        return True
-    return any(any(folder.glob("*.icd")) for folder in _vendor_folders())
-
-
 def _surroundings() -> str:
     """What is known to change the answer."""
-    spec = importlib.util.find_spec("pyopencl")
-    paths = [*_vendor_folders(), *(file for folder in _vendor_folders() for file in sorted(folder.glob("*.icd")))]
-    paths += [Path(spec.origin).parent, Path(spec.origin).with_name(".libs")] if spec and spec.origin else []
+    paths = [
+        folder := vendors.vendor_folder(),
+        *sorted(folder.glob("*.icd")),
+        *filter(None, [vendors.nvidia_library()]),
+    ]
+    paths += [package, package / ".libs"] if (package := vendors.pyopencl_folder()) else []
     stamps = [(str(path), path.stat().st_mtime) for path in (*paths, *map(Path, _SYSTEM_FILES)) if path.exists()]
     names = sorted(name for name in os.environ if name.startswith(_DRIVER_SETTINGS) and name not in _OWN_SETTINGS)
     host = os.uname().nodename if hasattr(os, "uname") else ""
@@ -102,15 +97,17 @@ class Probe:
         self.survey: Survey | None = None
         self.is_remembered = bool(stored) and not again and stored["tried"] <= time.time() < stored["until"]
         if self.is_remembered:
-            self.survey = Survey([Found(*device) for device in stored["devices"]], stored["problem"])
+            self.survey = Survey(
+                [Found(*device) for device in stored["devices"]], stored["problem"], stored.get("left_out")
+            )
             return
+        self._added = vendors.unregistered_nvidia()
         self._child = self._start(0)
         if self._failing_since is not None:  # The caller must not go ahead with a device that will probably fail.
             self.result()
 
-    @staticmethod
-    def _start(first: int) -> subprocess.Popen[str]:
-        command = [sys.executable, "-P", "-m", __name__, str(first)]
+    def _start(self, first: int) -> subprocess.Popen[str]:
+        command = [sys.executable, "-P", "-m", __name__, str(first), str(self._added or "")]
         # In a session of its own, so that Ctrl-C cannot be mistaken for a fault of the driver.
         return subprocess.Popen(
             command,
@@ -125,12 +122,29 @@ class Probe:
     def result(self) -> Survey:
         if self.survey is None:
             self.survey = self._collect()
+            if self._added and not self.survey.devices and self._child.returncode:
+                # A library that nobody registered must not take the other drivers down with it.
+                self._added, failure = None, self.survey.problem
+                self._child = self._start(0)
+                self.survey = self._collect()._replace(left_out=failure)
             now = time.time()
             since = (self._failing_since or now) if self.survey.has_failure else None
             until = now + (_TRUSTED_SECONDS if since is None else min(now - since, _TRUSTED_SECONDS))
             record = self.survey._asdict() | {"tried": now, "until": until, "failing_since": since}
             remember("drivers", self._key, json.dumps(record).encode())
         return self.survey
+
+    def added_library(self) -> Path | None:
+        """What this process must add to the drivers, to number the devices as the child did."""
+        library = vendors.unregistered_nvidia()
+        return None if library is None or self.result().left_out else library
+
+    def confine_to(self, descriptions: Sequence[str]) -> None:
+        """Devices that this process cannot see become unusable and go last, so that the others keep its numbers."""
+        devices = self.result().devices
+        seen = [device for device in devices if device.description in descriptions]
+        unseen = [device._replace(problem=LOADED_TOO_EARLY) for device in devices if device not in seen]
+        self.survey = self.result()._replace(devices=[*seen, *unseen])
 
     def _collect(self) -> Survey:
         devices: list[Found] = []
@@ -142,7 +156,9 @@ class Probe:
                 output, errors = self._child.communicate()[0], "it hangs"
             reports = [json.loads(line.removeprefix("tfl ")) for line in output.splitlines() if line.startswith("tfl ")]
             lines = errors.strip().splitlines() or ["it ends the process"]
-            cause = next((line for line in lines if line.startswith("error: ")), lines[-1])[:300]
+            # pyopencl ends the message of a failed build with its options, which say nothing of the fault.
+            faults = (line for mark in ("^error: ", ": error: ", "Error: ") for line in lines if re.search(mark, line))
+            cause = next(faults, lines[-1]).removeprefix("pyopencl._cl.")[:300]
             latest = {index: Found(*found) for index, found in reports}
             devices += latest.values()
             if self._child.returncode == 0 or not latest:
@@ -156,7 +172,7 @@ class Probe:
         return Survey(devices, None)
 
 
-def _try_devices(first: int) -> None:
+def _try_devices(first: int, added: Path | None) -> None:
     """The child's side. It reports a device before trying it, in case the try ends the process."""
     import numpy as np
 
@@ -164,7 +180,7 @@ def _try_devices(first: int) -> None:
 
     devices = []
     with contextlib.suppress(driver.DriverError):
-        devices = driver.list_devices()
+        devices = driver.list_devices(added)
     for index, device in list(enumerate(devices))[first:]:
         sizes = device.max_compute_units, device.global_mem_size
         found = Found(description_of(device), driver.kind_of(device), *sizes, None)
@@ -181,4 +197,4 @@ def _try_devices(first: int) -> None:
 
 
 if __name__ == "__main__":
-    _try_devices(int(sys.argv[1]))
+    _try_devices(int(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2] else None)

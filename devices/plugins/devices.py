@@ -65,6 +65,8 @@ class _Buffer(Resident):
 
 
 class PluggedDevice(engine.Device):
+    hardware_kind = "plugin"
+
     def __init__(self, kind: str, index: int) -> None:
         self.name = f"{kind}:{index}"
         try:
@@ -73,6 +75,10 @@ class PluggedDevice(engine.Device):
             raise TflError(f"{self.name} cannot be opened: {error}", code="device") from error
         self.memory_bytes = self.largest_tensor_bytes = self.device.memory_bytes
         self.rates = Rates(self.device.gflops, self.device.gflops / 10, 2, 20, in_host_memory=False)
+
+    @property
+    def hardware(self) -> str:
+        return self.device.description or self.name
 
     def kernel(self, instr: Instr) -> Callable[..., Any] | None:
         callee = callee_of(instr)

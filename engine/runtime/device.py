@@ -131,6 +131,7 @@ class Device(ABC):
     memory_bytes: int
     largest_tensor_bytes: int
     rates: Rates
+    hardware_kind = "cpu"  # Or gpu, accelerator or plugin.
     precision = "float32"  # What its products may round their operands to.
     takes_open_sizes = False  # Else it is given a program for each value of them.
     fuses = False  # Some tensors get no memory, so only `compile` can tell whether a program fits.
@@ -139,6 +140,11 @@ class Device(ABC):
     @property
     def kind(self) -> str:
         return self.name.partition(":")[0]
+
+    @property
+    def hardware(self) -> str:
+        """What really computes, with its driver or compiler."""
+        return self.name
 
     @abstractmethod
     def supports(self, instr: Instr) -> bool:

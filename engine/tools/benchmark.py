@@ -68,6 +68,7 @@ class Benchmark:
         programs = [at_sizes(plan.program, plan.sizes) for plan in self.plans]
         return {
             "device": self.session.device_name,
+            **self._hardware(),
             "precision": next((name for name in precisions if name != "float32"), "float32"),
             "median_ms": median * 1e3,
             "min_ms": times[0] * 1e3,
@@ -78,6 +79,16 @@ class Benchmark:
             "gb_per_s": repeats * sum(map(cost.least_traffic, programs)) / median / 1e9,
             "steps": len(times),
         }
+
+    def _hardware(self) -> dict[str, str]:
+        """Of every rank. The host counts only where it was chosen, and not for the ops that fall back to it."""
+        used = [segment.device for plan in self.plans for segment in plan.segments if segment.executable.kernels]
+        if not self.session.placer:
+            host = self.session.devices.host
+            used = [self.session.device or host, *(device for device in used if device is not host)]
+        by_rank = self.ranks.gather({device.hardware: device.hardware_kind for device in used})
+        kinds = {hardware: kind for own in by_rank for hardware, kind in own.items()}
+        return {"description": " + ".join(kinds), "kind": " + ".join(dict.fromkeys(kinds.values()))}
 
     def tune(self, seconds: float) -> int:
         """Lets the device search for faster kernels, and says how many it found."""

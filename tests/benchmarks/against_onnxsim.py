@@ -20,6 +20,7 @@ import onnx
 import onnxruntime
 from real_models import MODELS
 
+from tfl.devices.host.cores import processor_name
 from tfl.graphio.importers.onnx.functions import all_nodes
 
 TURN_SECONDS = 0.05
@@ -75,6 +76,7 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", help=f"of {', '.join(MODELS)}")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_intermixed_args()
+    print(f"The times are onnxruntime's, on {processor_name()}\n")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     os.chdir(arguments.folder)
     for name in arguments.names or MODELS:

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from hardware import print_devices
 
 TFL = [sys.executable, "-P", "-m", "tfl.cli"]
 GRAPHS = Path(__file__).with_name("graphs")
@@ -86,6 +87,7 @@ if __name__ == "__main__":
     WAYS = {"cpu": (TFL, "cpu"), "opencl": (TFL, "opencl")}
     if sys.argv[1:]:
         WAYS["other"] = (sys.argv[1:], "opencl")
+    print_devices("cpu", "opencl")
     steps(WAYS)
     cold_start(WAYS)
     two_jobs()

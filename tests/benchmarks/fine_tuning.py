@@ -19,6 +19,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from hardware import print_devices
+
 MODEL, BATCH, TESTED = "distilbert/distilbert-base-uncased", 16, 1500
 
 
@@ -70,6 +72,7 @@ def main():
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--seeds", type=int, default=2)
     arguments = parser.parse_args()
+    print_devices()
     rated = [line.split("\t", 2)[1:] for line in arguments.reviews.read_text(errors="replace").splitlines()]
     rows = [[text, "good" if float(rating) > 0 else "bad"] for rating, text in rated if abs(float(rating)) > 0.5]
     random.Random(0).shuffle(rows)

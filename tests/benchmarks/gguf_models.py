@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from hardware import print_devices
 from language_model import LlamaCpp, Tfl, gather_files, peak_mib, speeds, started
 
 from support.gguf_files import byte_pair_keys, random_blocks, write_gguf
@@ -140,6 +141,7 @@ def main():
     parser.add_argument("--prompt", type=int, default=256, help="its tokens")
     parser.add_argument("--folder", type=Path, help="where to keep the models, which take 4 GB")
     arguments = parser.parse_args()
+    print_devices("auto")
     print("| Model | Measure | tfl | llama.cpp | Ratio |\n|---|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as temporary:
         for name in arguments.models.split(","):

@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+from hardware import print_devices
 from onnxruntime import quantization
 
 from tfl import api
@@ -95,6 +96,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=10)
     rounds = parser.parse_args().rounds
+    print_devices("cpu")
     logging.disable(logging.WARNING)
     print("| Model | In | ms | tfl's speed in int8 | Error |\n|---|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as temporary:

@@ -21,6 +21,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from hardware import print_devices
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOW, GENERATED = 512, 64
@@ -224,6 +225,7 @@ def main():
     parser.add_argument("--perplexity", type=Path, help="a text, of which the first 4,096 tokens are used")
     parser.add_argument("--folder", type=Path, help="where to keep the converted models")
     arguments = parser.parse_args()
+    print_devices("auto")
     with tempfile.TemporaryDirectory() as temporary:
         gather_files(folder := arguments.folder or Path(temporary))
         if not (folder / "float32.gguf").exists():

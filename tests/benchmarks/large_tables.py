@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from hardware import print_devices
 
 FEATURES = [f"x{i}" for i in range(8)]
 ROWS_AT_A_TIME = 100_000
@@ -76,6 +77,7 @@ if __name__ == "__main__":
     parser.add_argument("rows", nargs="*", type=int, default=[10**6, 10**7])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    print_devices()
     first = None
     for rows in options.rows:
         ours, theirs = measure(rows, options.repeats)

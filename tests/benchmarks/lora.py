@@ -24,6 +24,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from hardware import print_devices
+
 MODEL, BATCH, TOKENS, RANK = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 256, 8
 RATE = 5e-4
 WORDS = "the of and to in is that it was for on are as with his they at be this from have or by one had not but"
@@ -112,6 +114,7 @@ def main():
     parser.add_argument("--losses", action="store_true")
     parser.add_argument("--billion", type=Path)
     arguments, script = parser.parse_args(), [sys.executable, Path(__file__).resolve()]
+    print_devices()
     flags = f"chats.jsonl --lora {RANK} --steps {arguments.steps} --out tuned --json".split()
     sides = {f"peft, {dtype}": [*script, "peer", dtype, str(arguments.steps)] for dtype in arguments.sides.split(",")}
     if sides.pop("peft, tfl", None):

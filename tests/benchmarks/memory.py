@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from cases import HERE
+from hardware import print_devices
 from overheads import TFL, timed
 
 ADAM = """
@@ -93,6 +94,7 @@ def vocabulary():
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--torch"]:
         sys.exit(_distilbert_in_torch(sys.argv[2]))
+    print_devices()
     for measure in (adam, distilbert, vocabulary):
         if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:

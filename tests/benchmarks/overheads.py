@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from cases import HERE, WORKLOADS
+from hardware import print_devices
 
 TFL = [str(Path(sys.executable).with_name("tfl"))]
 SAMPLES = HERE.parents[1] / "samples"
@@ -212,6 +213,7 @@ def sorting():
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--memory"]:
         sys.exit(_memory_of(*sys.argv[2:]))
+    print_devices("cpu", "auto")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for measure in (start_up, chains, first_steps, depth, step_memory, epoch, long_runs, sorting):

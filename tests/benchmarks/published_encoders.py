@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from hardware import print_devices
 
 from tfl.graphio.importers.published.hub import hub_folder
 
@@ -80,6 +81,7 @@ def main():
     parser.add_argument("--only", action="append", help="Such as tfl, transformers or 'onnxruntime sorted'.")
     parser.add_argument("--onnx")
     options = parser.parse_args()
+    print_devices()
     folder = str(hub_folder(options.model)) if options.model.startswith("hf:") else options.model
     with tempfile.TemporaryDirectory() as scratch:
         one, many, onnx = Path(scratch, "one.txt"), Path(scratch, "many.txt"), options.onnx or f"{scratch}/model.onnx"

@@ -29,6 +29,7 @@ from pathlib import Path
 import aiohttp
 import numpy as np
 from aiohttp import web
+from hardware import print_devices
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import tfl_process
@@ -198,6 +199,7 @@ def main():
     parser.add_argument("--words", default="5,20", help="the least and the most of a text")
     parser.add_argument("--requests", type=int, default=50_000)
     arguments = parser.parse_args()
+    print_devices()
     {"embeddings": embeddings, "chats": chats, "soak": soak}[arguments.job](arguments)
 
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 
 from cases import HERE, WORKLOADS
+from hardware import print_devices
 from overheads import FASHION, SAMPLES, TFL, timed
 
 
@@ -48,6 +49,7 @@ def predictions():
 
 
 if __name__ == "__main__":
+    print_devices("cpu")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for measure in (two_ranks, predictions):

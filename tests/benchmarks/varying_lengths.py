@@ -96,9 +96,12 @@ def decoding(device):
 
 
 if __name__ == "__main__":
+    from hardware import print_devices  # The tests import this file from elsewhere.
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["training", "decoding"])
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
+    print_devices(arguments.device)
     for part in arguments.parts:
         {"training": training, "decoding": decoding}[part](arguments.device)

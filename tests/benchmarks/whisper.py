@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from hardware import print_devices
 
 ROUNDS, RUNS = 3, 3
 
@@ -118,6 +119,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--work", type=Path, default=Path("build/whisper"))
     options = parser.parse_args()
+    print_devices("auto")
     work = options.work / options.model.name
     if not (work / "step.onnx").exists():
         work.mkdir(parents=True, exist_ok=True)

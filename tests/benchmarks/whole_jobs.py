@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from hardware import print_devices
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
@@ -131,6 +132,7 @@ def epoch(sides):
 
 if __name__ == "__main__":
     root, sides = Path(sys.argv[1]).resolve(), os.environ.get("SIDES", "cold warm torch").split()
+    print_devices()
     for name in sys.argv[2:] or ["table", "forecast", "pictures", "epoch"]:
         (root / name).mkdir(parents=True, exist_ok=True)
         os.chdir(root / name)

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from hardware import print_devices
 
 TFL = [sys.executable, "-P", "-m", "tfl.cli"]
 REPEATS = 5  # Of a short process, whose median counts.
@@ -134,6 +135,7 @@ def main():
     options = parser.parse_args()
     if bool(options.graph) != bool(options.other):
         parser.error("--graph and --other go together")
+    print_devices()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         # Apart, since a child's peak memory starts at its parent's.

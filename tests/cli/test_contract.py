@@ -83,14 +83,14 @@ KEYS = {
     "convert g.yaml -o g.json": "output",
     "bench g.yaml --device numpy --seconds 0": "results.device results.median_ms results.min_ms results.p90_ms "
     "results.first_ms results.kernels results.host_ops results.peak_bytes results.gflops results.steps "
-    "results.launches results.gb_per_s",
+    "results.launches results.gb_per_s results.description results.kind unusable_gpus",
     "bench g.yaml --device numpy --seconds 1": "results.peak_gflops results.peak_gb_per_s results.compute_share "
     "results.bandwidth_share",
     "show g.yaml": "name description inputs.name inputs.dtype inputs.shape outputs.name variables.count "
     "variables.trainable parameters trainable_parameters dimensions nodes flops bytes peak_bytes weight_bytes",
     "show runs/g": "tensors.name tensors.dtype tensors.shape tensors.bytes state.step",
     "devices": "devices.name devices.kind devices.usable devices.description devices.units devices.memory_bytes "
-    "devices.problem problem help",
+    "devices.problem problem help unusable_gpus",
     "show g.yaml --emit program": "stage text",
     "compile g.yaml -o g.c": "source header weights target inputs.name inputs.dtype inputs.shape outputs.name",
     "cache": "folder entries bytes limit_bytes kinds",

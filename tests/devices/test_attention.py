@@ -122,7 +122,7 @@ def test_scores_that_an_earlier_segment_has_made(device):
 
 def test_open_lengths_need_no_float64_for_the_scale():
     """Many GPUs have none, and the step would go to numpy and back for one number."""
-    nodes = {name: "placeholder(float32, [1, n, 1, 4])" for name in "qkv"} | {"y": "attend(q, k, v)"}
+    nodes = dict.fromkeys("qkv", "placeholder(float32, [1, n, 1, 4])") | {"y": "attend(q, k, v)"}
     feeds, plans = {name: x for name, x in _feeds(1, 40, 40, 1, 1, 4).items() if name in nodes}, []
     session = session_of(nodes, with_target(has_double=False), opening=Opening.ALL, on_compile=plans.append)
     assert_close(session.run(["y"], feeds)["y"], run(nodes, feeds)["y"])

@@ -1,4 +1,4 @@
-"""Whole tiny models under the GPU schedule, on the first OpenCL device. docs/devices.md says how to choose its driver."""
+"""Whole tiny models under the GPU schedule, on the first OpenCL device. docs/devices.md says how to choose it."""
 
 import json
 from pathlib import Path

@@ -69,6 +69,6 @@ def test_discrete_gpus_come_first_and_accelerators_last(monkeypatch):
     devices = [
         SimpleNamespace(name=name, type=kind, host_unified_memory=shared) for name, (kind, shared) in kinds.items()
     ]
-    monkeypatch.setattr(pyopencl, "get_platforms", lambda: [SimpleNamespace(get_devices=lambda: devices)])
+    monkeypatch.setattr(pyopencl, "get_platforms", lambda: [SimpleNamespace(int_ptr=1, get_devices=lambda: devices)])
     listing = [(device.name, driver.is_gpu(device)) for device in driver.list_devices()]
     assert listing == [("card", True), ("built-in", True), ("cpu", False), ("fpga", False)]

@@ -38,7 +38,9 @@ def assert_same(actual, expected):
         np.testing.assert_array_equal(actual[name], value, name)
 
 
-@pytest.mark.parametrize("device", ["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in ("opencl", "gpu-schedule"))])
+@pytest.mark.parametrize(
+    "device", ["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in ("opencl", "gpu-schedule"))]
+)
 def test_a_step_that_would_not_fit_recomputes_and_gets_the_same_bits(device):
     expected, needed = trained(device, [X, X])
     for share in (0.9, 0.5):
