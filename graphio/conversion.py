@@ -28,7 +28,7 @@ _LOAD = re.compile(r"""\b(load|setting)\(\s*(?:file\s*=\s*)?(['"])(.*?)\2""")
 def tensor_file_beside(target: Path, mark: str) -> str:
     """A name for a graph's tensors that is not that of someone's weights: a new one, or one that `target` owns.
 
-    The file's metadata holds its owner's name under `mark`. Before release 0.3 it held 1.
+    The file's metadata holds its owner's name under `mark`. Releases 0.1 and 0.2 wrote 1 there.
     """
     for name in (f"{target.stem}.safetensors", f"{target.stem}.constants.safetensors", f"{target.name}.safetensors"):
         path = target.with_name(name)

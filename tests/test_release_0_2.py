@@ -40,6 +40,21 @@ def test_a_run_resumes_with_its_frozen_weights_averages_and_best_step(tfl, out):
     assert found == pytest.approx((0.08643408, 0.24881478, 6), 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("model", "source", "output", "last", "loss"),
+    [
+        ("series", "sales.csv", "guess", [-1.251012], 1.8734456),
+        ("pictures", "shades", "logits", [-2.5532131, 2.1981363], 0.35165858),
+    ],
+)
+def test_runs_on_a_series_and_on_pictures_predict_and_resume(tfl, model, source, output, last, loss):
+    graph, run = f"{model}.yaml", f"{model}-run"
+    assert tfl("predict", graph, source, "--restore", run, "--json").lines[-1][output] == pytest.approx(last, 1e-5)
+    outcome = tfl("train", graph, "--out", run, "--resume", "--steps", 6, "--json")
+    assert "resuming from step 3" in outcome.err and "warning" not in outcome.err
+    assert outcome.json["loss"] == pytest.approx(loss, 1e-4)
+
+
 def test_a_run_can_be_compared(tfl):
     (run,) = tfl("runs", "run", "--json").json["runs"]
     assert (run["steps"], run["best"]["loss"]) == pytest.approx((7, 0.24881478), 1e-4)

@@ -10,7 +10,7 @@ from support import ROOT
 FLOWERS = "flower=[[1.5, 0.25], [5, 2]]"
 LOGITS_AT_STEP_3 = [[0.72897583, 0.060656656, -1.0007919], [0.6240486, 0.54405975, -4.935538]]
 LOGITS_AT_STEP_6 = [[0.58519506, 0.0024691075, -0.40394816], [-0.18306458, 0.48865843, -3.725921]]
-MODELS = ["model.yaml", "model-optimized.json"]
+MODELS = ["model.yaml", "model-optimized.json", "placed.yaml"]
 LANGUAGES = ["language.yaml", "language.json", "optimized.yaml", "optimized.json"]
 
 
@@ -50,6 +50,12 @@ def test_trained_models_give_the_same_values(tfl, graph, path):
     assert results["note"] == "größe"
     measured = tfl("eval", graph, "--json", "--restore", path).json
     assert measured == {"examples": 2, "loss": pytest.approx(4.1622314, 1e-5), "accuracy": 0}
+
+
+@pytest.mark.parametrize("model", ["model.onnx", "imported.yaml"])
+def test_an_exported_model_and_its_import_give_the_same_values(tfl, model):
+    logits = tfl("run", model, "--json", "--feed", FLOWERS).json["logits"]
+    np.testing.assert_allclose(logits, LOGITS_AT_STEP_3, atol=1e-5)
 
 
 def test_the_class_list_is_kept(tfl, folder):
