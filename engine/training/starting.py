@@ -62,6 +62,8 @@ def _table_named(files: ModelFiles, target: str | None) -> Source | None:
     """The table that stands in the model's place, if one does."""
     if files.published or os.path.isdir(path := files.given_path):
         return None
+    if path == "-" and not target:  # As for every other command, standard input holds a graph.
+        return None
     place = parse_source(path, "TABLE")
     is_table = path.startswith("{") or Reader(Path()).is_table(place)
     return place if is_table or (target and format_suffix(place.file) in (".txt", ".dat", ".data")) else None

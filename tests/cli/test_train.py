@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import yaml
 from safetensors.numpy import load_file
 
 from support import TFL, tfl_process
@@ -293,3 +294,13 @@ def test_tensorboard_reads_the_events_of_a_resumed_run(tfl):
     ]
     assert events.Histograms("logits.w")[-1].histogram_value.num == 16 and events.Images("picture")[-1].height == 2
     assert {"x", "logits/w", "loss"} <= {node.name for node in events.Graph().node}
+
+
+@pytest.mark.parametrize("name", ["-", "m.json", "m.txt", "m"])
+def test_a_graph_is_not_taken_for_a_table(tfl, name):
+    text = json.dumps(yaml.safe_load(MODEL)) + "\n"
+    Path(name.replace("-", "unused")).write_text(text)
+    assert (
+        tfl("train", name, "--steps", 2, "--out", "run", "--device", "numpy", "--json", stdin=text).json["steps"] == 2
+    )
+    assert tfl("eval", "run", "--device", "numpy", "--json").json["examples"] == 25
