@@ -45,7 +45,7 @@ def text_pieces(file: IO[bytes], name: str, encoding: str | None = None) -> Iter
         while piece := stream.read(_PIECE) + stream.readline():
             if "\0" in piece:
                 raise TflError(f"{name} is not a text file", help=_HELP.format("utf-16"), code="encoding")
-            yield piece
+            yield piece.rstrip("\x1a")  # DOS programs end a file with Ctrl-Z. Other pieces end with a line feed.
     except UnicodeError as error:
         message = f"{name} is not in the encoding {encoding}: {getattr(error, 'reason', error)}"
         raise TflError(message, help=_HELP.format("cp1251"), code="encoding") from None
