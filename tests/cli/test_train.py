@@ -300,7 +300,6 @@ def test_tensorboard_reads_the_events_of_a_resumed_run(tfl):
 def test_a_graph_is_not_taken_for_a_table(tfl, name):
     text = json.dumps(yaml.safe_load(MODEL)) + "\n"
     Path(name.replace("-", "unused")).write_text(text)
-    assert (
-        tfl("train", name, "--steps", 2, "--out", "run", "--device", "numpy", "--json", stdin=text).json["steps"] == 2
-    )
+    outcome = tfl("train", name, "--steps", 2, "--out", "run", "--device", "numpy", "--json", stdin=text)
+    assert outcome.json["steps"] == 2
     assert tfl("eval", "run", "--device", "numpy", "--json").json["examples"] == 25
