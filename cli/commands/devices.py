@@ -15,7 +15,7 @@ from tfl.graphio.diagnostics import byte_size
 @click.command("devices")
 @shared_options()
 def devices_command(as_json: bool) -> None:
-    """List the devices here, and say why any driver or GPU is unusable.
+    """List the devices here, and say why any GPU is unusable.
 
     \b
     Example:

@@ -15,10 +15,13 @@ from support.tiny_language_models import write_language_model
 
 
 def follow(tfl, page):
-    """Gives what each command printed."""
-    blocks = examples(f"docs/{page}", "sh")
+    return run_commands(tfl, "".join(examples(f"docs/{page}", "sh")).replace(" && ", "\n").splitlines())
+
+
+def run_commands(tfl, commands):
+    """Gives what each printed."""
     printed = []
-    for command in (part for block in blocks for line in block.splitlines() for part in line.split(" && ")):
+    for command in commands:
         program, *words = shlex.split(command)
         if program == "cd":
             os.chdir(*words)
@@ -37,7 +40,7 @@ def column(name, file="answers.csv"):
 
 @pytest.mark.parametrize(
     ("page", "samples"),
-    [("guide-table", "table"), ("finetuning", "pictures sentences"), ("guide-forecast", "forecast")],
+    [("guide-table", "table"), ("finetuning", "pictures messages"), ("guide-forecast", "forecast")],
 )
 def test_the_sources_in_a_guide_are_its_samples(page, samples):
     for sources, name in zip(examples(f"docs/{page}.md", "yaml"), samples.split(), strict=True):
@@ -101,8 +104,15 @@ def test_the_picture_sample_runs_without_its_published_weights(tfl):
     assert len(column("answer")) == 8 and set(column("answer")) <= set(os.listdir("clothes"))
 
 
-def test_the_sentence_sample_needs_no_published_model(tfl):
+@pytest.mark.slow
+def test_the_commands_at_the_top_of_the_sentence_sample(tfl):
     tfl("new", "sentences", ".")
-    assert tfl("train", "sentences.yaml", "--epochs", 1, "--device", "numpy").code == 0
-    assert tfl("predict", "runs/sentences", "new_messages.txt", "-o", "answers.csv", "--device", "numpy").code == 0
+    run_commands(tfl, [line[2:] for line in Path("sentences.yaml").read_text().splitlines()[:3]])
+    assert column("answer") == ["billing", "delivery", "account"]
+
+
+def test_the_message_sample_needs_no_published_model(tfl):
+    tfl("new", "messages", ".")
+    assert tfl("train", "messages.yaml", "--epochs", 1, "--device", "numpy").code == 0
+    assert tfl("predict", "runs/messages", "new_messages.txt", "-o", "answers.csv", "--device", "numpy").code == 0
     assert len(column("answer")) == 3 and set(column("answer")) <= {"billing", "delivery", "account"}

@@ -21,7 +21,7 @@ SAMPLES = {
     "table": ({}, "new_penguins.csv"),
     "forecast": ({}, "recent.csv"),
     "pictures": ({"side": 8}, "new_clothes"),
-    "sentences": ({"width": 12}, "new_messages.txt"),
+    "messages": ({"width": 12}, "new_messages.txt"),
 }
 
 
@@ -33,14 +33,14 @@ def make_small(name):
         for filters in (128, 256, 512):
             graph = graph.replace(f", {filters}, 2)", ", 8, 2)")
         Path("pictures.yaml").write_text(graph)
-    elif name == "sentences":
+    elif name == "messages":
         words = ["?", *sorted(set(Path("new_messages.txt").read_text().split()) - {"?"})]
         tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
         tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         os.mkdir("minilm")
         tokenizer.save("minilm/tokenizer.json")
-        graph = Path("sentences.yaml").read_text().replace("vocabulary: 20000", "tokenizer: minilm/tokenizer.json")
-        Path("sentences.yaml").write_text(graph.replace("class_count(ids)", "99"))
+        graph = Path("messages.yaml").read_text().replace("vocabulary: 20000", "tokenizer: minilm/tokenizer.json")
+        Path("messages.yaml").write_text(graph.replace("class_count(ids)", "99"))
 
 
 @pytest.fixture(scope="module")
