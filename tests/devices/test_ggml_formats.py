@@ -6,6 +6,7 @@ import pytest
 from support import assert_close, machine, placeholders, session_of, with_target
 from support.gguf_files import SCALES, random_blocks
 from support.precisions import as_bytes, assert_near, count, started
+from tfl.engine.program.storage_formats import QUANTIZED_TO, decode, encode
 from tfl.engine.runtime.state.narrow_weights import Narrow
 from tfl.graphio.data.tensors.stored import Storage, StoredTensor
 
@@ -59,6 +60,27 @@ def test_on_every_schedule(name, device):
     _check(
         name, machine(device) if isinstance(device, str) else with_target("cpu", vector_bytes=device), list(PRODUCTS)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*SCALES, *QUANTIZED_TO])
+@pytest.mark.parametrize("device", ["gpu-schedule"])
+def test_every_format_at_a_size_that_a_simulator_can_run(name, device):
+    shape, random = (31, 256 if name.endswith("K") else 160), np.random.default_rng(4)
+    if name in SCALES:
+        data, values = random_blocks(random, name, shape)
+        weight = Narrow(StoredTensor(Storage(name), shape, lambda: data))
+    else:
+        values = decode(encode(weight := random.normal(size=shape).astype(np.float32), name), name, shape)
+    feeds = {"x": X[:5, : shape[1]]}
+    nodes = {key: PRODUCTS[key] for key in ("one_row", "many_rows")}
+    nodes |= {"looked_up": "gather(w, [0, 30])", "slope": "gradients(sin(many_rows / 99), x)"}
+    nodes |= placeholders(feeds) | {"w": f"variable(zeros({list(shape)}))"}
+    for fetches in (["one_row", "many_rows", "slope"], ["looked_up"]):  # A weight that has both uses would get int8.
+        ours, oracle = session_of(nodes, device, quantize=None if name in SCALES else name), session_of(nodes)
+        ours.state.variables, oracle.state.variables = {"w": weight}, {"w": values}
+        assert_close(list(ours.run(fetches, feeds).values()), list(oracle.run(fetches, feeds).values()))
+        assert {how and how.format for _, how in ours._encoded.words} == {name}
 
 
 def _check_bytes(name, unit):

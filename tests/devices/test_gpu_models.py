@@ -109,6 +109,18 @@ def test_lora(tfl, name):
     assert losses(tfl, "adapter", "opencl") == pytest.approx(recorded(tuning_answers, name)[:-1], abs=2e-4)
 
 
+def test_one_short_chat_is_learnt_and_continued(tfl):
+    """It is small enough for Oclgrind."""
+    write_language_model("base", num_hidden_layers=1)
+    write_lines("rows.jsonl", [{"prompt": "cat", "completion": "meow"}])
+    found = []
+    for device in ("opencl", "numpy"):
+        flags = ("--lora", 2, "--steps", 2, "--learning-rate", 0.01, "--out", device, "--device", device, "--json")
+        loss = tfl("train", "base", "rows.jsonl", *flags).json["loss"]
+        found.append([loss, api.load(device, device=device).generate("cat", raw=True, max_tokens=3)])
+    assert_alike(*found)
+
+
 def test_lora_over_quantized_weights(tfl):
     write_language_model("base", **WIDE)
     found, expected = (losses(tfl, "base", device, "--quantize", "int4") for device in ("opencl", "numpy"))

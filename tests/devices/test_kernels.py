@@ -291,6 +291,23 @@ def test_every_op_is_clean_under_oclgrind(folder):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        ("devices/test_ggml_formats.py", "a_simulator_can_run"),
+        ("devices/test_frozen_weights.py", "sizes0"),
+        ("devices/test_repeated_layers.py", "nearly_alike"),
+        ("devices/test_gpu_models.py", "text_encoders and pairs and not roberta"),
+        ("engine/test_narrow_weights.py", "widened"),
+        ("engine/test_row_chunks.py", "any_size"),
+    ],
+)
+def test_weights_shared_layers_and_chunks_are_clean_under_oclgrind(folder, file, words):
+    flags = ["-q", "-m", "slow", "-k", f"gpu-schedule and {words}", "-p", "no:cacheprovider"]
+    under_oclgrind(folder, "pytest", ROOT / "tests" / file, *flags)
+
+
 SMALL_RANDOM_GRAPHS = """
 import itertools
 from support.agreement import assert_agrees

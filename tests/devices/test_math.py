@@ -43,6 +43,8 @@ def neighbours(dtype):
 
 
 def computed(device, build, *arrays):
+    if any(array.dtype == np.float64 for array in arrays) and device.fuses and not device.target.has_double:
+        pytest.skip("this driver has no float64, so a session would leave it to numpy")
     inputs = [Tensor(array.dtype, array.shape) for array in arrays]
     outputs = build(*inputs)
     step = device.compile(Program(inputs, list(outputs.values())), Lifetimes())
@@ -100,20 +102,36 @@ def test_own_float32_functions_over_their_whole_range(device):
             assert_within_ulps(actual, expected_float(name, x, x), name)
 
 
-def test_every_half_and_every_tie_between_two(device):
+def halves_and_ties():
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     ties = (halves[:0x7BFF].astype(np.float64) + halves[1:0x7C00]) / 2
     near = np.concatenate([ties, -ties, ties * (1 + 1e-12), ties * (1 - 1e-12), specials("float64"), [65519.9, 65520]])
+    return halves, near
 
-    def casts(half, double):
-        single = cast(double, np.dtype("float32"))
-        return {"wide": cast(half, single.dtype), "once": cast(double, half.dtype), "twice": cast(single, half.dtype)}
 
-    actual = computed(device, casts, halves, near)
+def test_a_double_is_rounded_to_a_half_as_often_as_it_is_cast(device):
+    _, near = halves_and_ties()
+
+    def casts(double):
+        half = np.dtype("float16")
+        return {"once": cast(double, half), "twice": cast(cast(double, np.dtype("float32")), half)}
+
+    actual = computed(device, casts, near)
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(actual["wide"], halves.astype(np.float32))
         np.testing.assert_array_equal(actual["once"], near.astype(np.float16))
         np.testing.assert_array_equal(actual["twice"], near.astype(np.float32).astype(np.float16))
+
+
+def test_every_half_and_every_tie_between_two(device):
+    halves, near = halves_and_ties()
+
+    def casts(half, wide):
+        return {"widened": cast(half, np.dtype("float32")), "narrowed": cast(wide, half.dtype)}
+
+    with np.errstate(all="ignore"):
+        actual = computed(device, casts, halves, near.astype(np.float32))
+        np.testing.assert_array_equal(actual["widened"], halves.astype(np.float32))
+        np.testing.assert_array_equal(actual["narrowed"], near.astype(np.float32).astype(np.float16))
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)

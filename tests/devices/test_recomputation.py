@@ -49,6 +49,16 @@ def test_a_step_that_would_not_fit_recomputes_and_gets_the_same_bits(device):
         assert_same(actual, expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["gpu-schedule"])
+def test_recomputing_at_a_size_that_a_simulator_can_run(device):
+    graph = DEEP.replace("layer, 12", "layer, 4").replace("67", "7")
+    expected, needed = trained(device, [X[:130]], graph=graph)
+    actual, used = trained(device, [X[:130]], needed, graph)
+    assert used < needed
+    assert_same(actual, expected)
+
+
 def test_a_layer_is_recomputed_before_its_weights_are_overwritten(monkeypatch):
     expected, needed = trained("cpu", [X, X])
     monkeypatch.setattr(pipeline, "_LEAST_IN_PLACE", 256)
