@@ -298,12 +298,14 @@ def test_every_op_is_clean_under_oclgrind(folder):
         ("devices/test_ggml_formats.py", "a_simulator_can_run"),
         ("devices/test_frozen_weights.py", "sizes0"),
         ("devices/test_repeated_layers.py", "nearly_alike"),
+        ("devices/test_recomputation.py", "a_simulator_can_run"),
         ("devices/test_gpu_models.py", "text_encoders and pairs and not roberta"),
+        ("devices/test_gpu_models.py", "one_short_chat"),
         ("engine/test_narrow_weights.py", "widened"),
         ("engine/test_row_chunks.py", "any_size"),
     ],
 )
-def test_weights_shared_layers_and_chunks_are_clean_under_oclgrind(folder, file, words):
+def test_storage_formats_and_small_models_are_clean_under_oclgrind(folder, file, words):
     flags = ["-q", "-m", "slow", "-k", f"gpu-schedule and {words}", "-p", "no:cacheprovider"]
     under_oclgrind(folder, "pytest", ROOT / "tests" / file, *flags)
 
