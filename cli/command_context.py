@@ -17,6 +17,7 @@ from tfl.cli.output.terminal import note, warn
 from tfl.devices.loading import Runtime
 from tfl.engine.model.model import Model, ModelFiles, ModelOptions
 from tfl.graphio.diagnostics import TflError, listed, warning
+from tfl.graphio.input_watch import note_input
 
 if TYPE_CHECKING:
     from tfl.engine.graph.nodes import Graph
@@ -88,6 +89,9 @@ class Shared:
         model = self.runtime().open(files := self.files(file))
         if model.graph.document.train and files.weights_path is None:
             raise click.UsageError(f"{file} is not trained, so predict needs --restore RUN, or RUN in its place")
+        document = model.graph.document
+        for source in (document.train.data | document.train.validation).values() if document.train else ():
+            note_input(document.data_folder / source.file)  # So that no answers replace what the model learnt from.
         session = self.start(model, opening=Opening.ALL)
         return prediction_for(model, session, self.fetches, self.feed_values(model), keep, batch_size, of_task)
 

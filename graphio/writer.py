@@ -61,7 +61,7 @@ def require_writable(path: str | Path | None, may_be_input: bool = False) -> Non
 
 def _require_no_input(path: str | Path) -> None:
     if is_input(path):
-        message = f"writing {path} would replace a file that this command reads"
+        message = f"writing {path} would replace a file that this command or its model reads"
         raise TflError(message, help="choose another name for the output", code="file")
 
 

@@ -63,7 +63,7 @@ def compile_command(
     inputs = [feed_target(graph, name, "--input") for name in further]
     step = lone_step(session, fetches, fixed, inputs, shared.dims, shared.training)
     machine = c_target(target, thread_count(), shared.precision or "float32")
-    model = c_model(step, output.stem, machine, source.recipe.classes, with_main)
+    model = c_model(step, output.stem, machine, source.recipe, with_main)
     warn_of_random_weights(source, fetches)
     _report(model, _write(model, output), unit, shared.as_json)
 

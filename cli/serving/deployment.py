@@ -90,10 +90,14 @@ class Deployment:
 
     async def follow(self) -> None:
         """Files that are still being copied differ from one look to the next, and are left until they do not."""
-        last = self._last_tried
+        last, looks_missed = self._last_tried, 0
         while self._files.named:
             await asyncio.sleep(_POLL_SECONDS)
             before, last = last, self._files.stamps()
+            missing = [str(path) for path in self._files.named if not path.exists()]
+            looks_missed = looks_missed + 1 if missing else 0
+            if looks_missed == 2:  # A link that is being replaced may be missing for a moment.
+                note(f"keeping version {self.model().version} of {self.name}, since {missing[0]} does not exist")
             if last == before and not last.items() <= self._last_tried.items():
                 await self._move_on()
 

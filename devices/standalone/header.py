@@ -11,8 +11,10 @@ from tfl.engine.program.dtypes import dtype_name
 from tfl.engine.program.ir import Tensor
 from tfl.engine.program.open_sizes import dimension_in, is_open, text_of
 from tfl.engine.tools.lone_step import LoneStep
+from tfl.graphio.syntax.classes import COLUMN_NAMES
 
 Classes = Mapping[str, Mapping[str, Sequence[str]]]  # By placeholder and column.
+Columns = Mapping[str, Sequence[str]]  # The names of those that each placeholder takes from a table.
 _C_TYPES = {"float16": "uint16_t", "bfloat16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
 
 
@@ -62,7 +64,7 @@ class Interface:
             "output_names": ", ".join([*outputs, "NULL"]),
         }
 
-    def header(self, classes: Classes) -> str:
+    def header(self, classes: Classes, columns: Columns) -> str:
         """Each table ends in a row of zeros, since C has no empty array."""
         prefix, upper = self.prefix, self.prefix.upper()
         lists = [(name, *column) for name, columns in classes.items() for column in columns.items()]
@@ -74,12 +76,17 @@ class Interface:
             *self._tensors("input", self.inputs, 0),
             *self._tensors("output", self.outputs, sum(tensor.rank for tensor in self.inputs.values())),
         ]
-        described = []
-        for i, (placeholder, column, names) in enumerate(lists):
-            parts.append(rows(f"char *const {prefix}_classes_{i}", [*map(c_string, names), "NULL"]))
-            described.append(row([c_string(placeholder), c_string(column), len(names), f"{prefix}_classes_{i}"]))
-        parts.append(rows(f"{prefix}_class_list {prefix}_class_lists", [*described, "{NULL, NULL, 0, NULL}"]))
+        parts += self._lists("classes", "class_lists", lists)
+        named = [(name, COLUMN_NAMES, columns[name]) for name in self.inputs if columns.get(name)]
+        parts += self._lists("columns", "input_columns", named)
         return filled("interface.h", descriptions="\n".join(parts), **self.fields)
+
+    def _lists(self, each: str, table: str, lists: Sequence[tuple[str, str, Sequence[str]]]) -> list[str]:
+        prefix, parts, described = self.prefix, [], []
+        for i, (placeholder, column, names) in enumerate(lists):
+            parts.append(rows(f"char *const {prefix}_{each}_{i}", [*map(c_string, names), "NULL"]))
+            described.append(row([c_string(placeholder), c_string(column), len(names), f"{prefix}_{each}_{i}"]))
+        return [*parts, rows(f"{prefix}_class_list {prefix}_{table}", [*described, "{NULL, NULL, 0, NULL}"])]
 
     def _tensors(self, role: str, tensors: Mapping[str, Tensor], first_axis: int) -> list[str]:
         shapes, described = [], []

@@ -13,7 +13,7 @@ extern "C" {
 #endif
 
 /* The texts that the numbers in one column of an input stand for. `column` is its position among the input's columns.
- * A list whose `column` is "columns" holds the columns' own names instead. */
+ * A list whose `column` is "columns" holds the columns' own names instead, as each of ${prefix}_input_columns does. */
 typedef struct {
   const char *placeholder, *column;
   int count;

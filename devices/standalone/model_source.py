@@ -11,10 +11,11 @@ from tfl.devices.compiler.target import Target
 from tfl.devices.cpu.command_table import entry_point
 from tfl.devices.cpu.threads import runtime_source
 from tfl.devices.standalone.c_text import filled
-from tfl.devices.standalone.header import Classes, Interface
+from tfl.devices.standalone.header import Interface
 from tfl.devices.standalone.tables import tables_text
 from tfl.devices.standalone.variants import Variant, compile_variants
 from tfl.devices.standalone.weights import Weights
+from tfl.engine.model.recipe import Recipe
 from tfl.engine.tools.lone_step import LoneStep
 from tfl.graphio.data.tensors.floats import is_bfloat16
 from tfl.graphio.diagnostics import TflError, announce, listed
@@ -39,7 +40,7 @@ class CModel(NamedTuple):
     sizes: str | None  # What the open dimensions must meet, if anything.
 
 
-def c_model(step: LoneStep, stem: str, target: Target, classes: Classes, with_main: bool) -> CModel:
+def c_model(step: LoneStep, stem: str, target: Target, recipe: Recipe, with_main: bool) -> CModel:
     variants = (coverage := compile_variants(step, target)).variants
     interface = Interface(stem, step, [variant.step for variant in variants[1:] if not variant.cell.is_empty])
     ends = interface.inputs | interface.outputs
@@ -52,7 +53,8 @@ def c_model(step: LoneStep, stem: str, target: Target, classes: Classes, with_ma
             "the compiled model refuses some sizes that `tfl run` takes, since the graph changes too much with them"
         )
         announce(message, f"it takes {sizes}; for others, fix a dimension with --dim")
-    (code, kernel_names), weights, header = _kernels(variants), Weights(), interface.header(classes)
+    header = interface.header(recipe.classes, {name: recipe.column_names(name) for name in interface.inputs})
+    (code, kernel_names), weights = _kernels(variants), Weights()
     needs = ", and ".join(filter(None, [sizes, "no tensor of billions of elements"]))
     tables = tables_text(variants, interface, kernel_names, weights, needs)
     session = filled("session.c", tables=tables, **interface.fields)

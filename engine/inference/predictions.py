@@ -185,7 +185,7 @@ class Prediction:
 
     def _sources(self, recipe: Recipe, place: Source, reader: Reader) -> dict[Ref, Source]:
         graph, names = self.model.graph, [ref.name for ref in self.inputs if ref.name not in place.companions]
-        sources = with_one_stride({name: recipe.moved(name, place, reader) for name in names})
+        sources = with_one_stride(recipe.moved(names, place, reader))
         fed_beside = {other for source in sources.values() for other in source.companions}
         sources = {name: source for name, source in sources.items() if name not in fed_beside}
         if not sources:

@@ -16,7 +16,7 @@ from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.device import Resident, Stored, to_host
 from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.runtime.state.state import State
-from tfl.graphio.diagnostics import TflError, listed
+from tfl.graphio.diagnostics import TflError, announce, listed
 from tfl.graphio.files import Lookup, is_gguf, require_inside, watching_lookups
 from tfl.graphio.importers.formats import is_model_file, model_file
 
@@ -225,6 +225,7 @@ class ModelFiles:
         if checkpoint is None or self.weights_path is None:
             return Model(graph, traces=traces)
         from tfl.engine.model.restoring import restored_variables
+        from tfl.engine.model.training_folder import MODEL
 
         record, skip, changes = record_of(checkpoint), self.options.restore_skip, {}
         if self.adapter and not (self.options.restore and record.get("base")):  # Which has changes of its own.
@@ -237,6 +238,8 @@ class ModelFiles:
         for array in (value for value in weights.values() if not isinstance(value, Resident)):
             array.flags.writeable = False
         step = checkpoint.state.get("step", 0)
+        if self.folder and self.folder == self.weights_path and not (self.folder / MODEL).exists():
+            announce(f"{self.folder} is a run that has not finished, at step {step:,}", "finish it with train --resume")
         return Model(graph, weights, step, record, self.weights_path.absolute(), traces)
 
     def completed(self, checkpoint: Checkpoint, graph: Graph, path: Path) -> Checkpoint:

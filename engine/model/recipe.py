@@ -21,7 +21,7 @@ from tfl.graphio.data.folders import kind_of
 from tfl.graphio.data.sources import Reader, companions
 from tfl.graphio.data.tensors.readers import BINARY_SUFFIXES, format_suffix
 from tfl.graphio.data.windows import with_one_stride
-from tfl.graphio.diagnostics import Location, SourceFile, announce
+from tfl.graphio.diagnostics import Location, SourceFile, TflError, announce
 from tfl.graphio.syntax.classes import COLUMN_NAMES, Classes
 from tfl.graphio.syntax.data_source import Source, read_inputs
 from tfl.graphio.syntax.document import Document
@@ -74,6 +74,14 @@ class Recipe:
         found = self._sources.get(name)
         return found and replace(found, learnt=dict(found.learnt))
 
+    def column_names(self, name: str) -> list[str]:
+        """What lies along the last axis of a placeholder that takes a table's numbers. A date gives `COLUMN.PART`."""
+        source, names = self._sources.get(name, Source()), list[str]()
+        for i, column in enumerate(() if source.is_tokenized else source.columns):
+            column = source.learnt.get(f"column {i}", str(column))
+            names += [f"{column}.{part}" for part in source.dates] if f"date {i}" in source.learnt else [column]
+        return names
+
     def read_files(self) -> None:
         """Reads the model's tokenizers and preprocessors once and for all, for a caller that will apply it often."""
         for name, source in self._sources.items():
@@ -82,15 +90,29 @@ class Recipe:
     def followed(self, name: str, source: Source, reader: Reader) -> Source:
         """`source`, which is for that placeholder alone, with the model's settings."""
         trained = self.settings(name)
+        self._require_same_dates(source, trained)
         return source if trained is None else self._with_tokenizer(source, reader.as_trained(source, trained))
 
-    def moved(self, name: str, place: Source, reader: Reader) -> Source:
-        """The placeholder's part of `place`, which holds all the model's inputs. Its own settings come first."""
+    def _require_same_dates(self, source: Source, trained: Source | None) -> None:
+        """Other parts may be as many, and would then be taken for those that the weights know."""
+        if not self.may_learn and trained and trained.dates and source.dates not in ((), trained.dates):
+            message = f"the model takes the dates [{', '.join(trained.dates)}], and no others"
+            raise TflError(message, source.location, "leave dates out", "data")
+
+    def moved(self, names: Sequence[str], place: Source, reader: Reader) -> dict[str, Source]:
+        """Each placeholder's part of `place`, which holds all the model's inputs. Its own settings come first."""
+        needs_columns = sum(bool(self._sources.get(name, Source()).names) for name in names) > 1
+        return {name: self._part(name, place, reader, needs_columns) for name in names}
+
+    def _part(self, name: str, place: Source, reader: Reader, needs_columns: bool) -> Source:
+        """A .txt file has a text on each line, unless the model `needs_columns`."""
         trained, suffix = self.settings(name) or Source(), format_suffix(place.file)
+        self._require_same_dates(place, trained)
+        takes_lines = trained.is_tokenized and not needs_columns
         if suffix in (*BINARY_SUFFIXES, ".json") and not reader.is_table(place.following(trained)):
             place = replace(place, key=place.key or (None if suffix == ".npy" else trained.key))
             trained = replace(trained, columns=() if trained.names else trained.columns)
-        elif not place.file or kind_of(place.file) in ("picture", "sound", "text" if trained.is_tokenized else ""):
+        elif not place.file or kind_of(place.file) in ("picture", "sound", "text" if takes_lines else ""):
             trained = replace(trained, columns=())
         return self._with_tokenizer(place, reader.written_as(self._with_folder(name, place), trained))
 

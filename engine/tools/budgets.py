@@ -35,7 +35,9 @@ def over_budget(graph: Graph, limits: Mapping[str, int], dims: Mapping[str, int]
         if amount is None or (key == "parameters" and None in weights.values()):
             message = f"{flag} cannot be checked, since the sizes in {path} depend on what is fed"
             raise TflError(
-                message, help="give the inputs shapes, or choose earlier nodes with --fetch", code="unsupported"
+                message,
+                help="give the inputs shapes, name a trained folder, or choose earlier nodes with --fetch",
+                code="unsupported",
             )
         if amount <= limit:
             continue

@@ -59,7 +59,11 @@ def _choose(graph: Graph, given: Mapping[str, int]) -> Choice:
     given = {name: size for node in _with_defaults(graph) for name, size in _default_sizes(node).items()} | dict(given)
     shapes = [declared_shape(Ref(node)) for node in graph.nodes if node.op.name == "placeholder"]
     leading = {dimension_name(shape[0]) for shape in shapes if shape}
-    usual = {name: _batch_size(graph) if name in leading else _DEFAULT_SIZE for name in graph.dimensions} | given
+    widths = graph.document.widths  # Training has fixed those, by their placeholders.
+    usual = {
+        name: _batch_size(graph) if name in leading else widths.get(node.name, _DEFAULT_SIZE)
+        for name, node in graph.dimensions.items()
+    } | given
     free = {name: size for name, size in open_sizes(graph, usual).items() if name not in given}
     inner: list[object] = [size for shape in shapes for size in (shape or ())[1:]]
     later = {size.name for size in inner if isinstance(size, Sym)}

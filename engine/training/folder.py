@@ -115,7 +115,7 @@ class RunFolder:
             write_checkpoint(self.path / MODEL, model)
         elif self._is_edited(model.state):
             message = f"no step was left to train, so {self.path} keeps its earlier graph and figures"
-            announce(message, "train longer, or choose another --out")
+            announce(message, "train it afresh with --overwrite, or longer if it has not stopped early")
 
     def _replaces(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
         """What was not trained further stays as it is, unless the same graph was measured on other data."""

@@ -28,7 +28,7 @@ def held_out_data(model: Model, overrides: Overrides, whole: Source | None, trai
     document, given = graph.document, {**overrides.validation, **overrides.data}
     if whole:
         names = [name for name in model.recipe.names if name not in given]
-        given |= {name: model.recipe.moved(name, whole, Reader(Path())) for name in names}
+        given |= model.recipe.moved(names, whole, Reader(Path()))
     is_split = not given and not section.validation
     if document.moved_from and not given:
         overrides = overrides.as_in_run(model.record, document.data_folder, "validation")

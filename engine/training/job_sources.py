@@ -12,6 +12,7 @@ import numpy as np
 from tfl.engine.graph.nodes import Graph, Ref, error_at
 from tfl.engine.inference.dataset import Column, Dataset, columns_of, dataset_of
 from tfl.engine.model.recipe import Recipe
+from tfl.engine.model.training_folder import saved_graph
 from tfl.engine.program.dims import Sym, value_at
 from tfl.engine.program.dtypes import Array
 from tfl.engine.runtime.feeds import declared_dtype, declared_shape, feed_target
@@ -49,7 +50,7 @@ def located_sources(
             reader = Reader(overrides.folder_of(source), None, opened)
         elif overrides.data_folder:
             source = _found_in(overrides.data_folder, source)
-        if document.moved_from and source.records is None:
+        if (document.moved_from or saved_graph(document.folder)) and source.records is None:
             _require_at_hand(source, reader)
         if model := trained.get(name) or (in_file.get(name) if name in given else None):
             source = reader.as_trained(source, replace(model, learnt=dict(model.learnt)), by_name=name in trained)

@@ -14,7 +14,7 @@ from tfl.engine.training.folder import RunFolder
 from tfl.engine.training.records import logged_curves
 from tfl.graphio.data.checkpoints import read_state
 from tfl.graphio.data.tensors.settings import optional_settings
-from tfl.graphio.diagnostics import TflError
+from tfl.graphio.diagnostics import TflError, listed
 from tfl.graphio.input_watch import note_input
 from tfl.graphio.reports.curves import Points
 
@@ -39,7 +39,9 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
         logs = (log for pattern in ("*", f"*/{TUNING_RUN}") for log in path.glob(f"{pattern}/{METRICS}"))
         runs = [path] if (path / METRICS).is_file() else sorted(log.parent for log in logs)
         if not runs and not (path.is_file() and len(paths) > 1):  # As in `tfl runs runs/*`.
-            raise TflError(f"{path} holds no run", help="name a folder that tfl train wrote", code="file")
+            groups = sorted({str(log.parents[1]) for log in path.glob(f"*/*/{METRICS}")})  # Sweeps and folds.
+            help = f"name {listed(groups, 'or')}" if groups else "name a folder that tfl train wrote"
+            raise TflError(f"{path} holds no run", help=help, code="file")
         found += runs
     return list(dict.fromkeys(found))
 

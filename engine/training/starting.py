@@ -14,6 +14,7 @@ from tfl.engine.training.training_run import Reporting, TrainingRun
 from tfl.graphio.data.sources import Reader, parse_source
 from tfl.graphio.data.tensors.readers import format_suffix
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.importers.formats import is_model_file
 from tfl.graphio.syntax.data_source import Source
 from tfl.graphio.syntax.document import Document
 
@@ -43,6 +44,9 @@ def start_training(run: TrainingRun, reporting: Callable[[], Reporting], asked: 
             raise Misplaced("--folds and --column are for a graph or a table, and not for fine-tuning", code="argument")
         return _fine_tune(run, reporting(), asked.examples, asked.target, asked.lora, asked.raw)
     place = _table_named(run.files, asked.target)
+    if place is None and asked.target and not run.files.published and not _may_be_model(run.files.given_path):
+        help = "save it as .xlsx, .csv, .parquet or .jsonl"
+        raise TflError(f"{run.files.given_path} is no table that tfl reads", help=help, code="format")
     if asked.lora or asked.raw or (place is None and asked.target):
         raise Misplaced(
             "--target, --lora and --no-template need DATA, the examples to fine-tune a published model on",
@@ -67,6 +71,10 @@ def _table_named(files: ModelFiles, target: str | None) -> Source | None:
     place = parse_source(path, "TABLE")
     is_table = path.startswith("{") or Reader(Path()).is_table(place)
     return place if is_table or (target and format_suffix(place.file) in (".txt", ".dat", ".data")) else None
+
+
+def _may_be_model(path: str) -> bool:
+    return os.path.isdir(path) or is_model_file(path) or format_suffix(path) in (".yaml", ".yml", ".json")
 
 
 def _of_table(run: TrainingRun, place: Source, asked: Request) -> tuple[TrainingRun, dict[str, Any]]:

@@ -17,7 +17,7 @@ from tfl.engine.model.model import Built, Model, ModelFiles, built_afresh
 from tfl.engine.model.recipe import adopt
 from tfl.engine.model.restoring import restored_variables
 from tfl.engine.model.run_record import Record, compare_training, record_of
-from tfl.engine.model.training_folder import TABLE_GRAPH, GraphCopy, folder_of_run
+from tfl.engine.model.training_folder import TABLE_GRAPH, GraphCopy, folder_of_run, saved_graph
 from tfl.engine.program.world import ALONE, World
 from tfl.engine.runtime.lowering.traces import Traces
 from tfl.engine.runtime.session import Session
@@ -82,8 +82,7 @@ class TrainingRun:
         files, is_first, lookups = self.files, not self.world.rank, list[Lookup]()
         with watching_lookups(lookups.append):
             document = files.as_written()
-        usual = files.folder if self.resume and files.folder else self.usual_folder(document.name)
-        folder = RunFolder(self.out or usual, self.keep)
+        folder = RunFolder(self.out or self._own_folder() or self.usual_folder(document.name), self.keep)
         if document.train is None and files.published:
             help = "name a file of chats, a table with --target COLUMN, or a folder with a sub-folder for each class"
             raise TflError("fine-tuning a published model needs data", help=help, code="argument")
@@ -113,6 +112,13 @@ class TrainingRun:
                     return {**trainer.run(folder if is_first else None, record, report), "folder": str(folder.path)}
             except Diverged as failure:
                 raise self._explained(failure, record) from None
+
+    def _own_folder(self) -> Path | None:
+        """The run that the model lies in, if that is to be resumed or replaced. `runs/NAME` may hold another one."""
+        if not (self.resume or self.overwrite):
+            return None
+        graph = Path(self.files.given_path)
+        return self.files.folder or (graph.parent if graph.name == TABLE_GRAPH and saved_graph(graph.parent) else None)
 
     def _claim(self, folder: RunFolder) -> Checkpoint | None:
         if self.overwrite:

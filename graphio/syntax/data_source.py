@@ -145,10 +145,10 @@ class Source:
 
 
 def read_source(tree: Tree, follows_model: bool = False) -> Source:
-    """One that `follows_model` may get its tokenizer from there."""
+    """One that `follows_model` may get its tokenizer and its dates from there."""
     if not isinstance(tree, Mapping):
         return Source(*split_key(fields.text(tree, "a data source")), location=tree.location)
-    source = _read_keys(tree, SOURCE_KEYS, ("max_length",) if follows_model else ())
+    source = _read_keys(tree, SOURCE_KEYS, ("max_length", "date_format") if follows_model else ())
     if not source.file and source.folder is None and source.text is None:
         help = "write {file: table.csv, columns: [a]}, or {folder: pictures}"
         raise TflError("a data source needs a file", tree.location, help, "format")

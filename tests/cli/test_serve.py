@@ -142,6 +142,8 @@ def test_it_moves_to_a_new_model_and_keeps_the_old_one_if_that_is_damaged(tfl, p
         shutil.rmtree("run/checkpoints")
         Path("run/model.safetensors").write_text("damaged")
         wait_until(lambda: "keeping version 2 of run, since the new one does not load" in server.log)
+        shutil.rmtree("run")
+        wait_until(lambda: "run does not exist" in server.log)
         assert_alike(server.predict(penguins), second)
 
 

@@ -119,7 +119,9 @@ def test_a_number_finds_the_class_that_it_was_before_a_program_gave_it_a_type():
     table = "zip;size\n00420;1,5\n01067;2,0\n10115;2,25\n"
     read = reader("columns: [zip, size], classes: true, unseen: other", table)
     assert read(table) == read(pd.read_csv(io.StringIO(table), sep=";", decimal=",")) == [[1, 1], [2, 2], [3, 3]]
-    assert read([{"zip": "420", "size": 9}, {"zip": 420.0, "size": None}]) == [[0, 0], [1, 0]]
+    records = [{"zip": "000420", "size": 9}, {"zip": 420.0, "size": None}, {"zip": "420", "size": 2}]
+    with pytest.warns(UserWarning, match="seldom or never saw"):
+        assert read(records) == [[0, 0], [1, 0], [1, 2]]
 
 
 def test_a_text_finds_the_class_that_training_had_as_a_number():

@@ -203,3 +203,79 @@ def test_a_target_that_float32_cannot_tell_apart_is_learnt(tfl):
     errors = [row["y"] for row in tfl("predict", "runs/t", "t.csv", "--json").lines] - (1.7e9 + 77 + 300 * x)
     assert tfl("eval", "runs/t", "t.csv", "--json").json["mae"] == pytest.approx(np.abs(errors).mean(), 1e-3)
     assert np.abs(errors).mean() < 60
+
+
+def trained_on_customers(tfl, *flags):
+    table = customers(90)[0]
+    table.to_csv("t.csv", index=False)
+    assert tfl("train", "t.csv", "--target", "churn", "--steps", 2, *SMALL, *flags).code == 0
+    return table
+
+
+def test_new_rows_as_other_programs_save_them_get_the_same_answers(tfl):
+    table = trained_on_customers(tfl, "--out", "run")[:12]
+
+    def answers(source):
+        return tfl("predict", "run", source, "--device", "numpy")
+
+    table.to_csv("plain.csv", index=False)
+    table.assign(zip=table.zip.astype(float)).to_csv("no zeros.csv", index=False)
+    table.to_csv("excel.txt", sep="\t", encoding="utf-16", index=False)
+    table.to_csv("us.csv", date_format="%m|%d|%Y", index=False)
+    expected = answers("plain.csv")
+    assert expected.code == 0 and "never saw" not in expected.err
+    for source in ("no zeros.csv", "excel.txt", "{file: us.csv, date_format: '%m|%d|%Y'}"):
+        assert answers(source).out == expected.out, source
+    assert "takes the dates [days, " in answers("{file: plain.csv, dates: [year, month, day, weekday, hour]}").err
+    table.assign(plan="gold").to_csv("renamed.csv", index=False)
+    assert "in 12 of 12 rows, column plan of renamed.csv holds what training" in answers("renamed.csv").err
+    assert "this command or its model reads" in tfl("predict", "run", "plain.csv", "-o", "t.csv").err
+    Path("run/model.safetensors").unlink()
+    assert "run is a run that has not finished, at step 2" in answers("plain.csv").err
+
+
+def test_a_date_format_of_the_table_goes_to_its_dates(tfl):
+    customers(60)[0].to_csv("t.csv", date_format="%m|%d|%Y", index=False)
+    source = "{file: t.csv, date_format: '%m|%d|%Y'}"
+    assert tfl("train", source, "--target", "churn", "--steps", 1, "--json", *SMALL).json["columns"]["joined"] == "date"
+
+
+def test_overwriting_a_named_run_replaces_no_other_and_loses_no_edit(tfl):
+    trained_on_customers(tfl)
+    first = Path("runs/t/model.safetensors").read_bytes()
+    train = ["train", "t.csv", "--target", "noise", "--out", "other", "--overwrite", "--steps", 1, *SMALL]
+    assert tfl(*train).code == 0
+    assert "would remove the weights that the run starts from" in tfl("train", "other", "--overwrite").err
+    graph = Path("other/model.yaml")
+    graph.write_text(edited := graph.read_text() + "# mine\n")
+    assert tfl("train", graph, "--overwrite", "--steps", 1, "--json", *SMALL).json["folder"] == "other"
+    assert Path("runs/t/model.safetensors").read_bytes() == first
+    assert tfl("optimize", graph, "--check").code == 0
+    assert [tfl(*train, "--column", f"{name}=ignore").code for name in ("plan", "note")] == [0, 0]
+    assert Path("other/model.previous.yaml").read_text() == edited and Path("other/model.previous-2.yaml").exists()
+
+
+def test_the_c_header_names_each_inputs_columns(tfl):
+    table = customers(60)[0][["age", "joined", "plan", "churn"]]
+    table.to_csv("t.csv", index=False)
+    assert tfl("train", "t.csv", "--target", "churn", "--out", "run", "--steps", 1, *SMALL).code == 0
+    assert tfl("show", "run", "--json").json["dimensions"]["number_count"] == 6
+    assert tfl("compile", "run", "-o", "m.c").code == 0
+    lists = re.findall(r"m_columns_\d\[\] = \{(.*?)\}", Path("m.h").read_text(), re.DOTALL)
+    dates = [f"joined.{part}" for part in ("days", "month", "day", "weekday", "hour")]
+    assert [re.findall('"(.*)"', names) for names in lists] == [["age", *dates], ["plan"]]
+
+
+@pytest.mark.parametrize("target", ["loss", "rmse", "it's (net)"])
+def test_a_number_may_have_any_name(tfl, target):
+    pandas.DataFrame({"x": np.arange(40) % 7, target: np.arange(40) / 3}).to_csv("t.csv", index=False)
+    figures = tfl("train", "t.csv", "--target", target, "--steps", 1, "--json", *SMALL).json["validation"]
+    assert 1 < figures["mae"] < 10 and list(tfl("predict", "runs/t", "t.csv", "--json").lines[0]) == [target]
+
+
+def test_an_old_workbook_is_named_as_one(tfl):
+    Path("t.xls").write_bytes(b"\xd0\xcf\x11\xe0" + bytes(600))
+    assert "t.xls is no table that tfl reads" in tfl("train", "t.xls", "--target", "y").err
+    assert (
+        "save it as .xlsx" in tfl("run", "g.yaml", "--feed", "x=@t.xls", graph="nodes: {x: placeholder(float32)}").err
+    )

@@ -109,8 +109,8 @@ def graph_text(
 
 
 def _renaming(target: str, names: Sequence[str]) -> Callable[[str], str]:
-    """The output has the target's name. A node that would have it too gets an underscore. Comments and classes stay."""
-    word = re.compile(rf"(#.*|, ['\"].*)|(?<![\w.]){re.escape(target)}(?![\w(])")
+    """The output has the target's name. A node that would have it too gets an underscore. Comments and quotes stay."""
+    word = re.compile(rf"(#.*|, ['\"].*|node\('+\w+)|(?<![\w.]){re.escape(target)}(?![\w(])")
     return lambda text: word.sub(lambda found: found[1] or f"{target}_", text) if target in names else text
 
 
@@ -118,7 +118,8 @@ def _inputs(place: Source, columns: Sequence[Profile]) -> tuple[Nodes, list[str]
     """The placeholders, the expression of each one's features, and its source."""
 
     def source(chosen: Sequence[Profile], **settings: Any) -> Source:
-        return replace(place, columns=tuple(column.name for column in chosen), **settings)
+        date_format = place.date_format if settings.get("dates") else None
+        return replace(place, columns=tuple(column.name for column in chosen), date_format=date_format, **settings)
 
     nodes, vectors, sources = Nodes(), [], {}
     if numbers := [column for column in columns if column.kind in (NUMBER, DATE)]:
@@ -165,10 +166,11 @@ def _of_number(target: Target) -> tuple[Nodes, Nodes, Nodes]:
     label, guess = "label", "reduce_mean(guesses, 1) * scaled.deviation + scaled.mean"
     if target.offset:
         label, guess = f"cast(label - {target.offset!r}, float32)", f"cast({guess}, float64) + {target.offset!r}"
-    head = {"scaled": f"standardize({label}[:, None])", "guesses": "ensemble(features, 1)[:, :, 0]", "guess": guess}
+    head = {"scaled": f"standardize({label}[:, None])", "guesses": "ensemble(features, 1)[:, :, 0]"}
+    answer = f"node({target.name!r})"
     measures = {
         "loss": "reduce_mean(square(guesses - scaled))",
-        "rmse": "sqrt(reduce_mean(square(guess - label)))",
-        "mae": "reduce_mean(abs(guess - label))",
+        "rmse": f"sqrt(reduce_mean(square({answer} - label)))",
+        "mae": f"reduce_mean(abs({answer} - label))",
     }
-    return head, measures, {target.name: "identity(guess)"}
+    return head, measures, {target.name: guess}

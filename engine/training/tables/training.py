@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections.abc import Mapping
@@ -59,7 +60,9 @@ class TableFiles(ModelFiles):
     def on_begun(self) -> None:
         path = Path(self.graph_file)
         if (old := _text_of(path)) not in (None, self.text):  # It may hold the user's edits.
-            write_text(kept := path.with_suffix(".previous.yaml"), old or "", is_update=True)
+            names = (path.with_suffix(f".previous{f'-{n}' * (n > 1)}.yaml") for n in itertools.count(1))
+            kept = next(name for name in names if _text_of(name) in (None, old))
+            write_text(kept, old or "", is_update=True)
             announce(f"the graph that {path} held before is kept as {kept}")
         write_text(path, self.text, is_update=True)
 
@@ -96,7 +99,7 @@ def plan_table(run: TrainingRun, place: Source, target: str | None, chosen: Mapp
         raise TflError(f"{place} has no column to learn from", help="choose some with --column NAME=KIND", code="data")
     file = way(Path(os.path.realpath(out)), Path(os.path.realpath(place.file))).as_posix()
     named = replace(place, file=file, location=None)
-    own = own._replace(source=replace(own.source, file=file, header=place.header, location=None))
+    own = own._replace(source=replace(own.source, file=file, header=place.header, date_format=None, location=None))
     text = graph_text(table_name(place), named, len(values), inputs, own, run.overrides)
     files = TableFiles(run.files, path := out / TABLE_GRAPH, text, place.file)
     if (old := _text_of(path)) is not None and DESCRIPTION not in old:

@@ -39,6 +39,7 @@ class Profile:
     ]  # For each row a number that equal cells share, in the order of numbers. NaN is a blank or a gap.
     others: Counter[str]  # The cells that are no plain numbers, with how often each occurs.
     first_cells: list[str]
+    date_format: str | None
     kind: str = NUMBER
     reason: str = ""
     gap_words: tuple[str, ...] = ()  # Which stand among its numbers.
@@ -67,7 +68,8 @@ def profile_of(table: Table, column: int) -> Profile:
         key_of = {cell: _key(cell, beyond + i) for i, cell in enumerate(cells)}
         keys[np.isnan(keys)] = np.array([key_of[cell] for cell in cleaned])[codes]
     others = Counter({cell: count for cell, count in cells.items() if not is_missing(cell) and cell.lower() != "nan"})
-    return Profile(table.column_name(column), column, keys, others, [row[column] for row in table.sample])
+    first_cells = [row[column] for row in table.sample]
+    return Profile(table.column_name(column), column, keys, others, first_cells, table.source.date_format)
 
 
 def _key(cell: str, otherwise: float) -> float:
@@ -123,7 +125,7 @@ def _kind_of_numbers(profile: Profile) -> tuple[str, str]:
 
 def _kind_of_words(profile: Profile, words: Counter[str], table_name: str) -> tuple[str, str]:
     some, distinct = list(words)[:200], profile.distinct
-    if sum(map(is_date, some)) > _MOSTLY * len(some):
+    if sum(is_date(cell, profile.date_format) for cell in some) > _MOSTLY * len(some):
         return DATE, ""
     lengths = [
         len(_WORD.findall(cell)) + len(_UNSPACED.findall(cell)) / 2

@@ -21,11 +21,12 @@ from tfl.graphio.data.tables.headers import name_key
 from tfl.graphio.data.tables.imputation import filled
 from tfl.graphio.data.tables.table import COLUMNS_HELP, Table
 from tfl.graphio.data.tensors.literals import array_of
-from tfl.graphio.diagnostics import TflError, announce, listed, suggest
+from tfl.graphio.diagnostics import TflError, announce, counted, listed, suggest
 from tfl.graphio.syntax.classes import COLUMN_NAMES
 from tfl.graphio.syntax.data_source import LEARNT_FILLS
 
 _CELLS_JUDGED = 100  # Enough that a few stray cells do not hide a column of dates.
+_USUALLY_SEEN, _MANY_UNSEEN = 0.05, 0.2  # Shares of the rows whose class is unseen: in training, and later.
 _CLASS_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _DIGIT = re.compile(r"[0-9]")
 _FRACTION = re.compile(r"[0-9][.,eE]|[.,][0-9]")
@@ -140,6 +141,11 @@ def _missing_numbers(table: Table) -> list[float]:
 
 def _is_missing(table: Table, cell: str) -> bool:
     return is_missing(cell) or cell in (table.source.missing or ())
+
+
+def _is_gap(table: Table, cell: str) -> bool:
+    """Among classes, where `nan` is no number."""
+    return _is_missing(table, cell) or cell.lower() == "nan"
 
 
 def _holds_numbers(table: Table, column: int) -> bool:
@@ -344,13 +350,31 @@ class _Column:
         number = {cell: spelled[_class_key(cell)] for cell in self.marks if _class_key(cell) in spelled} | known
         self._match_by_value(known, f"typed {key}" in self.source.learnt)
         cells = dict.fromkeys(self.cleaned)
+        if self.source.unseen:
+            self._watch_unseen(key, [cell for cell in cells if cell not in number and not _is_gap(self.table, cell)])
         return number | {cell: self._stand_in(cell, number, names) for cell in cells if cell not in number}
+
+    def _watch_unseen(self, key: str, unseen: Sequence[str]) -> None:
+        """If a column that seldom had them in training has many, its values have probably been renamed."""
+        chosen = set(unseen)
+        count = int(np.array([cell in chosen for cell in self.cleaned])[self.codes].sum())
+        if not self._is_settled and count > _USUALLY_SEEN * len(self.codes):
+            self.source.learnt[f"rare {key}"] = "yes"
+        elif self._is_settled and count > _MANY_UNSEEN * len(self.codes) and f"rare {key}" not in self.source.learnt:
+            message = f"in {count:,} of {counted(len(self.codes), 'row')}, {self._name} holds what training seldom or "
+            message += f"never saw, such as {unseen[0]!r}"
+            announce(
+                message, f"the model cannot tell those apart; it knows {listed(self.need.classes[key][1:], most=5)}"
+            )
 
     def _match_by_value(self, names: Collection[str], are_typed: bool) -> None:
         """A program that gives cells a type makes 420 of the code 00420, and any may write 1,5 for 1.50."""
         unknown = [i for i, cell in enumerate(self.cleaned) if self.marks[cell] and cell not in names]
         fractions = {i for i in unknown if self.source.classes and _FRACTION.search(self.cleaned[i])}
-        unknown = [i for i in unknown if are_typed or i in fractions or type(self.raw[i]) is Typed]
+        # A number that is shorter than every code has lost its zeros, as on its way through pandas.
+        shortest = min((len(name) for name in names if name.isdecimal()), default=0)
+        short = {i for i in unknown if self.cleaned[i].isdecimal() and len(self.cleaned[i]) < shortest}
+        unknown = [i for i in unknown if are_typed or i in fractions or i in short or type(self.raw[i]) is Typed]
         by_value = defaultdict[float, set[str]](set)
         for name in names if unknown else ():
             for mark in decimal_marks(name)[: 1 if are_typed else 2]:
@@ -363,8 +387,9 @@ class _Column:
     def _stand_in(self, cell: str, number: Mapping[str, int], names: Sequence[str]) -> float:
         """For a gap, or a class that has no number."""
         source = self.source
-        is_gap = _is_missing(self.table, cell) or cell.lower() == "nan"
-        if is_gap and (source.skip_gaps or (source.fill in LEARNT_FILLS and source.fill not in number)):
+        if _is_gap(self.table, cell) and (
+            source.skip_gaps or (source.fill in LEARNT_FILLS and source.fill not in number)
+        ):
             return math.nan
         if source.unseen and clean(source.unseen) in number:
             return number[clean(source.unseen)]

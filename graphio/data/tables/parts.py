@@ -26,6 +26,7 @@ from tfl.graphio.data.tables.text_grid import TextGrid
 from tfl.graphio.data.tables.workbooks import sheet_grid
 from tfl.graphio.data.tensors.file_bytes import Contents, stream_of
 from tfl.graphio.data.tensors.readers import format_suffix
+from tfl.graphio.diagnostics import TflError
 from tfl.graphio.files import reading
 from tfl.graphio.input_watch import reading_slowly, require_unchanged
 from tfl.graphio.syntax.data_source import Source
@@ -82,6 +83,8 @@ class TableFile:
         is_text_table = self.suffix in (".csv", ".tsv")
         if self._parquet:
             yield from self._parquet.grids(rows)
+        elif self.suffix in (".xls", ".ods", ".numbers") and b"\0" in bytes(data[:4096]):  # Some exports are text.
+            raise TflError(f"{name} is a workbook that tfl does not read", help="save it as .xlsx", code="format")
         elif self.suffix == ".xlsx":
             yield sheet_grid(data, name, source)
         elif (is_record_list(data) or is_indented_record(data)) and not is_text_table:

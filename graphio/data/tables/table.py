@@ -17,7 +17,7 @@ from tfl.graphio.data.tables.cells import clean, decimal_marks, is_number, numbe
 from tfl.graphio.data.tables.grid import Grid, Row, Texts
 from tfl.graphio.data.tables.headers import Start, find_start, is_numeric, name_key
 from tfl.graphio.data.tables.text_grid import TextGrid
-from tfl.graphio.diagnostics import Location, TflError, announce, counted, listed, suggest
+from tfl.graphio.diagnostics import Location, TflError, announce, counted, did_you_mean, listed
 from tfl.graphio.syntax.data_source import Source
 
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
@@ -109,7 +109,9 @@ class Table:
     def _numbered(self, name: str) -> int:
         if is_column_number(name, self.width):
             return int(name)
-        help = suggest(name, self.header) if self.header else "it has no header, so give column numbers, from 0"
+        help = "it has no header, so give column numbers, from 0"
+        if self.header:
+            help = did_you_mean(name, self.header) or f"it has {listed(self.header)}"
         help += "; for a gap, give it as null" * (self.grid.has_header is True and not self.grid.separator)
         raise TflError(f"{self.grid.name} has no column called {name}", help=help, code="data")
 
