@@ -29,7 +29,7 @@ SETTLE_SECONDS = 0.03  # Thread pools spin for a while after their last job.
 
 def serve(name, precision, pipe):
     warnings.simplefilter("ignore")
-    framework, step = Tfl(precision=precision) if name == "tfl" else PEERS[name](), None
+    framework, step = Tfl("cpu", precision) if name == "tfl" else PEERS[name](), None
     while True:
         try:
             request, case = pipe.recv()
@@ -45,8 +45,6 @@ def serve(name, precision, pipe):
         else:
             step = None  # Frees the last case first.
             step = framework.step(case, exact=request == "check")
-            if name == "tfl":
-                case.device = framework.session.device_name
             pipe.send((case if name == "tfl" else None, [np.array(step()) for _ in range(3)]))
 
 
@@ -78,7 +76,7 @@ def measure(case, workers, rounds, precision):
     for name in names[1:]:
         workers[name].ask("prepare", case)
     medians = [[workers[name].ask("time") for name in names] for _ in range(rounds)]
-    return case, dict(zip(names, np.min(medians, axis=0) * 1e3, strict=True))
+    return case.size, dict(zip(names, np.min(medians, axis=0) * 1e3, strict=True))
 
 
 def main():
@@ -90,7 +88,7 @@ def main():
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    (usual,) = print_devices("auto")
+    print_devices("cpu")
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     names = ["tfl", "torch", *["autocast"] * (arguments.precision == "bfloat16"), *arguments.peers.split(",")]
     workers = {name: Worker(name, arguments.precision) for name in dict.fromkeys(names)}
@@ -100,15 +98,14 @@ def main():
         if not arguments.names or any(name in f"{case.name} {case.group}" for name in arguments.names):
             if case.group in ("imported", "quantized") and "onnxruntime" not in workers:
                 continue
-            case, times = measure(case, workers, arguments.rounds, arguments.precision)
+            size, times = measure(case, workers, arguments.rounds, arguments.precision)
             speed = min(times[name] for name in (RUNTIMES if "onnx" in case.name else RIVALS) if name in times)
             speeds.get(case.group, []).append(speed := speed / times["tfl"])
             cells = [
                 f"{times[name]:.3g}" if times.get(name, 1e3) < 1e3 else f"{times[name]:.0f}" if name in times else ""
                 for name in workers
             ]
-            label = case.name + f", on {case.device}" * (case.device != usual["device"])
-            print(f"| {label} | {case.size / 1e6:.1f} M | {' | '.join(cells)} | {speed:.2f} |", flush=True)
+            print(f"| {case.name} | {size / 1e6:.1f} M | {' | '.join(cells)} | {speed:.2f} |", flush=True)
     for group, found in speeds.items():
         if found:
             print(f"\nGeometric mean over the {group}: {statistics.geometric_mean(found):.2f}; least: {min(found):.2f}")

@@ -53,7 +53,6 @@ class Case:
     weights: dict = field(default_factory=dict)
     onnx: bytes = b""
     size: int = 0  # Parameters.
-    device: str = ""  # The one that tfl chose.
 
 
 def all_cases():
