@@ -64,7 +64,8 @@ class _LazyGroup(click.Group):
 
             if ctx.resilient_parsing:
                 return None
-            ctx.fail(f"there is no command called {cmd_name}; {suggest(cmd_name, COMMANDS)}")
+            advice = "pass --help" if cmd_name == "help" else suggest(cmd_name, COMMANDS)
+            ctx.fail(f"there is no command called {cmd_name}; {advice}")
         command = _load(cmd_name)
         if ctx.resilient_parsing:  # The shell is asking what may follow.
             from tfl.cli.commands.completion import offer_completions

@@ -31,6 +31,8 @@ def predict_command(
     \b
     Example:
       tfl predict runs/model new.csv --keep id -o answers.csv
+      tfl predict runs/model '{text: "One text, as it is"}'
+      tfl predict hf:dslim/bert-base-NER '{file: mail.csv, columns: [body]}' --keep id
       tfl predict hf:sentence-transformers/all-MiniLM-L6-v2 lines.txt -o vectors.npy
       tfl predict hf:HuggingFaceTB/SmolLM2-135M-Instruct prompts.jsonl --max-tokens 200 -o answers.jsonl
     """

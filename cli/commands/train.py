@@ -82,6 +82,7 @@ def train_command(
       tfl train customers.xlsx --target churn --out churn
       tfl train model.yaml --epochs 5 --out runs/first --resume
       tfl train hf:distilbert/distilbert-base-uncased tickets.csv --target team --out tuned
+      tfl train hf:distilbert/distilbert-base-uncased '{file: tickets.csv, columns: [body]}' --target team
       tfl train hf:HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl --lora 8 --out tuned
     """
     from tfl.cli.output.progress import showing_progress

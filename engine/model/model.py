@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,6 +26,10 @@ if TYPE_CHECKING:  # A warm start of a plain graph needs none of these, nor what
     from tfl.graphio.data.checkpoints import Checkpoint
     from tfl.graphio.importers.published.adapters import Adapter
     from tfl.graphio.syntax.document import Document
+
+
+# ORG/NAME, or its page. A name that ends like a file's, or lies in the usual folder of runs, is meant as a path.
+_HUB_NAME = re.compile(r"(?:https://huggingface\.co/)?(?!runs/)(\w[\w-]*/(?![\w.-]*\.[a-z]+$)\w[\w.-]*)/?")
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,8 @@ class ModelFiles:
             from tfl.graphio.importers.published.hub import hub_folder
 
             path = str(hub_folder(path))
+        elif not os.path.lexists(path.partition("/")[0] or "/") and (name := _HUB_NAME.fullmatch(path)):
+            raise TflError(f"{path} does not exist", help=f"for the published model, write hf:{name[1]}", code="file")
         self.adapter: Adapter | None = None  # If the model is one, all else here describes its base.
         if os.path.isfile(os.path.join(path, "adapter_config.json")):
             from tfl.graphio.importers.published.adapters import Adapter
@@ -239,7 +246,10 @@ class ModelFiles:
             array.flags.writeable = False
         step = checkpoint.state.get("step", 0)
         if self.folder and self.folder == self.weights_path and not (self.folder / MODEL).exists():
-            announce(f"{self.folder} is a run that has not finished, at step {step:,}", "finish it with train --resume")
+            announce(
+                f"{self.folder} is a run that has not finished, at step {step:,}",
+                "to finish it, add --resume to its command",
+            )
         return Model(graph, weights, step, record, self.weights_path.absolute(), traces)
 
     def completed(self, checkpoint: Checkpoint, graph: Graph, path: Path) -> Checkpoint:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tfl.engine.model.model import ModelFiles
+from tfl.engine.model.training_folder import TUNING_RUN
 from tfl.engine.training.folds import Folding, cross_validate
 from tfl.engine.training.training_run import Reporting, TrainingRun
+from tfl.engine.training.tuning_folder import tuned_folder_of
 from tfl.graphio.data.sources import Reader, parse_source
 from tfl.graphio.data.tensors.readers import format_suffix
 from tfl.graphio.diagnostics import TflError
@@ -41,8 +43,14 @@ def start_training(run: TrainingRun, reporting: Callable[[], Reporting], asked: 
     """Gives the summary."""
     if asked.examples is not None:
         if asked.folding or asked.columns:
-            raise Misplaced("--folds and --column are for a graph or a table, and not for fine-tuning", code="argument")
+            message = "--folds and --column are for a graph or a table, and not for fine-tuning"
+            choice = f"; choose its columns with '{{file: {asked.examples}, columns: [NAME]}}'" * bool(asked.columns)
+            raise Misplaced(message + choice, code="argument")
         return _fine_tune(run, reporting(), asked.examples, asked.target, asked.lora, asked.raw)
+    if run.resume and (out := tuned_folder_of(run.files)) and (not run.out or run.out in (out, out / TUNING_RUN)):
+        # Its schedule, and the model that it ends as, both follow from MODEL and DATA.
+        help = f"repeat the command that began it, with --resume: tfl train MODEL DATA ... --out {out} --resume"
+        raise TflError(f"{out} is a fine-tuning, which cannot go on from its folder alone", help=help, code="argument")
     place = _table_named(run.files, asked.target)
     if place is None and asked.target and not run.files.published and not _may_be_model(run.files.given_path):
         help = "save it as .xlsx, .csv, .parquet or .jsonl"

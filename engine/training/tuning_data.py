@@ -46,6 +46,7 @@ def tuning_data(place: Source, target: str | None, kind: str) -> TuningData:
     if not need.classes.get("0") and _are_classes(values):
         labels, need = replace(labels, classes=True), Need(shape=(None,), learns=True)
         values = in_memory(reader.open(replace(labels, learnt={}), need)).reshape(-1)
+    values = values[~np.isnan(values)]  # Training leaves out the rows that have no label.
     if len(np.unique(values)) < 2:
         raise TflError(f"every example of {place} has the same label, so there is nothing to learn", code="data")
     classes = need.classes.get("0", [])
@@ -56,7 +57,8 @@ def tuning_data(place: Source, target: str | None, kind: str) -> TuningData:
 
 
 def _are_classes(values: Array) -> bool:
-    distinct = np.unique(values)
+    if not len(distinct := np.unique(values[~np.isnan(values)])):
+        return False
     is_numbering = distinct[0] in (0, 1) and distinct[-1] - distinct[0] == len(distinct) - 1
     return np.array_equal(distinct, np.rint(distinct)) and (len(distinct) <= _MOST_NUMBERED_CLASSES or is_numbering)
 
@@ -74,7 +76,7 @@ def _of_table(reader: Reader, place: Source, target: str | None, kind: str) -> t
         raise TflError(
             f"nothing says which column to learn; {place} has {columns}", help="pass --target COLUMN", code="data"
         )
-    labels = replace(place, columns=(target,), folder=None, max_length=None)
+    labels = replace(place, columns=(target,), folder=None, max_length=None, skip_gaps=place.fill is None)
     table = read_table(grid, labels)
     (column,) = table.select([target])
     if place.columns and column in table.select(place.columns):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from tfl.engine.model.model import ModelFiles
 from tfl.engine.model.training_folder import MODEL, TUNING_RUN, list_checkpoints
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.training.overrides import Overrides
@@ -62,6 +63,14 @@ def tuned_folder(run: TrainingRun) -> Path:
         help = f"go on with --resume, replace it with --overwrite, or {help}"
         raise TflError(f"{out} already holds a run", help=help, code="used-folder")
     return out
+
+
+def tuned_folder_of(files: ModelFiles) -> Path | None:
+    """That of the fine-tuning which the model is, or whose run it is."""
+    named = files.adapter.folder if files.adapter else files.folder or files.published
+    if named and (named / _BASE).is_file():
+        return named.parent
+    return named if named and (named / TUNING_RUN / _BASE).is_file() else None
 
 
 def has_begun(run: TrainingRun, out: Path, lora: int | None, weights: str | None = None) -> bool:

@@ -95,6 +95,9 @@ def _with_columns(grid: Grid, source: Source) -> Source:
     usual = tuple(name for name in ("messages", "prompt") if any(holds_names(row, [name]) for row in top[:1]))
     if source.columns or usual:
         return replace(source, columns=source.columns or usual)
+    if top and holds_names(top[0], ["role", "content"]):
+        help = 'put them in one record, as {"messages": [...]}, or for a prompt each, name columns: [content]'
+        raise TflError(f"the rows of {grid.name} are the messages of a conversation", help=help, code="data")
     return text_table(grid, replace(source, pairs=False))
 
 

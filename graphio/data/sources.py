@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,7 @@ from tfl.graphio.data.tables.grid import Grid
 from tfl.graphio.data.tables.headers import holds_names
 from tfl.graphio.data.tables.parquet import is_parquet
 from tfl.graphio.data.tables.parts import TABLE_SUFFIXES, TYPED_SUFFIXES, TableFile
-from tfl.graphio.data.tables.records import is_json_table, json_texts, python_grid
+from tfl.graphio.data.tables.records import is_json_table, json_texts, python_grid, spelled_texts
 from tfl.graphio.data.tables.table import Table, is_column_number, read_table
 from tfl.graphio.data.tensors.file_bytes import Contents, binary_format, file_contents
 from tfl.graphio.data.tensors.literals import array_of
@@ -54,8 +55,13 @@ def parse_source(text: str, origin: str) -> Source:
     if text.startswith("{"):
         from tfl.graphio.syntax.yaml_reader import read_tree
 
-        if tree := read_tree(SourceFile(origin, text)):
-            return read_source(tree, follows_model=True)
+        try:
+            if tree := read_tree(SourceFile(origin, text)):
+                return read_source(tree, follows_model=True)
+        except TflError as error:
+            if re.match(r"""\{\s*text:\s*[^\s"']""", text):
+                error.first.help = 'put a text that has punctuation in quotes, as in {text: "Good, but dear"}'
+            raise
     location = Location(SourceFile(origin, text), 1, 1, len(text))
     return (
         Source(folder=text, location=location) if os.path.isdir(text) else Source(*split_key(text), location=location)
@@ -133,13 +139,18 @@ class Reader:
             source.learnt["preprocessor"] = read_preprocessor(source.preprocessor, lambda name: Path(self.path(name)))
 
     def is_table(self, source: Source) -> bool:
-        """As far as its name and settings tell, and for JSON its first characters."""
+        """As far as its name and settings tell, and for JSON or a pipe its first characters."""
         suffix = format_suffix(source.file)
         if source.records is not None or suffix in TABLE_SUFFIXES:
             return True
         if suffix == ".json":
-            return source.key is None and is_json_table(self._bytes(self.path(source.file)), source)
-        if source.file == "-" and source.has_model_tokenizer and begins_as_table(self._bytes("-")):
+            return bool(source.targets) or is_json_table(self._bytes(path := self.path(source.file)), path, source)
+        if (
+            source.file
+            and not suffix
+            and source.has_model_tokenizer
+            and begins_as_table(self._bytes(self.path(source.file)))
+        ):
             return True
         is_other = not source.file or suffix in BINARY_SUFFIXES or kind_of(source.file) in ("picture", "sound")
         return not is_other and bool(
@@ -248,10 +259,11 @@ class Reader:
         """Each line of a file that is not blank, each item of a JSON list, or each file of a folder."""
         if not source.file:
             return _file_texts(self.files(source.folder or ""), source)
-        if format_suffix(source.file) == ".json":
-            lines = json_texts(self._bytes(path := self.path(source.file)), path, source.encoding)
+        if (suffix := format_suffix(source.file)) == ".json":
+            lines = json_texts(self._bytes(path := self.path(source.file)), path, source)
         else:
-            lines = _lines(self._text(source), source)
+            text = self._text(source)
+            lines = (source.has_model_tokenizer and not suffix and spelled_texts(text)) or _lines(text, source)
         if not lines:
             raise TflError(f"{source} is empty", help="export or save it again", code="data")
         return lines
@@ -264,10 +276,12 @@ class Reader:
         return decode_text(bytes(self._bytes(path := self.path(source.file))), path, source.encoding)
 
     def _bytes(self, path: str) -> Contents:
-        """Standard input can be read only once."""
-        if path == "-" and (path,) not in self.opened:
-            self.opened[path,] = file_contents(path)
-        contents: Contents = self.opened[path,] if path == "-" else file_contents(path)
+        """Standard input, or any other pipe, can be read only once."""
+        if path != "-" and os.path.isfile(path):
+            return file_contents(path)
+        if ("pipe", path) not in self.opened:
+            self.opened["pipe", path] = file_contents(path)
+        contents: Contents = self.opened["pipe", path]
         return contents
 
     def _contents(self, source: Source, need: Need) -> Array | Grid:
@@ -302,6 +316,8 @@ class Reader:
                 raise TflError(
                     f"{source} has {len(cells[0])} columns, which are no text or pair", help=help, code="data"
                 )
+            if source.has_model_tokenizer and (blank := sum(not "".join(row).strip() for row in cells)):
+                announce(f"the text is blank in {counted(blank, 'row')} of {source}", "their answers mean nothing")
             return from_texts([row[0] if len(row) == 1 else (row[0], row[1]) for row in cells], source, need)
         # A placeholder for more than one number, and a single column of files' names, mean those files.
         chosen = table.select(source.columns) or range(table.width)
@@ -385,7 +401,11 @@ def _parse(data: Contents, source: Source, path: str, need: Need) -> Array | Gri
         sound = read_sound(data, name)
         samples = sound.at_rate(rate_for(source, sound), name)
         return shaped(samples, need.shape[1:] if source.window and need.shape else need.shape, name)
-    if suffix in TYPED_SUFFIXES or is_parquet(data) or (is_json_table(data, source) and not is_bytes(source, path)):
+    if (
+        suffix in TYPED_SUFFIXES
+        or is_parquet(data)
+        or (not is_bytes(source, path) and is_json_table(data, name, source))
+    ):
         return TableFile(data, path, source).whole()
     is_json = suffix not in TABLE_SUFFIXES and not source.window and looks_like_json(data)
     if binary_format(data) or suffix in (*BINARY_SUFFIXES, ".json") or is_json:

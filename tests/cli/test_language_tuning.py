@@ -259,3 +259,15 @@ def test_no_part_of_an_example_is_passed_over_in_silence(tfl):
     assert "and not context" in measured(prompt="a", completion="b", context="c").err
     assert "has the weight '0'" in measured(messages=[question, answer | {"weight": "0"}]).err
     assert "is an empty answer" in measured(messages=[question, answer | {"content": ""}]).err
+
+
+def test_conversations_as_bare_lists_are_the_same_chats(tfl):
+    prepared()
+    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": "b c"}] for text in ("a", "c a")]
+    write_lines("chats.jsonl", [{"messages": chat} for chat in chats])
+    write_lines("lists.jsonl", chats)
+    Path("lists.json").write_text(json.dumps(chats, indent=2))
+    Path("one.json").write_text(json.dumps(chats[0]))
+    found = [tfl("eval", "base", file, "--json", *NUMPY).json for file in ("chats.jsonl", "lists.jsonl", "lists.json")]
+    assert found[0]["examples"] == 2 and found == found[:1] * 3
+    assert "are the messages of a conversation" in tfl("predict", "base", "one.json", *NUMPY).err

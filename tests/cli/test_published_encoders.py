@@ -1,6 +1,7 @@
 """Published text encoders give the answers of transformers and sentence-transformers."""
 
 import json
+import os
 
 import pytest
 from encoder_answers import FIXTURE, REFERENCES, tiny_answers
@@ -59,30 +60,54 @@ def test_a_published_model(name):
     assert_alike(api.load(f"hf:{name}").predict(inputs), expected, 2e-4)
 
 
-@pytest.mark.parametrize("way", ["file", "standard input"])
-@pytest.mark.parametrize(
-    ("saved", "count"),
-    [
-        (json.dumps({"text": TEXTS[0]}), 1),
-        (json.dumps({"text": TEXTS[0]}, indent=2), 1),
-        (json.dumps([{"text": text} for text in TEXTS[:2]], indent=2), 2),
-        ("\n".join(json.dumps({"text": text}) for text in TEXTS[:2]), 2),
-    ],
-    ids=["record", "indented record", "indented list", "lines"],
-)
-def test_json_gives_its_texts_and_never_its_lines(tfl, folder, saved, count, way):
+SAVED = {
+    "record": (json.dumps({"text": TEXTS[0]}), 1),
+    "indented record": (json.dumps({"text": TEXTS[0]}, indent=2), 1),
+    "indented records": (json.dumps([{"text": text} for text in TEXTS[:2]], indent=2), 2),
+    "records on lines": ("\n".join(json.dumps({"text": text}) for text in TEXTS[:2]), 2),
+    "texts": (json.dumps(TEXTS[:2], indent=2), 2),
+}
+
+
+def embeddings(tfl, source, stdin=""):
+    rows = tfl("predict", "model", source, "--json", "--device", "numpy", stdin=stdin).lines
+    return [{"embedding": row["embedding"]} for row in rows]
+
+
+@pytest.mark.parametrize("source", ["t.json", "-", "pipe"])
+@pytest.mark.parametrize("layout", SAVED)
+def test_json_gives_its_texts_and_never_its_lines(tfl, folder, layout, source):
     write_case("model", "mpnet embedding")
+    saved, count = SAVED[layout]
     (folder / "t.json").write_text(saved)
-    source = ["t.json"] if way == "file" else ["-"]
-    rows = tfl("predict", "model", *source, "--json", "--device", "numpy", stdin=saved).lines
-    assert_alike([{"embedding": row["embedding"]} for row in rows], EXPECTED["mpnet embedding"][:count])
+    if source == "pipe":  # As the shell's <(...) makes one.
+        reading, writing = os.pipe()
+        os.write(writing, saved.encode()), os.close(writing)
+        source = f"/dev/fd/{reading}"
+    assert_alike(embeddings(tfl, source, saved), EXPECTED["mpnet embedding"][:count])
 
 
-def test_a_json_list_of_texts(tfl, folder):
+@pytest.mark.parametrize("header", ["Order ID,text", "Order ID,What they said", ",Review"])
+def test_a_piped_table_is_no_lines_of_text(tfl, header):
     write_case("model", "mpnet embedding")
-    (folder / "t.json").write_text(json.dumps(TEXTS[:2], indent=2))
-    rows = tfl("predict", "model", "t.json", "--json", "--device", "numpy").lines
-    assert [row["text"] for row in rows] == TEXTS[:2]
-    for saved in ("[1, 2]", '{"text": ["a", "b"]}', '{"text": {"0": "a"}}'):
+    table = f'{header}\n1,"{TEXTS[0]}"\n2,"{TEXTS[1]}"\n'
+    assert_alike(embeddings(tfl, "-", table), EXPECTED["mpnet embedding"][:2])
+    assert len(embeddings(tfl, "-", "Good, cheap\nBad, slow\n")) == 2
+
+
+def test_texts_within_a_json_file(tfl, folder):
+    write_case("model", "mpnet embedding")
+    records = [{"stars": 3, "review": text} for text in TEXTS[:2]]
+    (folder / "t.json").write_text(json.dumps({"data": records, "texts": TEXTS[:2]}))
+    for source in ("t.json:data", "t.json:texts"):
+        assert_alike(embeddings(tfl, source), EXPECTED["mpnet embedding"][:2])
+    for saved, advice in (("[1, 2]", "no list of texts"), ('{"text": ["a", "b"]}', "t.json:text")):
         (folder / "t.json").write_text(saved)
-        assert tfl("predict", "model", "t.json", "--device", "numpy").code == 1
+        assert advice in tfl("predict", "model", "t.json", "--device", "numpy").err
+
+
+def test_a_name_without_its_prefix_and_a_text_without_its_quotes(tfl):
+    for name in ("org/tiny-1.5B", "https://huggingface.co/org/tiny-1.5B"):
+        assert "write hf:org/tiny-1.5B" in tfl("predict", name, "-").err
+    assert "hf:" not in tfl("predict", "models/tiny.yaml", "-").err + tfl("predict", "runs/tiny", "-").err
+    assert "in quotes" in tfl("predict", "model", "{text: Good, but dear}").err

@@ -196,3 +196,31 @@ def test_texts_of_similar_length_share_a_batch():
     assert sorted(first) == list(range(1003))
     assert lengths[first[:1000]].reshape(-1, 8).max(1).mean() < 1.1 * lengths.mean()
     assert len({frozenset(batch) for order in (first, second) for batch in order[:1000].reshape(-1, 8)}) == 250
+
+
+@pytest.mark.parametrize("target", ["team", "price", "stars"])
+def test_a_row_without_a_target_is_left_out(tfl, texts, target):
+    base("distilbert")
+    header, *rows = Path("tickets.csv").read_text().splitlines()
+    lines = [f"{header},stars", *(f"{row},{i % 3}" for i, row in enumerate(rows)), "99,the cat has no label,,,"]
+    Path("tickets.csv").write_text("\n".join(lines))
+    outcome = tfl("train", "base", "tickets.csv", "--target", target, "--steps", 1, "--device", "numpy", "--json")
+    assert np.isfinite(outcome.json["loss"]) and f"left out 1 row with no {target}" in outcome.err
+    assert (
+        len(json.loads(Path("runs/tuned/config.json").read_text())["id2label"])
+        == {"team": 2, "price": 1, "stars": 3}[target]
+    )
+
+
+def test_a_tuning_goes_on_only_by_its_own_command_and_reads_no_other_column_unasked(tfl, texts):
+    base("distilbert")
+    command = ["train", "base", "tickets.csv", "--target", "team", "--out", "tuned", "--steps", 1, "--device", "numpy"]
+    assert tfl(*command).code == 0
+    Path("misspelt.csv").write_text("id,mesage,subject\n1,cat,the dog is in town\n")
+    assert "lacks message, which training read, and has id" in tfl("predict", "tuned", "misspelt.csv").err
+    Path("other.json").write_text('[{"subject": "the dog is in town"}]')
+    assert "lacks message, which training read, so tfl reads subject" in tfl("predict", "tuned", "other.json").err
+    for model in ("tuned", "tuned/training"):
+        assert "--out tuned --resume" in tfl("train", model, "--resume", "--steps", 3).err
+    Path("tuned/config.json").unlink()  # As where the run was stopped.
+    assert "--out tuned --resume" in tfl("train", "tuned", "--resume").err

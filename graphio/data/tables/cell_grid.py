@@ -108,7 +108,9 @@ class CellGrid(Grid):
             if row := next((i for i, cell in enumerate(self.columns[column], 1) if isinstance(cell, _NESTED)), 0):
                 where = f"row {self.line_of(row)}, column {self.top[column]} of {self.name}"
                 help = f"a cell is a number, a text, or a list of up to {_LONGEST_LIST:,} numbers, as many in each row"
-                help += "; pandas writes records with to_json(orient='records')" * (len(self.columns[column]) == 1)
+                if len(self.columns[column]) == 1 and self.name.endswith(".json"):  # Perhaps it is no record at all.
+                    help = f"if the examples are in that entry, name it as {self.name}:{self.top[column]}; otherwise "
+                    help += "save a list of records, as pandas does with to_json(orient='records')"
                 raise TflError(f"{where} holds a list or a mapping", self.place(self.line_of(row)), help, "data")
 
     def spellings(self, width: int, first_row: int) -> list[list[str]]:

@@ -48,6 +48,8 @@ def find_start(sample: Sequence[Cells], source: Source) -> Start:
         row = sample[position]
         if not row[0] and heads(row) and not heads(sample[position + 1]):  # As pandas writes one column.
             return False
+        if source.header and len(row) == width == 2 and not row[0] and sample[position + 1][0].isdecimal():
+            return False  # The same for a column of text, which only the caller can tell from its header.
         if _filled(row) < width and (row[0].startswith("# ") or (_filled(row) == 1 and not any(map(is_number, row)))):
             return True
         before_header = not is_number(row[0]) and any(map(heads, sample[position + 1 : position + _MOST_TITLES]))

@@ -15,7 +15,7 @@ from tfl.graphio.data.tables.grid import SAMPLE, Grid, WholeFile
 from tfl.graphio.data.tables.parquet import ParquetFile, is_parquet
 from tfl.graphio.data.tables.records import (
     begins_with_record,
-    is_indented_record,
+    is_one_json_value,
     is_record_list,
     json_lines_grids,
     json_list_grid,
@@ -87,12 +87,14 @@ class TableFile:
             raise TflError(f"{name} is a workbook that tfl does not read", help="save it as .xlsx", code="format")
         elif self.suffix == ".xlsx":
             yield sheet_grid(data, name, source)
-        elif (is_record_list(data) or is_indented_record(data)) and not is_text_table:
+        elif not is_text_table and (is_one_json_value(data) or (source.key and begins_with_record(data))):
             yield json_list_grid(data, name, source)
         else:
             with self._opened() as file:
                 pieces = map(unfenced, text_pieces(file, name, source.encoding))
-                if self.suffix in _JSON_LINES or (begins_with_record(data) and not is_text_table):
+                if self.suffix in _JSON_LINES or (
+                    not is_text_table and (begins_with_record(data) or is_record_list(data))
+                ):
                     yield from json_lines_grids(pieces, name, rows, list(self._keys))
                 else:
                     yield from [read_grid(pieces, name, source)] if is_whole else _text_parts(pieces, name, source)

@@ -14,7 +14,7 @@ from tfl.graphio.data.tables.headers import name_key
 from tfl.graphio.data.tensors.file_bytes import Contents
 from tfl.graphio.data.tensors.literals import parse_json
 from tfl.graphio.data.tensors.readers import json_in
-from tfl.graphio.diagnostics import Excerpt, Location, TflError
+from tfl.graphio.diagnostics import Excerpt, Location, TflError, suggest
 from tfl.graphio.syntax.data_source import Source
 
 _SPACE = rb"[\s\0\xef\xbb\xbf\xfe\xff]*"  # In any encoding.
@@ -24,22 +24,40 @@ def is_record_list(data: Contents) -> bool:
     return bool(re.match(_SPACE + rb"\[" + _SPACE + rb"\{", bytes(data[:4096])))
 
 
+def is_one_json_value(data: Contents) -> bool:
+    """A list of records or of conversations, or an indented record. JSON Lines has a whole value on its first line."""
+    start = bytes(data[:4096])
+    if re.match(_SPACE + rb"\{[ \0]*[\r\n]", start) or re.match(_SPACE + rb"\[" + _SPACE + rb"\[", start):
+        return True
+    return is_record_list(data) and not re.match(rb"[^\n]*\][ \r]*\n\s*\[", data)
+
+
 def begins_with_record(data: Contents) -> bool:
     return bool(re.match(_SPACE + rb"\{", bytes(data[:4096])))
 
 
-def is_json_table(data: Contents, source: Source) -> bool:
+def is_json_table(data: Contents, name: str, source: Source) -> bool:
     """A mapping is a record to a source that wants texts or named columns. To any other, it holds tensors by name."""
-    if is_record_list(data):
+    wants_texts, start = source.is_tokenized and not source.window, bytes(data[:4096])
+    if is_record_list(data) or (wants_texts and re.match(_SPACE + rb"\[" + _SPACE + rb"\[" + _SPACE + rb"\{", start)):
         return True
-    holds_a_tensor = re.match(_SPACE + rb'\{\s*"[^"]*"\s*:\s*\[', bytes(data[:4096]))
-    wants_records = (source.is_tokenized and not source.window) or (source.names and not holds_a_tensor)
-    return bool(wants_records) and source.key is None and begins_with_record(data)
+    if not (wants_texts or source.names) or not begins_with_record(data):
+        return False
+    if source.key is not None:
+        entry = _json_entry(data, name, source)
+        return isinstance(entry, list) and any(isinstance(item, dict) for item in entry[:1])
+    return wants_texts or not re.match(_SPACE + rb'\{\s*"[^"]*"\s*:\s*\[\s*[^{\s]', start)
 
 
-def is_indented_record(data: Contents) -> bool:
-    """As editors and jq write one, where JSON Lines has each on a line."""
-    return bool(re.match(_SPACE + rb"\{[ \0]*[\r\n]", bytes(data[:4096])))
+def _json_entry(data: Contents, name: str, source: Source) -> Any:
+    """The whole value, unless the source has a `key`."""
+    value = json_in(data, name, source.encoding)
+    if source.key is None:
+        return value
+    if not isinstance(value, dict) or source.key not in value:
+        help = suggest(source.key, value) if isinstance(value, dict) else "leave the key out"
+        raise TflError(f"{name} has no entry called {source.key}", help=help, code="data")
+    return value[source.key]
 
 
 def record_grid(records: Sequence[Any], name: str, keys: Sequence[str] = (), rows_before: int = 0) -> RecordGrid:
@@ -87,16 +105,36 @@ def _is_na(cell: Any) -> bool:
 
 def json_list_grid(data: Contents, name: str, source: Source) -> RecordGrid:
     """Of a list of records, or of one by itself."""
-    value = json_in(data, name, source.encoding)
-    return record_grid(value if isinstance(value, list) else [value], name)
+    value = _json_entry(data, name, source)
+    return record_grid(list(map(_as_record, value)) if isinstance(value, list) else [value], name)
 
 
-def json_texts(data: Contents, name: str, encoding: str | None) -> list[str]:
-    value = json_in(data, name, encoding)
-    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+def _as_record(value: Any) -> Any:
+    """A list of messages stands for a conversation."""
+    is_conversation = isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value)
+    return {"messages": value} if is_conversation else value
+
+
+def json_texts(data: Contents, name: str, source: Source) -> list[str]:
+    value = _json_entry(data, name, source)
+    if not _are_texts(value):
         help = 'write it as ["one text", "another"], or as records such as {"text": "one text"}'
-        raise TflError(f"{name} is no list of texts", help=help, code="data")
-    return value
+        raise TflError(f"{source} is no list of texts", help=help, code="data")
+    return list(value)
+
+
+def spelled_texts(text: str) -> list[str] | None:
+    """Those of a JSON list, or of a JSON string on each line, if that is all that `text` holds."""
+    is_list = text.lstrip().startswith("[")
+    try:
+        value = json.loads(text) if is_list else [json.loads(line) for line in text.split("\n") if line.strip()]
+    except (ValueError, RecursionError):
+        return None
+    return value if value and _are_texts(value) else None
+
+
+def _are_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def json_lines_grids(pieces: Iterable[str], name: str, rows: int | None, keys: Sequence[str]) -> Iterator[RecordGrid]:
@@ -109,7 +147,7 @@ def json_lines_grids(pieces: Iterable[str], name: str, rows: int | None, keys: S
 
 def _record(line: str, number: int, name: str) -> Any:
     try:
-        return parse_json(line, f"line {number} of {name}")
+        return _as_record(parse_json(line, f"line {number} of {name}"))
     except (ValueError, RecursionError) as error:
         is_syntax = isinstance(error, json.JSONDecodeError)
         place = Location(Excerpt(name, number, line), number, getattr(error, "colno", 1))

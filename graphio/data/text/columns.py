@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import json
 import re
 from collections.abc import Sequence
@@ -26,16 +28,28 @@ _OBVIOUS = ("review", "comment", "message", "body", "content", "prompt")  # The 
 _HEADINGS = {*_TEXTS, *_OBVIOUS, *(name for pair in _PAIRS for name in pair), "id", "label"}
 TUNED_ON = "tuned on"  # In what a source has learnt: the JSON of the `columns` and the `target` of a fine-tuning.
 TUNED_RAW = "tuned raw"  # There too, if a language model was tuned on prompts without its chat template.
+_HEADING = re.compile(r"[\w#%()/.:-]+(?: [\w#%()/.:-]+){0,3}")
 _NAME = re.compile(r"[^\W\d][\w.-]{0,39}(?<!\.)")
 
 
 def begins_as_table(data: Contents) -> bool:
-    """For standard input, which has no suffix: JSON records, or a header that names the texts."""
+    """For a pipe, which has no suffix: JSON records, or a header above rows that are as wide."""
     start = bytes(data[:4096]).decode("utf-8-sig", "replace")
-    cells = [cell.strip('" ') for cell in re.split(r"[,;\t]", start.partition("\n")[0].strip())]
-    is_header = len(cells) > 1 and all(map(_NAME.fullmatch, cells)) and not _HEADINGS.isdisjoint(map(name_key, cells))
-    is_header = is_header or (len(cells) == 1 and cells[0] in (*_TEXTS, "prompt"))
-    return is_header or bool(re.match(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:', start))
+    if re.match(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:', start):
+        return True
+    line = start.partition("\n")[0].strip()
+    separator = max(",;\t", key=line.count)
+    cells = [cell.strip('"') for cell in line.split(separator)]
+    if len(cells) == 1:
+        return cells[0] in (*_TEXTS, "prompt")
+    if not all(_HEADING.fullmatch(cell.strip('" ')) for cell in cells[not cells[0] :]):  # pandas leaves one blank.
+        return False
+    if not _HEADINGS.isdisjoint(name_key(cell.strip('" ')) for cell in cells):
+        return True
+    # Prose has a space after its commas.
+    rows = list(csv.reader(io.StringIO(start.replace("\0", "")), delimiter=separator))
+    rows = [row for row in rows[: -1 if len(data) > 4096 else None] if row]
+    return len(rows) > 1 and all(len(row) == len(cells) for row in rows) and all(c == c.strip() for c in cells)
 
 
 def text_table(grid: Grid, source: Source, target: str | None = None) -> Source:
@@ -68,14 +82,21 @@ def text_table(grid: Grid, source: Source, target: str | None = None) -> Source:
     with recording_notices():
         table = read_table(grid, source)
     others = [column for column in range(table.width) if not target or column not in table.select([target])]
-    chosen = _text_columns(table, others, source.pairs)
+    worded = _worded_columns(table, others)
+    if own and table.header and len(worded) > len(own):
+        message = f"{grid.name} lacks {listed(own)}, which training read, and has {listed(table.header)}"
+        raise TflError(message, help=f"rename its column, or {_choice(source)}", code="data")
+    chosen = _text_columns(table, worded, source.pairs)
     may_be_pair = source.pairs or (source.pairs is None and table.width <= 3)  # Perhaps beside an id or a label.
     if not (may_be_pair if len(chosen) == 2 else len(chosen) == 1 and not source.pairs):
         wanted = "two columns hold the pairs of texts" if source.pairs else "column holds the texts"
         columns = listed(map(table.column_name, range(table.width)))
         message = f"nothing says which {wanted} in {grid.name}, which has {columns}"
         raise TflError(message, help=_help(source), code="data")
-    if table.width > 1 and (len(chosen) == 2 or name_key(table.column_name(chosen[0])) not in _OBVIOUS):
+    if own and table.header:
+        read = listed(map(table.column_name, chosen))
+        announce(f"{grid.name} lacks {listed(own)}, which training read, so tfl reads {read}", _choice(source))
+    elif table.width > 1 and (len(chosen) == 2 or name_key(table.column_name(chosen[0])) not in _OBVIOUS):
         what = "as pairs of texts" if len(chosen) == 2 else "as the texts"
         announce(f"reading {listed(map(table.column_name, chosen))} of {grid.name} {what}", _help(source))
     header = table.header or [""] * table.width
@@ -105,9 +126,15 @@ def _is_header(rows: Sequence[Sequence[str]]) -> bool:
     return is_plain and all(any(map(_is_prose, row)) for row in rows[1:] if any(row))
 
 
-def _text_columns(table: Table, among: Sequence[int], pairs: bool | None) -> list[int]:
-    """Those of prose, or else all that are not numbers."""
-    cells = [[row[column] for row in table.sample if row[column]] for column in range(table.width)]
-    worded = [column for column in among if len(among) == 1 or not all(map(is_number, cells[column]))]
-    prose = [column for column in worded if 2 * sum(map(_is_prose, cells[column])) >= len(cells[column])]
+def _cells(table: Table, column: int) -> list[str]:
+    return [row[column] for row in table.sample if row[column]]
+
+
+def _worded_columns(table: Table, among: Sequence[int]) -> list[int]:
+    return [column for column in among if len(among) == 1 or not all(map(is_number, _cells(table, column)))]
+
+
+def _text_columns(table: Table, worded: list[int], pairs: bool | None) -> list[int]:
+    """Those of prose, or else all."""
+    prose = [c for c in worded if 2 * sum(map(_is_prose, _cells(table, c))) >= len(_cells(table, c))]
     return prose if len(prose) > bool(pairs) else worded
