@@ -204,7 +204,8 @@ def test_a_row_without_a_target_is_left_out(tfl, texts, target):
     header, *rows = Path("tickets.csv").read_text().splitlines()
     lines = [f"{header},stars", *(f"{row},{i % 3}" for i, row in enumerate(rows)), "99,the cat has no label,,,"]
     Path("tickets.csv").write_text("\n".join(lines))
-    outcome = tfl("train", "base", "tickets.csv", "--target", target, "--steps", 1, "--device", "numpy", "--json")
+    source = "{file: tickets.csv, columns: [message]}"
+    outcome = tfl("train", "base", source, "--target", target, "--steps", 1, "--device", "numpy", "--json")
     assert np.isfinite(outcome.json["loss"]) and f"left out 1 row with no {target}" in outcome.err
     assert (
         len(json.loads(Path("runs/tuned/config.json").read_text())["id2label"])
