@@ -73,17 +73,18 @@ def telling_inputs(
     floats = [ref for ref, value in usual.items() if is_float(value.dtype) and value.size and ref not in feeds]
     if not floats:
         return usual
+
+    def results(inputs: Mapping[Ref, Array]) -> list[Any]:
+        return session.fork().evaluate(fetches, inputs, mode)
+
     with contextlib.suppress(TflError):  # The caller meets any fault of the usual inputs itself.
+        first, exactly = results(usual), Tolerance(0, 0)
         halved = usual | {ref: np.asarray(usual[ref] / 2, usual[ref].dtype) for ref in floats}
-        first = session.fork().evaluate(fetches, usual, mode)
-        # A choice among classes often stays the same by chance.
+        # A choice among classes often stays the same by chance, so only floats can tell.
         has_floats = any(isinstance(result, np.ndarray) and is_float(result.dtype) for result in first)
-        if has_floats and not describe_difference(
-            first, session.fork().evaluate(fetches, halved, mode), Tolerance(0, 0)
-        ):
-            wide = widened(usual, feeds)
-            if describe_difference(first, session.fork().evaluate(fetches, wide, mode), Tolerance(0, 0)):
-                return wide
+        is_ignored = has_floats and not describe_difference(first, results(halved), exactly)
+        if is_ignored and describe_difference(first, results(wide := widened(usual, feeds)), exactly):
+            return wide
     return usual
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from tfl.engine.model.model import ModelFiles
-from tfl.engine.model.training_folder import TUNING_RUN
 from tfl.engine.training.folds import Folding, cross_validate
 from tfl.engine.training.training_run import Reporting, TrainingRun
-from tfl.engine.training.tuning_folder import tuned_folder_of
+from tfl.engine.training.tuning_folder import refuse_resuming_from_folder
 from tfl.graphio.data.sources import Reader, parse_source
 from tfl.graphio.data.tensors.readers import format_suffix
 from tfl.graphio.diagnostics import TflError
+from tfl.graphio.files import is_gguf
 from tfl.graphio.importers.formats import is_model_file
 from tfl.graphio.syntax.data_source import Source
 from tfl.graphio.syntax.document import Document
@@ -47,12 +47,9 @@ def start_training(run: TrainingRun, reporting: Callable[[], Reporting], asked: 
             choice = f"; choose its columns with '{{file: {asked.examples}, columns: [NAME]}}'" * bool(asked.columns)
             raise Misplaced(message + choice, code="argument")
         return _fine_tune(run, reporting(), asked.examples, asked.target, asked.lora, asked.raw)
-    if run.resume and (out := tuned_folder_of(run.files)) and (not run.out or run.out in (out, out / TUNING_RUN)):
-        # Its schedule, and the model that it ends as, both follow from MODEL and DATA.
-        help = f"repeat the command that began it, with --resume: tfl train MODEL DATA ... --out {out} --resume"
-        raise TflError(f"{out} is a fine-tuning, which cannot go on from its folder alone", help=help, code="argument")
+    refuse_resuming_from_folder(run)
     place = _table_named(run.files, asked.target)
-    if place is None and asked.target and not run.files.published and not _may_be_model(run.files.given_path):
+    if place is None and asked.target and not _may_be_model(run.files.given_path):
         help = "save it as .xlsx, .csv, .parquet or .jsonl"
         raise TflError(f"{run.files.given_path} is no table that tfl reads", help=help, code="format")
     if asked.lora or asked.raw or (place is None and asked.target):
@@ -82,7 +79,9 @@ def _table_named(files: ModelFiles, target: str | None) -> Source | None:
 
 
 def _may_be_model(path: str) -> bool:
-    return os.path.isdir(path) or is_model_file(path) or format_suffix(path) in (".yaml", ".yml", ".json")
+    return (
+        os.path.isdir(path) or is_model_file(path) or is_gguf(path) or format_suffix(path) in (".yaml", ".yml", ".json")
+    )
 
 
 def _of_table(run: TrainingRun, place: Source, asked: Request) -> tuple[TrainingRun, dict[str, Any]]:

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tfl.engine.model.model import ModelFiles
 from tfl.engine.model.training_folder import MODEL, TUNING_RUN, list_checkpoints
 from tfl.engine.program.dims import ceil_div
 from tfl.engine.training.overrides import Overrides
@@ -65,12 +64,17 @@ def tuned_folder(run: TrainingRun) -> Path:
     return out
 
 
-def tuned_folder_of(files: ModelFiles) -> Path | None:
-    """That of the fine-tuning which the model is, or whose run it is."""
+def refuse_resuming_from_folder(run: TrainingRun) -> None:
+    """A fine-tuning's schedule, and the model that it ends as, follow from its MODEL and DATA."""
+    files = run.files
     named = files.adapter.folder if files.adapter else files.folder or files.published
-    if named and (named / _BASE).is_file():
-        return named.parent
-    return named if named and (named / TUNING_RUN / _BASE).is_file() else None
+    if not run.resume or named is None:
+        return
+    out = named.parent if (named / _BASE).is_file() else named
+    is_own = run.out is None or run.out.resolve() in (out.resolve(), (out / TUNING_RUN).resolve())
+    if is_own and (out / TUNING_RUN / _BASE).is_file():
+        help = f"repeat the command that began it, with --resume: tfl train MODEL DATA ... --out {out} --resume"
+        raise TflError(f"{out} is a fine-tuning, which cannot go on from its folder alone", help=help, code="argument")
 
 
 def has_begun(run: TrainingRun, out: Path, lora: int | None, weights: str | None = None) -> bool:

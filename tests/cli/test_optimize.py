@@ -25,7 +25,7 @@ INPUTS = {
 SMALL_SAMPLES = [
     path
     for path in sorted(SAMPLES.glob("[!_]*.yaml"))
-    if path.stem not in ("alexnet", "overfeat", "googlenet", "gpt2", "pictures")
+    if path.stem not in ("alexnet", "overfeat", "googlenet", "gpt2", "pictures", "sentences")
 ]
 
 
@@ -236,7 +236,7 @@ def test_every_sample(tfl, sample, out):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["alexnet", "overfeat", "googlenet", "pictures"])
+@pytest.mark.parametrize("name", ["alexnet", "overfeat", "googlenet", "pictures", "sentences"])
 def test_the_large_samples(tfl, name):
     assert (
         tfl(

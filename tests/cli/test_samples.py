@@ -67,7 +67,7 @@ def test_text_models(tfl, name, whole):
     assert np.mean([word in known for word in words]) > (0.7 if whole else 0.2)
 
 
-@pytest.mark.parametrize("name", ["lenet", "resnet"])
+@pytest.mark.parametrize("name", ["lenet", pytest.param("resnet", marks=pytest.mark.slow)])
 def test_mnist_models_take_idx_files(tfl, name):
     labels = np.arange(64, dtype=np.uint8) % 2
     images = np.random.default_rng(0).integers(0, 256, (2, 28, 28), np.uint8)[labels]

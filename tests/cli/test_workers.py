@@ -199,6 +199,7 @@ def test_training_across_two_network_namespaces(alone, folder):
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
+@pytest.mark.slow
 def test_the_commands_in_the_manual(folder):
     mpiexec(1)
     for line in examples("docs/placement.md#Workers", "sh")[0].splitlines():

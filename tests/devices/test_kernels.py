@@ -166,7 +166,8 @@ def test_auto_counts_a_repeated_layer_as_little_more_than_one():
     assert 3 * seconds([8] * 100) < seconds(range(8, 108))
 
 
-@pytest.mark.parametrize("schedule", ["", pytest.param("gpu", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("schedule", ["", "gpu"])
 def test_tuning_changes_no_result(folder, schedule):
     Path("g.yaml").write_text(
         "nodes:\n  y: relu(random_normal([70, 300], seed=1) @ variable(random_normal([300, 50])))"

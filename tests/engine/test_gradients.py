@@ -48,6 +48,7 @@ def test_guarded_branches_and_saturated_activations_stay_finite(device):
     np.testing.assert_allclose(results["saturated"][[0, 1, 3]], [0, 3.25, 3])
 
 
+@pytest.mark.slow
 def test_lenet_on_both_devices_and_by_finite_differences():
     text = (
         (SAMPLES / "lenet.yaml")

@@ -174,7 +174,7 @@ def test_one_compilation_serves_every_batch_and_length(device):
     assert ours.run(["logits"], feeds)["logits"].shape == (10, 0, 50)
 
 
-@pytest.mark.parametrize("device", [*DEVICES, SLOW_TO_BUILD[1]])
+@pytest.mark.parametrize("device", ["numpy", "cpu", *SLOW_TO_BUILD])
 def test_one_compilation_serves_every_height_and_width(device):
     ours, theirs, random = open_session(IMAGES, device), session_of(IMAGES), np.random.default_rng(0)
     for shape in [(40, 50), (41, 37), (64, 64), (9, 130), (1, 1), (18, 3), (40, 50)]:

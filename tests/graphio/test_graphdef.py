@@ -222,7 +222,7 @@ def test_a_missing_extra_is_named(tfl, monkeypatch):
     for name in [name for name in sys.modules if name.startswith(("tfl.graphio.importers.tensorflow", "tensorboard."))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    assert ".[graphdef]" in tfl("run", "m.pb").err
+    assert "install the extra graphdef: " in tfl("run", "m.pb").err
 
 
 def scrambled(text, rng):
