@@ -57,7 +57,14 @@ def generate(tfl, file, prompt, steps, *flags):
     return [line["next"][0] for line in lines], logits, outcome.err.count("running on")
 
 
-@pytest.mark.parametrize(("device", "prefix"), [("numpy", ""), *((device, "transformer.") for device in DEVICES)])
+@pytest.mark.parametrize(
+    ("device", "prefix"),
+    [
+        ("numpy", ""),
+        ("cpu", "transformer."),
+        *(pytest.param(d, "transformer.", marks=pytest.mark.slow) for d in ("numpy", "opencl")),
+    ],
+)
 def test_the_cache_gives_the_logits_of_the_whole_text(tfl, device, prefix):
     weights = random_weights()
     save_file({prefix + name: array for name, array in weights.items()}, "tiny.safetensors")

@@ -55,6 +55,7 @@ def test_a_table(tfl):
     assert column("species") == ["Adelie"] * 5 + ["Gentoo"] * 3 + ["Chinstrap"] * 2
 
 
+@pytest.mark.slow
 def test_a_forecast(tfl):
     follow(tfl, "guide-forecast.md")
     assert column("date", "forecast.csv") == column("date", "weather.csv")[13:]

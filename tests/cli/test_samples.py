@@ -57,7 +57,7 @@ def test_gan(tfl):
     assert np.std(run(tfl, "gan", "--restore", "runs/gan")["fakes"], axis=0).mean() > 0.05
 
 
-@pytest.mark.parametrize("name", ["lstm", "transformer"])
+@pytest.mark.parametrize("name", [pytest.param("lstm", marks=pytest.mark.slow), "transformer"])
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_text_models(tfl, name, whole):
     loss = train(tfl, name, *([] if whole else ["--steps", 120, "--device", "numpy"]))["loss"]

@@ -36,10 +36,8 @@ def calls_of(monkeypatch, module, name):
     return calls
 
 
-@pytest.mark.parametrize(
-    ("device", "kinds"),
-    [("cpu", {"kernel", "library"}), pytest.param("opencl", {"drivers", "program"}, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("device", "kinds"), [("cpu", {"kernel", "library"}), ("opencl", {"drivers", "program"})])
 def test_processes_share_one_cache_and_its_damage_costs_only_time(folder, device, kinds):
     machine(device)
     command = [

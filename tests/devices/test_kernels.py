@@ -50,7 +50,9 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in ("AVX-512", "NEON") else name for name in TARGETS]
+)
 def test_schedules_for_other_hardware_give_the_same_values(name):
     fetch = ["product", "slopes", "rows"]
     actual, expected = (
