@@ -79,7 +79,7 @@ class Recipe:
         source, names = self._sources.get(name, Source()), list[str]()
         for i, column in enumerate(() if source.is_tokenized else source.columns):
             column = source.learnt.get(f"column {i}", str(column))
-            names += [f"{column}.{part}" for part in source.dates] if f"date {i}" in source.learnt else [column]
+            names += [f"{column}.{part}" for part in source.date_parts(i)] or [column]
         return names
 
     def read_files(self) -> None:

@@ -102,7 +102,7 @@ def columns_in(graph: Graph, data: Dataset) -> dict[str, Part]:
 def _named_positions(graph: Graph, ref: Ref, column: Column) -> Iterator[tuple[str, slice]]:
     source, example = column.source, column.example or ()
     names = list(map(str, source.columns)) or graph.document.classes.get(ref.name, {}).get(COLUMN_NAMES, [])
-    widths = [len(source.dates) if f"date {i}" in source.learnt else 1 for i in range(len(names))]
+    widths = [len(source.date_parts(i)) or 1 for i in range(len(names))]
     if len(names) < 2 or source.is_tokenized or example[-1:] != (sum(widths),):
         yield " and ".join(names) or ref.name, slice(None)
         return

@@ -110,6 +110,10 @@ class Source:
         """The further placeholders that it feeds, each with the key that names it."""
         return {name: key for key in ("mask", "types", "targets") if (name := getattr(self, key))}
 
+    def date_parts(self, position: int) -> tuple[str, ...]:
+        """What its column at that position becomes, if training found dates there."""
+        return self.dates if f"date {position}" in self.learnt else ()
+
     def __str__(self) -> str:
         place = self.file or self.folder or "the text"
         return place if self.key is None else f"{place}:{self.key}"

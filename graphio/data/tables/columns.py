@@ -349,10 +349,10 @@ class _Column:
         spelled = {name.swapcase(): i for name, i in known.items() if len(name) == 1} | spelled
         number = {cell: spelled[_class_key(cell)] for cell in self.marks if _class_key(cell) in spelled} | known
         self._match_by_value(known, f"typed {key}" in self.source.learnt)
-        cells = dict.fromkeys(self.cleaned)
-        if self.source.unseen:
-            self._watch_unseen(key, [cell for cell in cells if cell not in number and not _is_gap(self.table, cell)])
-        return number | {cell: self._stand_in(cell, number, names) for cell in cells if cell not in number}
+        others = [cell for cell in dict.fromkeys(self.cleaned) if cell not in number]
+        if self.source.unseen and (unseen := [cell for cell in others if not _is_gap(self.table, cell)]):
+            self._watch_unseen(key, unseen)
+        return number | {cell: self._stand_in(cell, number, names) for cell in others}
 
     def _watch_unseen(self, key: str, unseen: Sequence[str]) -> None:
         """If a column that seldom had them in training has many, its values have probably been renamed."""
@@ -369,7 +369,8 @@ class _Column:
 
     def _match_by_value(self, names: Collection[str], are_typed: bool) -> None:
         """A program that gives cells a type makes 420 of the code 00420, and any may write 1,5 for 1.50."""
-        unknown = [i for i, cell in enumerate(self.cleaned) if self.marks[cell] and cell not in names]
+        if not (unknown := [i for i, cell in enumerate(self.cleaned) if self.marks[cell] and cell not in names]):
+            return
         fractions = {i for i in unknown if self.source.classes and _FRACTION.search(self.cleaned[i])}
         # A number that is shorter than every code has lost its zeros, as on its way through pandas.
         shortest = min((len(name) for name in names if name.isdecimal()), default=0)
